@@ -1,0 +1,65 @@
+"""A cell of any type, as text or as a JSON value."""
+
+import base64
+import json
+import math
+import re
+from datetime import date, datetime, time
+from decimal import Decimal
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Known by name, as pandas is not a dependency.
+_PANDAS_MISSING = ("NAType", "NaTType")
+
+
+def cell_text(value: object) -> str:
+    """The text that a cell contributes to a prompt. It can always be encoded as UTF-8."""
+    text = value if type(value) is str else _typed_text(value)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def json_value(value: object) -> object:
+    """`value` in the types that standard JSON has: what JSON lacks becomes text, and NaN null."""
+    if is_missing(value):
+        return None
+    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else cell_text(key): json_value(v) for key, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_value(item) for item in value]
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        plain = value.tolist()
+        return str(value) if type(plain) is type(value) else json_value(plain)
+    return value.isoformat() if isinstance(value, date) else cell_text(value)
+
+
+def is_missing(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in _PANDAS_MISSING
+
+
+def _typed_text(value: object) -> str:
+    if is_missing(value):
+        return ""
+    if isinstance(value, dict | list | tuple):
+        return json.dumps(json_value(value), ensure_ascii=False)
+    if isinstance(value, datetime) and value.tzinfo is None and value.time() == time():
+        return value.date().isoformat()  # spreadsheets and pandas keep a date as its midnight
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if isinstance(value, bytes):
+        return _bytes_text(value)
+    if hasattr(value, "tolist"):
+        plain = json_value(value)
+        if plain is None or isinstance(plain, list):
+            return _typed_text(plain)
+    return str(value)
+
+
+def _bytes_text(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return base64.b64encode(value).decode()

@@ -1,0 +1,49 @@
+"""Column names: matching them as people type them."""
+
+import unicodedata
+from collections.abc import Sequence
+
+from gpuplan.errors import BadInput, nearest
+
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+
+
+def fold(name: str) -> str:
+    """`name` without its case, stray spaces and Unicode normal form."""
+    return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold().split())
+
+
+def find_column(columns: Sequence[str], name: str) -> int:
+    """The position of the one column called `name`: exactly so, or else nearly so."""
+    found = [i for i, column in enumerate(columns) if column == name]
+    found = found or [i for i, column in enumerate(columns) if fold(column) == fold(name)]
+    if not found:
+        named = [column for column in columns if column.strip()]
+        offer = nearest(name, named) if named else "It has no named columns."
+        raise BadInput(
+            f"The table has no column `{name}`. {offer}\n"
+            "  If its header was misread, pass --header-row, --delimiter or --sheet."
+        )
+    if len(found) > 1:
+        positions = " and ".join(str(i + 1) for i in found)
+        raise BadInput(
+            f"The table's header has `{name}` more than once, as columns {positions}. Rename all but one."
+        )
+    return found[0]
+
+
+def distinct_names(columns: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Names for a format that cannot repeat one, and a note for each that had to change."""
+    taken, seen = set(columns), set()
+    names, notes = [], []
+    for position, column in enumerate(columns, 1):
+        name = column
+        if column in seen:
+            name = f"{column}_{position}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            notes.append(f"Column {position} repeats the name `{column}`, so it is written as `{name}`.")
+        seen.add(column)
+        names.append(name)
+    return names, notes

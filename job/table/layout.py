@@ -1,0 +1,101 @@
+"""Working out a text table's delimiter and header line from its first lines."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from gpuplan.errors import BadInput
+from gpuplan.job.table.decoding import Text
+from gpuplan.job.table.header import SAMPLE_ROWS, find_header, n_filled
+from gpuplan.job.table.records import NO_DELIMITER, Dialect, split_records
+from gpuplan.job.table.table import MAX_CELL_CHARS, ReadOptions
+
+DELIMITER_NAMES = {",": "comma", "\t": "tab", ";": "semicolon", "|": "pipe"}
+
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
+_SAMPLE_CHARS = MAX_CELL_CHARS // 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    header_line: int
+    header: list[str]
+    matches: int  # wanted names in the header
+    fit: float  # the share of sampled rows that are as wide as the header
+    has_titles: bool
+    line_end: str
+
+
+def detect_layout(text: Text, options: ReadOptions, wanted: Sequence[str]) -> Layout:
+    declared = _SEP_LINE.fullmatch(next(text.lines(), ""))
+    given = declared[1] if declared else None
+    if options.delimiter is not None:
+        given = _parse_delimiter(options.delimiter)
+    first_line = options.header_row or (2 if declared else 1)
+    sample = _sample(text, first_line)
+    layouts = [
+        layout
+        for delimiter in ([given] if given else DELIMITER_NAMES)
+        if (layout := _try_delimiter(text.name, sample, first_line, delimiter, options, wanted))
+    ]
+    if not layouts and options.header_row:
+        raise BadInput(f"{text.name} has no header on line {first_line}. Check --header-row.")
+    if not layouts:
+        raise BadInput(f"{text.name} is empty, or starts with {SAMPLE_ROWS} blank lines. Check the file.")
+    best = max(layouts, key=lambda one: (one.matches, len(one.header) > 1, one.fit, len(one.header)))
+    if len(best.header) == 1 and options.delimiter is None:
+        return replace(best, dialect=Dialect(NO_DELIMITER))
+    return best
+
+
+def _parse_delimiter(flag: str) -> str:
+    by_name = {name: mark for mark, name in DELIMITER_NAMES.items()} | {"\\t": "\t", "space": " "}
+    delimiter = by_name.get(flag.lower(), flag)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise BadInput(
+            f"--delimiter `{flag}` cannot separate cells. Give one character, such as ';', or `tab`."
+        )
+    return delimiter
+
+
+def _sample(text: Text, first_line: int) -> list[str]:
+    sample, room = [], _SAMPLE_CHARS
+    for line in islice(text.lines(), first_line - 1, first_line - 1 + SAMPLE_ROWS):
+        sample.append(line[:room])
+        room -= len(line)
+        if room <= 0:
+            break
+    return sample
+
+
+def _try_delimiter(
+    name: str, sample: list[str], first_line: int, delimiter: str, options: ReadOptions, wanted: Sequence[str]
+) -> Layout | None:
+    records = list(split_records(name, sample, Dialect(delimiter), first_line, strict=False))
+    rows = [cells for _, cells in records]
+    # Spaces before a quote hide it, and so the name inside it.
+    names = [[cell.strip(' "') for cell in row] for row in rows]
+    found = find_header(names[:1] if options.header_row else names, wanted)
+    if found is None:
+        return None
+    line, header = records[found.index]
+    below = [row for row in rows[found.index + 1 :] if n_filled(row)]
+    return Layout(
+        dialect=Dialect(delimiter, spaced=_is_spaced(header, below)),
+        header_line=line,
+        header=header,
+        matches=found.matches,
+        fit=sum(len(row) == len(header) for row in below) / len(below) if below else 1.0,
+        has_titles=any(map(n_filled, rows[: found.index])),
+        line_end="\r\n" if sample[line - first_line].endswith("\r\n") else "\n",
+    )
+
+
+def _is_spaced(header: list[str], below: list[list[str]]) -> bool:
+    """Whether the file is typed as `a, b, c`. In the rows, quotes may upset all but the first split."""
+    second_cells = [row[1] for row in below if len(row) > 1 and row[1]]
+    spaced_rows = sum(cell.startswith(" ") for cell in second_cells)
+    spaced_header = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    return spaced_header and spaced_rows > len(second_cells) / 2

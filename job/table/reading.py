@@ -1,0 +1,73 @@
+"""Opening a table: which format it is in, and which reader gets it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from gpuplan.errors import BadInput
+from gpuplan.job.table.decoding import Text, open_text
+from gpuplan.job.table.delimited import read_delimited
+from gpuplan.job.table.jsonrows import read_json
+from gpuplan.job.table.source import Source, open_source, read_errors, split_name
+from gpuplan.job.table.table import ReadOptions, Row, Table, check_width
+
+_MAX_HEADER_ROW = 1_000_000
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as plain .xlsx or .csv",
+    b"ARROW1": "an Arrow file. Save it as Parquet",
+    b"%PDF-": "a PDF. Export its table as CSV",
+    b"SQLite format 3\0": "an SQLite database. Export its table as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or pipe it in",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or pipe it in",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or pipe it in",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+@contextmanager
+def open_table(source: str, options: ReadOptions, wanted: Sequence[str]) -> Iterator[Table]:
+    """Opens a path, or stdin for `-`. The names in `wanted` help to find the header and the delimiter."""
+    if options.header_row is not None and not 1 <= options.header_row <= _MAX_HEADER_ROW:
+        raise BadInput(f"--header-row must be from 1 to {_MAX_HEADER_ROW:,}, not {options.header_row}.")
+    with ExitStack() as stack:
+        opened = open_source(source, stack)
+        with read_errors(opened.name):
+            table = _read(opened, split_name(source)[1], options, tuple(dict.fromkeys(wanted)))
+        check_width(opened.name, len(table.columns))
+        yield replace(table, rows=_guarded(opened.name, table.rows))
+
+
+def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
+    """Goes by content before extension, as files get renamed and stdin has no name."""
+    for magic, what in _UNREADABLE.items():
+        if source.head.startswith(magic):
+            raise BadInput(f"{source.name} is {what}.")
+    if source.head.startswith(b"PK\x03\x04"):
+        from gpuplan.job.table.xlsx_reader import read_xlsx
+
+        return read_xlsx(source, options, wanted)
+    # 0x15 opens the first page or the footer; it tells Parquet from a column called PAR1.
+    if source.head.startswith(b"PAR1\x15") or extension in (".parquet", ".pq"):
+        from gpuplan.job.table.parquet import read_parquet
+
+        return read_parquet(source)
+    if extension in (".xlsx", ".xlsm"):
+        raise BadInput(f"{source.name} is not an xlsx workbook. If it is text, rename it to end in .csv.")
+    text = open_text(source, options.encoding)
+    if _is_json(text, extension):
+        return read_json(text, extension, wanted)
+    return read_delimited(text, extension, options, wanted)
+
+
+def _is_json(text: Text, extension: str) -> bool:
+    if extension in (".json", ".jsonl", ".ndjson"):
+        return True
+    text.rewind()
+    return extension != ".txt" and bool(_JSON_START.match(text.stream.read(4096)))
+
+
+def _guarded(name: str, rows: Iterator[Row]) -> Iterator[Row]:
+    with read_errors(name):
+        yield from rows

@@ -1,0 +1,51 @@
+"""What every reader is given and gives back, and the limits that they share."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from gpuplan.errors import BadInput
+
+MAX_CELL_CHARS = 16_000_000
+MAX_LINE_CHARS = 64_000_000
+MAX_COLUMNS = 16_384  # as in Excel
+MAX_NESTING = 100
+
+Row = tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The flags that overrule detection. `header_row` counts from 1."""
+
+    delimiter: str | None = None
+    encoding: str | None = None
+    header_row: int | None = None
+    sheet: str | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """An open table. `rows` can be read once; `style` is for `write_table`."""
+
+    columns: tuple[str, ...]
+    rows: Iterator[Row]
+    notes: tuple[str, ...]
+    style: object
+
+
+@dataclass(frozen=True)
+class Style:
+    """How the input was saved, so that the output opens wherever the input did."""
+
+    delimiter: str = ","
+    bom: bool = False
+    line_end: str = "\n"
+    arrow_types: Mapping[str, object] = field(default_factory=dict)
+
+
+def check_width(name: str, n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise BadInput(
+            f"{name} has more than {MAX_COLUMNS:,} columns, which is the limit. "
+            "Save a copy with only the columns that you need."
+        )

@@ -1,0 +1,115 @@
+"""Where the output goes, and replacing it in one step."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from gpuplan.errors import BadInput, GpuplanError, first_line
+from gpuplan.job.table.delimited import write_delimited
+from gpuplan.job.table.jsonrows import write_json_lines
+from gpuplan.job.table.source import split_name
+from gpuplan.job.table.table import Style
+
+_WRITABLE = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
+_CLOSEST = {".tab": ".tsv", ".json": ".jsonl", ".ndjson": ".jsonl", ".pq": ".parquet", ".xlsm": ".xlsx"}
+
+
+def default_output(source: str) -> Path:
+    """`<stem>.out.<ext>` in the current folder, in the input's format or the closest that is writable."""
+    stem, extension = split_name(source)
+    return Path(f"{stem}.out{extension if extension in _WRITABLE else _CLOSEST.get(extension, '.csv')}")
+
+
+def check_output(path: Path) -> None:
+    """Stops now, rather than when the job is done, if `path` cannot be written."""
+    try:
+        if path.is_dir():
+            raise BadInput(f"The output {path} is a folder. Name a file, such as {path / 'out.csv'}.")
+        _check_extension(path)
+        target = Path(os.path.realpath(path))
+        if not target.parent.is_dir():
+            raise BadInput(f"Cannot write {path}: there is no folder {target.parent}. Create it first.")
+        with _temporary_beside(target) as file:
+            file.write(b"\n")
+            file.flush()
+    except OSError as error:
+        raise BadInput(_cannot_write(path, error)) from error
+
+
+def write_table(
+    path: Path,
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    style: object | None,
+    generated: Mapping[int, type],
+) -> list[str]:
+    """Writes all of the table or nothing, and returns notes for the user.
+
+    `generated` maps the positions of the columns that gpuplan produced to str, int or float.
+    """
+    _check_extension(path)
+    style = style if isinstance(style, Style) else Style()
+    target = Path(os.path.realpath(path))  # a link stays a link
+    try:
+        with _temporary_beside(target) as file:
+            with suppress(OSError):  # there may be no old file, or no modes on this file system
+                shutil.copymode(target, file.name)
+            notes = _write(file, path.suffix.lower(), columns, rows, style, generated)
+            file.flush()
+            os.fsync(file.fileno())
+            os.replace(file.name, target)
+    except OSError as error:
+        raise GpuplanError(_cannot_write(path, error)) from error
+    return notes
+
+
+def _write(
+    file: BinaryIO,
+    extension: str,
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    style: Style,
+    generated: Mapping[int, type],
+) -> list[str]:
+    if extension == ".jsonl":
+        return write_json_lines(file, columns, rows)
+    if extension == ".parquet":
+        from gpuplan.job.table.parquet import write_parquet
+
+        return write_parquet(file, columns, rows, style, generated)
+    if extension == ".xlsx":
+        from gpuplan.job.table.xlsx_writer import write_xlsx
+
+        return write_xlsx(file, columns, rows)
+    if extension == ".tsv":
+        style = replace(style, delimiter="\t")
+    return write_delimited(file, columns, rows, style, generated)
+
+
+def _check_extension(path: Path) -> None:
+    if path.suffix.lower() not in _WRITABLE:
+        raise BadInput(f"Cannot write {path}: the output's name must end in one of {', '.join(_WRITABLE)}.")
+
+
+@contextmanager
+def _temporary_beside(target: Path) -> Iterator[BinaryIO]:
+    """Not from `tempfile`, whose files ignore the umask and so shut out the user's group."""
+    temporary = target.with_name(f".gpuplan-{secrets.token_hex(6)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _cannot_write(path: Path, error: OSError) -> str:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    fix = "Free some space there and in TMPDIR, or choose" if full else "Choose"
+    return f"Cannot write {path}: {error.strerror or first_line(error)}. {fix} another place with -o."
