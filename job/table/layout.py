@@ -46,7 +46,7 @@ def detect_layout(text: Text, options: ReadOptions, wanted: Sequence[str]) -> La
         raise BadInput(f"{text.name} is empty, or starts with {SAMPLE_ROWS} blank lines. Check the file.")
     best = max(layouts, key=lambda one: (one.matches, len(one.header) > 1, one.fit, len(one.header)))
     if len(best.header) == 1 and options.delimiter is None:
-        return replace(best, dialect=Dialect(NO_DELIMITER))
+        return replace(best, dialect=Dialect(NO_DELIMITER), fit=min(one.fit for one in layouts))
     return best
 
 

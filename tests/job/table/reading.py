@@ -1,0 +1,31 @@
+"""Reading a whole table, for tests to compare."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpuplan.job.table import ReadOptions, cell_text, find_column, open_table
+
+
+@dataclass(frozen=True)
+class Whole:
+    columns: tuple[str, ...]
+    rows: list[tuple[object, ...]]
+    notes: str
+    style: object
+
+    @property
+    def texts(self) -> list[str]:
+        position = find_column(self.columns, "text")
+        return [cell_text(row[position]) for row in self.rows]
+
+
+def read(source: Path | str, wanted: Sequence[str] = ("text",), **options: Any) -> Whole:
+    with open_table(str(source), ReadOptions(**options), wanted) as table:
+        return Whole(table.columns, list(table.rows), " ".join(table.notes), table.style)
+
+
+def save(path: Path, content: str | bytes) -> Path:
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
