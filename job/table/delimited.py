@@ -43,8 +43,10 @@ def _is_plain_text(layout: Layout, extension: str, options: ReadOptions, wanted:
     if extension in (".csv", ".tsv", ".tab") or options.delimiter or options.header_row or len(wanted) > 1:
         return False
     # Sentences have commas, so it takes a regular shape as well as a name to make a header.
+    if layout.matches and len(layout.header) == 1:
+        return layout.has_titles
     if layout.matches:
-        return len(layout.header) > 1 and layout.fit < 0.5 and layout.dialect.delimiter != "\t"
+        return layout.fit < 0.5 and layout.dialect.delimiter != "\t"
     regular = n_filled(layout.header) > 1 and layout.fit == 1
     return not (regular and (layout.dialect.delimiter == "\t" or extension != ".txt"))
 
@@ -64,6 +66,8 @@ def _describe(layout: Layout, extension: str, options: ReadOptions) -> Iterator[
         yield f"Cells are separated by a {DELIMITER_NAMES.get(delimiter, repr(delimiter))}."
     if layout.dialect.spaced:
         yield "Spaces after each delimiter are not part of the cells."
+    if layout.short_line:
+        yield f"Line {layout.short_line} has fewer cells than the header; missing cells are read as empty."
     if layout.has_titles:
         yield f"The header is on line {layout.header_line}; the lines above it are skipped."
 

@@ -30,7 +30,8 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header 
     first = next(i for i in candidates if matches[i] == most)
     # A lone cell is a title, even one that spells a wanted name, if the first wider row does as well.
     wide = next((i for i in used if i >= first and n_filled(rows[i]) > 1), first)
-    if matches.get(wide) == most and (most or not n_filled(rows[wide - 1])):
+    stays_wide = next((len(rows[i]) > 1 for i in used if i > wide), False)
+    if matches.get(wide) == most and stays_wide and (most or not n_filled(rows[wide - 1])):
         first = wide
     return Header(first, most)
 

@@ -25,6 +25,7 @@ class Layout:
     matches: int  # wanted names in the header
     fit: float  # the share of sampled rows that are as wide as the header
     has_titles: bool
+    short_line: int | None  # the first sampled row that is narrower than the header
     line_end: str
 
 
@@ -82,6 +83,7 @@ def _try_delimiter(
         return None
     line, header = records[found.index]
     below = [row for row in rows[found.index + 1 :] if n_filled(row)]
+    whole = records[found.index + 1 : -1]  # the sample may end inside its last record
     return Layout(
         dialect=Dialect(delimiter, spaced=_is_spaced(header, below)),
         header_line=line,
@@ -89,6 +91,7 @@ def _try_delimiter(
         matches=found.matches,
         fit=sum(len(row) == len(header) for row in below) / len(below) if below else 1.0,
         has_titles=any(map(n_filled, rows[: found.index])),
+        short_line=next((at for at, row in whole if len(row) < len(header) and n_filled(row)), None),
         line_end="\r\n" if sample[line - first_line].endswith("\r\n") else "\n",
     )
 

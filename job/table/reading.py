@@ -41,6 +41,8 @@ def open_table(source: str, options: ReadOptions, wanted: Sequence[str]) -> Iter
 
 def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
     """Goes by content before extension, as files get renamed and stdin has no name."""
+    if not source.head:
+        raise BadInput(f"{source.name} is empty. Check the file, or the command that made it.")
     for magic, what in _UNREADABLE.items():
         if source.head.startswith(magic):
             raise BadInput(f"{source.name} is {what}.")

@@ -73,6 +73,9 @@ def test_flags_overrule_detection(content, options, tmp_path):
         ("t.txt", 'Hello, you\r\n\r\n"Bye, now\n', ["Hello, you", '"Bye, now']),
         ("t.txt", "Read this, text, please\nThanks\n", ["Read this, text, please", "Thanks"]),
         ("t.txt", "text\na, b\n", ["a, b"]),
+        ("t.txt", "one\n\ntext\ntwo\n", ["one", "text", "two"]),
+        ("t.csv", "text\nfoo, text\nbar\n", ["foo, text", "bar"]),
+        ("t.csv", "text\n0;TEXT\n", ["0;TEXT"]),
         ("t.txt", "id,text\n1,a\n", ["a"]),
     ],
 )
@@ -84,6 +87,12 @@ def test_cells_are_taken_as_typed(name, content, texts, tmp_path):
 def test_a_missing_column_leaves_the_real_header_in_place(name, mark, tmp_path):
     content = "id,body,kind\n1,Hello,text\n2,Bye,image\n".replace(",", mark)
     assert read(save(tmp_path / name, content)).columns == ("id", "body", "kind")
+
+
+def test_a_short_row_is_padded_with_a_note(tmp_path):
+    table = read(save(tmp_path / "t.csv", "id,text\n1,hello\nworld\n2,b\n"))
+    assert table.rows[1] == ("world", "")
+    assert "Line 3 has fewer cells" in table.notes
 
 
 def test_one_accent_at_the_end_decides_the_encoding(tmp_path):

@@ -53,6 +53,7 @@ def test_reads_a_pipe_given_by_path():
     [
         ("t.csv.gz", gzip.compress(b"id,text\n1,a\n")[:-9], "unfinished gzip"),
         ("t.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", "old .xls"),
+        ("t.xlsx", b"", "is empty"),
         ("t.xlsx", b"id,text\n", "not an xlsx"),
         ("t.xlsx", b"PK\x03\x04", "cannot be read as an xlsx"),
         ("t.parquet", b"PAR1", "cannot be read as Parquet"),
