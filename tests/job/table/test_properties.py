@@ -30,7 +30,8 @@ def tables(draw, cells):
 
 def written_and_read(path, columns, rows):
     write_table(path, columns, rows, None, {})
-    return read(path)
+    # One column `text` that starts with the cell `id;text` is also a title above a header.
+    return read(path, header_row=1 if len(columns) == 1 else None)
 
 
 def is_read_or_refused(path):
