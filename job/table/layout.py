@@ -45,10 +45,15 @@ def detect_layout(text: Text, options: ReadOptions, wanted: Sequence[str]) -> La
         raise BadInput(f"{text.name} has no header on line {first_line}. Check --header-row.")
     if not layouts:
         raise BadInput(f"{text.name} is empty, or starts with {SAMPLE_ROWS} blank lines. Check the file.")
-    best = max(layouts, key=lambda one: (one.matches, len(one.header) > 1, one.fit, len(one.header)))
+    best = max(layouts, key=_rank)
     if len(best.header) == 1 and options.delimiter is None:
         return replace(best, dialect=Dialect(NO_DELIMITER), fit=min(one.fit for one in layouts))
     return best
+
+
+def _rank(layout: Layout) -> tuple[float, ...]:
+    width = len(layout.header)
+    return layout.matches, width > 1, layout.fit, not layout.has_titles, width
 
 
 def _parse_delimiter(flag: str) -> str:

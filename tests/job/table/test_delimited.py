@@ -76,6 +76,7 @@ def test_flags_overrule_detection(content, options, tmp_path):
         ("t.txt", "one\n\ntext\ntwo\n", ["one", "text", "two"]),
         ("t.csv", "text\nfoo, text\nbar\n", ["foo, text", "bar"]),
         ("t.csv", "text\n0;TEXT\n", ["0;TEXT"]),
+        ("t.csv", "text,\nTEXT;,;\n", ["TEXT;"]),
         ("t.txt", "id,text\n1,a\n", ["a"]),
     ],
 )
