@@ -26,9 +26,7 @@ def find_column(columns: Sequence[str], name: str) -> int:
         )
     if len(found) > 1:
         positions = " and ".join(str(i + 1) for i in found)
-        raise BadInput(
-            f"The table's header has `{name}` more than once, as columns {positions}. Rename all but one."
-        )
+        raise BadInput(f"The table's header has `{name}` more than once, as columns {positions}. Rename all but one.")
     return found[0]
 
 

@@ -72,9 +72,7 @@ def open_text(source: Source, requested: str | None) -> Text:
 
 
 def _label(encoding: str) -> str:
-    return (
-        "Windows-1252" if encoding == "cp1252" else encoding.upper().removesuffix("-LE").removesuffix("-BE")
-    )
+    return "Windows-1252" if encoding == "cp1252" else encoding.upper().removesuffix("-LE").removesuffix("-BE")
 
 
 def _known(encoding: str) -> str:

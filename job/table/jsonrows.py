@@ -30,9 +30,7 @@ def read_json(text: Text, extension: str, wanted: Sequence[str]) -> Table:
     return Table(columns, rows, text.notes + notes, Style())
 
 
-def _find_records(
-    text: Text, extension: str, wanted: Sequence[str]
-) -> tuple[Callable[[], _Records], tuple[str, ...]]:
+def _find_records(text: Text, extension: str, wanted: Sequence[str]) -> tuple[Callable[[], _Records], tuple[str, ...]]:
     stream = JsonStream(text)
     first = list(islice(stream.values(), 2))
     if not first and not stream.is_array:
@@ -65,9 +63,7 @@ def _objects(name: str, records: _Records, wanted: Sequence[str]) -> Iterator[di
         if isinstance(value, str) and len(wanted) == 1:
             value = {wanted[0]: value}
         if not isinstance(value, dict):
-            raise BadInput(
-                f'{name}, line {line}: a row is not a JSON object. Write rows like {{"text": "..."}}.'
-            )
+            raise BadInput(f'{name}, line {line}: a row is not a JSON object. Write rows like {{"text": "..."}}.')
         if _is_too_deep(value):
             raise BadInput(f"{name}, line {line}: it nests deeper than {MAX_NESTING} levels. Flatten it.")
         yield value

@@ -62,9 +62,7 @@ class JsonStream:
                 line = self._line + self._buffer.count("\n", self._position, error.pos)
                 if not (self._may_be_cut(error) and self._read_more()):
                     where = "" if line == self._line else f" on line {line}"
-                    raise self._broken(
-                        f"it is not valid JSON ({error.msg.removesuffix(' at')}{where})"
-                    ) from None
+                    raise self._broken(f"it is not valid JSON ({error.msg.removesuffix(' at')}{where})") from None
             except RecursionError:
                 raise self._broken(f"it nests deeper than {MAX_NESTING} levels") from None
             except ValueError as error:

@@ -60,9 +60,7 @@ def _parse_delimiter(flag: str) -> str:
     by_name = {name: mark for mark, name in DELIMITER_NAMES.items()} | {"\\t": "\t", "space": " "}
     delimiter = by_name.get(flag.lower(), flag)
     if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise BadInput(
-            f"--delimiter `{flag}` cannot separate cells. Give one character, such as ';', or `tab`."
-        )
+        raise BadInput(f"--delimiter `{flag}` cannot separate cells. Give one character, such as ';', or `tab`.")
     return delimiter
 
 

@@ -30,9 +30,7 @@ def _damage_reported(name: str) -> Iterator[None]:
     try:
         yield
     except (*_CONVERSION_ERRORS, OSError, LookupError) as error:
-        raise BadInput(
-            f"{name} cannot be read as Parquet ({first_line(error)}). Copy or export it again."
-        ) from error
+        raise BadInput(f"{name} cannot be read as Parquet ({first_line(error)}). Copy or export it again.") from error
 
 
 def read_parquet(source: Source) -> Table:
@@ -86,9 +84,7 @@ def write_parquet(
                 arrays = [_to_arrow(cells, kind) for cells, kind in zip(group, schema.types, strict=True)]
                 writer.write_batch(pa.record_batch(arrays, schema=schema))
     mixed = [name for name, kind in zip(names, types, strict=True) if kind.mixed]
-    return notes + [
-        f"No Parquet type holds every cell of `{name}`, so it is written as text." for name in mixed
-    ]
+    return notes + [f"No Parquet type holds every cell of `{name}`, so it is written as text." for name in mixed]
 
 
 class _ColumnType:

@@ -39,9 +39,7 @@ def read_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise BadInput(
-            f"{name} is a damaged or unfinished gzip file ({first_line(error)}). Copy it again."
-        ) from error
+        raise BadInput(f"{name} is a damaged or unfinished gzip file ({first_line(error)}). Copy it again.") from error
     except OSError as error:
         raise BadInput(
             f"Cannot read {name}: {error.strerror or first_line(error)}. Check the path and its permissions."

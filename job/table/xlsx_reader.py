@@ -89,9 +89,7 @@ def _candidates(name: str, sheets: list[ReadOnlyWorksheet], title: str | None) -
     return named or numbered
 
 
-def _find_table(
-    name: str, sheet: ReadOnlyWorksheet, options: ReadOptions, wanted: Sequence[str]
-) -> _Found | None:
+def _find_table(name: str, sheet: ReadOnlyWorksheet, options: ReadOptions, wanted: Sequence[str]) -> _Found | None:
     first_row = options.header_row or 1
     rows = [[cell_text(cell) for cell in row] for row in islice(_values(name, sheet, first_row), SAMPLE_ROWS)]
     header = find_header(rows[:1] if options.header_row else rows, wanted)

@@ -9,9 +9,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.table import cell_text, find_column
 
 
-@pytest.mark.parametrize(
-    "value", [None, float("nan"), np.float32("nan"), pd.NA, pd.NaT, np.datetime64("NaT", "s")]
-)
+@pytest.mark.parametrize("value", [None, float("nan"), np.float32("nan"), pd.NA, pd.NaT, np.datetime64("NaT", "s")])
 def test_a_missing_value_adds_nothing_to_a_prompt(value):
     assert cell_text(value) == ""
 

@@ -54,9 +54,7 @@ def test_one_column_keeps_its_commas():
     assert "one column" in table.notes
 
 
-@pytest.mark.parametrize(
-    ("name", "n_rows"), [("clean.csv", 3), ("looks-typed.csv", 9), ("special-token.csv", 2)]
-)
+@pytest.mark.parametrize(("name", "n_rows"), [("clean.csv", 3), ("looks-typed.csv", 9), ("special-token.csv", 2)])
 def test_cells_reach_the_output_as_written(name, n_rows, tmp_path):
     table = read(CASES / name)
     write_table(tmp_path / name, table.columns, table.rows, table.style, {})

@@ -77,7 +77,5 @@ def test_a_folder_is_not_a_table(tmp_path):
 
 
 def test_importing_loads_no_heavy_library():
-    code = (
-        "import sys, gpuplan.job.table; print({'pyarrow', 'openpyxl', 'pandas', 'torch'} & set(sys.modules))"
-    )
+    code = "import sys, gpuplan.job.table; print({'pyarrow', 'openpyxl', 'pandas', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -66,9 +66,7 @@ def test_text_is_never_a_formula_or_an_error(tmp_path):
 def test_what_excel_would_round_or_refuse_is_written_as_text(tmp_path):
     row = (12345678901234567, datetime(2024, 3, 4, tzinfo=UTC), [1], 0.1 + 0.2)
     write_table(tmp_path / "t.xlsx", ["a", "b", "c", "d"], [row], None, {})
-    assert read(tmp_path / "t.xlsx").rows == [
-        ("12345678901234567", "2024-03-04 00:00:00+00:00", "[1]", 0.1 + 0.2)
-    ]
+    assert read(tmp_path / "t.xlsx").rows == [("12345678901234567", "2024-03-04 00:00:00+00:00", "[1]", 0.1 + 0.2)]
 
 
 @pytest.mark.parametrize(("character", "n_kept"), [("a", 32_767), ("😀", 16_383), ("\x1b", 4681)])

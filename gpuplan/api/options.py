@@ -1,0 +1,63 @@
+"""Keyword arguments, which are the command line's flags by other names."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from gpuplan.job.table import ReadOptions
+from gpuplan.launcher.orders import Conduct
+from gpuplan.planner.plan import Limits
+from gpuplan.units import parse_bytes
+from gpuplan.yamlfile import validate
+
+JobSource = str | os.PathLike[str] | Mapping[str, Any]
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Bytes = Annotated[int, BeforeValidator(parse_bytes)]
+
+
+def _joined(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    devices: Annotated[str, BeforeValidator(_joined)] | None = None
+    replicas: Count | None = None
+    pipeline: Count | None = None
+    tensor: Count | None = None
+    quantize: Literal["auto", "never", "int8", "nf4"] | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
+    max_gpus: Count | None = None
+    batch: Count | None = None
+    engine: Literal["auto", "tuned", "generate"] = "auto"
+    max_memory: Annotated[Bytes, Field(gt=0)] | None = None
+    reserve: Bytes = 0
+    offload: bool | None = None
+    wait: bool = False
+    grow: bool = False
+    hang_seconds: float = Field(Conduct.hang_seconds, gt=0)
+    delimiter: str | None = None
+    encoding: str | None = None
+    header_row: Count | None = None
+    sheet: str | None = None
+    limit: Count | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        return validate(cls, {name: value for name, value in given.items() if value is not None}, "the options")
+
+    @property
+    def limits(self) -> Limits:
+        same = {name: getattr(self, name) for name in Limits.__dataclass_fields__ if not name.endswith("_bytes")}
+        return Limits(**same, max_memory_bytes=self.max_memory, reserve_bytes=self.reserve)
+
+    @property
+    def conduct(self) -> Conduct:
+        return Conduct(self.wait, self.grow, self.hang_seconds)
+
+    @property
+    def reading(self) -> ReadOptions:
+        return ReadOptions(self.delimiter, self.encoding, self.header_row, self.sheet)

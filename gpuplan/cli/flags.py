@@ -1,0 +1,43 @@
+"""Flags that several commands share. Their values are checked where the Python API's are."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from typing import Any
+
+
+def add_layout(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("layout (what is not given is planned)")
+    group.add_argument("--devices", help="3,4,5 as nvidia-smi numbers them, or UUIDs; cpu; cpu:2x1GiB")
+    group.add_argument("--replicas", metavar="N", type=int, help="copies of the model")
+    group.add_argument("--pipeline", metavar="N", type=int, help="stages that a copy's layers are divided into")
+    group.add_argument("--tensor", metavar="N", type=int, help="devices that each layer is divided over")
+    group.add_argument("--quantize", choices=["auto", "never", "int8", "nf4"], help="auto: only if nothing else fits")
+    group.add_argument(
+        "--dtype",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        help="auto: what the device does natively",
+    )
+    group.add_argument("--max-gpus", metavar="N", type=int, help="use no more devices than this")
+    group.add_argument("--batch", metavar="N", type=int, help="most sequences at once, a replica")
+    group.add_argument("--engine", choices=["auto", "tuned", "generate"], help="generate: transformers' own loop")
+    group.add_argument("--max-memory", metavar="SIZE", help="take no more than this on a device, such as 20GiB")
+    group.add_argument("--reserve", metavar="SIZE", help="leave this much free on each device")
+    group.add_argument(
+        "--offload",
+        action=BooleanOptionalAction,
+        help="layers in host memory, as the last resort (default: on GPUs)",
+    )
+
+
+def add_reading(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the table (what is not given is detected)")
+    group.add_argument("--limit", metavar="N", type=int, help="only the first N rows")
+    group.add_argument("--delimiter", help="such as ';' or tab")
+    group.add_argument("--encoding", help="such as cp1252")
+    group.add_argument("--header-row", metavar="N", type=int, help="the line that holds the column names")
+    group.add_argument("--sheet", help="of a workbook")
+
+
+def options_in(arguments: Namespace) -> dict[str, Any]:
+    from gpuplan.api.options import Options
+
+    return {name: value for name, value in vars(arguments).items() if name in Options.model_fields}

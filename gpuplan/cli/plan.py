@@ -1,0 +1,43 @@
+"""Show how a job or a model would run, and why, without loading it."""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+from gpuplan.cli import flags
+from gpuplan.errors import DoesNotFit
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB_OR_MODEL", help="a job file, a Hub id, or a folder with a config.json")
+    parser.add_argument("data", metavar="DATA", nargs="?", help="a table, for its real token lengths")
+    parser.add_argument(
+        "--hardware", metavar="H", help="another machine: 8xa100-40gb, a server's name, or a profile file"
+    )
+    parser.add_argument("--input-tokens", metavar="N", type=int, help="prompt length, with no table (default: 512)")
+    parser.add_argument("--max-new-tokens", metavar="N", type=int, help="answer length (default: the job's)")
+    parser.add_argument("--rows", metavar="N", type=int, help="with no table (default: a long job)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    flags.add_layout(parser)
+    flags.add_reading(parser)
+
+
+def main(arguments: Namespace) -> int:
+    from gpuplan import api
+    from gpuplan.tui.text import plan_text
+
+    plan = api.plan(
+        arguments.job,
+        arguments.data,
+        hardware=arguments.hardware,
+        input_tokens=arguments.input_tokens,
+        max_new_tokens=arguments.max_new_tokens,
+        rows=arguments.rows,
+        **flags.options_in(arguments),
+    )
+    if arguments.json:
+        print(json.dumps(plan.to_json(), indent=2))
+    elif plan.fits:
+        print(plan_text(plan))
+    if not plan.fits:
+        raise DoesNotFit(plan.refusal)
+    return 0

@@ -1,0 +1,88 @@
+"""Plan, launch and write the table. The same command resumes."""
+
+import signal
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuplan.cli import flags
+
+if TYPE_CHECKING:
+    from gpuplan.launcher.orders import RunOrder
+
+ROWS_FAILED, INTERRUPTED = 4, 130
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB", help="the job file")
+    parser.add_argument("data", metavar="DATA", help="the table; - for standard input")
+    parser.add_argument("-o", "--output", metavar="OUT", type=Path, help="default: NAME.out.csv, here, for NAME.csv")
+    parser.add_argument("--report", metavar="FILE", type=Path, help="write the plan and the run's figures as JSON")
+    parser.add_argument("--no-tui", action="store_true", help="plain progress lines, as in a pipe")
+    parser.add_argument("--fresh", action="store_true", help="forget the answers of earlier runs")
+    parser.add_argument("--overwrite", action="store_true", help="replace an output that gpuplan did not write")
+    parser.add_argument("--wait", action="store_true", help="queue until the job fits at its full precision")
+    parser.add_argument("--grow", action="store_true", help="add replicas on cards that free up")
+    parser.add_argument("--detach", action="store_true", help="go on in the background, past the end of an SSH session")
+    parser.add_argument(
+        "--hang-seconds",
+        metavar="S",
+        type=float,
+        help="replace a worker that is silent this long (default: 180)",
+    )
+    flags.add_layout(parser)
+    flags.add_reading(parser)
+
+
+def main(arguments: Namespace) -> int:
+    from gpuplan.launcher.client import Client, error_of
+    from gpuplan.launcher.events import Detached, Failed, Finished
+    from gpuplan.launcher.outer import outer_launch
+    from gpuplan.tui.plain import PlainView
+
+    view = PlainView(sys.stderr, redraw=sys.stderr.isatty() and not arguments.no_tui)
+    if launch := outer_launch():
+        view.line(str(launch))
+        if launch.rank:
+            return 0
+    client = Client(_order(arguments))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda *_: client.stop())
+    while not isinstance(event := client.next_event(), Finished | Failed | Detached):
+        view.show(event)
+    view.clear()
+    view.show(event)
+    if isinstance(event, Detached):
+        return 0
+    client.close()
+    if isinstance(event, Failed):
+        if event.exit_status != INTERRUPTED:
+            raise error_of(event)
+        view.line("Stopped. Run the same command to resume.")
+        return INTERRUPTED
+    print(event.report["output"])
+    return INTERRUPTED if event.report["rows_not_reached"] else ROWS_FAILED if event.report["rows_failed"] else 0
+
+
+def _order(arguments: Namespace) -> "RunOrder":
+    from gpuplan.api.options import Options
+    from gpuplan.job.spec import read_job
+    from gpuplan.job.table import default_output
+    from gpuplan.launcher.orders import Data, RunOrder, folder_for
+
+    options = Options.of(flags.options_in(arguments))
+    output = arguments.output or default_output(arguments.data)
+    return RunOrder(
+        read_job(arguments.job),
+        Data(arguments.data, options.reading, options.limit),
+        options.limits,
+        folder_for(output),
+        output,
+        options.conduct,
+        arguments.report,
+        arguments.fresh,
+        arguments.overwrite,
+        arguments.detach,
+    )

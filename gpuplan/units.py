@@ -1,0 +1,40 @@
+"""Sizes, durations and counts, to and from text."""
+
+import re
+
+KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?b?)", re.IGNORECASE)
+
+
+def parse_bytes(text: str | int) -> int:
+    """`22.22 GiB`, `500MB`, `2G` (binary, as schedulers read it) or a number of bytes."""
+    match = _SIZE.fullmatch(str(text).strip())
+    if not match:
+        raise ValueError(f"`{text}` is not a size; write it like 20GiB or 500MiB")
+    number, prefix, suffix = match.groups()
+    base = 1000 if suffix.lower() == "b" else 1024
+    return round(float(number) * base ** " kmgt".index(prefix.lower() or " "))
+
+
+def size(n_bytes: float) -> str:
+    if abs(n_bytes) >= GIB:
+        return f"{n_bytes / GIB:.1f} GiB"
+    if abs(n_bytes) >= MIB:
+        return f"{n_bytes / MIB:.0f} MiB"
+    return f"{n_bytes / KIB:.0f} KiB"
+
+
+def duration(seconds: float) -> str:
+    whole = round(seconds)
+    if whole < 60:
+        return f"{whole}s"
+    if whole < 3600:
+        return f"{whole // 60}m{whole % 60:02}s"
+    if whole < 86400:
+        return f"{whole // 3600}h{whole % 3600 // 60:02}m"
+    return f"{whole // 86400}d{whole % 86400 // 3600:02}h"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"

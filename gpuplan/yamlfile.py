@@ -1,0 +1,137 @@
+"""YAML as people type it, for job files and hardware profiles."""
+
+import codecs
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from gpuplan.errors import BadInput, nearest
+from gpuplan.units import MIB, size
+
+MAX_FILE_BYTES = MIB
+MAX_DEPTH = 32
+MAX_NODES = 100_000  # with aliases expanded
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def read_yaml(path: Path, what: str) -> Any:
+    """The file as dicts, lists, strings and None.
+
+    Scalars stay text, and the schema gives them their types. So `yes`, `007` and `1e-1` mean what
+    their key expects, and no tag builds an object.
+    """
+    text = _read_text(path, what)
+    try:
+        return _Builder(path).build(yaml.compose(text, Loader=yaml.SafeLoader), 0)
+    except RecursionError:
+        raise BadInput(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
+    except yaml.MarkedYAMLError as error:
+        raise BadInput(_syntax_message(path, text, error)) from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise BadInput(f"{path} is not YAML text: {str(error).splitlines()[0]}") from None
+
+
+def validate(schema: type[Schema], data: Any, source: str) -> Schema:
+    if not isinstance(data, Mapping):
+        raise BadInput(f"{source} must hold `key: value` lines, such as `{next(iter(schema.model_fields))}: ...`.")
+    try:
+        return schema.model_validate(dict(data))
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one; the misspelling is the cause.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise BadInput(f"{source}: {_explain(schema, problems[0])}") from None
+
+
+def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    where = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        *parents, key = problem["loc"]
+        for parent in parents:
+            if parent in schema.model_fields:
+                schema = _schema_in(schema.model_fields[parent].annotation) or schema
+        return f"unknown key `{where}`. {nearest(str(key), schema.model_fields)}"
+    if problem["type"] == "missing":
+        return f"the key `{where}` is missing."
+    if problem["type"] == "value_error":
+        return (f"`{where}`: " if where else "") + problem["msg"].removeprefix("Value error, ")
+    message = f"`{where}` is {str(problem['input'])[:80]!r}, but {problem['msg'].replace('Input', 'it', 1)}."
+    if problem["type"] == "string_type" and isinstance(problem["input"], dict):
+        message += " Put text that starts with { in quotes."
+    return message
+
+
+def _schema_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_schema_in, get_args(annotation))), None)
+
+
+def _read_text(path: Path, what: str) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read the {what} {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise BadInput(f"{path} is over {size(MAX_FILE_BYTES)}, too large for a {what}. Is it the right file?")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise BadInput(f"{path} is not text. Save the {what} as UTF-8.")
+
+
+def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark or error.context_mark
+    number = mark.line if mark else 0
+    line = "".join(text.splitlines()[number : number + 1])
+    if "\t" in line[: (mark.column if mark else 0) + 1]:
+        return f"{path}, line {number + 1}: YAML does not allow a tab here. Use spaces."
+    return (
+        f"{path}, line {number + 1}: {error.problem}. Text that holds `: ` or starts with `{{` "
+        "needs quotes, or `|` after the key and the text indented below it."
+    )
+
+
+class _Builder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.nodes = 0
+
+    def build(self, node: yaml.Node | None, depth: int) -> Any:
+        self.nodes += 1
+        if depth > MAX_DEPTH or self.nodes > MAX_NODES:
+            raise BadInput(f"{self.path} is over {MAX_DEPTH} levels deep or holds over {MAX_NODES:,} values.")
+        if node is None or node.tag.endswith(":null"):
+            return None
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise BadInput(f"{self._at(node)}: tags are not allowed. Put text that starts with ! in quotes.")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        return self._mapping(node, depth)
+
+    def _mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise BadInput(f"{self._at(key)}: put text that starts with {{ or [ in quotes.")
+            if key.value in own:
+                raise BadInput(f"{self._at(key)}: the key `{key.value}` is given twice. Keep one.")
+            built = self.build(value, depth + 1)
+            if key.tag.endswith(":merge") and isinstance(built, dict):
+                merged |= built
+            else:
+                own[key.value] = built
+        return merged | own
+
+    def _at(self, node: yaml.Node) -> str:
+        return f"{self.path}, line {node.start_mark.line + 1}"

@@ -1,0 +1,1 @@
+"""What is asked: the job file, the table in and out, and prompts."""

@@ -1,0 +1,1 @@
+"""Doing it: the supervisor, its workers and their engine, and the journal."""

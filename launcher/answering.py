@@ -1,0 +1,114 @@
+"""Put a table's open questions to a pool, and journal what comes back."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from itertools import islice
+
+from gpuplan.job.outputs import Answer
+from gpuplan.job.prompts import BadPrompt
+from gpuplan.launcher.events import Emit, Progress
+from gpuplan.launcher.journal import Journal
+from gpuplan.launcher.messages import Request, Result
+from gpuplan.launcher.model import Asker
+from gpuplan.launcher.pool import Pool
+from gpuplan.launcher.spool import Question, Spool
+
+PROGRESS_SECONDS = 0.5
+RATE_SECONDS = 20  # the stretch that rates are taken over
+COMMIT_SECONDS = 0.05  # at thousands of rows a second, a sync for each step would be the bottleneck
+# To weigh a row for the time that is left: about 4 bytes a token, and a new token costs two of a prompt's.
+BYTES_A_NEW_TOKEN = 8
+
+
+class Answering:
+    def __init__(self, spool: Spool, journal: Journal, askers: Sequence[Asker], seed: int, emit: Emit) -> None:
+        self.spool, self.journal, self.askers, self.seed, self.emit = spool, journal, askers, seed, emit
+        self.left = spool.open_count()
+        self.prompt_tokens = self.new_tokens = self.failed = 0
+        self.not_finite = False
+        self.started_at = time.monotonic()
+        self.ready_at: float | None = None
+        self.ended_at = self.started_at
+        self._questions = spool.longest_first()
+        self._asked: dict[int, tuple[Question, int, bool]] = {}
+        self._unsaved: list[tuple[bytes, Answer]] = []
+        self._row_weight = BYTES_A_NEW_TOKEN * max(asker.prompter.task.max_new_tokens for asker in askers)
+        self._work_left = spool.open_size() + self.left * self._row_weight
+        self._history: deque[tuple[float, int]] = deque()
+        self._first_work = self._work_left
+        self._shown_at = self._saved_at = 0.0
+
+    def turn(self, pool: Pool) -> None:
+        pool.submit(self.requests(pool.room()))
+        results = pool.poll(COMMIT_SECONDS if self._unsaved else 0.2) if self.left else []
+        if self.ready_at is None and pool.ready:
+            self.ready_at = time.monotonic()
+        self.take(results)
+        pool.rows_left = self.left
+        if time.monotonic() >= self._saved_at + COMMIT_SECONDS:
+            self.save()
+        if time.monotonic() >= self._shown_at + PROGRESS_SECONDS or not self.left:
+            self.save()
+            self._shown_at = time.monotonic()
+            self.emit(self._progress(pool))
+
+    def requests(self, count: int) -> list[Request]:
+        requests = []
+        for question in islice(self._questions, count):
+            asker = self.askers[question.task]
+            try:
+                prompt = asker.prompter.prompt(question.cells)
+            except BadPrompt as error:
+                self._settle(question, Answer(error=str(error)))
+                continue
+            self._asked[question.id] = question, len(prompt.tokens), prompt.truncated
+            requests.append(asker.request(question.id, prompt, question.key, self.seed))
+        return requests
+
+    def take(self, results: Sequence[Result]) -> None:
+        for result in results:
+            question, prompt_tokens, truncated = self._asked.pop(result.id)
+            text = None if result.error else self.askers[question.task].text(result.tokens)
+            extra = {"truncated": True} if truncated else {}
+            self._settle(
+                question,
+                Answer(text, result.finish_reason, prompt_tokens, len(result.tokens), result.error, extra),
+            )
+            self.prompt_tokens += prompt_tokens
+            self.new_tokens += len(result.tokens)
+            self.not_finite |= result.finish_reason == "not_finite"
+            self.ended_at = time.monotonic()
+
+    def save(self) -> None:
+        if self._unsaved:
+            self.journal.record(self._unsaved)
+            self._unsaved.clear()
+            self._saved_at = time.monotonic()
+
+    def _settle(self, question: Question, answer: Answer) -> None:
+        self._unsaved.append((question.key, answer))
+        self.left -= 1
+        self.failed += answer.error is not None
+        self._work_left -= question.size + self._row_weight
+
+    def _progress(self, pool: Pool) -> Progress:
+        now = time.monotonic()
+        tokens_per_second, seconds_left = 0.0, None
+        if self.ready_at is not None:
+            self._history.append((now, pool.new_tokens))
+            while len(self._history) > 2 and self._history[1][0] < now - RATE_SECONDS:
+                self._history.popleft()
+            then, tokens_then = self._history[0]
+            tokens_per_second = (pool.new_tokens - tokens_then) / max(now - then, 1e-3)
+            if work_done := self._first_work - self._work_left:
+                seconds_left = self._work_left * (now - self.ready_at) / work_done
+        rows_left = -(-self.left // len(self.spool.outputs.slots))
+        return Progress(
+            self.spool.n_rows - rows_left,
+            self.spool.n_rows,
+            self.failed,
+            tokens_per_second,
+            seconds_left,
+            pool.statuses(),
+        )

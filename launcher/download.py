@@ -1,0 +1,65 @@
+"""Fetch a model's weights, and check that they can be loaded before any worker starts."""
+
+from pathlib import Path
+
+from gpuplan.errors import BadInput, GpuplanError, require
+from gpuplan.launcher.events import Emit, Notice
+from gpuplan.planner.checkpoint import Checkpoint, hub_errors, read_header
+from gpuplan.planner.host import disk_free_bytes
+from gpuplan.planner.shape import Precision
+from gpuplan.planner.weights import BITSANDBYTES
+from gpuplan.units import size
+
+# What transformers imports for each kind of quantized weights, and the package that holds it.
+_PACKAGES = {
+    **dict.fromkeys(BITSANDBYTES, (("bitsandbytes", "bitsandbytes"),)),
+    "gptq": (("gptqmodel", "gptqmodel"), ("optimum", "optimum")),
+    "awq": (("gptqmodel", "gptqmodel"),),
+    "compressed-tensors": (("compressed_tensors", "compressed-tensors"),),
+}
+
+
+def require_packages(precision: Precision) -> None:
+    if quantization := precision.quantization:
+        for module, package in _PACKAGES.get(quantization.method, ()):
+            require(module, f"Running in {quantization.method}", package)
+
+
+def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
+    """True if anything had to be fetched. A broken download goes on from where it stopped."""
+    files = checkpoint.weight_files
+    if not files and checkpoint.commit:  # known from the cache alone, which holds no weights
+        with hub_errors(checkpoint.name, checkpoint.folder.parents[2]):
+            from huggingface_hub import HfApi
+
+            HfApi().model_info(checkpoint.name, timeout=15)
+    if not files:
+        raise BadInput(
+            f"{checkpoint.name} has no weights that transformers can load (model.safetensors or pytorch_model.bin)."
+        )
+    missing = [name for name in files if not (checkpoint.folder / name).exists()]
+    if missing and not checkpoint.commit:
+        raise BadInput(f"{checkpoint.folder / missing[0]} is missing. Copy or download the model again.")
+    if missing:
+        _download(checkpoint, missing, emit)
+    for name in files:
+        if name.endswith(".safetensors"):
+            read_header(checkpoint.folder / name)
+    return bool(missing)
+
+
+def _download(checkpoint: Checkpoint, files: list[str], emit: Emit) -> None:
+    from huggingface_hub import hf_hub_download
+
+    cache = checkpoint.folder.parents[2]
+    needed = sum(checkpoint.sizes.get(name, 0) for name in files)
+    begun = sum(path.stat().st_size for path in Path(checkpoint.folder.parents[1], "blobs").glob("*.incomplete"))
+    if (free := disk_free_bytes(cache)) is not None and free < needed - begun:
+        raise GpuplanError(
+            f"{checkpoint.name} needs {size(needed - begun)} more in {cache}, which has {size(free)} free. "
+            "Point HF_HOME at a larger disk."
+        )
+    for at, name in enumerate(files, 1):
+        emit(Notice(f"Downloading {name} ({size(checkpoint.sizes.get(name, 0))}, {at} of {len(files)}) to {cache}"))
+        with hub_errors(checkpoint.name, cache):
+            hf_hub_download(checkpoint.name, name, revision=checkpoint.commit, cache_dir=cache)

@@ -1,0 +1,1 @@
+"""A continuous-batching loop over transformers' own model classes."""

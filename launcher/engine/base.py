@@ -1,0 +1,96 @@
+"""What a worker needs of an engine, and how an engine gives way when memory runs out."""
+
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+
+import torch
+
+from gpuplan.errors import first_line
+from gpuplan.launcher.messages import Request, Resized, Result
+from gpuplan.planner.plan import Batch
+
+LEAST_STEP_TOKENS = 16
+GROW_AFTER_SECONDS = 5.0  # doubled each time that growing proves too much
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory"  # torch's allocator, the CUDA runtime and driver, NCCL's log line
+    r"|CUBLAS_STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_ALLOC_FAILED"
+    r"|Failed to CUDA (calloc|malloc)"  # NCCL
+    r"|can't allocate memory|Cannot allocate memory|not enough memory|bad_alloc"
+    r"|could not (create|execute) a primitive$",  # all that oneDNN says when it cannot map memory
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+class Engine(ABC):
+    def __init__(self, planned: Batch, report: Callable[[Resized], None], halvings: int = 0) -> None:
+        self.planned, self.report, self.halvings = planned, report, halvings
+        self.new_tokens = 0
+        self._patience_seconds = GROW_AFTER_SECONDS
+        self._grow_at = time.monotonic() + self._patience_seconds
+        self._grew = False
+
+    @property
+    def batch(self) -> Batch:
+        return Batch(
+            max(1, self.planned.sequences >> self.halvings),
+            max(LEAST_STEP_TOKENS, self.planned.kv_tokens >> self.halvings),
+            max(LEAST_STEP_TOKENS, self.planned.step_tokens >> self.halvings),
+        )
+
+    def advance(self) -> list[Result]:
+        """One step. Out of memory, it halves the batch and keeps its rows; with none to halve, it raises."""
+        try:
+            if self.halvings and time.monotonic() >= self._grow_at:
+                self._grew = True
+                self._resize(-1, None)
+            return self.step()
+        except Exception as error:
+            smallest = self.batch.sequences == 1 and self.batch.step_tokens == LEAST_STEP_TOKENS
+            if smallest or not is_out_of_memory(error) or not self.can_retry:
+                raise
+            cause = first_line(error)
+        self._patience_seconds *= 2 if self._grew else 1
+        self._grew = False
+        self._resize(+1, cause)  # after the handler, whose traceback holds the step's tensors
+        return []
+
+    def _resize(self, halvings: int, cause: str | None) -> None:
+        before = self.batch.sequences
+        self.halvings += halvings
+        self._grow_at = time.monotonic() + self._patience_seconds
+        self.resized()
+        self.report(Resized(before, self.batch.sequences, cause))
+
+    can_retry = True
+
+    @abstractmethod
+    def add(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def cancel(self, ids: Collection[int]) -> None: ...
+
+    @abstractmethod
+    def step(self) -> list[Result]: ...
+
+    @abstractmethod
+    def resized(self) -> None:
+        """`batch` has changed."""
+
+    @abstractmethod
+    def held(self) -> int:
+        """Requests that are not finished."""
+
+    @abstractmethod
+    def wanted(self) -> int:
+        """How many more it has room for."""
+
+    @abstractmethod
+    def usage(self) -> tuple[int, float]:
+        """Sequences running, and the share of the KV cache in use."""

@@ -1,0 +1,149 @@
+"""How tensors travel between the ranks of a replica: directly, or through host memory.
+
+Hidden states only ever go forward, in the order of the steps and with no tags, and a send may block
+until it is received. Those are NCCL's rules.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+PATTERN_SIZES = (1024, 2**20)  # NCCL changes protocol with the size of a message
+SENDS_UNDER_WAY = 2
+
+
+class LinkFault(Exception):
+    pass
+
+
+class Links(ABC):
+    def __init__(self, rank: int, ranks: int, tensor: int, device: torch.device) -> None:
+        self.rank, self.ranks, self.tensor, self.device = rank, ranks, tensor, device
+        self.peers = range(rank - rank % tensor, rank - rank % tensor + tensor)  # this stage's ranks
+
+    @abstractmethod
+    def send(self, tensor: Tensor) -> None:
+        """To the same rank of the next stage."""
+
+    @abstractmethod
+    def receive(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """From the same rank of the previous stage."""
+
+    @abstractmethod
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over this stage's ranks."""
+
+    @abstractmethod
+    def gather(self, tensor: Tensor) -> Tensor:
+        """This stage's ranks' tensors, joined along the last dimension."""
+
+    def test(self) -> None:
+        """A bad link reports success and delivers other numbers, so only a comparison shows it."""
+        for size in PATTERN_SIZES:
+            if self.rank >= self.tensor:
+                self._expect(self.receive((size,), torch.float32), _pattern(size, self.rank - self.tensor), "send")
+            if self.rank < self.ranks - self.tensor:
+                self.send(_pattern(size, self.rank).to(self.device))
+            if self.tensor > 1:
+                patterns = [_pattern(size, peer) for peer in self.peers]
+                self._expect(self.gather(_pattern(size, self.rank).to(self.device)), torch.cat(patterns), "gather")
+                self._expect(self.sum(_pattern(size, self.rank).to(self.device)), torch.stack(patterns).sum(0), "sum")
+
+    def _expect(self, got: Tensor, expected: Tensor, what: str) -> None:
+        if wrong := int((got.cpu() != expected).sum()):
+            raise LinkFault(f"a test pattern arrived corrupted ({wrong:,} of {len(expected):,} numbers in a {what})")
+
+
+def _pattern(size: int, rank: int) -> Tensor:
+    """Whole numbers, so that their sums are exact in any order."""
+    return torch.randint(1, 2**16, (size,), generator=torch.Generator().manual_seed(rank), dtype=torch.float32)
+
+
+class DirectLinks(Links):
+    """torch.distributed. The ranks meet through a file, so no port is fixed."""
+
+    def __init__(self, rank: int, ranks: int, tensor: int, device: torch.device, backend: str, meeting: str) -> None:
+        super().__init__(rank, ranks, tensor, device)
+        # The supervisor watches for hangs; a first stage may rightly wait long for a last one to load.
+        patience = timedelta(hours=12)
+        dist.init_process_group(
+            backend, store=dist.FileStore(meeting, ranks), rank=rank, world_size=ranks, timeout=patience
+        )
+        self.group: Any = None
+        if 1 < tensor < ranks:  # every rank must take part in making every group
+            groups = [dist.new_group(list(range(at, at + tensor)), patience) for at in range(0, ranks, tensor)]
+            self.group = groups[rank // tensor]
+        self.wire = device if backend == "nccl" else torch.device("cpu")
+        self._sends: deque[tuple[Any, Tensor]] = deque()
+
+    def send(self, tensor: Tensor) -> None:
+        while len(self._sends) >= SENDS_UNDER_WAY:
+            self._sends.popleft()[0].wait()
+        tensor = tensor.to(self.wire).contiguous()
+        self._sends.append((dist.isend(tensor, self.rank + self.tensor), tensor))
+
+    def receive(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(size, dtype=dtype, device=self.wire)
+        dist.recv(tensor, self.rank - self.tensor)
+        return tensor.to(self.device)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.wire).contiguous()
+        dist.all_reduce(tensor, group=self.group)
+        return tensor.to(self.device)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.wire).contiguous()
+        parts = [torch.empty_like(tensor) for _ in self.peers]
+        dist.all_gather(parts, tensor, group=self.group)
+        return torch.cat(parts, dim=-1).to(self.device)
+
+
+class HostLinks(Links):
+    """Each card copies to and from host memory only, and the bytes cross in a pipe."""
+
+    def __init__(
+        self, rank: int, ranks: int, tensor: int, device: torch.device, pipes: Mapping[int, Connection]
+    ) -> None:
+        super().__init__(rank, ranks, tensor, device)
+        self.pipes = pipes
+
+    def send(self, tensor: Tensor) -> None:
+        self._put(self.rank + self.tensor, tensor)
+
+    def receive(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._get(self.rank - self.tensor, size, dtype)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self._exchange(tensor).sum(0)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return torch.cat(self._exchange(tensor).unbind(), dim=-1)
+
+    def _exchange(self, tensor: Tensor) -> Tensor:
+        """All the peers' tensors, stacked, by way of the first peer."""
+        leader, *others = self.peers
+        if self.rank != leader:
+            self._put(leader, tensor)
+            return self._get(leader, (self.tensor, *tensor.shape), tensor.dtype)
+        stacked = torch.stack([tensor, *(self._get(peer, tuple(tensor.shape), tensor.dtype) for peer in others)])
+        for peer in others:
+            self._put(peer, stacked)
+        return stacked
+
+    def _put(self, rank: int, tensor: Tensor) -> None:
+        if tensor.numel():
+            self.pipes[rank].send_bytes(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+
+    def _get(self, rank: int, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(size, dtype=dtype)
+        if tensor.numel():
+            self.pipes[rank].recv_bytes_into(tensor.flatten().view(torch.uint8).numpy().data)
+        return tensor.to(self.device)

@@ -1,0 +1,92 @@
+"""Choose each row's next token, on the device, with one copy to the host for the whole step."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpuplan.launcher.messages import Sampling
+
+NOT_FINITE = -1  # in place of a token: argmax would turn NaN into token 0, and so into text
+_BYTES_A_LOGIT = 32  # float32 copies, and sorted ones with their int64 order
+
+
+@dataclass(frozen=True)
+class Draw:
+    sampling: Sampling
+    seen: Sequence[int]  # for the repetition penalty
+    position: int  # in the answer
+
+
+@torch.inference_mode()
+def choose(logits: Tensor, draws: Sequence[Draw], scratch_bytes: int) -> Tensor:
+    """A token for each row of `logits`, or NOT_FINITE."""
+    plain = all(not draw.sampling.temperature and draw.sampling.repetition_penalty == 1 for draw in draws)
+    rows = max(1, scratch_bytes // (logits.shape[1] * (4 if plain else _BYTES_A_LOGIT)))
+    return torch.cat([_choose(logits[at : at + rows], draws[at : at + rows]) for at in range(0, len(draws), rows)])
+
+
+def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    logits = _penalized(logits.float(), draws)
+    best, tokens = logits.max(dim=-1)  # NaN counts as largest, and -inf alone is how a model bans a token
+    if any(draw.sampling.temperature for draw in draws):
+        sampled = _column([draw.sampling.temperature > 0 for draw in draws], logits, torch.bool)[:, 0]
+        tokens = torch.where(sampled, _sample(logits - best[:, None], draws), tokens)
+    return torch.where(best.isfinite(), tokens, NOT_FINITE)
+
+
+def _penalized(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    if all(draw.sampling.repetition_penalty == 1 for draw in draws):
+        return logits
+    seen = [list(set(draw.seen)) for draw in draws]
+    width = max(map(len, seen))
+    places = torch.tensor([row + row[:1] * (width - len(row)) for row in seen]).to(logits.device, non_blocking=True)
+    penalty = _column([draw.sampling.repetition_penalty for draw in draws], logits)
+    scores = logits.gather(1, places)
+    return logits.scatter(1, places, torch.where(scores < 0, scores * penalty, scores / penalty))
+
+
+def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Temperature, then top-k, then top-p, as in transformers."""
+    settings = [draw.sampling for draw in draws]
+    vocabulary = logits.shape[1]
+    weights = (logits / _column([max(s.temperature, 1e-6) for s in settings], logits)).exp()
+    if any(s.top_k or s.top_p < 1 for s in settings):
+        top_k = [min(s.top_k or vocabulary, vocabulary) for s in settings]
+        ranked = weights.topk(max(top_k)).values
+        ranked = ranked * (torch.arange(max(top_k), device=logits.device) < _column(top_k, logits, torch.int64))
+        total = ranked.cumsum(-1)
+        kept = (total - ranked < _column([s.top_p for s in settings], logits) * total[:, -1:]) & (ranked > 0)
+        least = ranked.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
+        cut = _column([bool(s.top_k) or s.top_p < 1 for s in settings], logits, torch.bool)
+        weights = weights * (weights >= least * cut)
+    # A race between exponential clocks, not a walk along the cumulative sum. Rounding differs a little
+    # from batch to batch, and among thousands of narrow intervals that would often move the walk's end.
+    return (weights / _clocks(draws, logits)).argmax(dim=-1)
+
+
+def _clocks(draws: Sequence[Draw], like: Tensor) -> Tensor:
+    """An exponential variate for each row and token, hashed from the row's seed and position."""
+    keys = [_key(draw.sampling.seed, draw.position) for draw in draws]
+    mixed = torch.arange(like.shape[1], device=like.device, dtype=torch.int32)[None]
+    for half in zip(*keys, strict=True):
+        mixed = _mix(mixed + _column(half, like, torch.int32))
+    return -(((mixed & 0x7FFFFF).float() + 0.5) / 2**23).log()
+
+
+def _key(seed: int, position: int) -> tuple[int, int]:
+    return struct.unpack("<ii", hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest())
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finalizer, in signed arithmetic."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
+    x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+def _column(values: Sequence[float], like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.tensor(values, dtype=dtype)[:, None].to(like.device, non_blocking=True)

@@ -1,0 +1,95 @@
+"""A range of a model's layers on one device, with their share of the KV pool."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuplan.launcher.engine import hook
+from gpuplan.launcher.engine.attention import Scores, StepAttention
+from gpuplan.launcher.engine.step import Step
+from gpuplan.planner.shape import ModelShape
+
+
+class _Handoff(Exception):
+    """Leaves the model's forward after this stage's last layer."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+class Stage:
+    """Runs the model's own forward, so that its embedding scale, norms and soft caps all apply.
+
+    Layers before this stage's pass their input on untouched, and the first of its own is given the
+    previous stage's output instead.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        shape: ModelShape,
+        layers: range,
+        device: torch.device,
+        scratch_bytes: int,
+        tensor: int = 1,
+    ) -> None:
+        self.model, self.shape, self.layers, self.device = model, shape, layers, device
+        self.dtype: torch.dtype = model.config.dtype
+        self.scratch_bytes = scratch_bytes
+        self.kv_heads = shape.kv_heads // (tensor if shape.splits_heads else 1)
+        self.first, self.last = layers.start == 0, layers.stop == len(shape.layers)
+        self.pool: list[Tensor] = []
+        self.modules = [model.get_submodule(layer.name) for layer in shape.layers]
+        in_tuples = model.config.model_type == "bloom"
+        if in_tuples:
+            from gpuplan.launcher.engine import bloom
+
+            bloom.adapt(model, layers, device)
+        for config in (model.config, model.config.get_text_config()):
+            config._attn_implementation_internal = hook.NAME
+        for module in self.modules[: layers.start]:
+            module.forward = lambda hidden, *_, **__: (hidden,) if in_tuples else hidden
+        if not self.last:
+            self.modules[layers.stop - 1].register_forward_hook(_hand_off)
+
+    def allocate(self, kv_tokens: int) -> None:
+        """Zeroed, so that the memory is really held from now on."""
+        self.pool.clear()
+        size = (kv_tokens, 2, self.kv_heads, self.shape.head_dim)
+        self.pool = [torch.zeros(size, dtype=self.dtype, device=self.device) for _ in self.layers]
+
+    @torch.inference_mode()
+    def forward(self, step: Step, hidden: Tensor | None = None) -> Tensor:
+        """Hidden states [1, tokens, size] for the next stage or, from the last, logits [rows, vocabulary]."""
+        attention = StepAttention(step, self.device, self.scratch_bytes)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+            pool = self.pool[layer - self.layers.start]
+            if not key.shape[1:] == value.shape[1:] == pool.shape[2:]:
+                raise hook.UnknownAttention("its keys and values are not of the size that its config states")
+            if scores.window != self.shape.layers[layer].window:
+                raise hook.UnknownAttention("its attention window is not the one that its config states")
+            return attention(pool, query, key, value, scores)
+
+        tokens, positions, logits_at = (
+            torch.from_numpy(array).to(self.device, non_blocking=True)
+            for array in (step.tokens[None], step.positions[None], step.logits_at)
+        )
+        inputs: dict[str, Tensor] = {"input_ids": tokens}
+        entry = None
+        if hidden is not None:
+            inputs = {"inputs_embeds": hidden.to(self.dtype)}  # only its shape matters
+            entry = self.modules[self.layers.start].register_forward_pre_hook(lambda _, args: (hidden, *args[1:]))
+        try:
+            with hook.attending(attend):
+                return self.model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=logits_at).logits[0]
+        except _Handoff as handoff:
+            return handoff.hidden
+        finally:
+            if entry:
+                entry.remove()
+
+
+def _hand_off(_module: Any, _args: Any, output: Any) -> None:
+    raise _Handoff(output[0] if isinstance(output, tuple) else output)

@@ -1,0 +1,92 @@
+"""What the supervisor tells whoever is watching."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gpuplan.planner.plan import Plan
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Recovery:
+    kind: str
+    text: str
+    devices: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    label: str
+    state: Literal["loading", "working", "idle"]
+    loaded_bytes: int
+    load_bytes: int
+    sequences: int
+    most_sequences: int
+    kv_share: float
+    predicted_peak_bytes: int
+    measured_peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    rows_done: int
+    rows: int
+    rows_failed: int
+    tokens_per_second: float
+    seconds_left: float | None
+    replicas: tuple[ReplicaStatus, ...]
+
+
+@dataclass(frozen=True)
+class Detached:
+    pid: int
+    log: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last event of a job that got as far as its rows."""
+
+    report: dict[str, Any]
+    # For a caller that wants the rows back: which input columns are kept, and the new ones.
+    kept: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    rows: list[tuple[object, ...]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Failed:
+    message: str
+    exit_status: int
+
+
+Event = Notice | Planned | Recovery | Progress | Detached | Finished | Failed
+Emit = Callable[[Event], None]
+
+
+def log_line(event: object) -> str | None:
+    match event:
+        case Notice(text):
+            return text
+        case Recovery(kind, text):
+            return f"recovery ({kind}): {text}"
+        case Planned(plan):
+            return f"plan: {plan.layout}, {plan.precision}, batch {plan.batch.sequences}, {plan.path} path"
+        case Progress():
+            return f"{event.rows_done} of {event.rows} rows, {event.tokens_per_second:.0f} tokens/s"
+        case Finished(report):
+            return f"ended: {report['rows']} rows, {report['rows_failed']} failed, {report['rows_not_reached']} not reached"
+        case Failed(message):
+            return f"error: {message}"
+    return None

@@ -1,0 +1,143 @@
+"""Every finished answer, on disk before it counts as done."""
+
+import contextlib
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from gpuplan.errors import GpuplanError
+from gpuplan.job.outputs import Answer
+
+VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS answers (
+    experiment TEXT NOT NULL, key BLOB NOT NULL,
+    text TEXT, finish_reason TEXT, prompt_tokens INTEGER, new_tokens INTEGER, error TEXT, extra TEXT,
+    UNIQUE (experiment, key)
+);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_SALVAGE_GAP = 100_000  # unreadable rows in a run, after which the table is taken to have ended
+
+
+class Journal:
+    """One process has it open, under the run folder's lock."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.repair: str | None = None
+        self.experiment = ""  # the model's fingerprint and precision; answers are kept apart by it
+        with self._errors():
+            try:
+                self.db = self._open()
+            except sqlite3.DatabaseError as error:
+                if isinstance(error, sqlite3.OperationalError):
+                    raise
+                self._salvage()
+
+    def note(self, name: str) -> Any:
+        row = self.db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def set_note(self, name: str, value: Any) -> None:
+        with self._errors(), self.db:
+            self.db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
+
+    def record(self, answers: Iterable[tuple[bytes, Answer]]) -> None:
+        rows = (
+            (self.experiment, key, *astuple(a)[:-1], json.dumps(a.extra) if a.extra else None) for key, a in answers
+        )
+        with self._errors(), self.db:
+            self.db.executemany("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def answer(self, key: bytes) -> Answer | None:
+        row = self.db.execute(
+            "SELECT * FROM answers WHERE experiment = ? AND key = ?", (self.experiment, key)
+        ).fetchone()
+        return Answer(row[2], row[3], row[4], row[5], row[6], json.loads(row[7]) if row[7] else {}) if row else None
+
+    def answered(self, key: bytes) -> bool:
+        """A failed row is not: it is tried again."""
+        query = "SELECT 1 FROM answers WHERE experiment = ? AND key = ? AND error IS NULL"
+        return self.db.execute(query, (self.experiment, key)).fetchone() is not None
+
+    def has_answers(self, experiment: str) -> bool:
+        query = "SELECT 1 FROM answers WHERE experiment = ? AND error IS NULL LIMIT 1"
+        return self.db.execute(query, (experiment,)).fetchone() is not None
+
+    def clear(self) -> None:
+        with self._errors(), self.db:
+            self.db.execute("DELETE FROM answers")
+            self.db.execute("DELETE FROM notes")
+
+    def _open(self) -> sqlite3.Connection:
+        db = _connect(self.path)
+        try:
+            if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+                raise GpuplanError(
+                    f"{self.path} is a version {version} journal, from a newer gpuplan. Upgrade gpuplan."
+                )
+            if db.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
+                raise sqlite3.DatabaseError("integrity check failed")
+            # Not WAL: it needs shared memory, which a network file system does not have.
+            db.executescript("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;" + _SCHEMA)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _salvage(self) -> None:
+        aside = self.path.with_name(f"{self.path.name}.damaged-{time.time_ns()}")
+        self.path.rename(aside)
+        self.path.with_name(f"{self.path.name}-journal").unlink(missing_ok=True)
+        self.db = self._open()
+        with contextlib.closing(_connect(aside)) as old, self.db:
+            with contextlib.suppress(sqlite3.DatabaseError):
+                old.execute("PRAGMA writable_schema = ON")  # lets a file that was cut short be read
+            self.db.executemany("REPLACE INTO notes VALUES (?, ?)", _readable(old, "notes", 2, 100))
+            rows = _readable(old, "answers", 8, _SALVAGE_GAP)
+            saved = self.db.executemany("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows).rowcount
+        self.repair = (
+            f"The journal was damaged. {max(0, saved):,} answers were read from it, and the others will be redone. "
+            f"The damaged file is kept as {aside}."
+        )
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.DatabaseError, OSError) as error:
+            raise GpuplanError(
+                f"cannot write the journal {self.path}: {error}. The rows recorded so far are safe. "
+                "Free some space or mend the folder, then run the same command."
+            ) from None
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    """SQLite's own locks are off: many network file systems do not have them, and ours is already held."""
+    return sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
+
+
+def _readable(db: sqlite3.Connection, table: str, width: int, gap: int) -> Iterator[tuple[Any, ...]]:
+    """The rows on either side of damaged pages."""
+    after = misses = 0
+    while misses < gap:
+        try:
+            row = db.execute(
+                f"SELECT rowid, * FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT 1", (after,)
+            ).fetchone()
+        except (sqlite3.DatabaseError, UnicodeDecodeError):
+            after, misses = after + 1, misses + 1
+            continue
+        if row is None:
+            return
+        after, misses = max(row[0], after + 1), 0
+        if len(row) == width + 1 and None not in row[1:3]:
+            yield row[1:]

@@ -1,0 +1,135 @@
+"""What the supervisor and its workers say to each other. No message holds a tensor."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpuplan.planner.checkpoint import Checkpoint
+from gpuplan.planner.plan import Path, Placement, Replica, Workload
+from gpuplan.planner.shape import ModelShape, Precision
+
+FinishReason = Literal["stop", "length", "not_finite", "error"]
+FaultKind = Literal["memory", "link", "attention", "crash", "hang", "neighbour", "fatal"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy, whatever top_p and top_k say
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: tuple[int, ...]
+    max_new_tokens: int
+    end_tokens: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    sampling: Sampling = Sampling()
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
+
+
+@dataclass(frozen=True)
+class Result:
+    id: int
+    tokens: tuple[int, ...]
+    finish_reason: FinishReason
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a replica's processes need to start."""
+
+    checkpoint: Checkpoint
+    shape: ModelShape
+    precision: Precision
+    path: Path
+    workload: Workload
+    replica: Replica
+    budgets_bytes: tuple[int, ...]  # for each of the replica's devices
+    folder: str  # private to this start: the rendezvous file, offloaded weights
+    through_host: bool = False  # the direct links have failed their test
+    halvings: int = 0  # of the batch, after running out of memory
+    link_seconds: float = 60.0  # for the test of the links
+
+    @property
+    def ranks(self) -> int:
+        """The `generate` path spreads a model over its devices within one process."""
+        return len(self.replica.placements) if self.path == "tuned" else 1
+
+    def placements(self, rank: int) -> tuple[Placement, ...]:
+        return self.replica.placements[rank : rank + 1] if self.ranks > 1 else self.replica.placements
+
+    @property
+    def driver(self) -> int:
+        """The rank that schedules and samples: the first of the last stage, where the logits are."""
+        return self.ranks - self.replica.tensor
+
+
+@dataclass(frozen=True)
+class Work:
+    requests: tuple[Request, ...]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+@dataclass(frozen=True)
+class Loaded:
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    pass
+
+
+@dataclass(frozen=True)
+class Want:
+    """Answered by one `Work`, when there is any."""
+
+    requests: int
+
+
+@dataclass(frozen=True)
+class Done:
+    results: tuple[Result, ...]
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A sign of life, from the loop that does the work."""
+
+    peak_bytes: tuple[int, ...]  # on each of this process's devices
+    new_tokens: int = 0  # since it started
+    sequences: int = 0
+    most_sequences: int = 0
+    kv_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Resized:
+    before: int  # sequences
+    after: int
+    cause: str | None  # None: it grew back
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: FaultKind
+    message: str
+    exit_status: int = 1

@@ -1,0 +1,141 @@
+"""Plans against the live machine: at the start, and again whenever a pool is short of replicas."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
+from gpuplan.launcher.claims import Claims, claim_key
+from gpuplan.launcher.events import Emit, Notice
+from gpuplan.planner.choices import offered_devices
+from gpuplan.planner.decide import decide
+from gpuplan.planner.explain import holders
+from gpuplan.planner.hardware import Device, Hardware
+from gpuplan.planner.plan import Limits, Plan, Workload
+from gpuplan.planner.shape import ModelShape, Precision
+from gpuplan.planner.snapshot import snapshot
+
+Look = Callable[[], Hardware]
+LOOK_SECONDS = 2.0
+
+
+def live_hardware(limits: Limits) -> Hardware:
+    """A snapshot to run on. Cards that cannot be used stop the run: the CPU is never a silent stand-in."""
+    hardware = snapshot(limits.devices, limits.least_devices)
+    if hardware.fault:
+        raise GpuplanError(
+            " ".join([hardware.fault, *hardware.notes, "To run on the CPU instead, pass `--devices cpu`."])
+        )
+    if hardware.devices[0].kind == "cuda":
+        import torch
+
+        if torch.version.cuda is None:
+            raise GpuplanError(
+                f"this machine has GPUs, but torch {torch.__version__} is a CPU-only build. Install a CUDA build "
+                "(https://pytorch.org/get-started/locally/), or pass `--devices cpu`."
+            )
+    return hardware
+
+
+def pinned_to(limits: Limits, shape: ModelShape, dtype: str, quantization: str | None) -> Limits:
+    at_load = quantization if quantization and not shape.stored_quantization else "never"
+    return replace(limits, dtype=dtype, quantize=at_load)
+
+
+def method_of(precision: Precision) -> str | None:
+    return precision.quantization.method if precision.quantization else None
+
+
+class Placer:
+    def __init__(self, shape: ModelShape, workload: Workload, limits: Limits, look: Look, emit: Emit) -> None:
+        self.shape, self.workload, self.limits, self.look, self.emit = shape, workload, limits, look, emit
+        self.claims = Claims()
+
+    def first(self, wait: bool, why: str = "") -> Plan:
+        """With `wait`, nothing less will do than the precision that the machine would give if it were empty."""
+        if wait and (ideal := self._if_empty()).fits:
+            self._pin(ideal)
+        else:
+            wait = False
+        said = False
+        while True:
+            with self.claims.turn():
+                hardware = self.claims.subtracted_from(self.look())
+                plan = decide(self.shape, hardware, self.workload, self.limits)
+                self.claim((p.device, p.footprint.budget_bytes) for p in plan.placements)
+            if plan.fits:
+                self._pin(plan)
+                return plan
+            if not wait:
+                raise DoesNotFit(f"{plan.refusal}\n  {why}".rstrip())
+            if not said:
+                self.emit(Notice(self.waiting_text(hardware, why), warning=True))
+                said = True
+            time.sleep(LOOK_SECONDS)
+
+    def more(
+        self,
+        usable: Callable[[Device], bool],
+        running: Collection[int],
+        rows: int | None,
+        held: Iterable[tuple[Device, int]],
+    ) -> Plan | None:
+        """Further replicas in the same precision. `running` is the sizes of those there are; `held`, their claims."""
+        limits = replace(self.limits, devices=None)
+        if limits.max_gpus:
+            limits = replace(limits, max_gpus=limits.max_gpus - sum(running))
+        counts = range(limits.replicas - len(running), 0, -1) if limits.replicas else [None]
+        with self.claims.turn():
+            hardware = self.claims.subtracted_from(self.look())
+            devices = tuple(filter(usable, self._offered(hardware)))
+            for replicas in counts if devices and limits.max_gpus != 0 else ():
+                try:
+                    workload = replace(self.workload, rows=rows)
+                    plan = decide(
+                        self.shape,
+                        replace(hardware, devices=devices),
+                        workload,
+                        replace(limits, replicas=replicas),
+                    )
+                except BadInput:  # too few devices are left for the layout
+                    continue
+                if plan.fits:
+                    self.claim([*held, *((p.device, p.footprint.budget_bytes) for p in plan.placements)])
+                    return plan
+        return None
+
+    def claim(self, amounts: Iterable[tuple[Device, int]]) -> None:
+        claimed: Counter[str] = Counter()
+        for device, n_bytes in amounts:
+            claimed[claim_key(device)] += n_bytes
+        self.claims.set(claimed)
+
+    def could_ever_fit(self, without: Collection[str]) -> bool:
+        try:
+            return self._if_empty(without).fits
+        except BadInput:
+            return False
+
+    def waiting_text(self, hardware: Hardware, why: str = "") -> str:
+        precision = self.limits.dtype if self.limits.quantize == "never" else self.limits.quantize
+        lines = [
+            f"Waiting until {self.shape.name} fits in {precision}. {why}".rstrip(),
+            *holders(self._offered(hardware)),
+        ]
+        return "\n  ".join(lines)
+
+    def _if_empty(self, without: Collection[str] = ()) -> Plan:
+        hardware = self.look()
+        devices = tuple(d.emptied() for d in self._offered(hardware) if d.uuid not in without)
+        limits = replace(self.limits, devices=None, replicas=None if without else self.limits.replicas)
+        return decide(self.shape, replace(hardware, devices=devices), self.workload, limits)
+
+    def _offered(self, hardware: Hardware) -> list[Device]:
+        return offered_devices(hardware, self.limits.devices)
+
+    def _pin(self, plan: Plan) -> None:
+        """From here on, a neighbour can make the job wait, but never change its precision."""
+        offloads = any(placement.offloaded for placement in plan.placements)
+        limits = pinned_to(self.limits, self.shape, plan.precision.dtype, method_of(plan.precision))
+        self.limits = replace(limits, offload=self.limits.offload or offloads)

@@ -1,0 +1,347 @@
+"""Replicas that pull requests, and that are replaced when they fail. Submit, cancel, poll."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+
+from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.launcher import messages
+from gpuplan.launcher.backlog import Backlog
+from gpuplan.launcher.channel import Closed
+from gpuplan.launcher.events import Emit, Planned, Recovery, ReplicaStatus
+from gpuplan.launcher.messages import Assignment, Fault, Request, Result
+from gpuplan.launcher.neighbours import Neighbours
+from gpuplan.launcher.orders import Conduct
+from gpuplan.launcher.placer import LOOK_SECONDS, Placer
+from gpuplan.launcher.replica import RunningReplica
+from gpuplan.planner.checkpoint import Checkpoint
+from gpuplan.planner.hardware import Device
+from gpuplan.planner.plan import Placement, Plan, Replica
+from gpuplan.units import count
+
+FAILURES_TO_DROP = 3  # in a row on one device, with no row finished in between
+FAILURES_TO_GIVE_UP = 6  # the same, on the last devices that can hold the model
+STOP_SECONDS = 1.0
+GROW_GAIN = 2  # the work that is left must take this many times a load
+
+
+class Pool:
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, placer: Placer, conduct: Conduct, emit: Emit) -> None:
+        self.checkpoint, self.plan, self.placer, self.conduct, self.emit = (
+            checkpoint,
+            plan,
+            placer,
+            conduct,
+            emit,
+        )
+        self.replicas: list[RunningReplica] = []
+        self.backlog = Backlog()
+        self.rows_left: int | None = plan.workload.rows  # kept up by the owner, for later plans
+        self.peaks: dict[str, tuple[Placement, int]] = {}
+        self._inbox: SimpleQueue[tuple[RunningReplica, int, object] | None] = SimpleQueue()
+        self._results: list[Result] = []
+        self._neighbours = Neighbours()
+        self._planned = {placement.device.uuid for placement in plan.placements}
+        self._failures: Counter[str] = Counter()
+        self._halvings: Counter[str] = Counter()
+        self._dropped: set[str] = set()
+        self._through_host = self._waiting = False
+        self._past_tokens = 0
+        self._look_at = time.monotonic() + LOOK_SECONDS
+        for replica in plan.replicas:
+            self._start(plan, replica)
+
+    @property
+    def ready(self) -> bool:
+        return any(replica.ready for replica in self.replicas)
+
+    @property
+    def new_tokens(self) -> int:
+        return self._past_tokens + sum(replica.pulse.new_tokens for replica in self.replicas)
+
+    def room(self) -> int:
+        """How many requests to submit now, so that a replica never waits for its next ones."""
+        return max(0, sum(r.assignment.replica.batch.sequences + 8 for r in self.replicas) - len(self.backlog))
+
+    def statuses(self) -> tuple[ReplicaStatus, ...]:
+        return tuple(replica.status() for replica in self.replicas)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        self.backlog.add(requests)
+
+    def cancel(self, ids: Collection[int]) -> None:
+        self.backlog.cancel(ids)
+        for replica in self.replicas:
+            if there := frozenset(id for id in ids if replica.held.pop(id, None)):
+                replica.tell(messages.Cancel(there))
+
+    def wake(self) -> None:
+        """Make `poll` return. Safe from another thread or a signal handler."""
+        self._inbox.put(None)
+
+    def poll(self, timeout_seconds: float) -> list[Result]:
+        self._feed()
+        self._drain(0 if self._results else timeout_seconds)
+        for replica in list(self.replicas):
+            if replica.closed or replica.faults:
+                self._drain(0.1)  # the rank that failed first may not be the first to be heard
+                self._lose(replica, replica.cause_of_death())
+            elif fault := replica.hang(self.conduct.hang_seconds):
+                self._lose(replica, fault)
+        if time.monotonic() >= self._look_at:
+            self._look_at = time.monotonic() + LOOK_SECONDS
+            self._watch_neighbours()
+            self._refill()
+        self._feed()
+        results, self._results = self._results, []
+        return results
+
+    def close(self) -> list[Result]:
+        """Returns what finished meanwhile."""
+        idle = [replica for replica in self.replicas if replica.ready and not replica.held]
+        for replica in idle:
+            replica.ask_to_stop()  # for their last word on memory
+        deadline = time.monotonic() + STOP_SECONDS
+        self._drain(0)
+        while time.monotonic() < deadline and any(len(r.closed) < r.assignment.ranks for r in idle):
+            self._drain(0.02)
+        for replica in list(self.replicas):
+            self._retire(replica)
+        self.placer.claims.release()
+        return self._results
+
+    def _start(self, plan: Plan, replica: Replica) -> None:
+        halvings = max(self._halvings[device.uuid] for device in replica.devices)
+        limits = self.placer.limits
+        # Having run out of memory within its planned budget, it may use all that the user allows.
+        budgets = tuple(
+            limits.offered_bytes(p.device) if halvings else p.footprint.budget_bytes for p in replica.placements
+        )
+        assignment = Assignment(
+            self.checkpoint,
+            plan.shape,
+            plan.precision,
+            plan.path,
+            plan.workload,
+            replica,
+            budgets,
+            tempfile.mkdtemp(prefix="gpuplan-"),
+            self._through_host,
+            halvings,
+            link_seconds=min(60.0, self.conduct.hang_seconds),
+        )
+        self._neighbours.planned_beside(replica.devices)
+        self.replicas.append(RunningReplica(assignment, lambda *letter: self._inbox.put(letter)))
+
+    def _feed(self) -> None:
+        trusted = min((r for r in self.replicas if r.ready), key=self._failures_on, default=None)
+        for replica in self.replicas:
+            if replica.wanted and (requests := self.backlog.take(replica.wanted, replica.held, replica is trusted)):
+                fitting = [r for r in requests if r.most_tokens <= replica.assignment.replica.batch.kv_tokens]
+                self._too_long(
+                    replica,
+                    [request for request in requests if request not in fitting] if len(fitting) < len(requests) else [],
+                )
+                if fitting:
+                    replica.give(fitting)
+
+    def _too_long(self, replica: RunningReplica, requests: list[Request]) -> None:
+        """Another replica may have a larger pool. If none has, the row fails alone."""
+        most = max(other.assignment.replica.batch.kv_tokens for other in self.replicas)
+        self.backlog.add(request for request in requests if request.most_tokens <= most)
+        self._results += [
+            Result(
+                request.id,
+                (),
+                "error",
+                f"this row needs {request.most_tokens} tokens of KV cache ({len(request.prompt)} for its prompt), "
+                f"and the plan has room for {most}",
+            )
+            for request in requests
+            if request.most_tokens > most
+        ]
+
+    def _drain(self, timeout_seconds: float) -> None:
+        with suppress(Empty):
+            letter = self._inbox.get(timeout=timeout_seconds) if timeout_seconds else self._inbox.get_nowait()
+            while True:
+                if letter and letter[0] in self.replicas:
+                    self._hear(*letter)
+                letter = self._inbox.get_nowait()
+
+    def _hear(self, replica: RunningReplica, rank: int, message: object) -> None:
+        replica.heard(rank, message)
+        match message:
+            case messages.Done(results):
+                self._results += [result for result in results if replica.held.pop(result.id, None)]
+                self.backlog.forget(result.id for result in results)
+                for device in replica.devices:
+                    self._failures[device.uuid] = 0
+            case messages.Resized(before, after, None):
+                self._tell(
+                    "regrown",
+                    replica.devices,
+                    f"{replica.label}: trying a larger batch again; batch {before} -> {after}",
+                )
+            case messages.Resized(before, after, cause):
+                self._watch_neighbours()
+                why = self._culprit(replica) or f"{replica.label}: out of memory ({cause})"
+                self._tell("out_of_memory", replica.devices, f"{why}; batch {before} -> {after}")
+            case messages.Ready():
+                self._claim()
+            case Closed():
+                replica.closed.append(rank)
+
+    def _lose(self, replica: RunningReplica, fault: Fault) -> None:
+        if replica not in self.replicas:
+            return
+        self._retire(replica)
+        if fault.kind == "fatal":
+            raise (BadInput if fault.exit_status == BadInput.exit_status else GpuplanError)(fault.message)
+        alone = self.backlog.isolating(replica.held)
+        blamed = fault.kind in ("crash", "hang", "memory")
+        failed = self.backlog.give_back(replica.held.values(), fault if blamed else None)
+        self._results += failed
+        redone = f", and redoing {count(len(replica.held), 'row')}" if replica.held and not failed else ""
+        self._tell(_KINDS[fault.kind], replica.devices, f"{replica.label}: {self._answer_to(replica, fault)}{redone}")
+        for result in failed:
+            self._tell("row_isolated", replica.devices, f"Giving up on one row: {result.error}")
+        if blamed and not alone:
+            self._count_failure(replica, fault)
+        self._look_at = 0
+
+    def _answer_to(self, replica: RunningReplica, fault: Fault) -> str:
+        """Changes what the next start does, and says so."""
+        if fault.kind == "link":
+            if replica.assignment.through_host:
+                raise GpuplanError(f"{replica.label}: {fault.message}, even through host memory. Run `gpuplan doctor`.")
+            self._through_host = True
+            return f"{fault.message}; routing through host memory instead"
+        if fault.kind == "attention":
+            if self.placer.limits.engine == "tuned" or (self.placer.limits.tensor or 1) > 1:
+                raise BadInput(
+                    f"{self.checkpoint.name} cannot take the tuned path: {fault.message}. Leave out --engine and --tensor."
+                )
+            self.placer.limits = replace(self.placer.limits, engine="generate")
+            return f"{fault.message}; running it through `generate` instead"
+        if fault.kind == "memory":
+            self._halvings.update(device.uuid for device in replica.devices)
+            return f"out of memory ({self._culprit(replica) or fault.message}); planning again with a smaller batch"
+        if fault.kind == "neighbour":
+            return f"{fault.message} while the model was loading; planning again"
+        return f"{fault.message}; replacing it"
+
+    def _count_failure(self, replica: RunningReplica, fault: Fault) -> None:
+        uuids = {device.uuid for device in replica.devices}
+        self._failures.update(uuids)
+        failures = self._failures_on(replica)
+        if failures < FAILURES_TO_DROP:
+            return
+        # Of a split replica's cards, suspicion falls on the one whose process went first.
+        suspect = replica.devices[next(iter(replica.closed or replica.faults), 0)]
+        if self.replicas or self.placer.could_ever_fit(self._dropped | {suspect.uuid}):
+            self._dropped.add(suspect.uuid)
+            for uuid in uuids:
+                self._failures[uuid] = 0
+            self._tell(
+                "device_dropped",
+                [suspect],
+                f"{suspect.label} failed {failures} times in a row, and is dropped",
+            )
+        elif failures >= (FAILURES_TO_GIVE_UP if replica.ready else FAILURES_TO_DROP):
+            raise GpuplanError(
+                f"{replica.label} failed {failures} times in a row, and no other device can take over: {fault.message}"
+            )
+
+    def _failures_on(self, replica: RunningReplica) -> int:
+        return max(self._failures[device.uuid] for device in replica.devices)
+
+    def _retire(self, replica: RunningReplica) -> None:
+        replica.kill()
+        self.replicas.remove(replica)
+        self._past_tokens += replica.pulse.new_tokens
+        for placement, peak in zip(replica.assignment.replica.placements, replica.peaks_bytes, strict=True):
+            if peak >= self.peaks.get(placement.device.uuid, (placement, 0))[1]:
+                self.peaks[placement.device.uuid] = placement, peak
+
+    def _refill(self) -> None:
+        """Put replicas on the planned devices that have none; with no replica left, or to grow, on any."""
+        used = {device.uuid for replica in self.replicas for device in replica.devices}
+        anywhere = not self.replicas or (self.conduct.grow and self._repays_a_load())
+        if not anywhere and not self._planned - used - self._dropped:
+            return self._claim()
+
+        def usable(device: Device) -> bool:
+            if device.uuid in used | self._dropped:
+                return False
+            return not self.replicas or device.uuid in self._planned or (anywhere and not device.busy)
+
+        sizes = [len(replica.devices) for replica in self.replicas]
+        plan = self.placer.more(usable, sizes, self.rows_left and max(1, self.rows_left), self._unclaimed())
+        if plan is None:
+            return self._go_short()
+        if plan.path != self.plan.path:
+            self.plan = plan
+            self.emit(Planned(plan))
+        for replica in plan.replicas:
+            if self._waiting or not {device.uuid for device in replica.devices} <= self._planned:
+                kind = "grown" if used else "replanned"
+                self._tell(
+                    kind,
+                    replica.devices,
+                    f"{replica.label}: there is room; starting a replica with batch {replica.batch.sequences}",
+                )
+            self._planned |= {device.uuid for device in replica.devices}
+            self._start(plan, replica)
+        self._waiting = False
+
+    def _go_short(self) -> None:
+        self._claim()
+        if not self.replicas and not self._waiting:
+            if not self.placer.could_ever_fit(self._dropped):
+                raise GpuplanError(f"the devices that are left cannot hold {self.checkpoint.name}.")
+            self._waiting = True
+            self._tell("waiting", (), self.placer.waiting_text(self.placer.look()))
+
+    def _repays_a_load(self) -> bool:
+        if not all(replica.ready for replica in self.replicas):
+            return False
+        pace = sum(replica.assignment.replica.rows_per_second for replica in self.replicas)
+        return self.rows_left is None or self.rows_left / pace > GROW_GAIN * self.plan.replicas[0].load_seconds
+
+    def _watch_neighbours(self) -> None:
+        hardware = self.placer.look()
+        pids = [pid for replica in self.replicas for pid in replica.pids]
+        for replica in self.replicas:
+            for device, wanted_bytes in replica.unclaimed() or [(device, 0) for device in replica.devices]:
+                for arrival in self._neighbours.arrivals(hardware, device.uuid, pids, not replica.ready):
+                    self._tell("neighbour", [device], str(arrival))
+                    if arrival.device.free_bytes < wanted_bytes - device.context_bytes:
+                        replica.faults[0] = Fault("neighbour", f"{arrival.process.label} took the memory")
+
+    def _culprit(self, replica: RunningReplica) -> str | None:
+        arrivals = (self._neighbours.latest.get(device.uuid) for device in replica.devices)
+        return next((str(arrival) for arrival in arrivals if arrival), None)
+
+    def _unclaimed(self) -> list[tuple[Device, int]]:
+        return [amount for replica in self.replicas for amount in replica.unclaimed()]
+
+    def _claim(self) -> None:
+        self.placer.claim(self._unclaimed())
+
+    def _tell(self, kind: str, devices: Iterable[Device], text: str) -> None:
+        self.emit(Recovery(kind, text, tuple(device.index for device in devices)))
+
+
+_KINDS = {
+    "memory": "out_of_memory",
+    "link": "link",
+    "attention": "generate_path",
+    "crash": "worker_died",
+    "hang": "worker_hung",
+    "neighbour": "replanned",
+}

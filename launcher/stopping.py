@@ -1,0 +1,35 @@
+"""SIGTERM and SIGINT in the supervisor: at once where nothing can be lost, else at the next safe point."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Stopped(BaseException):
+    pass
+
+
+class Stopping:
+    def __init__(self) -> None:
+        self.asked = False
+        self._deferring = False
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._handle)
+
+    @contextmanager
+    def deferred(self, deferring: bool = True) -> Iterator[None]:
+        """While deferring, a signal only sets `asked`."""
+        before, self._deferring = self._deferring, deferring
+        try:
+            if self.asked and not deferring:
+                raise Stopped
+            yield
+        finally:
+            self._deferring = before
+
+    def _handle(self, *_: object) -> None:
+        first, self.asked = not self.asked, True
+        if first and not self._deferring:
+            raise Stopped

@@ -1,0 +1,101 @@
+"""A worker's hold on its device: keeping to the budget, and measuring the peak."""
+
+import contextlib
+import ctypes
+import re
+import resource
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from gpuplan.errors import GpuplanError
+from gpuplan.launcher.messages import Assignment
+from gpuplan.planner.plan import Placement
+from gpuplan.units import MIB, size
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class CudaHold:
+    def __init__(self, ordinals: Sequence[int], placements: Sequence[Placement], budgets_bytes: Sequence[int]) -> None:
+        if not torch.cuda.is_available():
+            raise GpuplanError(
+                f"torch {torch.__version__} cannot start CUDA; the driver may be too old for it. "
+                "Install a build that suits the driver, or use `--devices cpu`."
+            )
+        self.devices = [torch.device("cuda", ordinal) for ordinal in ordinals]
+        torch.cuda.set_device(self.devices[0])  # before anything opens a context on the first card
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
+        # Context and NCCL buffers lie outside torch's allocator, which can neither cap nor count them.
+        self.outside_bytes = [placement.footprint.runtime_bytes for placement in placements]
+        for device, budget, outside in zip(self.devices, budgets_bytes, self.outside_bytes, strict=True):
+            total_bytes = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, (budget - outside) / total_bytes), device)
+
+    def loaded(self) -> None:
+        torch.cuda.empty_cache()
+
+    def peak_bytes(self) -> tuple[int, ...]:
+        return tuple(
+            torch.cuda.max_memory_reserved(d) + n for d, n in zip(self.devices, self.outside_bytes, strict=True)
+        )
+
+
+class CpuHold:
+    """Counts what the process holds beyond what it held when this was made, mapped weights included."""
+
+    def __init__(self, placements: Sequence[Placement], budgets_bytes: Sequence[int]) -> None:
+        self.devices = [torch.device("cpu")] * len(placements)
+        self.budget_bytes = sum(budgets_bytes)
+        peaks = [placement.footprint.peak_bytes for placement in placements]
+        self.shares = [peak / sum(peaks) for peak in peaks]  # one process cannot tell its devices apart
+        _mallopt(_M_MMAP_THRESHOLD, MIB // 4)  # whatever loading frees goes straight back to the system
+        _trim()
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # restarts the kernel's high-water mark
+        self.idle_bytes = psutil.Process().memory_info().rss
+
+    def loaded(self) -> None:
+        _trim()
+        if (peak := sum(self.peak_bytes())) > self.budget_bytes:
+            raise MemoryError(f"loading took {size(peak)} of a budget of {size(self.budget_bytes)}")
+        # From here on, freed activations are kept: faulting their pages in again costs a fifth of a step.
+        _mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        _mallopt(_M_TRIM_THRESHOLD, 512 * MIB)
+        if data_bytes := _status("VmData"):
+            held = psutil.Process().memory_info().rss - self.idle_bytes
+            limit, hard = data_bytes + self.budget_bytes - held, resource.getrlimit(resource.RLIMIT_DATA)[1]
+            if hard == resource.RLIM_INFINITY or limit < hard:
+                resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+    def peak_bytes(self) -> tuple[int, ...]:
+        peak = (_status("VmHWM") or psutil.Process().memory_info().rss) - self.idle_bytes
+        return tuple(int(peak * share) for share in self.shares)
+
+
+def hold(assignment: Assignment, rank: int) -> CudaHold | CpuHold:
+    placements = assignment.placements(rank)
+    budgets = assignment.budgets_bytes[rank : rank + len(placements)]
+    if placements[0].device.kind == "cpu":
+        return CpuHold(placements, budgets)
+    visible = list(dict.fromkeys(device.uuid for device in assignment.replica.devices))
+    return CudaHold([visible.index(placement.device.uuid) for placement in placements], placements, budgets)
+
+
+def _status(field: str) -> int | None:
+    with contextlib.suppress(OSError):
+        if match := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(match[1]) * 1024
+    return None
+
+
+def _mallopt(parameter: int, value: int) -> None:
+    with contextlib.suppress(AttributeError):  # glibc only
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def _trim() -> None:
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

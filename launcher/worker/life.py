@@ -1,0 +1,215 @@
+"""A worker from start to stop: test the links, load, warm up, then drive the engine or follow its driver."""
+
+import gc
+import os
+import threading
+import time
+import traceback
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+import transformers
+
+from gpuplan.errors import GpuplanError, first_line
+from gpuplan.job.tokens import load_tokenizer
+from gpuplan.launcher import messages
+from gpuplan.launcher.channel import Channel, Closed
+from gpuplan.launcher.engine.base import Engine, is_out_of_memory
+from gpuplan.launcher.engine.fallback import GenerateEngine
+from gpuplan.launcher.engine.hook import UnknownAttention
+from gpuplan.launcher.engine.links import DirectLinks, HostLinks, LinkFault, Links
+from gpuplan.launcher.engine.rank import Allocate, Rank
+from gpuplan.launcher.engine.stage import Stage
+from gpuplan.launcher.engine.step import Step
+from gpuplan.launcher.engine.tuned import TunedEngine
+from gpuplan.launcher.messages import Assignment, Fault, Request, Result
+from gpuplan.launcher.worker.devices import hold
+from gpuplan.launcher.worker.entry import Wires
+from gpuplan.launcher.worker.loading import Loader
+from gpuplan.launcher.worker.shards import join_ranks
+from gpuplan.planner.footprint import SIZING
+
+PULSE_SECONDS = 0.25
+WARM_UP = Request(-1, (0,) * 4, 2)
+
+
+def live(assignment: Assignment, rank: int, wires: Wires) -> None:
+    inbox: SimpleQueue[object] = SimpleQueue()
+    supervisor = Channel(wires.supervisor, inbox.put)
+    try:
+        Worker(assignment, rank, wires, supervisor, inbox).run()
+    except Exception as error:
+        traceback.print_exc()
+        supervisor.send(fault_of(error))
+    supervisor.flush()
+
+
+def fault_of(error: Exception) -> Fault:
+    if isinstance(error, GpuplanError):
+        return Fault("fatal", str(error), error.exit_status)
+    if isinstance(error, UnknownAttention):
+        return Fault("attention", str(error))
+    if is_out_of_memory(error):
+        return Fault("memory", first_line(error))
+    if isinstance(error, LinkFault):
+        return Fault("link", str(error))
+    return Fault("crash", f"{type(error).__name__}: {first_line(error)}")
+
+
+class Worker:
+    def __init__(
+        self, assignment: Assignment, rank: int, wires: Wires, supervisor: Channel, inbox: SimpleQueue[object]
+    ) -> None:
+        self.assignment, self.rank, self.wires, self.supervisor, self.inbox = (
+            assignment,
+            rank,
+            wires,
+            supervisor,
+            inbox,
+        )
+        self.engine: Engine | None = None
+        self._spoke_at = 0.0
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.loader = Loader(assignment, rank)
+        checkpoint = assignment.checkpoint
+        self.drives = rank == assignment.driver
+        self.tokenizer: Any = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code) if self.drives else None
+        # Before the hold is taken: these threads' stacks belong to the idle runtime.
+        self.orders = [
+            Channel(wire, inbox.put if not self.drives else lambda _: None) for wire in wires.orders.values()
+        ]
+        gc.freeze()
+        gc.enable()
+        self.hold = hold(assignment, rank)
+        self.scratch_bytes = SIZING[self.hold.devices[0].type].scratch_bytes
+
+    def run(self) -> None:
+        links = self._tested_links() if self.assignment.ranks > 1 else None
+        model = self.loader.load(self.hold.devices, self._loading)
+        if self.assignment.path == "generate":
+            batch, halvings = self.assignment.replica.batch, self.assignment.halvings
+            engine = GenerateEngine(
+                model,
+                batch,
+                self.tokenizer.decode,
+                self.supervisor.send,
+                self._finished,
+                self.scratch_bytes,
+                halvings,
+            )
+            self._drive(engine)
+            return
+        rank = self._rank(model, links)
+        if self.drives:
+            workload = self.assignment.workload
+            row_tokens = max(1, workload.prompt_tokens - workload.shared_tokens)
+            batch, halvings = self.assignment.replica.batch, self.assignment.halvings
+            self._drive(TunedEngine(rank, batch, self.tokenizer.decode, self.supervisor.send, row_tokens, halvings))
+        else:
+            self._follow(rank)
+
+    def _tested_links(self) -> Links:
+        assignment, device = self.assignment, self.hold.devices[0]
+        place = (self.rank, assignment.ranks, assignment.replica.tensor, device)
+        if assignment.through_host:
+            links: Links = HostLinks(*place, self.wires.tensors)
+            links.test()
+            return links
+        own_cards = device.type == "cuda" and len({d.uuid for d in assignment.replica.devices}) == assignment.ranks
+        links = DirectLinks(*place, "nccl" if own_cards else "gloo", f"{assignment.folder}/meeting")
+        alarm = threading.Timer(assignment.link_seconds, self._link_hung)
+        alarm.start()
+        try:
+            links.test()
+        except RuntimeError as error:
+            if is_out_of_memory(error) or "by peer" in str(error):  # not the link's fault
+                raise
+            raise LinkFault(f"the link test failed ({first_line(error)})") from error
+        finally:
+            alarm.cancel()
+        return links
+
+    def _link_hung(self) -> None:
+        self.supervisor.send(
+            Fault("link", f"a test pattern did not arrive within {self.assignment.link_seconds:.0f} s")
+        )
+        self.supervisor.flush()
+        os._exit(1)
+
+    def _rank(self, model: Any, links: Links | None) -> Rank:
+        shape, replica = self.assignment.shape, self.assignment.replica
+        if links and replica.tensor > 1:
+            join_ranks(model, shape, links)
+        stage = Stage(model, shape, self.loader.layers, self.hold.devices[0], self.scratch_bytes, replica.tensor)
+        return Rank(stage, links, [channel.send for channel in self.orders] if self.drives else (), replica.pipeline)
+
+    def _drive(self, engine: Engine) -> None:
+        self.hold.loaded()
+        self.engine = engine
+        engine.add(WARM_UP)
+        while engine.held():
+            engine.advance()
+        engine.new_tokens = 0
+        self._pulse(now=True)
+        self.supervisor.send(messages.Ready())
+        asked = False
+        while True:
+            if not asked and (wanted := engine.wanted()) > 0:
+                self.supervisor.send(messages.Want(wanted))
+                asked = True
+            if engine.held() and self.inbox.empty():
+                self._finished(engine.advance())
+                continue
+            match self.inbox.get():
+                case messages.Work(requests):
+                    asked = False
+                    for request in requests:
+                        engine.add(request)
+                case messages.Cancel(ids):
+                    engine.cancel(ids)
+                case _:
+                    return self._pulse(now=True)
+
+    def _follow(self, rank: Rank) -> None:
+        self.hold.loaded()
+        while not isinstance(order := self.inbox.get(), messages.Stop | Closed):
+            if isinstance(order, Allocate):
+                rank.allocate(order.kv_tokens)
+            elif isinstance(order, Step):
+                with torch.inference_mode():
+                    rank.run(order)
+            self._pulse(now=isinstance(order, Allocate))
+        self._pulse(now=True)
+
+    def _loading(self, done_bytes: int, total_bytes: int) -> None:
+        if self._due(now=done_bytes == total_bytes):
+            self.supervisor.send(messages.Loaded(done_bytes, total_bytes))
+
+    def _finished(self, results: list[Result]) -> None:
+        if results := [result for result in results if result.id != WARM_UP.id]:
+            self.supervisor.send(messages.Done(tuple(results)))
+        self._pulse(now=self.engine is not None and not self.engine.held())
+
+    def _pulse(self, now: bool) -> None:
+        if not self._due(now):
+            return
+        if self.engine is None:
+            self.supervisor.send(messages.Pulse(self.hold.peak_bytes()))
+        else:
+            sequences, kv_share = self.engine.usage()
+            pulse = messages.Pulse(
+                self.hold.peak_bytes(),
+                self.engine.new_tokens,
+                sequences,
+                self.engine.batch.sequences,
+                kv_share,
+            )
+            self.supervisor.send(pulse)
+
+    def _due(self, now: bool) -> bool:
+        if not now and time.monotonic() < self._spoke_at + PULSE_SECONDS:
+            return False
+        self._spoke_at = time.monotonic()
+        return True

@@ -1,0 +1,1 @@
+"""What fits: hardware snapshot, model shape, footprint and layout search."""

@@ -1,0 +1,134 @@
+"""An immutable snapshot of a machine: its devices, who holds their memory, and their links."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+BUSY_PERCENT = 10  # below this a card is only being polled, or drawing a desktop
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    user: str | None = None
+    command: str | None = None
+    used_bytes: int | None = None  # some drivers do not report it
+    age_seconds: float | None = None
+    ours: bool = False  # run by the current user
+    graphics: bool = False
+
+    @property
+    def label(self) -> str:
+        known = ", ".join(part for part in (self.user, (self.command or "")[:50]) if part)
+        return f"pid {self.pid} ({known})" if known else f"pid {self.pid}"
+
+
+@dataclass(frozen=True)
+class Speed:
+    bytes_per_second: float
+    flops: float  # 16-bit on a GPU, float32 on a CPU
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int  # as nvidia-smi numbers it
+    uuid: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+    speed: Speed
+    context_bytes: int  # what a worker holds here before any tensor of the model
+    bfloat16: bool  # done natively
+    float16: bool = True
+    kind: Literal["cuda", "cpu"] = "cuda"
+    capability: tuple[int, int] | None = None
+    reserved_bytes: int = 0  # by the driver
+    claimed_bytes: int = 0  # by other gpuplan runs that are still loading; not part of `free_bytes`
+    processes: tuple[Process, ...] = ()
+    utilization_percent: int | None = None
+    temperature_celsius: int | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
+    mig_slice: int | None = None
+    cores: tuple[int, ...] = ()
+
+    @property
+    def number(self) -> str:
+        return str(self.index) if self.mig_slice is None else f"{self.index}:{self.mig_slice}"
+
+    @property
+    def label(self) -> str:
+        return f"{'GPU' if self.kind == 'cuda' else 'CPU'} {self.number}"
+
+    @property
+    def unaccounted_bytes(self) -> int:
+        """In use, but by no process that we can see: containers hide each other's."""
+        listed = sum(process.used_bytes or 0 for process in self.processes)
+        return max(0, self.total_bytes - self.free_bytes - self.reserved_bytes - self.claimed_bytes - listed)
+
+    @property
+    def computing(self) -> bool:
+        return any(not process.graphics for process in self.processes)
+
+    @property
+    def busy(self) -> bool:
+        if self.utilization_percent is None:
+            return self.computing
+        return self.utilization_percent >= BUSY_PERCENT
+
+    @property
+    def closed(self) -> bool:
+        """The compute mode refuses a new process, whatever is free."""
+        return self.compute_mode == "prohibited" or (self.compute_mode == "exclusive" and self.computing)
+
+    def emptied(self) -> "Device":
+        """This device once everyone else has left."""
+        free_bytes = self.total_bytes - self.reserved_bytes
+        return replace(self, free_bytes=free_bytes, claimed_bytes=0, processes=(), utilization_percent=0)
+
+
+@dataclass(frozen=True)
+class Link:
+    kind: Literal["nvlink", "pcie"]
+    route: str | None = None
+    peer_access: bool | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    total_bytes: int
+    free_bytes: int
+    cache_folder: str | None = None
+    cache_free_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    devices: tuple[Device, ...]
+    host: Host | None = None
+    links: dict[frozenset[str], Link] = field(default_factory=dict)  # by the two UUIDs
+    driver: str | None = None
+    notes: tuple[str, ...] = ()
+    fault: str | None = None  # why cards that seem to be there cannot be used
+
+    def link(self, one: Device, other: Device) -> Link | None:
+        return self.links.get(frozenset((one.uuid, other.uuid)))
+
+    def nvlinked(self, devices: Sequence[Device]) -> bool:
+        links = [self.link(one, other) for at, one in enumerate(devices) for other in devices[:at]]
+        return all(link is not None and link.kind == "nvlink" for link in links)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "devices": [self._device_json(device) for device in self.devices],
+            "host": asdict(self.host) if self.host else None,
+            "driver": self.driver,
+            "notes": list(self.notes),
+            "fault": self.fault,
+        }
+
+    def _device_json(self, device: Device) -> dict[str, Any]:
+        shown = {k: v for k, v in asdict(device).items() if k not in ("speed", "context_bytes", "claimed_bytes")}
+        links = [{"index": o.index} | asdict(link) for o in self.devices if (link := self.link(device, o))]
+        return shown | {"unaccounted_bytes": device.unaccounted_bytes, "links": links}

@@ -1,0 +1,213 @@
+"""The planner's inputs and its result, as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from gpuplan.planner.hardware import Device
+from gpuplan.planner.shape import ModelShape, Precision
+from gpuplan.planner.weights import weight_bytes
+from gpuplan.units import count
+
+Path = Literal["tuned", "generate"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int  # the mean
+    longest_prompt_tokens: int
+    new_tokens: int  # the limit; answers may end sooner
+    shared_tokens: int = 0  # at the start of every prompt
+    rows: int | None = None  # None: a long job
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the user has fixed. The rest is planned."""
+
+    devices: str | None = None
+    replicas: int | None = None
+    pipeline: int | None = None
+    tensor: int | None = None
+    quantize: str | None = None
+    dtype: str | None = None
+    max_gpus: int | None = None
+    batch: int | None = None
+    engine: str = "auto"
+    max_memory_bytes: int | None = None
+    reserve_bytes: int = 0
+    offload: bool | None = None  # None: as the last resort, on GPUs
+
+    def offered_bytes(self, device: Device) -> int:
+        return max(0, min(device.free_bytes - self.reserve_bytes, self.max_memory_bytes or device.free_bytes))
+
+    @property
+    def least_devices(self) -> int:
+        return (self.replicas or 1) * (self.pipeline or 1) * (self.tensor or 1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    replicas: int
+    pipeline: int
+    tensor: int
+
+    def __str__(self) -> str:
+        parts = [count(self.replicas, "replica")]
+        if self.pipeline > 1:
+            parts.append(f"pipeline {self.pipeline}")
+        if self.tensor > 1:
+            parts.append(f"tensor {self.tensor}")
+        return " x ".join(parts)
+
+
+@dataclass(frozen=True)
+class Batch:
+    sequences: int  # most at once
+    kv_tokens: int  # the KV pool; on the `generate` path, most padded tokens in a batch
+    step_tokens: int  # most in one forward pass
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights_bytes: int
+    kv_bytes: int
+    activation_bytes: int  # logits and attention scratch too
+    overhead_bytes: int  # the runtime, and allocator slack
+    runtime_bytes: int  # context and communication buffers
+    load_peak_bytes: int
+    peak_bytes: int
+    margin_bytes: int
+
+    @property
+    def budget_bytes(self) -> int:
+        return self.peak_bytes + self.margin_bytes
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What one device holds."""
+
+    device: Device
+    stage: int
+    layers: range
+    offloaded: int  # the last so many of `layers` stay in host memory
+    footprint: Footprint
+
+
+@dataclass(frozen=True)
+class Replica:
+    placements: tuple[Placement, ...]  # stage by stage; within a stage, rank by rank
+    tensor: int
+    batch: Batch
+    rows_per_second: float
+    load_seconds: float
+
+    @property
+    def pipeline(self) -> int:
+        return len(self.placements) // self.tensor
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(placement.device for placement in self.placements)
+
+    @property
+    def label(self) -> str:
+        return devices_label(self.devices)
+
+
+@dataclass(frozen=True)
+class Rejected:
+    layout: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: ModelShape = field(repr=False)
+    workload: Workload
+    precision: Precision
+    path: Path
+    replicas: tuple[Replica, ...]  # none, if nothing fits
+    seconds: float = 0.0
+    reasons: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    rejected: tuple[Rejected, ...] = ()
+    refusal: str | None = None
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.replicas)
+
+    @property
+    def layout(self) -> Layout:
+        if not self.replicas:
+            return Layout(0, 0, 0)
+        return Layout(len(self.replicas), self.replicas[0].pipeline, self.replicas[0].tensor)
+
+    @property
+    def batch(self) -> Batch:
+        """Of the replica with the least room."""
+        return min((r.batch for r in self.replicas), key=lambda b: b.sequences, default=Batch(0, 0, 0))
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return tuple(placement for replica in self.replicas for placement in replica.placements)
+
+    @property
+    def rows_per_second(self) -> float:
+        return sum(replica.rows_per_second for replica in self.replicas)
+
+    def to_json(self) -> dict[str, Any]:
+        quantization = self.precision.quantization
+        return {
+            "fits": self.fits,
+            "dtype": self.precision.dtype,
+            "quantization": quantization.method if quantization else None,
+            "path": self.path,
+            "layout": asdict(self.layout),
+            "batch": asdict(self.batch),
+            "model": {
+                "name": self.shape.name,
+                "parameters": self.shape.parameters,
+                "weight_bytes": weight_bytes(self.shape, self.precision).total,
+                "kv_bytes_per_token": self.shape.kv_bytes_per_token(self.precision.dtype),
+            },
+            "workload": asdict(self.workload),
+            "devices": [
+                _placement_json(placement) | {"replica": number, "batch": asdict(replica.batch)}
+                for number, replica in enumerate(self.replicas)
+                for placement in replica.placements
+            ],
+            "predicted": {
+                "rows_per_second": self.rows_per_second,
+                "new_tokens_per_second": self.rows_per_second * self.workload.new_tokens,
+                "load_seconds": max((replica.load_seconds for replica in self.replicas), default=None),
+                "seconds": self.seconds if self.fits and self.workload.rows is not None else None,
+            },
+            "reasons": list(self.reasons),
+            "warnings": list(self.warnings),
+            "rejected": [asdict(rejected) for rejected in self.rejected],
+            "refusal": self.refusal,
+        }
+
+
+def _placement_json(placement: Placement) -> dict[str, Any]:
+    device = placement.device
+    return {
+        "index": device.index,
+        "uuid": device.uuid,
+        "name": device.name,
+        "kind": device.kind,
+        "free_bytes": device.free_bytes,
+        "stage": placement.stage,
+        "layers": [placement.layers.start, placement.layers.stop],
+        "offloaded_layers": placement.offloaded,
+    } | asdict(placement.footprint)
+
+
+def devices_label(devices: tuple[Device, ...] | list[Device]) -> str:
+    """`GPU 4`, or `GPUs 3,4,5`."""
+    if len(devices) == 1:
+        return devices[0].label
+    ordered = sorted(devices, key=lambda device: (device.index, device.mig_slice or 0))
+    return f"{devices[0].label.split()[0]}s {','.join(device.number for device in ordered)}"

@@ -1,0 +1,1 @@
+"""GPU and server descriptions, as data."""

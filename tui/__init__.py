@@ -1,0 +1,1 @@
+"""Screens and text. They draw snapshots and events, and decide nothing."""
