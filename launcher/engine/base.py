@@ -34,7 +34,7 @@ class Engine(ABC):
         self.new_tokens = 0
         self._patience_seconds = GROW_AFTER_SECONDS
         self._grow_at = time.monotonic() + self._patience_seconds
-        self._grew = False
+        self._grew = self._just_resized = False
 
     @property
     def batch(self) -> Batch:
@@ -44,12 +44,15 @@ class Engine(ABC):
             max(LEAST_STEP_TOKENS, self.planned.step_tokens >> self.halvings),
         )
 
-    def advance(self) -> list[Result]:
+    def advance(self, check_memory: Callable[[], None] = lambda: None) -> list[Result]:
         """One step. Out of memory, it halves the batch and keeps its rows; with none to halve, it raises."""
         try:
             if self.halvings and time.monotonic() >= self._grow_at:
                 self._grew = True
                 self._resize(-1, None)
+            if not self._just_resized:  # the old batch's memory goes with the next step
+                check_memory()
+            self._just_resized = False
             return self.step()
         except Exception as error:
             smallest = self.batch.sequences == 1 and self.batch.step_tokens == LEAST_STEP_TOKENS
@@ -65,6 +68,7 @@ class Engine(ABC):
         before = self.batch.sequences
         self.halvings += halvings
         self._grow_at = time.monotonic() + self._patience_seconds
+        self._just_resized = True
         self.resized()
         self.report(Resized(before, self.batch.sequences, cause))
 

@@ -28,10 +28,12 @@ class GenerateEngine(Engine):
         finished: Callable[[list[Result]], None],
         scratch_bytes: int,
         halvings: int = 0,
+        recurrent: bool = False,
     ) -> None:
         """`finished` is called after every token, with the rows that it ended: a batch can take minutes."""
         super().__init__(planned, report, halvings)
         self.model, self.decode, self.finished, self.scratch_bytes = model, decode, finished, scratch_bytes
+        self.recurrent = recurrent
         self.waiting: dict[int, Request] = {}
         self._usage = (0, 0.0)
         own = model.generation_config
@@ -108,7 +110,7 @@ class GenerateEngine(Engine):
     def _next_batch(self) -> list[Request]:
         first, *others = sorted(self.waiting.values(), key=lambda request: -len(request.prompt))
         # Recurrent state would absorb padding, and a row must not be run past its own last position.
-        fill = 1.0 if self.model._is_stateful else LEAST_FILL
+        fill = 1.0 if self.recurrent else LEAST_FILL
         alike = [
             r for r in others if len(r.prompt) >= fill * len(first.prompt) and r.max_new_tokens <= first.max_new_tokens
         ]

@@ -48,20 +48,20 @@ class Links(ABC):
         """A bad link reports success and delivers other numbers, so only a comparison shows it."""
         for size in PATTERN_SIZES:
             if self.rank >= self.tensor:
-                self._expect(self.receive((size,), torch.float32), _pattern(size, self.rank - self.tensor), "send")
+                self._expect(self.receive((size,), torch.float32), pattern(size, self.rank - self.tensor), "send")
             if self.rank < self.ranks - self.tensor:
-                self.send(_pattern(size, self.rank).to(self.device))
+                self.send(pattern(size, self.rank).to(self.device))
             if self.tensor > 1:
-                patterns = [_pattern(size, peer) for peer in self.peers]
-                self._expect(self.gather(_pattern(size, self.rank).to(self.device)), torch.cat(patterns), "gather")
-                self._expect(self.sum(_pattern(size, self.rank).to(self.device)), torch.stack(patterns).sum(0), "sum")
+                patterns = [pattern(size, peer) for peer in self.peers]
+                self._expect(self.gather(pattern(size, self.rank).to(self.device)), torch.cat(patterns), "gather")
+                self._expect(self.sum(pattern(size, self.rank).to(self.device)), torch.stack(patterns).sum(0), "sum")
 
     def _expect(self, got: Tensor, expected: Tensor, what: str) -> None:
         if wrong := int((got.cpu() != expected).sum()):
             raise LinkFault(f"a test pattern arrived corrupted ({wrong:,} of {len(expected):,} numbers in a {what})")
 
 
-def _pattern(size: int, rank: int) -> Tensor:
+def pattern(size: int, rank: int) -> Tensor:
     """Whole numbers, so that their sums are exact in any order."""
     return torch.randint(1, 2**16, (size,), generator=torch.Generator().manual_seed(rank), dtype=torch.float32)
 

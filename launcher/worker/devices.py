@@ -16,6 +16,9 @@ from gpuplan.planner.plan import Placement
 from gpuplan.units import MIB, size
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Address space that holds no memory: holes in the heap, and for each thread its stack and kernel buffers.
+_UNTOUCHED_BYTES = 192 * MIB
+_UNTOUCHED_BYTES_A_THREAD = 32 * MIB
 
 
 class CudaHold:
@@ -37,6 +40,9 @@ class CudaHold:
     def loaded(self) -> None:
         torch.cuda.empty_cache()
 
+    def check(self) -> None:
+        """The allocator itself refuses to pass the budget."""
+
     def peak_bytes(self) -> tuple[int, ...]:
         return tuple(
             torch.cuda.max_memory_reserved(d) + n for d, n in zip(self.devices, self.outside_bytes, strict=True)
@@ -50,12 +56,14 @@ class CpuHold:
         self.devices = [torch.device("cpu")] * len(placements)
         self.budget_bytes = sum(budgets_bytes)
         peaks = [placement.footprint.peak_bytes for placement in placements]
+        self.predicted_bytes = sum(peaks)
         self.shares = [peak / sum(peaks) for peak in peaks]  # one process cannot tell its devices apart
         _mallopt(_M_MMAP_THRESHOLD, MIB // 4)  # whatever loading frees goes straight back to the system
         _trim()
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # restarts the kernel's high-water mark
-        self.idle_bytes = psutil.Process().memory_info().rss
+        self._process = psutil.Process()
+        self.idle_bytes = int(self._process.memory_info().rss)
 
     def loaded(self) -> None:
         _trim()
@@ -65,13 +73,24 @@ class CpuHold:
         _mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
         _mallopt(_M_TRIM_THRESHOLD, 512 * MIB)
         if data_bytes := _status("VmData"):
-            held = psutil.Process().memory_info().rss - self.idle_bytes
-            limit, hard = data_bytes + self.budget_bytes - held, resource.getrlimit(resource.RLIMIT_DATA)[1]
-            if hard == resource.RLIM_INFINITY or limit < hard:
+            limit = data_bytes + self.budget_bytes - self._held_bytes() + _UNTOUCHED_BYTES
+            limit += torch.get_num_threads() * _UNTOUCHED_BYTES_A_THREAD
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            if soft == resource.RLIM_INFINITY or limit < soft:
                 resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
+    def check(self) -> None:
+        """Between steps. Linux can cap address space but not resident memory, so the exact check is here."""
+        if self._held_bytes() > self.predicted_bytes:
+            _trim()
+            if (held := self._held_bytes()) > self.budget_bytes:
+                raise MemoryError(f"the worker holds {size(held)} of a budget of {size(self.budget_bytes)}")
+
+    def _held_bytes(self) -> int:
+        return int(self._process.memory_info().rss) - self.idle_bytes
+
     def peak_bytes(self) -> tuple[int, ...]:
-        peak = (_status("VmHWM") or psutil.Process().memory_info().rss) - self.idle_bytes
+        peak = (_status("VmHWM") or self._process.memory_info().rss) - self.idle_bytes
         return tuple(int(peak * share) for share in self.shares)
 
 

@@ -22,7 +22,7 @@ class Wires:
 
 
 def main(rank: int, wires: Wires, supervisor_pid: int) -> None:
-    _die_with(supervisor_pid)
+    die_with(supervisor_pid)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     assignment = wires.supervisor.recv()
     os.environ.update(environment(assignment, rank, dict(os.environ)))
@@ -36,7 +36,7 @@ def main(rank: int, wires: Wires, supervisor_pid: int) -> None:
     os._exit(0)  # nothing is left to save, and NCCL's teardown waits for ranks that may be gone
 
 
-def _die_with(supervisor_pid: int) -> None:
+def die_with(supervisor_pid: int) -> None:
     """Even when it is killed outright, and even if this process is stuck in a kernel."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -160,7 +160,7 @@ class Worker:
                 self.supervisor.send(messages.Want(wanted))
                 asked = True
             if engine.held() and self.inbox.empty():
-                self._finished(engine.advance())
+                self._finished(engine.advance(self.hold.check))
                 continue
             match self.inbox.get():
                 case messages.Work(requests):
@@ -180,6 +180,7 @@ class Worker:
             elif isinstance(order, Step):
                 with torch.inference_mode():
                     rank.run(order)
+            self.hold.check()
             self._pulse(now=isinstance(order, Allocate))
         self._pulse(now=True)
 

@@ -1,0 +1,35 @@
+"""The time to plan a model over 16 unequal cards, once its config is read.
+
+python -m benchmarks.planning MODEL_FOLDER
+"""
+
+import random
+import sys
+import time
+from dataclasses import replace
+
+from gpuplan.planner.checkpoint import find_checkpoint
+from gpuplan.planner.decide import decide
+from gpuplan.planner.introspect import read_shape
+from gpuplan.planner.plan import Limits, Workload
+from gpuplan.planner.profile import load_profile
+
+
+def main() -> None:
+    shape = read_shape(find_checkpoint(sys.argv[1]))
+    whole = load_profile("4xa100-80gb+4xrtx-a6000+4xa100-40gb+2xl40s+2xv100-32gb")
+    seconds = []
+    for seed in range(20):
+        rng = random.Random(seed)
+        most = rng.uniform(0.1, 1)
+        devices = tuple(replace(d, free_bytes=int(d.free_bytes * rng.uniform(0.3, 1) * most)) for d in whole.devices)
+        started = time.perf_counter()
+        decide(
+            shape, replace(whole, devices=devices), Workload(500, 2000, 100, rows=rng.choice([None, 5000])), Limits()
+        )
+        seconds.append(time.perf_counter() - started)
+    print(f"over 20 machines: median {sorted(seconds)[10]:.2f} s, slowest {max(seconds):.2f} s")
+
+
+if __name__ == "__main__":
+    main()

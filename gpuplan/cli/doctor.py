@@ -1,0 +1,30 @@
+"""Test this machine: driver, links, each layout, recovery, and memory predictions."""
+
+import json
+import textwrap
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--devices", help="as for `run`; default: every visible GPU, or the CPU as two devices")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def main(arguments: Namespace) -> int:
+    from gpuplan.launcher.doctor.checks import examine
+    from gpuplan.planner.choices import offered_devices
+    from gpuplan.planner.snapshot import snapshot
+
+    offered_devices(snapshot(arguments.devices), arguments.devices)  # a wrong flag is no fault of the machine
+    checks = []
+    for check in examine(arguments.devices):
+        checks.append(check)
+        if not arguments.json:
+            line = textwrap.fill(
+                check.detail, 120, initial_indent=f"{check.name:<26}{check.status:<10}", subsequent_indent=" " * 36
+            )
+            print(line, flush=True)
+    if arguments.json:
+        print(json.dumps({"checks": [asdict(check) for check in checks]}, indent=2))
+    return int(any(check.status == "FAILED" for check in checks))

@@ -1,0 +1,1 @@
+"""`gpuplan doctor`: test this machine with models made on the spot."""

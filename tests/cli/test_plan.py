@@ -1,0 +1,40 @@
+import json
+
+from tests.support.commands import ROOT, SHARED, gpuplan, needs_shared
+from tests.support.nvml import card
+
+BIG = SHARED / "measured/configs/meta-llama--Meta-Llama-3-70B"
+
+
+@needs_shared
+def test_a_plan_rests_on_free_memory_of_the_visible_cards(nvml, monkeypatch):
+    nvml.set(card(), card(), card(hidden_gib=30, load=0), card(), card())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,3,4")
+    plan = json.loads(gpuplan("plan", BIG, "--json").stdout)
+    assert (plan["fits"], plan["dtype"], plan["quantization"]) == (True, "bfloat16", None)
+    assert plan["model"] | {"name": ""} == {
+        "name": "",
+        "parameters": 70553706496,
+        "weight_bytes": 141107412992,
+        "kv_bytes_per_token": 327680,
+    }
+    assert {device["index"] for device in plan["devices"]} == {1, 2, 3, 4}
+    for device in plan["devices"]:
+        parts = sum(device[f"{part}_bytes"] for part in ("weights", "kv", "activation", "overhead"))
+        assert parts == device["peak_bytes"] <= device["free_bytes"] - device["margin_bytes"]
+    assert "GPU 2: 30.0 GiB held by no process that is visible here" in plan["reasons"]
+    assert all(rejected["layout"] and rejected["reason"] for rejected in plan["rejected"])
+
+
+@needs_shared
+def test_what_does_not_fit_exits_3_and_still_prints_its_json():
+    done = gpuplan("plan", BIG, "--hardware", "2xt4", "--json")
+    assert (done.returncode, json.loads(done.stdout)["fits"]) == (3, False)
+    assert "GiB short" in done.stderr
+
+
+def test_a_table_gives_its_real_lengths():
+    done = gpuplan("plan", "summarise.yaml", "dialogues.csv", "--hardware", "t4", cwd=ROOT / "examples")
+    assert "5 prompts" in done.stdout
+    assert "24 shared" in done.stdout
+    assert "GPU 0   [" in done.stdout

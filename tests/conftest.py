@@ -1,0 +1,78 @@
+import ctypes
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.nvml import Scenario
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+# Tests run two at a time, and threads that spin while they wait would starve the other one.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path_factory, monkeypatch):
+    """No test sees the user's calibration, or another test's claims. The model cache stays shared."""
+    from gpuplan.planner.host import cache_folder
+
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache_folder()))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    monkeypatch.setenv("GPUPLAN_CLAIMS_DIR", str(folder / "claims"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model of a family. Tests that change it must copy it."""
+    import transformers
+
+    from tests.support.models import save_tiny
+
+    transformers.logging.disable_progress_bar()
+    return functools.cache(lambda family, **changes: save_tiny(tmp_path_factory.mktemp(family), family, **changes))
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    source = Path(__file__).parent / "support" / "nvml.c"
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, source], check=True)
+    return library
+
+
+@pytest.fixture
+def nvml(nvml_library, tmp_path, monkeypatch):
+    """The real pynvml over the stand-in, in this process and in those that it starts."""
+    import pynvml
+
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(nvml_library)))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library.parent), prepend=os.pathsep)
+    monkeypatch.setenv("NVML_SCENARIO", str(tmp_path / "scenario"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return Scenario(tmp_path / "scenario")
+
+
+@pytest.fixture
+def fault(monkeypatch):
+    """Put a fault into the workers that this process starts."""
+    from tests.support.commands import with_fault
+
+    def inject(name, **settings):
+        for variable, value in with_fault(name, **settings).items():
+            monkeypatch.setenv(variable, value)
+
+    return inject

@@ -1,0 +1,79 @@
+"""In float32 the engine gives what plain, one-row-at-a-time `generate` gives."""
+
+import pytest
+import torch
+
+from gpuplan.launcher.engine import tuned
+from gpuplan.planner.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
+from tests.support.engines import Local, requests_for
+from tests.support.models import FAMILIES, WINDOW, Plain, prompts
+
+NEW_TOKENS = 10
+BATCHES = [
+    {"sequences": 1, "step_tokens": 512},
+    {"sequences": 3, "step_tokens": 17},
+    {"sequences": 8, "step_tokens": 64, "kv_tokens": 110},
+]
+
+
+@pytest.mark.parametrize("family", sorted(TUNED_FAMILIES | TUNED_WRAPPERS))
+def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
+    rows = prompts(6)
+    assert max(map(len, rows)) > 4 * WINDOW
+    plain = Plain(tiny(family))
+    expected = [plain.generate(prompt, NEW_TOKENS, eos_token_id=2) for prompt in rows]
+    local = Local(tiny(family))
+    assert local.plan.path == "tuned"
+
+    seen, choose = {}, tuned.choose
+
+    def watched(logits, draws, scratch_bytes):
+        seen.update({tuple(draw.seen): row for draw, row in zip(draws, logits, strict=True)})
+        return choose(logits, draws, scratch_bytes)
+
+    monkeypatch.setattr(tuned, "choose", watched)
+    for batch in BATCHES:
+        seen.clear()
+        results = local.run(requests_for(rows, NEW_TOKENS), **batch)
+        assert [result.tokens for result in results] == [tokens for tokens, _ in expected]
+        for prompt, (tokens, logits) in zip(rows, expected, strict=True):
+            ours = torch.stack([seen[prompt + tokens[:n]] for n in range(len(tokens))])
+            torch.testing.assert_close(ours, logits, atol=3e-4 * float(logits.std()), rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - TUNED_FAMILIES - TUNED_WRAPPERS))
+def test_other_architectures_fall_back_and_still_agree(family, tiny):
+    rows = prompts(7)
+    plain, local = Plain(tiny(family)), Local(tiny(family))
+    expected = [plain.generate(prompt, NEW_TOKENS)[0] for prompt in rows]
+    assert local.plan.path == "generate"
+    assert len(set(expected)) > 1
+    assert any("`generate`" in reason for reason in local.plan.reasons)
+    for sequences in (1, 4):
+        assert [r.tokens for r in local.run(requests_for(rows, NEW_TOKENS), sequences=sequences)] == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_generate_path_pads_on_the_left_and_needs_no_pad_token(family, tiny):
+    folder, rows = tiny(family, pad_token_id=None), prompts(7)
+    plain, local = Plain(folder), Local(folder, engine="generate")
+    results = local.run(requests_for(rows, NEW_TOKENS), sequences=7)
+    assert [result.tokens for result in results] == [plain.generate(prompt, NEW_TOKENS)[0] for prompt in rows]
+
+
+def test_a_preempted_row_is_redone_to_the_same_tokens(tiny):
+    rows, local = prompts(6, longest=10), Local(tiny("llama"))
+    roomy = local.run(requests_for(rows, 90, end_tokens=()))
+    assert local.engine.scheduler.preemptions == 0
+    assert local.run(requests_for(rows, 90, end_tokens=()), kv_tokens=150) == roomy
+    assert local.engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("engine", ["tuned", "generate"])
+def test_the_repetition_penalty_is_transformers_own(engine, tiny):
+    from gpuplan.launcher.messages import Sampling
+
+    rows, plain = prompts(4), Plain(tiny("gpt2"))
+    results = Local(tiny("gpt2"), engine=engine).run(requests_for(rows, 16, sampling=Sampling(repetition_penalty=1.7)))
+    assert [r.tokens for r in results] == [plain.generate(p, 16, repetition_penalty=1.7)[0] for p in rows]
+    assert [r.tokens for r in results] != [plain.generate(p, 16)[0] for p in rows]

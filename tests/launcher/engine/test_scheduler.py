@@ -1,0 +1,75 @@
+from collections import deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuplan.launcher.engine.scheduler import Scheduler
+from gpuplan.launcher.messages import Request
+from gpuplan.planner.plan import Batch
+
+
+def drive(rows, batch, stages=1):
+    """Run a model whose cache entry for a token is the whole prefix up to it. Returns the steps."""
+    scheduler, pool, steps, under_way, finished = Scheduler(batch, stages), {}, [], deque(), []
+    for id, (prompt, new_tokens) in enumerate(rows):
+        scheduler.add(Request(id, tuple(prompt), new_tokens))
+    while scheduler.running or scheduler.waiting:
+        while len(under_way) < stages and (due := scheduler.schedule()):
+            under_way.append(due)
+        step, sequences = under_way.popleft()
+        steps.append(step)
+        assert len(step.tokens) <= batch.step_tokens
+        assert len(scheduler.running) <= batch.sequences
+        tokens, prefixes = iter(step.tokens.tolist()), []
+        for segment in step.segments:
+            for at in range(len(segment.slots) - segment.n_tokens, len(segment.slots)):
+                pool[segment.slots[at]] = (*(pool[segment.slots[at - 1]] if at else ()), next(tokens))
+                prefixes.append(pool[segment.slots[at]])
+            assert [pool[slot] for slot in segment.slots] == [prefixes[-1][: n + 1] for n in range(len(segment.slots))]
+        for sequence, at in zip(sequences, step.logits_at, strict=True):
+            if sequence.running:
+                assert prefixes[at] == tuple(sequence.tokens)
+                sequence.tokens.append(sum(prefixes[at]) % 3)
+                if sequence.answer_tokens == sequence.request.max_new_tokens:
+                    scheduler.finish(sequence)
+                    finished.append(sequence.request.id)
+    assert sorted(finished) == list(range(len(rows)))
+    return steps
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(
+        st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=12), st.integers(1, 50)), min_size=1, max_size=10
+    ),
+    st.integers(1, 6),
+    st.integers(0, 80),
+    st.integers(1, 20),
+    st.integers(1, 3),
+)
+def test_every_row_finishes_once_and_only_ever_reads_its_own_prefix(rows, sequences, spare, step_tokens, stages):
+    longest = max(len(prompt) + new_tokens for prompt, new_tokens in rows)
+    assert drive(rows, Batch(sequences, longest + spare, step_tokens), stages)
+
+
+def test_a_shared_prefix_is_computed_once_even_one_row_at_a_time():
+    rows = [([*range(100), 200 + n, 7], 1) for n in range(10)]
+    for sequences in (1, 4):
+        assert sum(len(step.tokens) for step in drive(rows, Batch(sequences, 400, 32))) == 100 + 10 * 2
+
+
+def test_prompts_are_packed_and_logits_are_for_last_positions_only():
+    (step,) = drive([([1, 2, 3], 1), ([4], 1), ([5, 6], 1)], Batch(4, 100, 32))
+    assert step.tokens.tolist() == [1, 2, 3, 4, 5, 6]
+    assert step.positions.tolist() == [0, 1, 2, 0, 0, 1]
+    assert step.logits_at.tolist() == [2, 3, 5]
+
+
+def test_a_finished_rows_seat_is_taken_while_the_others_go_on():
+    steps = drive([([1], 9), ([2], 3), ([3], 3), ([4], 3)], Batch(2, 100, 32))
+    assert [len(step.segments) for step in steps] == [2] * 9
+
+
+def test_each_stage_of_a_pipeline_gets_its_share_of_the_decoding_rows():
+    steps = drive([([n], 6) for n in range(8)], Batch(8, 400, 32), stages=2)
+    assert {len(step.segments) for step in steps[1:]} == {4}

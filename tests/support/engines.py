@@ -1,0 +1,65 @@
+"""An engine in the test's own process, loaded as a worker loads it."""
+
+import tempfile
+from dataclasses import replace
+
+import torch
+
+from gpuplan.job.spec import read_job
+from gpuplan.launcher.engine.fallback import GenerateEngine
+from gpuplan.launcher.engine.rank import Rank
+from gpuplan.launcher.engine.stage import Stage
+from gpuplan.launcher.engine.tuned import TunedEngine
+from gpuplan.launcher.messages import Assignment, Request
+from gpuplan.launcher.model import Model
+from gpuplan.launcher.worker.loading import Loader
+from gpuplan.planner.decide import decide
+from gpuplan.planner.plan import Limits, Workload
+from gpuplan.planner.snapshot import snapshot
+
+CPU = torch.device("cpu")
+SCRATCH_BYTES = 40_000  # small, so that attention and sampling work in several pieces
+
+
+def planned(source, workload=None, devices="cpu", **limits):
+    model = Model.of(read_job({"model": source}))
+    limits = Limits(devices=devices, **{"dtype": "float32"} | limits)
+    hardware = snapshot(devices, limits.least_devices)
+    return model, decide(model.shape, hardware, workload or Workload(60, 200, 20), limits)
+
+
+def load(model, plan, rank=0):
+    replica = plan.replicas[0]
+    budgets = tuple(placement.footprint.budget_bytes for placement in replica.placements)
+    with tempfile.TemporaryDirectory() as folder:
+        assignment = Assignment(
+            model.checkpoint, plan.shape, plan.precision, plan.path, plan.workload, replica, budgets, folder
+        )
+        return Loader(assignment, rank).load([CPU] * len(assignment.placements(rank)), lambda *_: None)
+
+
+class Local:
+    def __init__(self, source, **limits):
+        self.model, self.plan = planned(source, **limits)
+        self.module = load(self.model, self.plan)
+        self.resizes = []
+        if self.plan.path == "tuned":
+            self.stage = Stage(self.module, self.plan.shape, range(len(self.plan.shape.layers)), CPU, SCRATCH_BYTES)
+
+    def run(self, requests, **batch):
+        """Each request's result, in order."""
+        results, batch = [], replace(self.plan.batch, **batch)
+        decode = self.model.tokenizer.decode
+        if self.plan.path == "tuned":
+            self.engine = TunedEngine(Rank(self.stage), batch, decode, self.resizes.append)
+        else:
+            self.engine = GenerateEngine(self.module, batch, decode, self.resizes.append, results.extend, SCRATCH_BYTES)
+        for request in requests:
+            self.engine.add(request)
+        while self.engine.held():
+            results += self.engine.advance()
+        return sorted(results, key=lambda result: result.id)
+
+
+def requests_for(prompts, new_tokens, **settings):
+    return [Request(n, prompt, new_tokens, **{"end_tokens": (2,)} | settings) for n, prompt in enumerate(prompts)]

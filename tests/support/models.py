@@ -1,0 +1,148 @@
+"""Tiny models with random weights, and transformers' own answers to compare with."""
+
+import random
+
+import torch
+import transformers
+
+from gpuplan.launcher.doctor.tiny import VOCAB_SIZE, byte_tokenizer
+
+WINDOW = 8
+SIZES = {
+    "hidden_size": 48,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    # Large, so that attention is far from uniform and a wrong mask or position shows in the logits.
+    "initializer_range": 0.25,
+}
+GROUPED = SIZES | {"num_key_value_heads": 2}
+MIXED = GROUPED | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 9}
+GPT2 = {"n_embd": 48, "n_layer": 4, "n_head": 4, "n_positions": 512, "initializer_range": 0.25}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+FAMILIES = {
+    "bloom": {"hidden_size": 48, "n_layer": 4, "n_head": 6, "initializer_range": 0.25},
+    "cohere": GROUPED,
+    "cohere2": MIXED,
+    "gemma": GROUPED | {"head_dim": 16},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": GEMMA,
+    "gemma3": {"text_config": GEMMA | {"vocab_size": VOCAB_SIZE}, "vision_config": VISION, "mm_tokens_per_image": 4},
+    "glm4": GROUPED | {"head_dim": 16},
+    "gpt2": GPT2,
+    "gpt_bigcode": GPT2,
+    "gpt_neox": SIZES | {"hidden_size": 64},
+    "granite": GROUPED | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "llama": GROUPED,
+    "ministral": MIXED | {"head_dim": 16},
+    "ministral3": GROUPED | {"head_dim": 16},
+    "mistral": GROUPED | {"sliding_window": WINDOW},
+    "mistral3": {
+        "text_config": GROUPED | {"vocab_size": VOCAB_SIZE, "model_type": "mistral", "head_dim": 16},
+        "vision_config": VISION | {"model_type": "pixtral"},
+    },
+    "mixtral": GROUPED | {"num_local_experts": 4},
+    "olmo": GROUPED,
+    "olmo2": GROUPED,
+    "olmo3": MIXED,
+    "olmoe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2},
+    "opt": {
+        "hidden_size": 48,
+        "word_embed_proj_dim": 48,
+        "ffn_dim": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "init_std": 0.25,
+    },
+    "phi": GROUPED,
+    "phi3": GROUPED | {"sliding_window": WINDOW},
+    "qwen2": GROUPED,
+    "qwen2_moe": GROUPED | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3": GROUPED | {"head_dim": 16, "tie_word_embeddings": True},
+    "qwen3_moe": GROUPED | EXPERTS,
+    "smollm3": GROUPED,
+    "stablelm": GROUPED | {"hidden_size": 64},
+    "starcoder2": GROUPED | {"sliding_window": WINDOW},
+    # These take the `generate` path.
+    "t5": {
+        "d_model": 48,
+        "d_kv": 12,
+        "d_ff": 96,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 0,
+        "initializer_factor": 3.0,
+    },
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.5},
+}
+
+
+def save_tiny(folder, family, **changes):
+    ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **ids | FAMILIES[family] | changes)
+    torch.manual_seed(0)
+    model = _auto_class(config).from_config(config)
+    with torch.no_grad():  # norms start as ones and biases as zeros, which would hide their being skipped
+        for parameter in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _auto_class(config):
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+class Plain:
+    """One row at a time through `generate`, in float32, with eager attention."""
+
+    def __init__(self, source):
+        auto = _auto_class(transformers.AutoConfig.from_pretrained(source))
+        self.model = auto.from_pretrained(source, dtype=torch.float32, attn_implementation="eager", use_kernels=False)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+
+    def generate(self, prompt, new_tokens, **settings):
+        """The new tokens, and the logits that each was chosen from."""
+        tokens = torch.tensor([list(prompt)])
+        output = self.model.generate(
+            input_ids=tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **settings,
+        )
+        return tuple(output.sequences[0, -len(output.logits) :].tolist()), torch.cat(output.logits)
+
+    def chat(self, text, new_tokens):
+        prompt = self.tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
+        tokens, _ = self.generate(prompt["input_ids"], new_tokens)
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+
+
+def prompts(count, seed=0, longest=60):
+    """Of uneven lengths, most beyond the window, and two in three with a shared start."""
+    rng = random.Random(seed)
+    start = [rng.randrange(8, VOCAB_SIZE) for _ in range(11)]
+    own = ([rng.randrange(8, VOCAB_SIZE) for _ in range(rng.randint(1, longest))] for _ in range(count))
+    return [tuple(start * (n % 3 > 0) + tokens) for n, tokens in enumerate(own)]
+
+
+def sentences(count, seed=0):
+    rng = random.Random(seed)
+    words = ["fever", "cough", "no", "since", "Tuesday", "pain", "mild", "naïve", "{x}"]
+    return [f"{n}: " + " ".join(rng.choices(words, k=rng.randint(1, 12))) for n in range(count)]

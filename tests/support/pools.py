@@ -1,0 +1,48 @@
+"""A pool of real workers, with the test's own process as their supervisor."""
+
+import contextlib
+import time
+from functools import partial
+
+from gpuplan.job.spec import read_job
+from gpuplan.launcher.events import Recovery
+from gpuplan.launcher.model import Model
+from gpuplan.launcher.orders import Conduct
+from gpuplan.launcher.placer import Placer
+from gpuplan.launcher.pool import Pool
+from gpuplan.planner.plan import Limits, Workload
+from gpuplan.planner.snapshot import snapshot
+
+
+class Driven:
+    def __init__(self, pool, events):
+        self.pool, self.events, self.results = pool, events, []
+
+    def until(self, condition, seconds=180):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, self.events
+            self.results += self.pool.poll(0.05)
+
+    def answer(self, requests):
+        self.results = []
+        self.pool.submit(requests)
+        self.until(lambda: len(self.results) >= len(requests))
+        return sorted(self.results, key=lambda result: result.id)
+
+    def told(self, kind=None):
+        return [event for event in self.events if isinstance(event, Recovery) and kind in (None, event.kind)]
+
+
+@contextlib.contextmanager
+def pool_of(source, look=None, conduct=None, workload=None, **limits):
+    model = Model.of(read_job({"model": source}))
+    limits = Limits(**{"dtype": "float32", "devices": None if look else "cpu"} | limits)
+    events = []
+    look = look or partial(snapshot, limits.devices, limits.least_devices)
+    placer = Placer(model.shape, workload or Workload(60, 200, 20), limits, look, events.append)
+    pool = Pool(model.checkpoint, placer.first(wait=False), placer, conduct or Conduct(), events.append)
+    try:
+        yield Driven(pool, events)
+    finally:
+        pool.close()
