@@ -19,11 +19,15 @@ RATE_SECONDS = 20  # the stretch that rates are taken over
 COMMIT_SECONDS = 0.05  # at thousands of rows a second, a sync for each step would be the bottleneck
 # To weigh a row for the time that is left: about 4 bytes a token, and a new token costs two of a prompt's.
 BYTES_A_NEW_TOKEN = 8
+_WIDER = ", which it may overflow: try --dtype bfloat16 or float32"
 
 
 class Answering:
-    def __init__(self, spool: Spool, journal: Journal, askers: Sequence[Asker], seed: int, emit: Emit) -> None:
+    def __init__(
+        self, spool: Spool, journal: Journal, askers: Sequence[Asker], seed: int, dtype: str, emit: Emit
+    ) -> None:
         self.spool, self.journal, self.askers, self.seed, self.emit = spool, journal, askers, seed, emit
+        self.dtype = dtype
         self.left = spool.open_count()
         self.prompt_tokens = self.new_tokens = self.failed = 0
         self.not_finite = False
@@ -70,10 +74,13 @@ class Answering:
         for result in results:
             question, prompt_tokens, truncated = self._asked.pop(result.id)
             text = None if result.error else self.askers[question.task].text(result.tokens)
+            error = result.error
+            if result.finish_reason == "not_finite":
+                error = f"{error}, in {self.dtype}" + _WIDER * (self.dtype == "float16")
             extra = {"truncated": True} if truncated else {}
             self._settle(
                 question,
-                Answer(text, result.finish_reason, prompt_tokens, len(result.tokens), result.error, extra),
+                Answer(text, result.finish_reason, prompt_tokens, len(result.tokens), error, extra),
             )
             self.prompt_tokens += prompt_tokens
             self.new_tokens += len(result.tokens)

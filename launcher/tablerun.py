@@ -124,7 +124,7 @@ class TableRun:
             placer, plan = self._plan()
         self._pin(plan)
         self.answering = answering = Answering(
-            self.spool, self.journal, self.askers, experiment.run_seed(self.journal), self.emit
+            self.spool, self.journal, self.askers, experiment.run_seed(self.journal), plan.precision.dtype, self.emit
         )
         self.pool = pool = Pool(self.model.checkpoint, plan, placer, self.order.conduct, self.emit)
         may_widen = plan.precision.dtype == "float16" and self.limits.dtype == "auto"

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpuplan.cli import inspect, plan, run
+from gpuplan.cli import doctor, inspect, plan, run
 from gpuplan.errors import BadInput, GpuplanError, nearest
 from gpuplan.tui.text import printable
 
-COMMANDS = {"inspect": inspect, "plan": plan, "run": run}
+COMMANDS = {"inspect": inspect, "plan": plan, "run": run, "doctor": doctor}
 INTERRUPTED = 130
 
 

@@ -54,8 +54,8 @@ def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> d
         "HF_DEACTIVATE_ASYNC_LOAD": "1",  # one tensor at a time, which is what the plan allows for
         "TOKENIZERS_PARALLELISM": "false",
         # oneDNN keeps a compiled kernel for every batch size that it has met.
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
-        "LRU_CACHE_CAPACITY": "32",
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8",
+        "LRU_CACHE_CAPACITY": "8",
     }
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & current.keys():
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"

@@ -98,6 +98,7 @@ class Worker:
                 self._finished,
                 self.scratch_bytes,
                 halvings,
+                recurrent=any(layer.state_width for layer in self.assignment.shape.layers),
             )
             self._drive(engine)
             return

@@ -203,4 +203,4 @@ def test_a_version_1_journal_is_found_by_todays_keys(tmp_path):
     """The key is part of the stored format: if it changes, every user's finished rows are redone."""
     job = read_job({"model": "m", "prompt": "Say {text}", "temperature": 0.5})
     keys = [keys[0] for _, keys in Spool(job, Data(Rows(("text",), [("é",), ("é",)]))).in_order()]
-    assert keys == [b"KEY1", b"KEY2"]
+    assert keys == [b"065e2ae05933f97a9f373cff2b191ccf1", b"065e2ae05933f97a9f373cff2b191ccf2"]

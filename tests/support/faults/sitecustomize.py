@@ -54,6 +54,14 @@ def short_of_memory(while_exists, tokens):
     _on_embedding(act)
 
 
+def novel_attention():
+    """As a later transformers might: Llama's attention hands on an argument that is new."""
+    from transformers.models.llama.modeling_llama import LlamaAttention
+
+    forward = LlamaAttention.forward
+    LlamaAttention.forward = lambda *args, **kwargs: forward(*args, **kwargs, novel=0.5)
+
+
 def corrupt_link():
     import torch.distributed as dist
 
