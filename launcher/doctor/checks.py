@@ -123,7 +123,7 @@ def _jobs(trials: Trials, devices: list[Device]) -> Iterator[Check]:
                 several, limits, alter=lambda p: replace(p, device=half) if p.device.uuid == "twin" else p
             ),
             same,
-        )  # noqa: B023
+        )
     yield check("out-of-memory recovery", lambda: trials.run(first, EXACT, 2000, _starved), recovered)
     yield check("memory prediction", lambda: trials.run(first, Limits(replicas=1), 1000), _within_budget)
 
