@@ -41,9 +41,8 @@ def main() -> None:
     ]
     print(table([arguments.dtype, "generating, s", "whole process, s", "peak memory, MiB"], rows))
     theirs = runs["script"][-1].report["answers"]
-    print(
-        f"\n{sum(a == b.removeprefix(chr(39)) for a, b in zip(answers, theirs, strict=True))} of {len(answers)} answers are equal."
-    )
+    equal = sum(a == b.removeprefix("'") for a, b in zip(answers, theirs, strict=True))
+    print(f"\n{equal} of {len(answers)} answers are equal.")
 
 
 def _figures(run: Measured) -> tuple[float, float, float]:

@@ -80,7 +80,7 @@ class Prompter:
         """Exactly what the model reads, special tokens included."""
         return str(self.tokenizer.decode(list(self.prompt(cells).tokens), clean_up_tokenization_spaces=False))
 
-    def _text(self, cells: Cells) -> str:
+    def text(self, cells: Cells) -> str:
         messages = [{"role": role, "content": template.render(cells)} for role, template in self.turns]
         if not self.chat:
             return "\n\n".join(message["content"] for message in messages)
@@ -107,7 +107,7 @@ class Prompter:
 
     def _encode(self, cells: Cells) -> list[int]:
         if self.task.raw or not any(map(self._special.search, cells.values())):
-            tokens = self._plain(self._text(cells))
+            tokens = self._plain(self.text(cells))
         else:
             tokens = self._with_cells_as_text(cells)
         return tokens if self.chat or self.task.raw else self._framed(tokens)
@@ -130,7 +130,7 @@ class Prompter:
         def unmask(match: re.Match[str]) -> str:
             return self._specials[int(match[1])] if int(match[1]) < len(self._specials) else match[0]
 
-        pieces = self._special.split(self._text({name: self._special.sub(mask, cell) for name, cell in cells.items()}))
+        pieces = self._special.split(self.text({name: self._special.sub(mask, cell) for name, cell in cells.items()}))
         return [
             token
             for at, piece in enumerate(pieces)  # the odd ones are the template's own special tokens

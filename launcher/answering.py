@@ -7,7 +7,7 @@ from itertools import islice
 
 from gpuplan.job.outputs import Answer
 from gpuplan.job.prompts import BadPrompt
-from gpuplan.launcher.events import Emit, Progress
+from gpuplan.launcher.events import Answered, Emit, Progress
 from gpuplan.launcher.journal import Journal
 from gpuplan.launcher.messages import Request, Result
 from gpuplan.launcher.model import Asker
@@ -15,6 +15,7 @@ from gpuplan.launcher.pool import Pool
 from gpuplan.launcher.spool import Question, Spool
 
 PROGRESS_SECONDS = 0.5
+SHOWN_ROWS = 4
 RATE_SECONDS = 20  # the stretch that rates are taken over
 COMMIT_SECONDS = 0.05  # at thousands of rows a second, a sync for each step would be the bottleneck
 # To weigh a row for the time that is left: about 4 bytes a token, and a new token costs two of a prompt's.
@@ -37,6 +38,7 @@ class Answering:
         self._questions = spool.longest_first()
         self._asked: dict[int, tuple[Question, int, bool]] = {}
         self._unsaved: list[tuple[bytes, Answer]] = []
+        self._latest: list[deque[tuple[Question, Answer]]] = [deque(maxlen=SHOWN_ROWS) for _ in ("answers", "failures")]
         self._row_weight = BYTES_A_NEW_TOKEN * max(asker.prompter.task.max_new_tokens for asker in askers)
         self._work_left = spool.open_size() + self.left * self._row_weight
         self._history: deque[tuple[float, int]] = deque()
@@ -95,6 +97,7 @@ class Answering:
 
     def _settle(self, question: Question, answer: Answer) -> None:
         self._unsaved.append((question.key, answer))
+        self._latest[answer.error is not None].append((question, answer))
         self.left -= 1
         self.failed += answer.error is not None
         self._work_left -= question.size + self._row_weight
@@ -111,11 +114,10 @@ class Answering:
             if work_done := self._first_work - self._work_left:
                 seconds_left = self._work_left * (now - self.ready_at) / work_done
         rows_left = -(-self.left // len(self.spool.outputs.slots))
-        return Progress(
-            self.spool.n_rows - rows_left,
-            self.spool.n_rows,
-            self.failed,
-            tokens_per_second,
-            seconds_left,
-            pool.statuses(),
-        )
+        latest = tuple(self._shown(*rows.popleft()) for rows in self._latest for _ in range(len(rows)))
+        counts = self.spool.n_rows - rows_left, self.spool.n_rows, self.failed
+        return Progress(*counts, tokens_per_second, seconds_left, pool.statuses(), latest, pool.paused)
+
+    def _shown(self, question: Question, answer: Answer) -> Answered:
+        prompt = self.askers[question.task].prompter.text(question.cells)
+        return Answered(question.row + 1, prompt, answer.text, answer.error)

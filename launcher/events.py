@@ -36,6 +36,15 @@ class ReplicaStatus:
     kv_share: float
     predicted_peak_bytes: int
     measured_peak_bytes: int
+    pids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Answered:
+    row: int  # counted from 1
+    prompt: str
+    answer: str | None
+    error: str | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,8 @@ class Progress:
     tokens_per_second: float
     seconds_left: float | None
     replicas: tuple[ReplicaStatus, ...]
+    latest: tuple[Answered, ...] = ()  # a few of the answers, and of the failures, since the last such event
+    paused: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,7 @@ def log_line(event: object) -> str | None:
         case Progress():
             return f"{event.rows_done} of {event.rows} rows, {event.tokens_per_second:.0f} tokens/s"
         case Finished(report):
-            return f"ended: {report['rows']} rows, {report['rows_failed']} failed, {report['rows_not_reached']} not reached"
+            return "ended: {rows} rows, {rows_failed} failed, {rows_not_reached} not reached".format(**report)
         case Failed(message):
             return f"error: {message}"
     return None

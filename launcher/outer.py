@@ -34,7 +34,7 @@ class OuterLaunch:
             if self.rank == 0
             else f"Rank {self.rank} stops; rank 0 does the job."
         )
-        return f"{self.launcher} started {self.ranks} copies, but gpuplan starts its own workers and needs no launcher. {part}"
+        return f"{self.launcher} started {self.ranks} copies, but gpuplan starts its own workers. {part}"
 
 
 def outer_launch(environment: Mapping[str, str] = os.environ) -> OuterLaunch | None:

@@ -40,6 +40,7 @@ class Pool:
         )
         self.replicas: list[RunningReplica] = []
         self.backlog = Backlog()
+        self.paused = False
         self.rows_left: int | None = plan.workload.rows  # kept up by the owner, for later plans
         self.peaks: dict[str, tuple[Placement, int]] = {}
         self._inbox: SimpleQueue[tuple[RunningReplica, int, object] | None] = SimpleQueue()
@@ -138,6 +139,8 @@ class Pool:
         self.replicas.append(RunningReplica(assignment, lambda *letter: self._inbox.put(letter)))
 
     def _feed(self) -> None:
+        if self.paused:
+            return
         trusted = min((r for r in self.replicas if r.ready), key=self._failures_on, default=None)
         for replica in self.replicas:
             if replica.wanted and (requests := self.backlog.take(replica.wanted, replica.held, replica is trusted)):
@@ -224,7 +227,7 @@ class Pool:
         if fault.kind == "attention":
             if self.placer.limits.engine == "tuned" or (self.placer.limits.tensor or 1) > 1:
                 raise BadInput(
-                    f"{self.checkpoint.name} cannot take the tuned path: {fault.message}. Leave out --engine and --tensor."
+                    f"this model cannot take the tuned path: {fault.message}. Leave out --engine and --tensor."
                 )
             self.placer.limits = replace(self.placer.limits, engine="generate")
             return f"{fault.message}; running it through `generate` instead"

@@ -120,6 +120,7 @@ class RunningReplica:
             self.pulse.kv_share,
             sum(placement.footprint.peak_bytes for placement in self.assignment.replica.placements),
             sum(self.peaks_bytes),
+            tuple(self.pids),
         )
 
     def ask_to_stop(self) -> None:

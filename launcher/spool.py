@@ -21,7 +21,7 @@ from gpuplan.launcher.orders import Data, Rows
 
 Row = tuple[object, ...]
 _PAGE = 1000
-_OPEN = "SELECT q.id, q.task, q.key, q.size, r.cells FROM questions q JOIN rows r ON r.id = q.row WHERE q.open"
+_OPEN = "SELECT q.id, q.row, q.task, q.key, q.size, r.cells FROM questions q JOIN rows r ON r.id = q.row WHERE q.open"
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Question:
     """One task's prompt for one row."""
 
     id: int
+    row: int
     task: int
     key: bytes  # of its prompt, its settings, and how many equal ones came before
     size: int  # of its cells, in bytes
@@ -139,8 +140,8 @@ class Spool:
 
     def _questions(self, query: str, parameter: int) -> list[Question]:
         return [
-            Question(id, task, key, size, self.cells(task, pickle.loads(cells)))
-            for id, task, key, size, cells in self.db.execute(query, (parameter,))
+            Question(id, row, task, key, size, self.cells(task, pickle.loads(cells)))
+            for id, row, task, key, size, cells in self.db.execute(query, (parameter,))
         ]
 
     def _one(self, query: str) -> Any:

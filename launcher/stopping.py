@@ -12,6 +12,7 @@ class Stopped(BaseException):
 class Stopping:
     def __init__(self) -> None:
         self.asked = False
+        self.paused = False  # while set, no further row is begun; the model stays loaded
         self._deferring = False
 
     def listen(self) -> None:

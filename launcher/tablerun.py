@@ -71,7 +71,7 @@ class TableRun:
         if self.journal.repair:
             self.emit(Recovery("journal_repaired", self.journal.repair))
         self.pinned = None if order.fresh else experiment.pinned(self.journal)
-        self.model = Model.of(order.job, self.pinned and self.pinned.commit_for(order.job))
+        self.model = Model.of(order.job, self.pinned.commit_for(order.job) if self.pinned else None)
         self.askers = [self.model.asker(task) for task in spool.tasks]
         for note in (
             *spool.notes,
@@ -130,6 +130,7 @@ class TableRun:
         may_widen = plan.precision.dtype == "float16" and self.limits.dtype == "auto"
         try:
             while answering.left and not self.stopping.asked:
+                pool.paused = self.stopping.paused
                 answering.turn(pool)
                 if answering.not_finite and may_widen:
                     may_widen = False

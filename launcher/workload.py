@@ -1,7 +1,6 @@
 """A job's token counts: measured on its table, or assumed."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,7 +24,7 @@ def measure_workload(spool: Spool, askers: Sequence[Asker]) -> Workload | None:
     if not (usual := usual or longest):
         return None
     by_task = [[tokens for task, tokens in usual if task == at] for at in range(len(askers))]
-    shared = sum(len(os.path.commonprefix(prompts)) * len(prompts) for prompts in by_task if len(prompts) > 1)  # type: ignore[arg-type]
+    shared = sum(_shared_length(prompts) * len(prompts) for prompts in by_task if len(prompts) > 1)
     mean = -(-sum(len(tokens) for _, tokens in usual) // len(usual))
     return Workload(
         prompt_tokens=mean,
@@ -34,6 +33,12 @@ def measure_workload(spool: Spool, askers: Sequence[Asker]) -> Workload | None:
         shared_tokens=min(shared // len(usual), mean - 1),
         rows=rows,
     )
+
+
+def _shared_length(prompts: Sequence[tuple[int, ...]]) -> int:
+    """What the first and the last in sorted order share, all share."""
+    first, last = min(prompts), max(prompts)
+    return next((at for at, token in enumerate(first) if token != last[at]), len(first))
 
 
 def _most_new_tokens(asker: Asker) -> int:

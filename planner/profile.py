@@ -35,7 +35,7 @@ class _Process(_Entry):
 
 class _Device(_Entry):
     gpu: str
-    count: int = Field(1, ge=1, le=256)
+    count: int = Field(default=1, ge=1, le=256)
     index: int | None = Field(None, ge=0)
     memory: Annotated[Bytes, Field(gt=0)] | None = None
     free: Bytes | None = None
@@ -117,7 +117,7 @@ def _device(entry: _Device, index: int, position: int) -> Device:
         free_bytes = max(0, total_bytes - reserved_bytes - sum(p.used or 0 for p in entry.processes))
     if free_bytes > total_bytes:
         raise BadInput(f"the profile gives {entry.gpu} more `free` than it has `memory`.")
-    capability = cards.parse_capability(entry.capability) if entry.capability else card and card.capability
+    capability = cards.parse_capability(entry.capability) if entry.capability else card.capability if card else None
     usual = card.speed if card else cards.unlisted_speed(entry.bandwidth_gb_s and entry.bandwidth_gb_s * 1e9)
     return Device(
         index=index,
@@ -169,7 +169,7 @@ def save_profile(hardware: Hardware, path: Path) -> None:
             for d in devices
         ],
         nvlink=[[a.index, b.index] for at, b in enumerate(devices) for a in devices[:at] if hardware.nvlinked([a, b])],
-        host_memory=hardware.host and hardware.host.free_bytes,
+        host_memory=hardware.host.free_bytes if hardware.host else None,
     )
     text = yaml.safe_dump(profile.model_dump(exclude_defaults=True), sort_keys=False, default_flow_style=None)
     try:

@@ -41,7 +41,8 @@ class PlainView:
                 self.line(summary_text(report))
             case events.Detached(pid, log):
                 self.line(
-                    f"Running in the background as pid {pid}. The log is {log}; `kill {pid}` stops it and keeps its rows."
+                    f"Running in the background as pid {pid}. The log is {log}; "
+                    f"`kill {pid}` stops it and keeps its rows."
                 )
 
     def line(self, text: str) -> None:

@@ -44,7 +44,7 @@ def _device_lines(hardware: Hardware, device: Device) -> Iterator[str]:
     ours = sum(process.used_bytes or 0 for process in device.processes if process.ours)
     others = sum(process.used_bytes or 0 for process in device.processes if not process.ours)
     parts = [("#", ours), ("x", others), ("?" if device.kind == "cuda" else "x", device.unaccounted_bytes)]
-    yield f"{device.label}  {device.name}  {device.uuid if device.kind == 'cuda' else count(len(device.cores), 'core')}"
+    yield f"{device.label}  {device.name}  {count(len(device.cores), 'core') if device.cores else device.uuid}"
     yield f"  {bar(parts, device.total_bytes)} {size(device.free_bytes)} free of {size(device.total_bytes)}"
     if device.kind == "cpu":
         return
@@ -66,7 +66,8 @@ def _device_lines(hardware: Hardware, device: Device) -> Iterator[str]:
         used = "unknown" if p.used_bytes is None else size(p.used_bytes)
         age = "" if p.age_seconds is None else duration(p.age_seconds)
         command = " ".join((p.command or "").split())[:60]
-        yield f"  {'# ours   ' if p.ours else 'x foreign'} {used:>9}  pid {p.pid:<8} {p.user or '?':<10} {age:>6}  {command}".rstrip()
+        whose = "# ours" if p.ours else "x foreign"
+        yield f"  {whose:<9} {used:>9}  pid {p.pid:<8} {p.user or '?':<10} {age:>6}  {command}".rstrip()
     if device.unaccounted_bytes >= 2**28:
         yield f"  ? hidden  {size(device.unaccounted_bytes):>9}  held by no process that is visible here"
 
@@ -110,8 +111,10 @@ def _placement_lines(plan: Plan, placement: Placement) -> Iterator[str]:
         ("m", memory.margin_bytes),
     ]
     layers = f", layers {placement.layers.start}-{placement.layers.stop - 1}" if plan.layout.pipeline > 1 else ""
-    yield f"{device.label:<7} {bar(parts, device.total_bytes)} {size(memory.peak_bytes)} of {size(device.free_bytes)} free{layers}"
-    yield f"        W {size(memory.weights_bytes)} + K {size(memory.kv_bytes)} + a {size(rest)}; margin {size(memory.margin_bytes)}"
+    amounts = f"{size(memory.peak_bytes)} of {size(device.free_bytes)} free"
+    yield f"{device.label:<7} {bar(parts, device.total_bytes)} {amounts}{layers}"
+    terms = " + ".join(f"{mark} {size(amount)}" for mark, amount in parts[1:4])
+    yield f"        {terms}; margin {size(memory.margin_bytes)}"
 
 
 def _section(title: str, items: Sequence[str]) -> Iterator[str]:
@@ -125,7 +128,8 @@ def summary_text(report: dict[str, Any]) -> str:
     if report["rows_resumed"]:
         line += f" ({report['rows_resumed']:,} from the journal)"
     if seconds := report["generate_seconds"]:
-        line += f" in {duration(seconds)}, after a load of {duration(report['load_seconds'])}: {report['new_tokens'] / seconds:,.0f} new tokens/s"
+        line += f" in {duration(seconds)}, after a load of {duration(report['load_seconds'])}"
+        line += f": {report['new_tokens'] / seconds:,.0f} new tokens/s"
     remarks = {
         "rows_empty": "passed over, as the prompt's cells are empty",
         "rows_cut_off": "cut off at the token limit; raise `max_new_tokens` for whole answers",
@@ -139,6 +143,7 @@ def summary_text(report: dict[str, Any]) -> str:
     lines += [f"    row {error['row']}: {error['error']}" for error in report["errors"]]
     if report["rows_not_reached"]:
         lines.append(
-            f"Stopped with {count(report['rows_not_reached'], 'row')} to go. Run the same command to resume (without --fresh)."
+            f"Stopped with {count(report['rows_not_reached'], 'row')} to go. "
+            "Run the same command to resume (without --fresh)."
         )
     return printable("\n".join(lines))

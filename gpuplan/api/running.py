@@ -53,7 +53,7 @@ def run(
         overwrite,
         return_rows=True,
     )
-    finished = _follow(Client(order), Teller(quiet))
+    finished = follow(Client(order), Teller(quiet))
     if finished.report["rows_not_reached"]:
         raise GpuplanError("the run was stopped from outside. Finished rows are kept, and the same call resumes.")
     if not output:
@@ -82,7 +82,7 @@ class Teller:
                 self.view.line(warning)
 
 
-def _follow(client: Client, teller: Teller) -> Finished:
+def follow(client: Client, teller: Teller) -> Finished:
     try:
         while not isinstance(event := client.next_event(), Finished | Failed):
             teller.show(event)

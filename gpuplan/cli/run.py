@@ -19,6 +19,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="the table; - for standard input")
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, help="default: NAME.out.csv, here, for NAME.csv")
     parser.add_argument("--report", metavar="FILE", type=Path, help="write the plan and the run's figures as JSON")
+    parser.add_argument(
+        "--preview", metavar="N", type=int, help="show N rows' exact prompts and answers; write nothing"
+    )
     parser.add_argument("--no-tui", action="store_true", help="plain progress lines, as in a pipe")
     parser.add_argument("--fresh", action="store_true", help="forget the answers of earlier runs")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that gpuplan did not write")
@@ -41,6 +44,10 @@ def main(arguments: Namespace) -> int:
     from gpuplan.launcher.outer import outer_launch
     from gpuplan.tui.plain import PlainView
 
+    if arguments.preview is not None:
+        from gpuplan.cli.preview import preview
+
+        return preview(arguments)
     view = PlainView(sys.stderr, redraw=sys.stderr.isatty() and not arguments.no_tui)
     if launch := outer_launch():
         view.line(str(launch))

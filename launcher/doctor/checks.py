@@ -4,6 +4,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from itertools import permutations
 from pathlib import Path
@@ -111,19 +112,17 @@ def _jobs(trials: Trials, devices: list[Device]) -> Iterator[Check]:
     # With one card, two workers share it: planned on two halves, and then both placed on the card itself.
     half = replace(devices[0], free_bytes=devices[0].free_bytes // 2)
     several = devices if len(devices) > 1 else [half, replace(half, uuid="twin")]
+
+    def untwinned(placement: Placement) -> Placement:
+        return replace(placement, device=half) if placement.device.uuid == "twin" else placement
+
     n = min(len(several), LAYERS)
     for replicas, pipeline, tensor in [(n, 1, 1), (1, n, 1), (1, 1, 2), *[(1, 2, 2), (2, 2, 1)] * (n >= 4)]:
         limits = replace(EXACT, replicas=replicas, pipeline=pipeline, tensor=tensor)
         name = " x ".join(
             f"{k} {v}" for k, v in (("replicas", replicas), ("pipeline", pipeline), ("tensor", tensor)) if v > 1
         )
-        yield check(
-            name,
-            lambda: trials.run(
-                several, limits, alter=lambda p: replace(p, device=half) if p.device.uuid == "twin" else p
-            ),
-            same,
-        )
+        yield check(name, partial(trials.run, several, limits, alter=untwinned), same)
     yield check("out-of-memory recovery", lambda: trials.run(first, EXACT, 2000, _starved), recovered)
     yield check("memory prediction", lambda: trials.run(first, Limits(replicas=1), 1000), _within_budget)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.tiny import VOCAB_SIZE, byte_tokenizer
 from gpuplan.launcher.events import Recovery
-from gpuplan.launcher.messages import Request
+from gpuplan.launcher.messages import Request, Result
 from gpuplan.launcher.model import Model
 from gpuplan.launcher.orders import Conduct
 from gpuplan.launcher.placer import Placer
@@ -75,7 +75,7 @@ class Trials:
             Conduct(hang_seconds=30),
             events.append,
         )
-        results = []
+        results: list[Result] = []
         try:
             while not pool.replicas or not all(replica.ready for replica in pool.replicas):
                 pool.poll(0.2)

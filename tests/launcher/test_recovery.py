@@ -120,7 +120,7 @@ def test_the_last_device_failing_at_every_start_ends_the_run_with_the_cause(tiny
     fault("short_of_memory", while_exists="/", tokens=0)
     with (
         pool_of(tiny("llama"), batch=1) as driven,
-        pytest.raises(GpuplanError, match="3 times in a row.*out of memory"),
+        pytest.raises(GpuplanError, match=r"3 times in a row.*out of memory"),
     ):
         driven.answer(REQUESTS)
 

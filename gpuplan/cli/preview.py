@@ -1,0 +1,31 @@
+"""`gpuplan run --preview N`: what the model reads, and what it says, for the first rows."""
+
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from gpuplan.api.options import Options
+from gpuplan.api.running import Teller, follow
+from gpuplan.cli import flags
+from gpuplan.job.spec import read_job
+from gpuplan.launcher.client import Client
+from gpuplan.launcher.orders import Data, RunOrder
+from gpuplan.tui.text import printable
+
+ROWS_FAILED = 4
+
+
+def preview(arguments: Namespace) -> int:
+    options = Options.of(flags.options_in(arguments) | {"limit": arguments.preview})
+    job = read_job(arguments.job)
+    job = job.model_copy(update={"keep": (), "include": ("prompt", *job.include)})
+    data = Data(arguments.data, options.reading, options.limit)
+    with tempfile.TemporaryDirectory() as folder:
+        order = RunOrder(job, data, options.limits, Path(folder), None, options.conduct, return_rows=True)
+        finished = follow(Client(order), Teller(quiet=False))
+    for number, row in enumerate(finished.rows, 1):
+        cells = [(name, cell) for name, cell in zip(finished.columns, row, strict=True) if cell is not None]
+        print(f"===== row {number}")
+        for name, cell in sorted(cells, key=lambda entry: not entry[0].endswith("prompt")):
+            print(printable(f"----- {name}\n{cell}" if isinstance(cell, str) else f"----- {name}: {cell}"))
+    return ROWS_FAILED if finished.report["rows_failed"] else 0
