@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuplan.errors import BadInput, first_line
+from gpuplan.job.form import CLOSE, OPEN, build_form
 from gpuplan.job.spec import Task
 
 Cells = Mapping[str, str]
@@ -43,11 +44,22 @@ class Prompter:
             raise BadInput("the job says `chat: true`, but the model has no chat template. Leave `chat` out.")
         self.chat = not task.raw and task.chat is not False and bool(tokenizer.chat_template)
         self.notes: list[str] = []
+        self.form = build_form(task, tokenizer)
+        if task.template_args and not self.chat:
+            raise BadInput("`template_args` are for a chat template, and this job applies none.")
+        for name in task.template_args:
+            if name not in str(tokenizer.chat_template):
+                self.notes.append(f"The model's chat template does not mention `{name}`, so that has no effect.")
+        if task.n > 1 and not task.temperature:
+            self.notes.append(f"With `temperature: 0` all {task.n} samples of a row are the same.")
         self._fold_system = self.chat and not self._template_takes_system()
         if self._fold_system:
             self.notes.append("The model's chat template has no system role, so `system` opens the user turn.")
         added = tokenizer.added_tokens_decoder.values()
-        names = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
+        names = {
+            *tokenizer.all_special_tokens,
+            *(token.content for token in added if token.special or token.content in (OPEN, CLOSE)),
+        }
         self._specials = sorted(filter(str.strip, names), key=lambda name: (-len(name), name))
         self._special = re.compile("(" + ("|".join(map(re.escape, self._specials)) or "(?!)") + ")")
         framed, bare = tokenizer.encode("x"), self._plain("x")
@@ -57,22 +69,24 @@ class Prompter:
             self.notes.append(f"With `raw` nothing is added: the prompts should begin with {start} themselves.")
 
     def prompt(self, cells: Cells) -> Prompt:
-        tokens, wanted, context = self._encode(cells), self.task.max_new_tokens, self.context_tokens
+        tokens, wanted, context = self._encode(cells), self.form.most_tokens, self.context_tokens
         if not tokens:
             raise BadPrompt("the prompt has no tokens")
         if max(tokens) >= self.vocab_size:  # on a GPU this would be a device-side assert
             raise BadPrompt(f"the tokenizer gives token {max(tokens)}, but the model has only {self.vocab_size}")
         if context is None:
             return Prompt(tuple(tokens), wanted)
-        room = context if self.encoder_decoder else context - min(wanted, context // 2)
+        least = self.form.least_tokens
+        room = context if self.encoder_decoder else context - max(min(wanted, context // 2), least)
         truncated = self.task.too_long == "truncate" and len(tokens) > room
         if truncated:
             tokens = self._truncated(dict(cells), len(tokens) - room, room)
         left = context - (1 if self.encoder_decoder else len(tokens))
-        if left < 1 or len(tokens) > context:
+        if left < least or len(tokens) > context:
             raise BadPrompt(
-                f"the prompt has {len(tokens)} tokens, and the model's context holds {context}; "
-                "`too_long: truncate` cuts the longest cell"
+                f"the prompt has {len(tokens)} tokens, and the model's context holds {context}"
+                + f", of which the answer needs {least}" * (least > 1)
+                + "; `too_long: truncate` cuts the longest cell"
             )
         return Prompt(tuple(tokens), min(wanted, left), truncated)
 
@@ -93,7 +107,8 @@ class Prompter:
             raise BadInput(f"the model's chat template refuses these messages: {first_line(error)}") from None
 
     def _templated(self, messages: list[dict[str, str]]) -> str:
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        arguments = {"add_generation_prompt": True, **self.task.template_args, "tokenize": False}
+        return str(self.tokenizer.apply_chat_template(messages, **arguments))
 
     def _template_takes_system(self) -> bool:
         """Some templates raise at a system message, and some drop it in silence."""

@@ -37,3 +37,6 @@ class Template:
         """In one pass, so braces in a cell are never read as places."""
         filled = (cells[column] + text for column, text in zip(self.columns, self.texts[1:], strict=True))
         return self.texts[0] + "".join(filled)
+
+    def followed_by(self, paragraph: str) -> "Template":
+        return Template((*self.texts[:-1], f"{self.texts[-1].rstrip()}\n\n{paragraph}"), self.columns)

@@ -3,10 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 from gpuplan.job.outputs import Answer
-from gpuplan.job.prompts import BadPrompt
+from gpuplan.job.prompts import BadPrompt, Prompt
 from gpuplan.launcher.events import Answered, Emit, Progress
 from gpuplan.launcher.journal import Journal
 from gpuplan.launcher.messages import Request, Result
@@ -36,10 +37,10 @@ class Answering:
         self.ready_at: float | None = None
         self.ended_at = self.started_at
         self._questions = spool.longest_first()
-        self._asked: dict[int, tuple[Question, int, bool]] = {}
+        self._asked: dict[int, tuple[Question, Prompt]] = {}
         self._unsaved: list[tuple[bytes, Answer]] = []
         self._latest: list[deque[tuple[Question, Answer]]] = [deque(maxlen=SHOWN_ROWS) for _ in ("answers", "failures")]
-        self._row_weight = BYTES_A_NEW_TOKEN * max(asker.prompter.task.max_new_tokens for asker in askers)
+        self._row_weight = BYTES_A_NEW_TOKEN * max(asker.prompter.form.most_tokens for asker in askers)
         self._work_left = spool.open_size() + self.left * self._row_weight
         self._history: deque[tuple[float, int]] = deque()
         self._first_work = self._work_left
@@ -68,24 +69,19 @@ class Answering:
             except BadPrompt as error:
                 self._settle(question, Answer(error=str(error)))
                 continue
-            self._asked[question.id] = question, len(prompt.tokens), prompt.truncated
+            self._asked[question.id] = question, prompt
             requests.append(asker.request(question.id, prompt, question.key, self.seed))
         return requests
 
     def take(self, results: Sequence[Result]) -> None:
         for result in results:
-            question, prompt_tokens, truncated = self._asked.pop(result.id)
-            text = None if result.error else self.askers[question.task].text(result.tokens)
-            error = result.error
+            question, prompt = self._asked.pop(result.id)
+            answer = self.askers[question.task].answer(result, prompt)
             if result.finish_reason == "not_finite":
-                error = f"{error}, in {self.dtype}" + _WIDER * (self.dtype == "float16")
-            extra = {"truncated": True} if truncated else {}
-            self._settle(
-                question,
-                Answer(text, result.finish_reason, prompt_tokens, len(result.tokens), error, extra),
-            )
-            self.prompt_tokens += prompt_tokens
-            self.new_tokens += len(result.tokens)
+                answer = replace(answer, error=f"{answer.error}, in {self.dtype}" + _WIDER * (self.dtype == "float16"))
+            self._settle(question, answer)
+            self.prompt_tokens += answer.prompt_tokens
+            self.new_tokens += answer.new_tokens
             self.not_finite |= result.finish_reason == "not_finite"
             self.ended_at = time.monotonic()
 

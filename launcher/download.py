@@ -28,6 +28,9 @@ def require_packages(precision: Precision) -> None:
 def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
     """True if anything had to be fetched. A broken download goes on from where it stopped."""
     files = checkpoint.weight_files
+    if checkpoint.adapter:
+        require("peft", "An adapter")
+        fetch_weights(checkpoint.adapter, emit)
     if not files and checkpoint.commit:  # known from the cache alone, which holds no weights
         with hub_errors(checkpoint.name, checkpoint.folder.parents[2]):
             from huggingface_hub import HfApi

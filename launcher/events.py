@@ -57,6 +57,7 @@ class Progress:
     replicas: tuple[ReplicaStatus, ...]
     latest: tuple[Answered, ...] = ()  # a few of the answers, and of the failures, since the last such event
     paused: bool = False
+    scoring: bool = False  # the answers are done, and this is about the metrics
 
 
 @dataclass(frozen=True)

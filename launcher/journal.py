@@ -5,7 +5,6 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from gpuplan.errors import GpuplanError
 from gpuplan.job.outputs import Answer
 
 VERSION = 1
+METRICS = "metrics"  # in place of an experiment: a score does not depend on which model wrote its texts
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -50,23 +50,33 @@ class Journal:
         with self._errors(), self.db:
             self.db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
 
-    def record(self, answers: Iterable[tuple[bytes, Answer]]) -> None:
+    def record(self, answers: Iterable[tuple[bytes, Answer]], experiment: str | None = None) -> None:
         rows = (
-            (self.experiment, key, *astuple(a)[:-1], json.dumps(a.extra) if a.extra else None) for key, a in answers
+            (
+                experiment or self.experiment,
+                key,
+                a.text,
+                a.finish_reason,
+                a.prompt_tokens,
+                a.new_tokens,
+                a.error,
+                json.dumps(a.extra) if a.extra else None,
+            )
+            for key, a in answers
         )
         with self._errors(), self.db:
             self.db.executemany("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
-    def answer(self, key: bytes) -> Answer | None:
+    def answer(self, key: bytes, experiment: str | None = None) -> Answer | None:
         row = self.db.execute(
-            "SELECT * FROM answers WHERE experiment = ? AND key = ?", (self.experiment, key)
+            "SELECT * FROM answers WHERE experiment = ? AND key = ?", (experiment or self.experiment, key)
         ).fetchone()
         return Answer(row[2], row[3], row[4], row[5], row[6], json.loads(row[7]) if row[7] else {}) if row else None
 
-    def answered(self, key: bytes) -> bool:
+    def answered(self, key: bytes, experiment: str | None = None) -> bool:
         """A failed row is not: it is tried again."""
         query = "SELECT 1 FROM answers WHERE experiment = ? AND key = ? AND error IS NULL"
-        return self.db.execute(query, (self.experiment, key)).fetchone() is not None
+        return self.db.execute(query, (experiment or self.experiment, key)).fetchone() is not None
 
     def has_answers(self, experiment: str) -> bool:
         query = "SELECT 1 FROM answers WHERE experiment = ? AND error IS NULL LIMIT 1"

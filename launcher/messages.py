@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpuplan.job.form import Form
 from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.plan import Path, Placement, Replica, Workload
 from gpuplan.planner.shape import ModelShape, Precision
@@ -28,10 +29,21 @@ class Request:
     end_tokens: tuple[int, ...] = ()
     stop: tuple[str, ...] = ()
     sampling: Sampling = Sampling()
+    form: Form | None = None
+    compare_at: int = 2  # for an encoder: where the second of its two texts begins
 
     @property
     def most_tokens(self) -> int:
         return len(self.prompt) + self.max_new_tokens
+
+
+@dataclass(frozen=True)
+class Filled:
+    """One field of a form."""
+
+    chosen: int = 0
+    probabilities: tuple[float, ...] = ()  # of each option
+    text: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,9 @@ class Result:
     tokens: tuple[int, ...]
     finish_reason: FinishReason
     error: str | None = None
+    thinking: tuple[int, ...] = ()
+    fields: tuple[Filled, ...] = ()
+    score: float | None = None  # from an encoder
 
 
 @dataclass(frozen=True)

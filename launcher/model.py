@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from gpuplan.job.fields import AnswerField
+from gpuplan.job.outputs import Answer
 from gpuplan.job.prompts import Prompt, Prompter
 from gpuplan.job.spec import Job, Task
 from gpuplan.job.tokens import answer_text, end_tokens, load_tokenizer
-from gpuplan.launcher.messages import Request, Sampling
-from gpuplan.planner.checkpoint import Checkpoint, find_checkpoint
+from gpuplan.launcher.messages import Filled, Request, Result, Sampling
+from gpuplan.planner.checkpoint import Checkpoint, find_model
 from gpuplan.planner.shape import ModelShape
+
+DECIMALS = 6  # of a mean or a probability; float32 holds no more
 
 
 @dataclass
@@ -21,7 +25,7 @@ class Model:
 
     @classmethod
     def of(cls, job: Job, revision: str | None = None) -> "Model":
-        checkpoint = find_checkpoint(job.model, revision or job.revision, job.trust_remote_code)
+        checkpoint = find_model(job.model, revision or job.revision, job.trust_remote_code, job.adapter)
         import transformers
 
         from gpuplan.planner.introspect import read_shape
@@ -31,13 +35,13 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.checkpoint.folder, self.checkpoint.trust_remote_code)
+        return load_tokenizer(self.checkpoint.tokenizer_folder, self.checkpoint.trust_remote_code)
 
     def asker(self, task: Task) -> "Asker":
         shape, config = self.shape, self.checkpoint.json("config.json")
         prompter = Prompter(task, self.tokenizer, shape.context_tokens, shape.vocab_size, shape.encoder_decoder)
         configs = (self.checkpoint.json("generation_config.json"), config, config.get("text_config") or {})
-        return Asker(prompter, end_tokens(self.tokenizer, configs, prompter.chat))
+        return Asker(prompter, end_tokens(self.tokenizer, configs, prompter.chat), task.answer_fields)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Asker:
 
     prompter: Prompter
     ends: tuple[int, ...]
+    fields: tuple[AnswerField, ...]
 
     def request(self, id: int, prompt: Prompt, identity: bytes, run_seed: int) -> Request:
         """The draws depend on the seed and on `identity` alone, not on where the row stands."""
@@ -53,7 +58,27 @@ class Asker:
         seed = run_seed if task.seed is None else task.seed
         own_seed = int.from_bytes(hashlib.blake2b(b"%d:" % seed + identity, digest_size=8).digest(), "little")
         sampling = Sampling(task.temperature, task.top_p, task.top_k, task.repetition_penalty, own_seed)
-        return Request(id, prompt.tokens, prompt.max_new_tokens, self.ends, task.stop, sampling)
+        form = self.prompter.form if self.fields or self.prompter.form.thinking else None
+        return Request(id, prompt.tokens, prompt.max_new_tokens, self.ends, task.stop, sampling, form)
 
-    def text(self, tokens: Sequence[int]) -> str:
-        return answer_text(self.prompter.tokenizer, tokens, self.ends, self.prompter.task.stop)
+    def answer(self, result: Result, prompt: Prompt) -> Answer:
+        extra: dict[str, Any] = {"truncated": True} if prompt.truncated else {}
+        if result.error:
+            return Answer(None, result.finish_reason, len(prompt.tokens), 0, result.error, extra)
+        if result.thinking:
+            extra["thinking"] = self._text(result.thinking).strip()
+        if result.fields:
+            extra["fields"] = {f.name: self._value(f, done) for f, done in zip(self.fields, result.fields, strict=True)}
+        text = self._text(result.tokens, () if result.fields else self.prompter.task.stop)
+        return Answer(text, result.finish_reason, len(prompt.tokens), len(result.thinking + result.tokens), None, extra)
+
+    def _value(self, field: AnswerField, filled: Filled) -> tuple[object, ...]:
+        if field.kind == "text":
+            return (self._text(filled.text, ("\n", "\r")).strip(),)
+        chosen, shares = field.options[filled.chosen], filled.probabilities
+        if field.kind == "choice":
+            return chosen, round(shares[filled.chosen], DECIMALS)
+        return int(chosen), round(sum(int(n) * share for n, share in zip(field.options, shares, strict=True)), DECIMALS)
+
+    def _text(self, tokens: Sequence[int], stops: Sequence[str] = ()) -> str:
+        return answer_text(self.prompter.tokenizer, tokens, self.ends, stops)

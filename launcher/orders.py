@@ -72,7 +72,7 @@ class Withdraw:
 @dataclass(frozen=True)
 class Reply:
     id: int
-    answers: tuple[str | None, ...]
+    answers: tuple[object, ...]  # text, or the fields by name
     errors: tuple[str | None, ...]
 
 

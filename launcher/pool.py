@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +12,7 @@ from gpuplan.launcher import messages
 from gpuplan.launcher.backlog import Backlog
 from gpuplan.launcher.channel import Closed
 from gpuplan.launcher.events import Emit, Planned, Recovery, ReplicaStatus
+from gpuplan.launcher.health import FAILURES_TO_DROP, FAILURES_TO_GIVE_UP, Health
 from gpuplan.launcher.messages import Assignment, Fault, Request, Result
 from gpuplan.launcher.neighbours import Neighbours
 from gpuplan.launcher.orders import Conduct
@@ -23,8 +23,6 @@ from gpuplan.planner.hardware import Device
 from gpuplan.planner.plan import Placement, Plan, Replica
 from gpuplan.units import count
 
-FAILURES_TO_DROP = 3  # in a row on one device, with no row finished in between
-FAILURES_TO_GIVE_UP = 6  # the same, on the last devices that can hold the model
 STOP_SECONDS = 1.0
 GROW_GAIN = 2  # the work that is left must take this many times a load
 
@@ -47,10 +45,8 @@ class Pool:
         self._results: list[Result] = []
         self._neighbours = Neighbours()
         self._planned = {placement.device.uuid for placement in plan.placements}
-        self._failures: Counter[str] = Counter()
-        self._halvings: Counter[str] = Counter()
-        self._dropped: set[str] = set()
-        self._through_host = self._waiting = False
+        self._health = Health()
+        self._waiting = False
         self._past_tokens = 0
         self._look_at = time.monotonic() + LOOK_SECONDS
         for replica in plan.replicas:
@@ -116,7 +112,7 @@ class Pool:
         return self._results
 
     def _start(self, plan: Plan, replica: Replica) -> None:
-        halvings = max(self._halvings[device.uuid] for device in replica.devices)
+        halvings = self._health.halvings(replica.devices)
         limits = self.placer.limits
         # Having run out of memory within its planned budget, it may use all that the user allows.
         budgets = tuple(
@@ -131,7 +127,7 @@ class Pool:
             replica,
             budgets,
             tempfile.mkdtemp(prefix="gpuplan-"),
-            self._through_host,
+            self._health.through_host,
             halvings,
             link_seconds=min(60.0, self.conduct.hang_seconds),
         )
@@ -141,7 +137,9 @@ class Pool:
     def _feed(self) -> None:
         if self.paused:
             return
-        trusted = min((r for r in self.replicas if r.ready), key=self._failures_on, default=None)
+        trusted = min(
+            (r for r in self.replicas if r.ready), key=lambda r: self._health.failures(r.devices), default=None
+        )
         for replica in self.replicas:
             if replica.wanted and (requests := self.backlog.take(replica.wanted, replica.held, replica is trusted)):
                 fitting = [r for r in requests if r.most_tokens <= replica.assignment.replica.batch.kv_tokens]
@@ -182,8 +180,7 @@ class Pool:
             case messages.Done(results):
                 self._results += [result for result in results if replica.held.pop(result.id, None)]
                 self.backlog.forget(result.id for result in results)
-                for device in replica.devices:
-                    self._failures[device.uuid] = 0
+                self._health.worked(replica.devices)
             case messages.Resized(before, after, None):
                 self._tell(
                     "regrown",
@@ -205,16 +202,17 @@ class Pool:
         self._retire(replica)
         if fault.kind == "fatal":
             raise (BadInput if fault.exit_status == BadInput.exit_status else GpuplanError)(fault.message)
-        alone = self.backlog.isolating(replica.held)
+        lone_row = next(iter(replica.held)) if self.backlog.isolating(replica.held) else None
         blamed = fault.kind in ("crash", "hang", "memory")
         failed = self.backlog.give_back(replica.held.values(), fault if blamed else None)
         self._results += failed
         redone = f", and redoing {count(len(replica.held), 'row')}" if replica.held and not failed else ""
         self._tell(_KINDS[fault.kind], replica.devices, f"{replica.label}: {self._answer_to(replica, fault)}{redone}")
         for result in failed:
-            self._tell("row_isolated", replica.devices, f"Giving up on one row: {result.error}")
-        if blamed and not alone:
-            self._count_failure(replica, fault)
+            pardon = "; the device that was dropped over it is taken back" * self._health.convict(result.id)
+            self._tell("row_isolated", replica.devices, f"Giving up on one row: {result.error}{pardon}")
+        if blamed and not failed:
+            self._count_failure(replica, fault, lone_row)
         self._look_at = 0
 
     def _answer_to(self, replica: RunningReplica, fault: Fault) -> str:
@@ -222,7 +220,7 @@ class Pool:
         if fault.kind == "link":
             if replica.assignment.through_host:
                 raise GpuplanError(f"{replica.label}: {fault.message}, even through host memory. Run `gpuplan doctor`.")
-            self._through_host = True
+            self._health.through_host = True
             return f"{fault.message}; routing through host memory instead"
         if fault.kind == "attention":
             if self.placer.limits.engine == "tuned" or (self.placer.limits.tensor or 1) > 1:
@@ -232,36 +230,26 @@ class Pool:
             self.placer.limits = replace(self.placer.limits, engine="generate")
             return f"{fault.message}; running it through `generate` instead"
         if fault.kind == "memory":
-            self._halvings.update(device.uuid for device in replica.devices)
+            self._health.ran_out_of_memory(replica.devices)
             return f"out of memory ({self._culprit(replica) or fault.message}); planning again with a smaller batch"
         if fault.kind == "neighbour":
             return f"{fault.message} while the model was loading; planning again"
         return f"{fault.message}; replacing it"
 
-    def _count_failure(self, replica: RunningReplica, fault: Fault) -> None:
-        uuids = {device.uuid for device in replica.devices}
-        self._failures.update(uuids)
-        failures = self._failures_on(replica)
-        if failures < FAILURES_TO_DROP:
+    def _count_failure(self, replica: RunningReplica, fault: Fault, lone_row: int | None) -> None:
+        self._health.failed(replica.devices)
+        if (failures := self._health.failures(replica.devices)) < FAILURES_TO_DROP:
             return
         # Of a split replica's cards, suspicion falls on the one whose process went first.
-        suspect = replica.devices[next(iter(replica.closed or replica.faults), 0)]
-        if self.replicas or self.placer.could_ever_fit(self._dropped | {suspect.uuid}):
-            self._dropped.add(suspect.uuid)
-            for uuid in uuids:
-                self._failures[uuid] = 0
-            self._tell(
-                "device_dropped",
-                [suspect],
-                f"{suspect.label} failed {failures} times in a row, and is dropped",
-            )
-        elif failures >= (FAILURES_TO_GIVE_UP if replica.ready else FAILURES_TO_DROP):
+        suspect = replica.devices[next(iter(replica.faults or replica.closed), 0)]
+        if self.replicas or self.placer.could_ever_fit(self._health.dropped | {suspect.uuid}):
+            self._health.drop(suspect, lone_row)
+            self._health.worked(replica.devices)
+            self._tell("device_dropped", [suspect], f"{suspect.label} failed {failures} times in a row, and is dropped")
+        elif failures >= (FAILURES_TO_GIVE_UP if replica.ready or not replica.faults else FAILURES_TO_DROP):
             raise GpuplanError(
                 f"{replica.label} failed {failures} times in a row, and no other device can take over: {fault.message}"
             )
-
-    def _failures_on(self, replica: RunningReplica) -> int:
-        return max(self._failures[device.uuid] for device in replica.devices)
 
     def _retire(self, replica: RunningReplica) -> None:
         replica.kill()
@@ -275,11 +263,11 @@ class Pool:
         """Put replicas on the planned devices that have none; with no replica left, or to grow, on any."""
         used = {device.uuid for replica in self.replicas for device in replica.devices}
         anywhere = not self.replicas or (self.conduct.grow and self._repays_a_load())
-        if not anywhere and not self._planned - used - self._dropped:
+        if not anywhere and not self._planned - used - self._health.dropped:
             return self._claim()
 
         def usable(device: Device) -> bool:
-            if device.uuid in used | self._dropped:
+            if device.uuid in used | self._health.dropped:
                 return False
             return not self.replicas or device.uuid in self._planned or (anywhere and not device.busy)
 
@@ -305,7 +293,7 @@ class Pool:
     def _go_short(self) -> None:
         self._claim()
         if not self.replicas and not self._waiting:
-            if not self.placer.could_ever_fit(self._dropped):
+            if not self.placer.could_ever_fit(self._health.dropped):
                 raise GpuplanError(f"the devices that are left cannot hold {self.checkpoint.name}.")
             self._waiting = True
             self._tell("waiting", (), self.placer.waiting_text(self.placer.look()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from gpuplan.errors import BadInput
-from gpuplan.job.prompts import BadPrompt
+from gpuplan.job.prompts import BadPrompt, Prompt
 from gpuplan.launcher.download import fetch_weights, require_packages
 from gpuplan.launcher.events import Notice, Planned
 from gpuplan.launcher.messages import Ready, Result
@@ -24,7 +24,7 @@ from gpuplan.launcher.workload import assumed_workload, job_limits
 class _Call:
     id: int
     asker: Asker
-    answers: list[str | None]
+    answers: list[object]
     errors: list[str | None]
     left: int = 0
 
@@ -91,7 +91,9 @@ class Session:
     def _take(self, result: Result) -> None:
         if result.id in self._asked:
             call, at = self._asked.pop(result.id)
-            call.answers[at] = None if result.error else call.asker.text(result.tokens).strip()
+            answer = call.asker.answer(result, Prompt((), 0))
+            values = {name: value[0] for name, value in answer.extra.get("fields", {}).items()}
+            call.answers[at] = values or (answer.text and answer.text.strip())
             call.errors[at] = result.error
             call.left -= 1
             self._reply_if_done(call)

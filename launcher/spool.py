@@ -38,12 +38,13 @@ class Question:
 
 class Spool:
     def __init__(self, job: Job, data: Data) -> None:
-        if not any(task.columns for task in job.tasks):
+        self.tasks = tuple(job.questions.values())
+        if not all(task.columns for task in self.tasks):
             raise BadInput("the job needs a `prompt` that names a column, such as: prompt: 'Summarise: {text}'")
-        self.tasks = job.tasks
         self.db = sqlite3.connect("", isolation_level=None)  # a file that the system deletes, however we end
         self.n_rows = self.rows_with_empty_cells = 0
         wanted = list(dict.fromkeys(column for task in self.tasks for column in task.columns))
+        wanted = wanted or [metric.reference for metric in job.metrics]
         with _opened(data, wanted) as table, scratch_errors():
             self.columns, self.style, self.notes = (
                 table.columns,
@@ -114,7 +115,7 @@ class Spool:
             INSERT INTO questions (row, slot, task, key, size, open)
             SELECT row, slot, task,
                    CAST(digest || row_number() OVER (PARTITION BY digest ORDER BY row, slot) AS BLOB), size, 1
-            FROM found ORDER BY size DESC, row, slot;
+            FROM found ORDER BY max(size) OVER (PARTITION BY row) DESC, row, slot;
             DROP TABLE found;
             CREATE INDEX by_row ON questions (row);
             """
@@ -150,7 +151,9 @@ class Spool:
 
 def _settings(task: Task) -> bytes:
     """Only what differs from its default, so that a key added in a later release changes no digest."""
-    settings = task.model_dump(mode="json", include=set(Task.model_fields) - {"n"}, exclude_defaults=True)
+    settings = task.model_dump(mode="json", include=set(Task.model_fields) - {"n", "output"}, exclude_defaults=True)
+    if task.fields:
+        settings["fields"] = list(settings["fields"].items())  # their order matters
     return json.dumps(settings, sort_keys=True).encode()
 
 

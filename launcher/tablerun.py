@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.job.outputs import Outputs
 from gpuplan.job.table import check_output, write_table
 from gpuplan.launcher import experiment
 from gpuplan.launcher.answering import Answering
@@ -13,12 +14,13 @@ from gpuplan.launcher.download import fetch_weights, require_packages
 from gpuplan.launcher.events import Detached, Emit, Event, Finished, Notice, Planned, Recovery
 from gpuplan.launcher.experiment import Experiment
 from gpuplan.launcher.journal import Journal
-from gpuplan.launcher.model import Model
+from gpuplan.launcher.model import Asker, Model
 from gpuplan.launcher.orders import RunOrder
 from gpuplan.launcher.placer import Look, Placer, method_of, pinned_to
 from gpuplan.launcher.pool import Pool
-from gpuplan.launcher.results import Tally, output_rows
+from gpuplan.launcher.results import Results, Tally
 from gpuplan.launcher.runfolder import RunFolder
+from gpuplan.launcher.scoring import Scoring
 from gpuplan.launcher.spool import Spool
 from gpuplan.launcher.stopping import Stopped, Stopping
 from gpuplan.launcher.workload import assumed_workload, job_limits, measure_workload
@@ -71,8 +73,13 @@ class TableRun:
         if self.journal.repair:
             self.emit(Recovery("journal_repaired", self.journal.repair))
         self.pinned = None if order.fresh else experiment.pinned(self.journal)
-        self.model = Model.of(order.job, self.pinned.commit_for(order.job) if self.pinned else None)
-        self.askers = [self.model.asker(task) for task in spool.tasks]
+        self.askers: list[Asker] = []
+        if spool.tasks:
+            self.model = Model.of(order.job, self.pinned.commit_for(order.job) if self.pinned else None)
+            self.askers = [self.model.asker(task) for task in spool.tasks]
+            spool.outputs = Outputs(order.job, spool.columns, thinks=self.askers[0].prompter.form.thinking is not None)
+        self.results = Results(spool, self.journal, self.askers)
+        self.scoring = Scoring(order.job, self.emit)
         for note in (
             *spool.notes,
             *spool.outputs.notes,
@@ -86,13 +93,18 @@ class TableRun:
         self._emit(event)
 
     def run(self) -> Finished:
-        self._resume()
+        if self.askers:
+            self._resume()
+        elif self.order.fresh:
+            self.journal.clear()
         with self.stopping.deferred():
             try:
                 while self.spool.open_count() and self._attempt():
                     pass
+                self._detach()
+                self.scoring.run(self.results, self.limits, self.look, self.order.conduct, self.stopping)
             except Stopped:
-                if self.answering is None:
+                if self.answering is None and self.spool.open_count():
                     raise
             except GpuplanError as error:
                 if self.answering is None or not self.answering.prompt_tokens:
@@ -152,8 +164,8 @@ class TableRun:
             self.emit(Notice(note))
         placer = Placer(shape, workload, limits, self.look, self.emit)
         wait = self.order.conduct.wait or self.pinned is not None
-        if self.order.detach and self.order.conduct.wait:
-            self.emit(Detached(os.getpid(), str(self.folder.log)))
+        if self.order.conduct.wait:
+            self._detach()
         try:
             plan = placer.first(wait, why)
             require_packages(plan.precision)
@@ -165,9 +177,12 @@ class TableRun:
         except BaseException:
             placer.claims.release()
             raise
+        self._detach()
+        return placer, plan
+
+    def _detach(self) -> None:
         if self.order.detach:
             self.emit(Detached(os.getpid(), str(self.folder.log)))
-        return placer, plan
 
     def _pin(self, plan: Plan) -> None:
         """--fresh takes effect only now, so that a start that fails has cost no answers."""
@@ -206,7 +221,7 @@ class TableRun:
 
     def _finish(self) -> Finished:
         order, outputs, tally = self.order, self.spool.outputs, Tally()
-        rows: Any = output_rows(self.spool, self.journal, self.askers, tally)
+        rows: Any = self.results.rows(tally)
         if order.return_rows or not order.output:
             rows = list(rows)
         if order.output:
@@ -234,6 +249,7 @@ class TableRun:
             "rows_resumed": self.rows_resumed,
             "rows_with_empty_cells": self.spool.rows_with_empty_cells,
             "errors": tally.errors,
+            "scores": {name: summary.to_json() for name, summary in tally.scores.items()},
             "output": self.order.output and str(self.order.output),
             "prompt_tokens": done.prompt_tokens if done else 0,
             "new_tokens": done.new_tokens if done else 0,
@@ -251,4 +267,5 @@ class TableRun:
                 )
             ],
             "plan": self.pool.plan.to_json() if self.pool else self.journal.note("plan"),
+            "bertscore_plan": self.scoring.plan and self.scoring.plan.to_json(),
         }

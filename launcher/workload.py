@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gpuplan.job.form import shared_length
 from gpuplan.job.prompts import BadPrompt
 from gpuplan.job.spec import Job
 from gpuplan.launcher.model import Asker
@@ -24,7 +25,7 @@ def measure_workload(spool: Spool, askers: Sequence[Asker]) -> Workload | None:
     if not (usual := usual or longest):
         return None
     by_task = [[tokens for task, tokens in usual if task == at] for at in range(len(askers))]
-    shared = sum(_shared_length(prompts) * len(prompts) for prompts in by_task if len(prompts) > 1)
+    shared = sum(shared_length(prompts) * len(prompts) for prompts in by_task if len(prompts) > 1)
     mean = -(-sum(len(tokens) for _, tokens in usual) // len(usual))
     return Workload(
         prompt_tokens=mean,
@@ -35,14 +36,8 @@ def measure_workload(spool: Spool, askers: Sequence[Asker]) -> Workload | None:
     )
 
 
-def _shared_length(prompts: Sequence[tuple[int, ...]]) -> int:
-    """What the first and the last in sorted order share, all share."""
-    first, last = min(prompts), max(prompts)
-    return next((at for at, token in enumerate(first) if token != last[at]), len(first))
-
-
 def _most_new_tokens(asker: Asker) -> int:
-    return min(asker.prompter.task.max_new_tokens, asker.prompter.context_tokens or 2**31)
+    return min(asker.prompter.form.most_tokens, asker.prompter.context_tokens or 2**31)
 
 
 def _prompts(questions: Sequence[Question], askers: Sequence[Asker]) -> list[tuple[int, tuple[int, ...]]]:

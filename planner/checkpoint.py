@@ -7,7 +7,7 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,12 @@ class Checkpoint:
     commit: str | None  # None for a local folder
     sizes: dict[str, int]  # of every file that it has, fetched or not
     trust_remote_code: bool = False
+    adapter: "Checkpoint | None" = None
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter may bring its own, with the chat template that it was trained on."""
+        return self.adapter.folder if self.adapter and "tokenizer.json" in self.adapter.sizes else self.folder
 
     def json(self, file: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -65,8 +71,10 @@ class Checkpoint:
 
         It does not depend on paths or times, so a copied folder is the same model.
         """
-        if self.commit:
-            return self.commit
+        own = self.commit or self._digest()
+        return f"{own}+{self.adapter.fingerprint()}" if self.adapter else own
+
+    def _digest(self) -> str:
         digest = hashlib.sha256()
         settings = re.compile(r"config|token|template|vocab|merges|\.model$|^modeling.*\.py$")
         for name in sorted({*filter(settings.search, self.sizes), *self.weight_files} & self.sizes.keys()):
@@ -91,6 +99,21 @@ def find_checkpoint(
         checkpoint = _from_hub(name, revision, trust_remote_code, cache or cache_folder())
     _refuse_foreign_formats(checkpoint)
     return checkpoint
+
+
+def find_model(name: str, revision: str, trust_remote_code: bool, adapter_name: str | None) -> Checkpoint:
+    """`name` may itself be an adapter, which names its base."""
+    base = find_checkpoint(name, revision, trust_remote_code)
+    adapter = find_checkpoint(adapter_name) if adapter_name else None
+    if "config.json" not in base.sizes:
+        about = base.json("adapter_config.json")
+        if adapter or not about.get("base_model_name_or_path"):
+            raise BadInput(f"{name} is an adapter. Give its base as `model`, and one adapter as `adapter`.")
+        adapter = base
+        base = find_checkpoint(about["base_model_name_or_path"], about.get("revision") or "main", trust_remote_code)
+    if adapter and adapter.json("adapter_config.json").get("peft_type") != "LORA":
+        raise BadInput(f"{adapter.name} is not a LoRA adapter, the only kind that gpuplan runs.")
+    return replace(base, adapter=adapter)
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -90,7 +90,7 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, path: Path, tensor:
     if path != "tuned":
         return "the `generate` path cannot split a layer"
     if not shape.splits:
-        return "transformers has no tensor-parallel plan for this model"
+        return "there is no tensor-parallel plan for this model (nor for any with an adapter or a vision tower)"
     if shape.split_divisor % tensor:
         sizes = [str(n) for n in range(2, 17) if shape.split_divisor % n == 0]
         return f"its {shape.heads} heads, {shape.kv_heads} KV heads and matrices do not all divide by {tensor}" + (

@@ -1,5 +1,6 @@
 """Measure a model's shape from its config, its safetensors headers and the meta device."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -38,7 +39,7 @@ def read_shape(checkpoint: Checkpoint) -> ModelShape:
     tied = head_module is not None and head_module.weight is embedding_module.weight
     splits, divisor, splits_heads = {}, 1, False  # type: dict[str, str], int, bool
     towers = _towers(model, [*encoder, *decoder, head])
-    if not untuned and not packing and not towers:
+    if not untuned and not packing and not towers and not checkpoint.adapter:
         splits, divisor, splits_heads = read_splits(model, decoder, head, embedding, tied)
 
     reader = _WeightReader(model, splits, packing, never_packed=head)
@@ -58,7 +59,7 @@ def read_shape(checkpoint: Checkpoint) -> ModelShape:
         head_name=head,
         head=reader.take(head) if head else (),
         tied=tied,
-        rest=reader.take(""),
+        rest=(*reader.take(""), *_adapter_weights(checkpoint)),
         hidden_size=text.hidden_size,
         heads=heads,
         kv_heads=kv_heads,
@@ -74,6 +75,14 @@ def read_shape(checkpoint: Checkpoint) -> ModelShape:
         split_divisor=divisor,
         splits_heads=splits_heads,
     )
+
+
+def _adapter_weights(checkpoint: Checkpoint) -> list[Weight]:
+    """peft holds them in float32. They are small, so every stage is charged for all."""
+    if not (adapter := checkpoint.adapter):
+        return []
+    numel = sum(math.prod(t.shape) for t in stored_tensors(adapter, remote=True)) or adapter.weight_file_bytes // 2
+    return [Weight(numel, float32_under=("bfloat16", "float16"))]
 
 
 def _layer_names(checkpoint: Checkpoint, model: Any, names: dict[Any, str]) -> tuple[list[str], list[str]]:

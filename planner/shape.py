@@ -75,6 +75,7 @@ class ModelShape:
     stored_dtype: DType | None
     stored_quantization: Quantization | None = None
     encoder_decoder: bool = False
+    encoder_only: bool = False  # it scores texts, and generates none
     untuned_because: str | None = None  # why it takes the `generate` path
     explicit_scores: bool = False  # attention is computed without a fused kernel
     splits: dict[str, str] = field(default_factory=dict)  # module -> its tensor-parallel style

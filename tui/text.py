@@ -11,6 +11,7 @@ from gpuplan.planner.weights import weight_bytes
 from gpuplan.units import count, duration, size
 
 BAR_WIDTH = 30
+_HEIGHTS = " ▁▂▃▄▅▆▇█"
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -44,7 +45,8 @@ def _device_lines(hardware: Hardware, device: Device) -> Iterator[str]:
     ours = sum(process.used_bytes or 0 for process in device.processes if process.ours)
     others = sum(process.used_bytes or 0 for process in device.processes if not process.ours)
     parts = [("#", ours), ("x", others), ("?" if device.kind == "cuda" else "x", device.unaccounted_bytes)]
-    yield f"{device.label}  {device.name}  {count(len(device.cores), 'core') if device.cores else device.uuid}"
+    detail = count(len(device.cores), "core") if device.cores else device.uuid
+    yield f"{device.label}  {device.name}  {detail}"
     yield f"  {bar(parts, device.total_bytes)} {size(device.free_bytes)} free of {size(device.total_bytes)}"
     if device.kind == "cpu":
         return
@@ -132,6 +134,7 @@ def summary_text(report: dict[str, Any]) -> str:
         line += f": {report['new_tokens'] / seconds:,.0f} new tokens/s"
     remarks = {
         "rows_empty": "passed over, as the prompt's cells are empty",
+        "rows_with_empty_cells": "had an empty cell in the prompt",
         "rows_cut_off": "cut off at the token limit; raise `max_new_tokens` for whole answers",
         "rows_truncated": "with a cell shortened to fit the context",
         "rows_failed": "failed; the `error` column says why, and the same command tries again",
@@ -141,9 +144,25 @@ def summary_text(report: dict[str, Any]) -> str:
         *(f"  {count(report[key], 'row')} {text}" for key, text in remarks.items() if report[key]),
     ]
     lines += [f"    row {error['row']}: {error['error']}" for error in report["errors"]]
+    lines += _score_lines(report["scores"])
     if report["rows_not_reached"]:
         lines.append(
             f"Stopped with {count(report['rows_not_reached'], 'row')} to go. "
             "Run the same command to resume (without --fresh)."
         )
     return printable("\n".join(lines))
+
+
+def _score_lines(scores: dict[str, Any]) -> Iterator[str]:
+    width = max(map(len, scores), default=0)
+    for name, score in scores.items():
+        bars, figures = score["histogram"], ""
+        if score["mean"] is None:
+            shape = ", ".join(f"{choice} {n:,}" for choice, n in sorted(bars.items(), key=lambda bar: -bar[1])[:6])
+        else:
+            figures = f"mean {score['mean']:.3f}  sd {score['std']:.3f}  "
+            counts, each = list(bars.values()), -(-len(bars) // 20)
+            counts = [sum(counts[at : at + each]) for at in range(0, len(counts), each)]
+            first, last = next(iter(bars)), "1.0" if "0.9" in bars else next(reversed(bars))
+            shape = f"{first} [{''.join(_HEIGHTS[-(-n * 8 // max(counts))] for n in counts)}] {last}"
+        yield f"  {name:<{width}}  {figures}n {score['count']:,}  {shape}".rstrip()

@@ -45,6 +45,8 @@ class LoadedModel:
             raise GpuplanError("the model has been closed. Load it again.")
         validate(Task, settings, "generate()")
         job = _with(self._job, settings)
+        if job.tasks or job.metrics or job.n > 1:
+            raise BadInput("`tasks`, `metrics` and `n` add columns to a table, so they need gpuplan.run().")
         if len(job.columns) != 1:
             raise BadInput("generate() fills one {column}. For a prompt with several, use gpuplan.run().")
         texts = (prompts,) if isinstance(prompts, str) else tuple(prompts)
@@ -87,7 +89,7 @@ def load(model: JobSource, *, input_tokens: int | None = None, quiet: bool = Fal
     refuse_extra_ranks()
     keys = {name: options.pop(name) for name in list(options) if name in Job.model_fields}
     given, job = Options.of(options), read_job_or_model(model)
-    job = _with(job, {"prompt": job.prompt or "{prompt}"} | keys)
+    job = _with(job, keys if job.prompt or job.messages or "messages" in keys else {"prompt": "{prompt}"} | keys)
     return LoadedModel(SessionOrder(job, given.limits, given.conduct, input_tokens), quiet)
 
 

@@ -45,6 +45,8 @@ def plan(
         raise BadInput("--devices cpu means this machine's CPU, so it cannot go with --hardware.")
     machine = load_profile(os.fspath(hardware)) if hardware else snapshot(limits.devices, limits.least_devices)
     spool = None if data is None else Spool(spec, to_data(spec, as_records(spec, data), given))
+    if not spec.model:
+        raise BadInput("this job is metrics alone, so there is no model to plan for.")
     model = Model.of(spec)
     measured = spool and measure_workload(spool, [model.asker(task) for task in spool.tasks])
     workload = assumed_workload(model.shape, input_tokens, spec.max_new_tokens, rows)

@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,21 @@ class Draw:
     sampling: Sampling
     seen: Sequence[int]  # for the repetition penalty
     position: int  # in the answer
+    candidates: Sequence[int] = ()  # tokens whose log-probabilities are wanted too
+    banned: Collection[int] = ()
+
+
+@torch.inference_mode()
+def decide(logits: Tensor, draws: Sequence[Draw], scratch_bytes: int) -> list[tuple[int, list[float]]]:
+    """On the host: each row's token, and its candidates' log-probabilities."""
+    tokens = choose(logits, draws, scratch_bytes).tolist()
+    if not (width := max(len(draw.candidates) for draw in draws)):
+        return [(token, []) for token in tokens]
+    places = torch.tensor([[*draw.candidates, *[0] * (width - len(draw.candidates))] for draw in draws])
+    rows = max(1, scratch_bytes // (8 * logits.shape[1]))
+    totals = torch.cat([piece.float().logsumexp(-1, keepdim=True) for piece in logits.split(rows)])
+    logs = logits.gather(1, places.to(logits.device)).float() - totals
+    return list(zip(tokens, logs.tolist(), strict=True))
 
 
 @torch.inference_mode()
@@ -31,6 +46,9 @@ def choose(logits: Tensor, draws: Sequence[Draw], scratch_bytes: int) -> Tensor:
 
 def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     logits = _penalized(logits.float(), draws)
+    if bans := [(row, token) for row, draw in enumerate(draws) for token in draw.banned if token < logits.shape[1]]:
+        rows, columns = torch.tensor(bans).to(logits.device, non_blocking=True).T
+        logits = logits.index_put((rows, columns), logits.new_full((), -torch.inf))
     best, tokens = logits.max(dim=-1)  # NaN counts as largest, and -inf alone is how a model bans a token
     if any(draw.sampling.temperature for draw in draws):
         sampled = _column([draw.sampling.temperature > 0 for draw in draws], logits, torch.bool)[:, 0]

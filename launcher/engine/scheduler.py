@@ -25,10 +25,6 @@ class Sequence:
     running: bool = False
 
     @property
-    def answer(self) -> list[int]:
-        return self.tokens[len(self.request.prompt) :]
-
-    @property
     def answer_tokens(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
@@ -50,8 +46,16 @@ class Scheduler:
         self._by_prompt: list[Sequence] = []
         self._kept: Sequence | None = None  # the last to finish: its prompt may begin the next one
 
-    def add(self, request: Request) -> None:
-        self.waiting.append(Sequence(request, list(request.prompt)))
+    def add(self, request: Request, tokens: list[int] | None = None) -> None:
+        """`tokens` begins as the prompt, and whoever holds it writes the answer into it."""
+        self.waiting.append(Sequence(request, tokens or list(request.prompt)))
+
+    def rewind(self, sequence: Sequence, unchanged: int) -> None:
+        """Its tokens after the first `unchanged` have been replaced. At least one goes in again, for logits."""
+        sequence.cached = min(sequence.cached, unchanged, len(sequence.tokens) - 1)
+        if len(sequence.slots) > sequence.cached:
+            self.slots.release(sequence.slots[sequence.cached :])
+            sequence.slots = sequence.slots[: sequence.cached]
 
     def schedule(self) -> tuple[Step, list[Sequence]] | None:
         """The next step, and the sequences that get a token from it, in the order of `logits_at`."""

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from gpuplan.launcher.engine.base import Engine
-from gpuplan.launcher.engine.ending import Decode, ending
 from gpuplan.launcher.engine.rank import Rank
-from gpuplan.launcher.engine.sampler import Draw, choose
+from gpuplan.launcher.engine.sampler import decide
 from gpuplan.launcher.engine.scheduler import Scheduler, Sequence
 from gpuplan.launcher.engine.step import Step
+from gpuplan.launcher.engine.writer import Decode, Writer
 from gpuplan.launcher.messages import Request, Resized, Result
 from gpuplan.planner.plan import Batch
 
@@ -33,14 +33,17 @@ class TunedEngine(Engine):
         # One step more than there are stages, so that none waits while the driver schedules.
         self._depth = rank.stages + (rank.stages > 1)
         self._under_way: deque[tuple[Step, list[Sequence]]] = deque()
+        self._writers: dict[int, Writer] = {}
         self._pool_is_stale = True
 
     def add(self, request: Request) -> None:
-        self.scheduler.add(request)
+        self._writers[request.id] = Writer(request, self.decode)
+        self.scheduler.add(request, self._writers[request.id].tokens)
         self._pool_is_stale |= request.most_tokens > self.scheduler.batch.kv_tokens
 
     def cancel(self, ids: Collection[int]) -> None:
         self.scheduler.cancel(ids)
+        self._writers = {id: writer for id, writer in self._writers.items() if id not in ids}
 
     def resized(self) -> None:
         self._pool_is_stale = True
@@ -67,18 +70,22 @@ class TunedEngine(Engine):
             return []
         step, sequences = self._under_way.popleft()
         logits = self.rank.run(step)
-        if not sequences:
+        if not (live := [at for at, sequence in enumerate(sequences) if sequence.running]):
             return []
-        draws = [Draw(s.request.sampling, s.tokens, s.answer_tokens) for s in sequences]
-        tokens = choose(logits, draws, self.rank.stage.scratch_bytes).tolist()
-        results = (self._extend(s, token) for s, token in zip(sequences, tokens, strict=True) if s.running)
+        if len(live) < len(sequences):  # preempted or cancelled while the step was under way
+            logits, sequences = logits[live], [sequences[at] for at in live]
+        choices = decide(logits, [self._writers[s.request.id].draw for s in sequences], self.rank.stage.scratch_bytes)
+        results = (self._extend(sequence, *choice) for sequence, choice in zip(sequences, choices, strict=True))
         return [result for result in results if result]
 
-    def _extend(self, sequence: Sequence, token: int) -> Result | None:
-        sequence.tokens.append(token)
-        self.new_tokens += 1
-        if result := ending(sequence.request, sequence.answer, self.decode):
+    def _extend(self, sequence: Sequence, token: int, log_probabilities: list[float]) -> Result | None:
+        writer, before = self._writers[sequence.request.id], len(sequence.tokens)
+        if result := writer.take(token, log_probabilities):
             self.scheduler.finish(sequence, reusable=result.error is None)
+            del self._writers[result.id]
+        else:
+            self.scheduler.rewind(sequence, writer.unchanged)
+        self.new_tokens += max(0, len(sequence.tokens) - before)
         return result
 
     def _allocate(self) -> None:

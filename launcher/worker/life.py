@@ -20,13 +20,14 @@ from gpuplan.launcher.engine.fallback import GenerateEngine
 from gpuplan.launcher.engine.hook import UnknownAttention
 from gpuplan.launcher.engine.links import DirectLinks, HostLinks, LinkFault, Links
 from gpuplan.launcher.engine.rank import Allocate, Rank
+from gpuplan.launcher.engine.similarity import SimilarityEngine
 from gpuplan.launcher.engine.stage import Stage
 from gpuplan.launcher.engine.step import Step
 from gpuplan.launcher.engine.tuned import TunedEngine
 from gpuplan.launcher.messages import Assignment, Fault, Request, Result
 from gpuplan.launcher.worker.devices import hold
 from gpuplan.launcher.worker.entry import Wires
-from gpuplan.launcher.worker.loading import Loader
+from gpuplan.launcher.worker.loading import EncoderLoader, Loader
 from gpuplan.launcher.worker.shards import join_ranks
 from gpuplan.planner.footprint import SIZING
 
@@ -40,8 +41,10 @@ def live(assignment: Assignment, rank: int, wires: Wires) -> None:
     try:
         Worker(assignment, rank, wires, supervisor, inbox).run()
     except Exception as error:
-        traceback.print_exc()
-        supervisor.send(fault_of(error))
+        fault = fault_of(error)
+        if fault.kind in ("crash", "fatal"):
+            traceback.print_exc()  # into the run's log
+        supervisor.send(fault)
     supervisor.flush()
 
 
@@ -72,10 +75,12 @@ class Worker:
         self._spoke_at = 0.0
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.loader = Loader(assignment, rank)
+        self.loader = (EncoderLoader if assignment.shape.encoder_only else Loader)(assignment, rank)
         checkpoint = assignment.checkpoint
         self.drives = rank == assignment.driver
-        self.tokenizer: Any = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code) if self.drives else None
+        self.tokenizer: Any = (
+            load_tokenizer(checkpoint.tokenizer_folder, checkpoint.trust_remote_code) if self.drives else None
+        )
         # Before the hold is taken: these threads' stacks belong to the idle runtime.
         self.orders = [
             Channel(wire, inbox.put if not self.drives else lambda _: None) for wire in wires.orders.values()
@@ -88,28 +93,21 @@ class Worker:
     def run(self) -> None:
         links = self._tested_links() if self.assignment.ranks > 1 else None
         model = self.loader.load(self.hold.devices, self._loading)
-        if self.assignment.path == "generate":
-            batch, halvings = self.assignment.replica.batch, self.assignment.halvings
-            engine = GenerateEngine(
-                model,
-                batch,
-                self.tokenizer.decode,
-                self.supervisor.send,
-                self._finished,
-                self.scratch_bytes,
-                halvings,
-                recurrent=any(layer.state_width for layer in self.assignment.shape.layers),
-            )
-            self._drive(engine)
-            return
-        rank = self._rank(model, links)
         if self.drives:
-            workload = self.assignment.workload
-            row_tokens = max(1, workload.prompt_tokens - workload.shared_tokens)
-            batch, halvings = self.assignment.replica.batch, self.assignment.halvings
-            self._drive(TunedEngine(rank, batch, self.tokenizer.decode, self.supervisor.send, row_tokens, halvings))
+            self._drive(self._engine(model, links))
         else:
-            self._follow(rank)
+            self._follow(self._rank(model, links))
+
+    def _engine(self, model: Any, links: Links | None) -> Engine:
+        shape, workload, report = self.assignment.shape, self.assignment.workload, self.supervisor.send
+        batch, halvings, decode = self.assignment.replica.batch, self.assignment.halvings, self.tokenizer.decode
+        if shape.encoder_only:
+            return SimilarityEngine(model, batch, report, halvings)
+        if self.assignment.path == "generate":
+            recurrent = any(layer.state_width for layer in shape.layers)
+            return GenerateEngine(model, batch, decode, report, self._finished, self.scratch_bytes, halvings, recurrent)
+        row_tokens = max(1, workload.prompt_tokens - workload.shared_tokens)
+        return TunedEngine(self._rank(model, links), batch, decode, report, row_tokens, halvings)
 
     def _tested_links(self) -> Links:
         assignment, device = self.assignment, self.hold.devices[0]

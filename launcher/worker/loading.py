@@ -1,6 +1,7 @@
 """Load one rank's part of a model onto its device."""
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from gpuplan.launcher.engine.base import is_out_of_memory
 from gpuplan.launcher.messages import Assignment
 from gpuplan.launcher.worker.shards import part_class
 from gpuplan.launcher.worker.tensors import LazyTensor, open_tensors
+from gpuplan.planner.encoders import encoder_config, encoder_skeleton
 from gpuplan.planner.skeleton import build_skeleton, read_config
 from gpuplan.planner.splits import split_dimension
 from gpuplan.planner.weights import BITSANDBYTES
@@ -26,12 +28,17 @@ class Loader:
         self.assignment, self.rank = assignment, rank
         self.placements = assignment.placements(rank)
         self.layers = range(self.placements[0].layers.start, self.placements[-1].layers.stop)
-        self.config = read_config(assignment.checkpoint)
-        self.skeleton = build_skeleton(assignment.checkpoint, self.config)
+        self.config, self.skeleton = self._outline()
         self.dtype: torch.dtype = getattr(torch, assignment.precision.dtype)
         quantization = assignment.precision.quantization
         if quantization and quantization.method in BITSANDBYTES:
             import bitsandbytes  # noqa: F401
+        if assignment.checkpoint.adapter:
+            import peft  # noqa: F401
+
+    def _outline(self) -> tuple[Any, Any]:
+        config = read_config(self.assignment.checkpoint)
+        return config, build_skeleton(self.assignment.checkpoint, config)
 
     def load(self, devices: Sequence[torch.device], progress: Callable[[int, int], None]) -> Any:
         checkpoint, shape = self.assignment.checkpoint, self.assignment.shape
@@ -44,13 +51,16 @@ class Loader:
                 source, options["state_dict"] = None, self._tensors(options["device_map"], progress)
             part = part_class(whole, shape, self.layers, self.assignment.replica.tensor)
             model, found = part.from_pretrained(source, **options)
+            if checkpoint.adapter:
+                model = _adapted(model, checkpoint.adapter.folder)
         except GpuplanError:
             raise
         except Exception as error:
             if is_out_of_memory(error) or "CUDA" in str(error):
                 raise
             raise GpuplanError(f"cannot load {checkpoint.name}: {first_line(error)}") from error
-        if wrong := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}):
+        wrong = sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])})
+        if wrong := [key for key in wrong if not key.startswith("pooler.")]:  # of an encoder, and never used
             raise BadInput(
                 f"the weights of {checkpoint.name} do not match its config: {len(wrong)} tensors are missing or "
                 f"of another size, such as {wrong[0]}. Download or save the model again."
@@ -153,6 +163,24 @@ class Loader:
             # Whatever is converted after reading would leave its mapped pages behind as well.
             may_map=device_map == {"": "cpu"} and not self.assignment.precision.quantization and ".experts." not in key,
         )
+
+
+class EncoderLoader(Loader):
+    def _outline(self) -> tuple[Any, Any]:
+        config = encoder_config(self.assignment.checkpoint, len(self.assignment.shape.layers))
+        return config, encoder_skeleton(self.assignment.checkpoint, config)
+
+
+def _adapted(model: Any, folder: Path) -> Any:
+    """The same model, with peft's layers inside it. They are not merged: in 16 bits that changes answers."""
+    from peft import PeftModel
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
+    if any("missing adapter keys" in str(warning.message) for warning in caught):
+        raise BadInput(f"the adapter in {folder} has no weights for this model's layers. Was it trained on another?")
+    return adapted.get_base_model().eval()
 
 
 def _cover(module: Any, path: str, named: dict[str, int | str], default: int | str) -> Any:

@@ -36,5 +36,5 @@ def test_what_does_not_fit_exits_3_and_still_prints_its_json():
 def test_a_table_gives_its_real_lengths():
     done = gpuplan("plan", "summarise.yaml", "dialogues.csv", "--hardware", "t4", cwd=ROOT / "examples")
     assert "5 prompts" in done.stdout
-    assert "24 shared" in done.stdout
+    assert "26 shared" in done.stdout
     assert "GPU 0   [" in done.stdout

@@ -18,7 +18,7 @@ def job_from(folder, content):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(path):
-    assert read_job(path).tasks[0].columns
+    assert all(task.columns for task in read_job(path).questions.values())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -48,6 +48,13 @@ def test_a_job_file_is_read_however_it_was_saved(tmp_path, encoding, line_end):
         ("model: &a [*a]", "levels deep"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "100,000 values"),
         ("#" * 2**21, "too large"),
+        ("model: m\nfields: {a: 5..1}", "must run upward"),
+        ("model: m\nfields: {a: 1-5}", "Write a range"),
+        ("model: m\nfields: {a: [x, x]}", "different choices"),
+        ("model: m\ntasks: {a: {promt: x}}", "Did you mean `prompt`"),
+        ("model: m\nmessages: [{role: assistant, content: x}]", "must be the user's"),
+        ("metrics: [{reference: a, prediction: b, use: [rogue]}]", "'rouge'"),
+        ("metrics: [{reference: a, prediction: b, bertscore_model: x}]", "bertscore_layer"),
         ("", "key: value"),
         ("id,text\n1,a", "key: value"),
     ],
@@ -65,6 +72,12 @@ def test_arbitrary_bytes_are_a_job_or_a_clear_error(tmp_path_factory, content):
         assert job_from(tmp_path_factory.getbasetemp(), content).model
 
 
+def test_yes_and_no_are_choices_and_template_arguments_get_their_types(tmp_path):
+    job = job_from(tmp_path, "model: m\nfields: {V: [yes, no, 007]}\ntemplate_args: {think: false, n: 3, s: high}")
+    assert job.answer_fields[0].options == ("yes", "no", "007")
+    assert job.template_args == {"think": False, "n": 3, "s": "high"}
+
+
 def test_a_model_folder_is_found_beside_the_job_file(tmp_path):
     (tmp_path / "weights").mkdir()
     assert job_from(tmp_path, "model: weights").model == str(tmp_path / "weights")
@@ -78,7 +91,7 @@ def test_a_model_folder_is_found_beside_the_job_file(tmp_path):
         ('Answer as {"x": {"y": 1}} for { a }', 'Answer as {"x": {"y": 1}} for {b c}'),
         ('{\n  "text": "{d.e}"\n}', '{\n  "text": "D"\n}'),
         ('{{"score": {{"n": 1}}}} {d.e}', '{"score": {"n": 1}} D'),
-        ("a lone { or } or {}", "a lone { or } or {}"),
+        ("a lone } or {} or {", "a lone } or {} or {"),
     ],
 )
 def test_only_column_names_are_filled_in_and_braces_in_cells_stay(source, rendered):

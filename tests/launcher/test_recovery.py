@@ -82,7 +82,7 @@ def test_a_hung_worker_is_replaced(tiny, expected, fault):
 @pytest.mark.parametrize(
     ("how", "words"),
     [
-        ("CUDA error: device-side assert triggered", "device-side assert"),
+        pytest.param("CUDA error: device-side assert triggered", "device-side assert", marks=pytest.mark.exhaustive),
         (
             "CUDA out of memory. Tried to allocate 45.64 GiB.",
             "(6 prompt tokens, up to 5 new) does not fit in memory even alone",
@@ -97,6 +97,14 @@ def test_a_row_that_stops_every_worker_fails_alone(how, words, tiny, expected, f
     assert others == expected
     assert words in poisoned.error
     assert len(driven.told("row_isolated")) == 1
+
+
+def test_a_device_that_was_dropped_over_a_bad_row_is_taken_back(tiny, expected, fault):
+    fault("poison", how="CUDA error: device-side assert triggered")
+    with pool_of(tiny("llama"), devices="cpu:2", max_gpus=1) as driven:
+        assert "even alone" in driven.answer([POISON])[0].error
+        assert len(driven.told("device_dropped")) == 1
+        assert "taken back" in driven.told("row_isolated")[0].text
 
 
 def test_a_row_beyond_the_kv_pool_fails_alone_with_its_numbers(tiny, expected):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec import Task, read_job
 from gpuplan.launcher.engine.fallback import GenerateEngine
 from gpuplan.launcher.engine.rank import Rank
 from gpuplan.launcher.engine.stage import Stage
@@ -21,8 +21,8 @@ CPU = torch.device("cpu")
 SCRATCH_BYTES = 40_000  # small, so that attention and sampling work in several pieces
 
 
-def planned(source, workload=None, devices="cpu", **limits):
-    model = Model.of(read_job({"model": source}))
+def planned(source, workload=None, devices="cpu", adapter=None, **limits):
+    model = Model.of(read_job({"model": source, "adapter": adapter}))
     limits = Limits(devices=devices, **{"dtype": "float32"} | limits)
     hardware = snapshot(devices, limits.least_devices)
     return model, decide(model.shape, hardware, workload or Workload(60, 200, 20), limits)
@@ -45,6 +45,13 @@ class Local:
         self.resizes = []
         if self.plan.path == "tuned":
             self.stage = Stage(self.module, self.plan.shape, range(len(self.plan.shape.layers)), CPU, SCRATCH_BYTES)
+
+    def ask(self, texts, batch=None, **keys):
+        """Each text's answer to a task with these keys."""
+        asker = self.model.asker(Task(**{"prompt": "{text}"} | keys))
+        prompts = [asker.prompter.prompt({"text": text}) for text in texts]
+        results = self.run([asker.request(n, p, b"%d" % n, 0) for n, p in enumerate(prompts)], **batch or {})
+        return [asker.answer(result, prompt) for result, prompt in zip(results, prompts, strict=True)]
 
     def run(self, requests, **batch):
         """Each request's result, in order."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpuplan.launcher.engine import tuned
+from gpuplan.launcher.engine import sampler
 from gpuplan.planner.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
 from tests.support.engines import Local, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
@@ -25,13 +25,13 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
     local = Local(tiny(family))
     assert local.plan.path == "tuned"
 
-    seen, choose = {}, tuned.choose
+    seen, choose = {}, sampler.choose
 
     def watched(logits, draws, scratch_bytes):
         seen.update({tuple(draw.seen): row for draw, row in zip(draws, logits, strict=True)})
         return choose(logits, draws, scratch_bytes)
 
-    monkeypatch.setattr(tuned, "choose", watched)
+    monkeypatch.setattr(sampler, "choose", watched)
     for batch in BATCHES:
         seen.clear()
         results = local.run(requests_for(rows, NEW_TOKENS), **batch)

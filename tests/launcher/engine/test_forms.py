@@ -1,0 +1,192 @@
+"""Typed fields, thinking and adapters, against plain unbatched passes."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from gpuplan.errors import BadInput
+from gpuplan.job.prompts import BadPrompt
+from gpuplan.job.spec import Task
+from gpuplan.launcher.doctor.tiny import CHAT_TEMPLATE, VOCAB_SIZE
+from gpuplan.planner.plan import Workload
+from tests.support.commands import SMOL
+from tests.support.engines import Local
+from tests.support.models import Plain, sentences
+from tests.support.pools import pool_of
+
+TEXTS = sentences(5)
+FIELDS = {"Score": "1..10", "Verdict": ["yes", "no", "not sure", "never"], "Sign": "-1..1"}
+OPTIONS = {"Score": [str(n) for n in range(1, 11)], "Verdict": FIELDS["Verdict"], "Sign": ["-1", "0", "1"]}
+ASKED = (
+    "\n\nAnswer in exactly this format:\nScore: <a whole number from 1 to 10>\n"
+    "Verdict: <one of: yes, no, not sure, never>\nSign: <a whole number from -1 to 1>"
+)
+
+
+def plain_fields(plain, text):
+    """Each option is scored by whole forward passes over the text so far, with no cache."""
+    so_far = plain.tokenizer.apply_chat_template(
+        [{"role": "user", "content": text + ASKED}], add_generation_prompt=True, tokenize=False
+    )
+    values = {}
+    for name, options in OPTIONS.items():
+        lines = [
+            tuple(plain.tokenizer.encode(f"{so_far}{name}: {option}", add_special_tokens=False)) for option in options
+        ]
+        shares = []
+        for line in lines:
+            with torch.no_grad():
+                after = plain.model(torch.tensor([line])).logits[0].double().softmax(-1)
+            share = 1.0
+            for at in range(1, len(line) + 1):
+                onward = list({other[at] for other in lines if other[:at] == line[:at] and len(other) > at})
+                if at == len(line):
+                    share *= 1 - float(after[at - 1, onward].sum())
+                else:
+                    share *= float(after[at - 1, line[at]] / (1 if line[:at] in lines else after[at - 1, onward].sum()))
+            shares.append(share)
+        best = options[shares.index(max(shares))]
+        mean = None if name == "Verdict" else sum(int(n) * share for n, share in zip(options, shares, strict=True))
+        values[name] = (
+            (best, pytest.approx(max(shares), abs=1e-4)) if mean is None else (int(best), pytest.approx(mean, abs=1e-4))
+        )
+        so_far += f"{name}: {best}\n"
+    return values
+
+
+@pytest.mark.parametrize(
+    ("family", "engine"), [("llama", "tuned"), ("bloom", "tuned"), ("llama", "generate"), (SMOL, "tuned")]
+)
+def test_scores_equal_a_plain_unbatched_pass(family, engine, tiny):
+    source, texts = (SMOL, ["Rate this film: a masterpiece."]) if family == SMOL else (tiny(family), TEXTS)
+    plain = Plain(source)
+    answers = Local(source, engine=engine).ask(texts, {"step_tokens": 50}, fields=FIELDS)
+    assert [answer.extra["fields"] for answer in answers] == [plain_fields(plain, text) for text in texts]
+    values = answers[0].extra["fields"]
+    assert answers[0].text == "\n".join(f"{name}: {values[name][0]}" for name in FIELDS)
+
+
+def test_the_fixed_text_is_fed_in_not_generated(tiny):
+    local, steps = Local(tiny("llama")), []
+    local.module.register_forward_pre_hook(lambda *_: steps.append(1))
+    (answer,) = local.ask(
+        ["x"], {"step_tokens": 512}, fields={"Relevance": "1..5", "Coherence": "1..5", "Fluency": "1..3"}
+    )
+    assert (len(steps), answer.new_tokens) == (3, len(answer.text))
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_a_reason_comes_before_its_score_on_one_bounded_line(family, tiny):
+    answers = Local(tiny(family)).ask(
+        sentences(12), fields={"Reason": "text 30", "Score": "0..12"}, temperature=1.0, seed=1
+    )
+    for answer in answers:
+        (reason,), (score, mean) = answer.extra["fields"].values()
+        assert 0 < len(reason) <= 30
+        assert "\n" not in reason
+        assert 0 <= score <= 12
+        assert 0 <= mean <= 12
+        assert answer.text.startswith("Reason:")
+        assert answer.text.endswith(f"\nScore: {score}")
+
+
+def test_fields_are_the_same_in_a_sharded_layout(tiny):
+    local = Local(tiny("llama"))
+    keys = {"fields": {"Why": "text 6"} | FIELDS, "prompt": "{text}"}
+    asker = local.model.asker(Task(**keys))
+    requests = [asker.request(n, asker.prompter.prompt({"text": text}), b"", 0) for n, text in enumerate(TEXTS)]
+    with pool_of(tiny("llama"), workload=Workload(250, 300, 60), batch=3, pipeline=2, tensor=2) as driven:
+        results = driven.answer(requests)
+    for ours, alone in zip(results, local.run(requests), strict=True):
+        assert ours.tokens == alone.tokens
+        assert ours.fields[1].probabilities == pytest.approx(alone.fields[1].probabilities, abs=1e-4)
+
+
+def test_a_row_with_no_room_for_its_fields_fails_with_the_numbers(tiny):
+    with pytest.raises(BadPrompt, match="of which the answer needs"):
+        Local(tiny("llama")).ask(["x" * 440], fields={"Why": "text 50"})
+
+
+@pytest.fixture(scope="module")
+def thinker(tiny, tmp_path_factory):
+    """Its template opens the thinking, or opens and closes it."""
+    folder = shutil.copytree(tiny("llama", vocab_size=VOCAB_SIZE + 2), tmp_path_factory.mktemp("thinker") / "m")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = CHAT_TEMPLATE + "<think>{% if enable_thinking is false %}</think>{% endif %}"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("engine", ["tuned", "generate"])
+def test_thinking_has_its_own_column_and_budget_and_comes_before_the_fields(thinker, engine):
+    local, plain = Local(thinker, engine=engine), Plain(thinker)
+    close, lengths = VOCAB_SIZE + 1, set()
+    answers = local.ask(texts := sentences(10), thinking_budget=60, fields={"Score": "1..5"})
+    prompter = local.model.asker(Task(prompt="{text}", fields={"Score": "1..5"})).prompter
+    for text, answer in zip(texts, answers, strict=True):
+        free, _ = plain.generate(prompter.prompt({"text": text}).tokens, 60, eos_token_id=close, suppress_tokens=[2])
+        thought = [token for token in free if token != close]
+        lengths.add(len(thought))
+        expected = plain.tokenizer.decode(thought, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        assert answer.extra.get("thinking", "") == expected.strip()
+        assert answer.text == f"Score: {answer.extra['fields']['Score'][0]}"
+    assert min(lengths) < 60 == max(lengths)
+
+
+def test_template_args_can_switch_thinking_off(thinker):
+    (answer,) = Local(thinker).ask(["x"], template_args={"enable_thinking": "false"}, max_new_tokens=5)
+    assert ("thinking" in answer.extra, answer.new_tokens) == (False, 5)
+
+
+def test_a_model_that_chooses_not_to_think_just_answers(thinker, tmp_path):
+    folder = shutil.copytree(thinker, tmp_path / "m")
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    assert [a.text.strip() for a in Local(folder).ask(TEXTS, max_new_tokens=6)] == [
+        Plain(folder).chat(t, 6) for t in TEXTS
+    ]
+
+
+def test_a_thinking_budget_needs_a_reasoning_model(tiny):
+    with pytest.raises(BadInput, match="reasoning models"):
+        Local(tiny("llama")).ask(["x"], thinking_budget=5)
+
+
+@pytest.fixture(scope="module")
+def lora(tiny, tmp_path_factory):
+    import peft
+
+    torch.manual_seed(0)
+    plain = Plain(tiny("llama"))
+    before = [plain.chat(text, 10) for text in TEXTS]
+    plain.model = peft.get_peft_model(
+        plain.model,
+        peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5),
+    ).eval()
+    plain.model.save_pretrained(folder := tmp_path_factory.mktemp("lora"))
+    after = [plain.chat(text, 10) for text in TEXTS]
+    assert after != before
+    return folder, after
+
+
+@pytest.mark.parametrize("how", ["adapter", "model", "generate"])
+def test_a_loras_answers_equal_pefts_own(lora, how, tiny):
+    folder, expected = lora
+    local = (
+        Local(folder)
+        if how == "model"
+        else Local(tiny("llama"), adapter=folder, engine="generate" if how == "generate" else "auto")
+    )
+    assert [answer.text.strip() for answer in local.ask(TEXTS, max_new_tokens=10)] == expected
+    assert sum(p.nbytes for p in local.module.parameters()) == local.plan.placements[0].footprint.weights_bytes
+
+
+def test_a_lora_runs_in_a_pipeline(lora):
+    folder, expected = lora
+    asker = Local(folder).model.asker(Task(prompt="{text}", max_new_tokens=10))
+    prompts = [asker.prompter.prompt({"text": text}) for text in TEXTS]
+    with pool_of(folder, pipeline=2) as driven:
+        results = driven.answer([asker.request(n, prompt, b"", 0) for n, prompt in enumerate(prompts)])
+    assert [asker.answer(*both).text.strip() for both in zip(results, prompts, strict=True)] == expected
