@@ -53,8 +53,9 @@ def _device_lines(hardware: Hardware, device: Device) -> Iterator[str]:
     power = _known(device.power_watts, "{:.0f} W") + (
         "" if device.power_limit_watts is None else f" of {device.power_limit_watts:.0f} W"
     )
+    load, heat = _known(device.utilization_percent, "{}%"), _known(device.temperature_celsius, "{} C")
     yield (
-        f"  load {_known(device.utilization_percent, '{}%')}, temperature {_known(device.temperature_celsius, '{} C')}, "
+        f"  load {load}, temperature {heat}, "
         f"power {power}, compute mode {device.compute_mode}" + (", MIG slice" if device.mig_slice is not None else "")
     )
     by_kind: dict[str, list[Device]] = {}

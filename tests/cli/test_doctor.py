@@ -1,11 +1,23 @@
 import json
 import os
 
+import pytest
+
+from gpuplan.launcher.doctor.probe import probe
 from gpuplan.planner.calibration import load_calibrations
+from gpuplan.planner.snapshot import snapshot
 from tests.support.commands import gpuplan, with_fault
 from tests.support.nvml import card
 
 
+def test_the_probe_measures_each_device_and_finds_a_corrupted_link(fault):
+    fault("corrupt_link")
+    findings = probe(snapshot("cpu:2").devices)
+    assert findings.links == {(0, 1): False, (1, 0): False}
+    assert [found.flops > 1e8 for found in findings.calibrations.values()] == [True, True]
+
+
+@pytest.mark.exhaustive
 def test_the_doctor_runs_offline_finds_a_bad_link_and_still_gets_right_answers():
     done = gpuplan(
         "doctor", "--devices", "cpu", "--json", env=os.environ | with_fault("corrupt_link") | {"HF_HUB_OFFLINE": "1"}

@@ -155,7 +155,7 @@ def test_a_missing_optional_package_is_named_before_anything_loads(job, tmp_path
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.exhaustive)])
 def test_a_signal_keeps_what_is_done_and_the_same_command_resumes(job, expected, number):
     process = job.start("--batch", 2, env=SLOW)
     until(job.journalled)

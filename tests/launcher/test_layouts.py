@@ -34,11 +34,23 @@ def check_layout(source, replicas, pipeline, tensor, **limits):
         return driven
 
 
+# Every layout and every family is in the default run; the other pairs take minutes more.
+USUAL = {
+    "llama": "2 x pipeline 2",
+    "qwen3": "pipeline 3",
+    "mixtral": "tensor 2",
+    "bloom": "pipeline 3",
+    "gpt2": "pipeline 2",
+}
+
+
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        *((family, layout) for family in ("llama", "qwen3", "mixtral") for layout in SHARDED),
-        *((family, layout) for family in ("bloom", "gpt2") for layout in SHARDED if layout != "tensor 2"),
+        pytest.param(family, layout, marks=() if layout == usual else pytest.mark.exhaustive)
+        for family, usual in USUAL.items()
+        for layout in SHARDED
+        if layout != "tensor 2" or family not in ("bloom", "gpt2")
     ],
 )
 @pytest.mark.parametrize("rules", [pytest.param("gloo", marks=pytest.mark.exhaustive), "nccl"])

@@ -1,0 +1,88 @@
+"""The supervisor's own time and memory on large tables, with workers that answer at once.
+
+python -m benchmarks.big_tables [ROWS ...]
+
+Reading, spooling, planning, the chat template, tokenizing, decoding, the journal and the output are all real.
+Only the pool is a stand-in, which still pickles each request as a pipe would.
+"""
+
+import csv
+import json
+import pickle
+import random
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.measure import EXAMPLES, measure, table
+from gpuplan.job.spec import read_job
+from gpuplan.launcher import tablerun
+from gpuplan.launcher.messages import Request, Result
+from gpuplan.launcher.orders import Data, RunOrder, folder_for
+from gpuplan.launcher.runfolder import RunFolder
+from gpuplan.launcher.spool import Spool
+from gpuplan.launcher.stopping import Stopping
+from gpuplan.planner.plan import Limits
+from gpuplan.planner.snapshot import snapshot
+
+WORDS = "the patient has had a mild fever and cough since Tuesday with no pain or known allergies".split()
+
+
+class InstantPool:
+    ready, paused, new_tokens = True, False, 0
+
+    def __init__(self, _checkpoint: object, plan: object, *_: object) -> None:
+        self.plan, self.peaks = plan, {}
+        self.requests: list[Request] = []
+
+    def room(self) -> int:
+        return 256
+
+    def submit(self, requests: list[Request]) -> None:
+        self.requests = pickle.loads(pickle.dumps(requests))
+
+    def poll(self, _seconds: float) -> list[Result]:
+        return [Result(request.id, request.prompt[-24:-8], "length") for request in self.requests]
+
+    def statuses(self) -> tuple[()]:
+        return ()
+
+    def close(self) -> list[Result]:
+        return []
+
+
+def supervise(data: str, report: Path) -> None:
+    output = Path(data).with_name("out.csv")
+    order = RunOrder(read_job(EXAMPLES / "summarise.yaml"), Data(data), Limits(), folder_for(output), output)
+    started = time.perf_counter()
+    spool = Spool(order.job, order.data)
+    reading = time.perf_counter() - started
+    run = tablerun.TableRun(order, spool, RunFolder(order.folder), partial(snapshot, "cpu"), Stopping(), lambda _: None)
+    started = time.perf_counter()  # the imports, in between, do not depend on the table
+    with mock.patch.object(tablerun, "Pool", InstantPool):
+        figures = run.run().report
+    report.write_text(json.dumps(figures | {"reading": reading, "seconds": reading + time.perf_counter() - started}))
+
+
+def main() -> None:
+    lines = []
+    for rows in map(int, sys.argv[1:] or (100_000, 1_000_000)):
+        rng = random.Random(0)
+        with tempfile.TemporaryDirectory() as folder:
+            with open(f"{folder}/in.csv", "w", newline="") as file:
+                csv.writer(file).writerow(["id", "dialogue"])
+                csv.writer(file).writerows([n, " ".join(rng.choices(WORDS, k=rng.randint(8, 32)))] for n in range(rows))
+            run = measure([sys.executable, "-m", "benchmarks.big_tables", "--supervise", f"{folder}/in.csv"])
+        report = run.report
+        rates = (f"{rows / report[key]:,.0f}" for key in ("generate_seconds", "seconds"))
+        lines.append(
+            [f"{rows:,}", f"{report['reading']:.1f}", f"{report['seconds']:.1f}", *rates, run.peak_bytes >> 20]
+        )
+    print(table(["rows", "reading, s", "in all, s", "fed, rows/s", "in all, rows/s", "peak memory, MiB"], lines))
+
+
+if __name__ == "__main__":
+    supervise(sys.argv[2], Path(sys.argv[4])) if "--supervise" in sys.argv else main()
