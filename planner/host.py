@@ -14,7 +14,7 @@ from gpuplan.planner.hardware import Device, Host, Speed
 from gpuplan.units import MIB
 
 # Library code that the first forward pass pages in, and the kernels and thread stacks it creates.
-CPU_CONTEXT_BYTES = 48 * MIB
+CPU_CONTEXT_BYTES = 32 * MIB
 # Round figures for one server core; `gpuplan doctor` replaces them with measurements.
 CORE_SPEED = Speed(bytes_per_second=8e9, flops=60e9)
 MEMORY_CHANNEL_CORES = 12  # about this many cores use up a socket's bandwidth
