@@ -1,7 +1,7 @@
 """From a row's cells to the tokens that the model reads."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,8 +68,9 @@ class Prompter:
         if task.raw and at and self.turns and (start := tokenizer.decode(framed[:at])) not in self.turns[0][1].texts[0]:
             self.notes.append(f"With `raw` nothing is added: the prompts should begin with {start} themselves.")
 
-    def prompt(self, cells: Cells) -> Prompt:
-        tokens, wanted, context = self._encode(cells), self.form.most_tokens, self.context_tokens
+    def prompt(self, cells: Cells, encoded: list[int] | None = None) -> Prompt:
+        tokens = self.encode([cells])[0] if encoded is None else encoded
+        wanted, context = self.form.most_tokens, self.context_tokens
         if not tokens:
             raise BadPrompt("the prompt has no tokens")
         if max(tokens) >= self.vocab_size:  # on a GPU this would be a device-side assert
@@ -95,20 +96,25 @@ class Prompter:
         return str(self.tokenizer.decode(list(self.prompt(cells).tokens), clean_up_tokenization_spaces=False))
 
     def text(self, cells: Cells) -> str:
-        messages = [{"role": role, "content": template.render(cells)} for role, template in self.turns]
+        return self._texts([cells])[0]
+
+    def _texts(self, rows: Sequence[Cells]) -> list[str]:
+        chats = [[{"role": role, "content": t.render(cells)} for role, t in self.turns] for cells in rows]
         if not self.chat:
-            return "\n\n".join(message["content"] for message in messages)
+            return ["\n\n".join(message["content"] for message in messages) for messages in chats]
         if self._fold_system:
-            system, first, *rest = messages
-            messages = [first | {"content": f"{system['content'].rstrip()}\n\n{first['content']}"}, *rest]
+            chats = [
+                [first | {"content": f"{system['content'].rstrip()}\n\n{first['content']}"}, *rest]
+                for system, first, *rest in chats
+            ]
         try:
-            return self._templated(messages)
+            return self._templated(chats)
         except Exception as error:  # a template is a program, and may raise anything
             raise BadInput(f"the model's chat template refuses these messages: {first_line(error)}") from None
 
-    def _templated(self, messages: list[dict[str, str]]) -> str:
+    def _templated(self, chats: list[list[dict[str, str]]]) -> list[str]:
         arguments = {"add_generation_prompt": True, **self.task.template_args, "tokenize": False}
-        return str(self.tokenizer.apply_chat_template(messages, **arguments))
+        return list(self.tokenizer.apply_chat_template(chats, **arguments))
 
     def _template_takes_system(self) -> bool:
         """Some templates raise at a system message, and some drop it in silence."""
@@ -116,16 +122,24 @@ class Prompter:
             return True
         mark = _MASK.format(0)
         try:
-            return mark in self._templated([{"role": "system", "content": mark}, {"role": "user", "content": "x"}])
+            return mark in self._templated([[{"role": "system", "content": mark}, {"role": "user", "content": "x"}]])[0]
         except Exception:
             return False
 
-    def _encode(self, cells: Cells) -> list[int]:
-        if self.task.raw or not any(map(self._special.search, cells.values())):
-            tokens = self._plain(self.text(cells))
-        else:
-            tokens = self._with_cells_as_text(cells)
-        return tokens if self.chat or self.task.raw else self._framed(tokens)
+    def encode(self, rows: Sequence[Cells]) -> list[list[int]]:
+        """Many at once is several times as quick."""
+        if not rows:
+            return []
+        encoded = self.tokenizer(
+            self._texts(rows), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        if self.task.raw:
+            return list(encoded["input_ids"])
+        prompts = [
+            self._with_cells_as_text(cells) if any(map(self._special.search, cells.values())) else tokens
+            for cells, tokens in zip(rows, encoded["input_ids"], strict=True)
+        ]
+        return prompts if self.chat else list(map(self._framed, prompts))
 
     def _plain(self, text: str, **options: bool) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))
@@ -160,7 +174,7 @@ class Prompter:
             uses = sum(template.columns.count(name) for _, template in self.turns)
             keep = max(lengths[name] - max(1, excess // uses), lengths[name] // 2)
             cells[name] = cells[name][: len(cells[name]) * keep // max(1, lengths[name])]
-            tokens = self._encode(cells)
+            tokens = self.encode([cells])[0]
             if (excess := len(tokens) - room) <= 0:
                 return tokens
         raise BadPrompt(f"the instructions alone have {room + excess} tokens, and there is room for {room}")

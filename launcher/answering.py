@@ -18,7 +18,9 @@ from gpuplan.launcher.spool import Question, Spool
 PROGRESS_SECONDS = 0.5
 SHOWN_ROWS = 4
 RATE_SECONDS = 20  # the stretch that rates are taken over
-COMMIT_SECONDS = 0.05  # at thousands of rows a second, a sync for each step would be the bottleneck
+# At thousands of rows a second, a sync for each step would be the bottleneck.
+SAVING_SHARE = 0.1  # of the time
+MOST_UNSAVED_SECONDS = 1.0
 # To weigh a row for the time that is left: about 4 bytes a token, and a new token costs two of a prompt's.
 BYTES_A_NEW_TOKEN = 8
 _WIDER = ", which it may overflow: try --dtype bfloat16 or float32"
@@ -44,28 +46,31 @@ class Answering:
         self._work_left = spool.open_size() + self.left * self._row_weight
         self._history: deque[tuple[float, int]] = deque()
         self._first_work = self._work_left
-        self._shown_at = self._saved_at = 0.0
+        self._shown_at = self._save_at = 0.0
 
     def turn(self, pool: Pool) -> None:
         pool.submit(self.requests(pool.room()))
-        results = pool.poll(COMMIT_SECONDS if self._unsaved else 0.2) if self.left else []
+        results = pool.poll(0.02 if self._unsaved else 0.2) if self.left else []
         if self.ready_at is None and pool.ready:
             self.ready_at = time.monotonic()
         self.take(results)
         pool.rows_left = self.left
-        if time.monotonic() >= self._saved_at + COMMIT_SECONDS:
+        if time.monotonic() >= self._save_at or not self.left:
             self.save()
-        if time.monotonic() >= self._shown_at + PROGRESS_SECONDS or not self.left:
-            self.save()
-            self._shown_at = time.monotonic()
+        if not self._unsaved and (time.monotonic() >= self._shown_at + PROGRESS_SECONDS or not self.left):
+            self._shown_at = time.monotonic()  # a row is shown as done only once it is on disk
             self.emit(self._progress(pool))
 
     def requests(self, count: int) -> list[Request]:
-        requests = []
-        for question in islice(self._questions, count):
+        requests, questions = [], list(islice(self._questions, count))
+        encoded = [
+            iter(asker.prompter.encode([question.cells for question in questions if question.task == task]))
+            for task, asker in enumerate(self.askers)
+        ]
+        for question in questions:
             asker = self.askers[question.task]
             try:
-                prompt = asker.prompter.prompt(question.cells)
+                prompt = asker.prompter.prompt(question.cells, next(encoded[question.task]))
             except BadPrompt as error:
                 self._settle(question, Answer(error=str(error)))
                 continue
@@ -87,9 +92,10 @@ class Answering:
 
     def save(self) -> None:
         if self._unsaved:
+            started = time.monotonic()
             self.journal.record(self._unsaved)
             self._unsaved.clear()
-            self._saved_at = time.monotonic()
+            self._save_at = time.monotonic() + min(MOST_UNSAVED_SECONDS, (time.monotonic() - started) / SAVING_SHARE)
 
     def _settle(self, question: Question, answer: Answer) -> None:
         self._unsaved.append((question.key, answer))
