@@ -28,7 +28,25 @@ from gpuplan.launcher.stopping import Stopping
 from gpuplan.planner.plan import Limits
 from gpuplan.planner.snapshot import snapshot
 
-WORDS = "the patient has had a mild fever and cough since Tuesday with no pain or known allergies".split()
+WORDS = [
+    "the",
+    "patient",
+    "has",
+    "had",
+    "a",
+    "mild",
+    "fever",
+    "and",
+    "cough",
+    "since",
+    "Tuesday",
+    "with",
+    "no",
+    "pain",
+    "or",
+    "known",
+    "allergies",
+]
 
 
 class InstantPool:

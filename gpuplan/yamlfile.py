@@ -1,6 +1,7 @@
 """YAML as people type it, for job files and hardware profiles."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -93,6 +94,11 @@ def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     line = "".join(text.splitlines()[number : number + 1])
     if "\t" in line[: (mark.column if mark else 0) + 1]:
         return f"{path}, line {number + 1}: YAML does not allow a tab here. Use spaces."
+    lines = text.splitlines()[: number + 1]
+    if line.startswith("```"):
+        return f"{path}, line {number + 1}: this is a Markdown fence, not YAML. Remove the line."
+    if odd := next((n for n, text in enumerate(lines, 1) if re.match(r" *\xa0| *[\w-]+:\xa0", text)), None):
+        return f"{path}, line {odd}: there is a no-break space, as pasted from a web page. Retype it as a space."
     return (
         f"{path}, line {number + 1}: {error.problem}. Text that holds `: ` or starts with `{{` "
         "needs quotes, or `|` after the key and the text indented below it."

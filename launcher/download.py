@@ -4,8 +4,10 @@ from pathlib import Path
 
 from gpuplan.errors import BadInput, GpuplanError, require
 from gpuplan.launcher.events import Emit, Notice
-from gpuplan.planner.checkpoint import Checkpoint, hub_errors, read_header
+from gpuplan.planner.checkpoint import Checkpoint
+from gpuplan.planner.headers import read_header
 from gpuplan.planner.host import disk_free_bytes
+from gpuplan.planner.hub import hub_errors
 from gpuplan.planner.shape import Precision
 from gpuplan.planner.weights import BITSANDBYTES
 from gpuplan.units import size

@@ -1,16 +1,30 @@
-"""What a pool has learnt of its devices, and when it gives one up."""
+"""What a pool learns from its faults: how to start the next replica, and when to give a device up."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.launcher.messages import Fault
+from gpuplan.launcher.placer import Placer
+from gpuplan.launcher.replica import RunningReplica
 from gpuplan.planner.hardware import Device
 
 FAILURES_TO_DROP = 3  # in a row, with no row finished in between
 FAILURES_TO_GIVE_UP = 8  # the same, on the last devices that can hold the model: time to convict a few bad rows
+RECOVERY_KINDS = {
+    "memory": "out_of_memory",
+    "link": "link",
+    "attention": "generate_path",
+    "crash": "worker_died",
+    "hang": "worker_hung",
+    "neighbour": "replanned",
+}
 
 
 class Health:
-    def __init__(self) -> None:
+    def __init__(self, placer: Placer) -> None:
+        self.placer = placer
         self.through_host = False
         self._failures: Counter[str] = Counter()
         self._halvings: Counter[str] = Counter()
@@ -26,18 +40,48 @@ class Health:
     def halvings(self, devices: Sequence[Device]) -> int:
         return max(self._halvings[device.uuid] for device in devices)
 
-    def failed(self, devices: Iterable[Device]) -> None:
-        self._failures.update(device.uuid for device in devices)
-
     def worked(self, devices: Iterable[Device]) -> None:
         for device in devices:
             self._failures[device.uuid] = 0
 
-    def ran_out_of_memory(self, devices: Iterable[Device]) -> None:
-        self._halvings.update(device.uuid for device in devices)
+    def respond(self, replica: RunningReplica, fault: Fault, culprit: str | None) -> str:
+        """Changes what the next start does, and says so."""
+        if fault.kind == "link":
+            if replica.assignment.through_host:
+                raise GpuplanError(f"{replica.label}: {fault.message}, even through host memory. Run `gpuplan doctor`.")
+            self.through_host = True
+            return f"{fault.message}; routing through host memory instead"
+        if fault.kind == "attention":
+            if self.placer.limits.engine == "tuned" or (self.placer.limits.tensor or 1) > 1:
+                raise BadInput(
+                    f"this model cannot take the tuned path: {fault.message}. Leave out --engine and --tensor."
+                )
+            self.placer.limits = replace(self.placer.limits, engine="generate")
+            return f"{fault.message}; running it through `generate` instead"
+        if fault.kind == "memory":
+            self._halvings.update(device.uuid for device in replica.devices)
+            return f"out of memory ({culprit or fault.message}); planning again with a smaller batch"
+        if fault.kind == "neighbour":
+            return f"{fault.message} while the model was loading; planning again"
+        return f"{fault.message}; replacing it"
 
-    def drop(self, device: Device, lone_row: int | None) -> None:
-        self._dropped[device.uuid] = lone_row
+    def failed(self, replica: RunningReplica, fault: Fault, lone_row: int | None, others_run: bool) -> Device | None:
+        """The device that this failure gets dropped, if any. Raises if there is nowhere left to run."""
+        self._failures.update(device.uuid for device in replica.devices)
+        if (failures := self.failures(replica.devices)) < FAILURES_TO_DROP:
+            return None
+        # Of a split replica's cards, suspicion falls on the one whose process went first.
+        suspect = replica.devices[next(iter(replica.closed or replica.faults), 0)]
+        if others_run or self.placer.could_ever_fit(self.dropped | {suspect.uuid}):
+            self._dropped[suspect.uuid] = lone_row
+            self.worked(replica.devices)
+            return suspect
+        cannot_start = bool(replica.faults) and not replica.ready
+        if cannot_start or failures >= FAILURES_TO_GIVE_UP:
+            raise GpuplanError(
+                f"{replica.label} failed {failures} times in a row, and no other device can take over: {fault.message}"
+            )
+        return None
 
     def convict(self, row: int) -> bool:
         """The row has stopped another device too, so those dropped over it are taken back. True if any is."""

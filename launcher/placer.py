@@ -49,8 +49,16 @@ def method_of(precision: Precision) -> str | None:
 
 class Placer:
     def __init__(self, shape: ModelShape, workload: Workload, limits: Limits, look: Look, emit: Emit) -> None:
-        self.shape, self.workload, self.limits, self.look, self.emit = shape, workload, limits, look, emit
+        self.shape, self.workload, self.limits, self._look, self.emit = shape, workload, limits, look, emit
+        self._offer = {device.uuid for device in offered_devices(look(), limits.devices)}
         self.claims = Claims()
+
+    def now(self) -> Hardware:
+        """A card or a driver that has stopped answering is simply not on offer."""
+        try:
+            return self._look()
+        except GpuplanError:
+            return Hardware(())
 
     def first(self, wait: bool, why: str = "") -> Plan:
         """With `wait`, nothing less will do than the precision that the machine would give if it were empty."""
@@ -61,7 +69,7 @@ class Placer:
         said = False
         while True:
             with self.claims.turn():
-                hardware = self.claims.subtracted_from(self.look())
+                hardware = self.claims.subtracted_from(self._look())
                 plan = decide(self.shape, hardware, self.workload, self.limits)
                 self.claim((p.device, p.footprint.budget_bytes) for p in plan.placements)
             if plan.fits:
@@ -87,7 +95,7 @@ class Placer:
             limits = replace(limits, max_gpus=limits.max_gpus - sum(running))
         counts = range(limits.replicas - len(running), 0, -1) if limits.replicas else [None]
         with self.claims.turn():
-            hardware = self.claims.subtracted_from(self.look())
+            hardware = self.claims.subtracted_from(self.now())
             devices = tuple(filter(usable, self._offered(hardware)))
             for replicas in counts if devices and limits.max_gpus != 0 else ():
                 try:
@@ -126,13 +134,13 @@ class Placer:
         return "\n  ".join(lines)
 
     def _if_empty(self, without: Collection[str] = ()) -> Plan:
-        hardware = self.look()
+        hardware = self.now()
         devices = tuple(d.emptied() for d in self._offered(hardware) if d.uuid not in without)
         limits = replace(self.limits, devices=None, replicas=None if without else self.limits.replicas)
         return decide(self.shape, replace(hardware, devices=devices), self.workload, limits)
 
     def _offered(self, hardware: Hardware) -> list[Device]:
-        return offered_devices(hardware, self.limits.devices)
+        return [device for device in hardware.devices if device.uuid in self._offer]
 
     def _pin(self, plan: Plan) -> None:
         """From here on, a neighbour can make the job wait, but never change its precision."""

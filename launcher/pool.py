@@ -4,7 +4,6 @@ import tempfile
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from gpuplan.errors import BadInput, GpuplanError
@@ -12,7 +11,7 @@ from gpuplan.launcher import messages
 from gpuplan.launcher.backlog import Backlog
 from gpuplan.launcher.channel import Closed
 from gpuplan.launcher.events import Emit, Planned, Recovery, ReplicaStatus
-from gpuplan.launcher.health import FAILURES_TO_DROP, FAILURES_TO_GIVE_UP, Health
+from gpuplan.launcher.health import RECOVERY_KINDS, Health
 from gpuplan.launcher.messages import Assignment, Fault, Request, Result
 from gpuplan.launcher.neighbours import Neighbours
 from gpuplan.launcher.orders import Conduct
@@ -45,7 +44,7 @@ class Pool:
         self._results: list[Result] = []
         self._neighbours = Neighbours()
         self._planned = {placement.device.uuid for placement in plan.placements}
-        self._health = Health()
+        self._health = Health(placer)
         self._waiting = False
         self._past_tokens = 0
         self._look_at = time.monotonic() + LOOK_SECONDS
@@ -142,15 +141,12 @@ class Pool:
         )
         for replica in self.replicas:
             if replica.wanted and (requests := self.backlog.take(replica.wanted, replica.held, replica is trusted)):
-                fitting = [r for r in requests if r.most_tokens <= replica.assignment.replica.batch.kv_tokens]
-                self._too_long(
-                    replica,
-                    [request for request in requests if request not in fitting] if len(fitting) < len(requests) else [],
-                )
-                if fitting:
+                room = replica.assignment.replica.batch.kv_tokens
+                self._too_long([request for request in requests if request.most_tokens > room])
+                if fitting := [request for request in requests if request.most_tokens <= room]:
                     replica.give(fitting)
 
-    def _too_long(self, replica: RunningReplica, requests: list[Request]) -> None:
+    def _too_long(self, requests: list[Request]) -> None:
         """Another replica may have a larger pool. If none has, the row fails alone."""
         most = max(other.assignment.replica.batch.kv_tokens for other in self.replicas)
         self.backlog.add(request for request in requests if request.most_tokens <= most)
@@ -207,49 +203,14 @@ class Pool:
         failed = self.backlog.give_back(replica.held.values(), fault if blamed else None)
         self._results += failed
         redone = f", and redoing {count(len(replica.held), 'row')}" if replica.held and not failed else ""
-        self._tell(_KINDS[fault.kind], replica.devices, f"{replica.label}: {self._answer_to(replica, fault)}{redone}")
+        response = self._health.respond(replica, fault, self._culprit(replica))
+        self._tell(RECOVERY_KINDS[fault.kind], replica.devices, f"{replica.label}: {response}{redone}")
         for result in failed:
             pardon = "; the device that was dropped over it is taken back" * self._health.convict(result.id)
             self._tell("row_isolated", replica.devices, f"Giving up on one row: {result.error}{pardon}")
-        if blamed and not failed:
-            self._count_failure(replica, fault, lone_row)
+        if blamed and not failed and (suspect := self._health.failed(replica, fault, lone_row, bool(self.replicas))):
+            self._tell("device_dropped", [suspect], f"{suspect.label} keeps failing, and is dropped")
         self._look_at = 0
-
-    def _answer_to(self, replica: RunningReplica, fault: Fault) -> str:
-        """Changes what the next start does, and says so."""
-        if fault.kind == "link":
-            if replica.assignment.through_host:
-                raise GpuplanError(f"{replica.label}: {fault.message}, even through host memory. Run `gpuplan doctor`.")
-            self._health.through_host = True
-            return f"{fault.message}; routing through host memory instead"
-        if fault.kind == "attention":
-            if self.placer.limits.engine == "tuned" or (self.placer.limits.tensor or 1) > 1:
-                raise BadInput(
-                    f"this model cannot take the tuned path: {fault.message}. Leave out --engine and --tensor."
-                )
-            self.placer.limits = replace(self.placer.limits, engine="generate")
-            return f"{fault.message}; running it through `generate` instead"
-        if fault.kind == "memory":
-            self._health.ran_out_of_memory(replica.devices)
-            return f"out of memory ({self._culprit(replica) or fault.message}); planning again with a smaller batch"
-        if fault.kind == "neighbour":
-            return f"{fault.message} while the model was loading; planning again"
-        return f"{fault.message}; replacing it"
-
-    def _count_failure(self, replica: RunningReplica, fault: Fault, lone_row: int | None) -> None:
-        self._health.failed(replica.devices)
-        if (failures := self._health.failures(replica.devices)) < FAILURES_TO_DROP:
-            return
-        # Of a split replica's cards, suspicion falls on the one whose process went first.
-        suspect = replica.devices[next(iter(replica.faults or replica.closed), 0)]
-        if self.replicas or self.placer.could_ever_fit(self._health.dropped | {suspect.uuid}):
-            self._health.drop(suspect, lone_row)
-            self._health.worked(replica.devices)
-            self._tell("device_dropped", [suspect], f"{suspect.label} failed {failures} times in a row, and is dropped")
-        elif failures >= (FAILURES_TO_GIVE_UP if replica.ready or not replica.faults else FAILURES_TO_DROP):
-            raise GpuplanError(
-                f"{replica.label} failed {failures} times in a row, and no other device can take over: {fault.message}"
-            )
 
     def _retire(self, replica: RunningReplica) -> None:
         replica.kill()
@@ -296,7 +257,7 @@ class Pool:
             if not self.placer.could_ever_fit(self._health.dropped):
                 raise GpuplanError(f"the devices that are left cannot hold {self.checkpoint.name}.")
             self._waiting = True
-            self._tell("waiting", (), self.placer.waiting_text(self.placer.look()))
+            self._tell("waiting", (), self.placer.waiting_text(self.placer.now()))
 
     def _repays_a_load(self) -> bool:
         if not all(replica.ready for replica in self.replicas):
@@ -305,7 +266,7 @@ class Pool:
         return self.rows_left is None or self.rows_left / pace > GROW_GAIN * self.plan.replicas[0].load_seconds
 
     def _watch_neighbours(self) -> None:
-        hardware = self.placer.look()
+        hardware = self.placer.now()
         pids = [pid for replica in self.replicas for pid in replica.pids]
         for replica in self.replicas:
             for device, wanted_bytes in replica.unclaimed() or [(device, 0) for device in replica.devices]:
@@ -326,13 +287,3 @@ class Pool:
 
     def _tell(self, kind: str, devices: Iterable[Device], text: str) -> None:
         self.emit(Recovery(kind, text, tuple(device.index for device in devices)))
-
-
-_KINDS = {
-    "memory": "out_of_memory",
-    "link": "link",
-    "attention": "generate_path",
-    "crash": "worker_died",
-    "hang": "worker_hung",
-    "neighbour": "replanned",
-}

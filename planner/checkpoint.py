@@ -1,20 +1,17 @@
 """Find a model's files, in a folder or on the Hub, and fetch all but the weights."""
 
-import contextlib
 import hashlib
 import json
 import os
 import re
-import struct
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gpuplan.errors import BadInput, GpuplanError, first_line
+from gpuplan.errors import BadInput, first_line
 from gpuplan.planner.host import cache_folder
+from gpuplan.planner.hub import fetch_settings
 
-SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
 # An index or a single file, in the order that transformers prefers them.
 WEIGHT_ENTRIES = (
     "model.safetensors",
@@ -24,7 +21,6 @@ WEIGHT_ENTRIES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _SAMPLE_BYTES = 65536
 
 
@@ -87,16 +83,15 @@ class Checkpoint:
         return digest.hexdigest()[:40]
 
 
-def find_checkpoint(
-    name: str, revision: str = "main", trust_remote_code: bool = False, cache: Path | None = None
-) -> Checkpoint:
+def find_checkpoint(name: str, revision: str = "main", trust_remote_code: bool = False) -> Checkpoint:
     folder = Path(os.path.expanduser(name))
     if os.path.isdir(folder):
         checkpoint = Checkpoint(name, folder.resolve(), None, _sizes(folder), trust_remote_code)
     elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or os.path.exists(folder):
         raise BadInput(f"the model `{name}` is not a folder, nor a Hub id such as `owner/model`.")
     else:
-        checkpoint = _from_hub(name, revision, trust_remote_code, cache or cache_folder())
+        folder, sizes = fetch_settings(name, revision, trust_remote_code, cache_folder())
+        checkpoint = Checkpoint(name, folder, folder.name, sizes or _sizes(folder), trust_remote_code)
     _refuse_foreign_formats(checkpoint)
     return checkpoint
 
@@ -138,128 +133,3 @@ def _refuse_foreign_formats(checkpoint: Checkpoint) -> None:
             f"{name} has no config.json, so it is not a transformers model."
             + (gguf if any(file.endswith(".gguf") for file in files) else "")
         )
-
-
-def _from_hub(name: str, revision: str, trust_remote_code: bool, cache: Path) -> Checkpoint:
-    import huggingface_hub as hub
-
-    try:
-        with hub_errors(name, cache):
-            api = hub.HfApi()
-            commit = str(api.model_info(name, revision=revision, timeout=15).sha)
-            tree = api.list_repo_tree(name, revision=revision)
-            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
-            suffixes = (*SMALL_SUFFIXES, ".py") if trust_remote_code else SMALL_SUFFIXES
-            folder = _snapshot_folder(cache, name, commit)
-            for file in sizes:
-                if file.endswith(suffixes) and not (folder / file).exists():
-                    # By revision, not commit, so that the cache learns where `main` points for offline use.
-                    folder = Path(hub.hf_hub_download(name, file, revision=revision, cache_dir=cache)).parent
-        return Checkpoint(name, folder, folder.name, sizes, trust_remote_code)
-    except GpuplanError:
-        if not (cached := _cached(name, revision, cache)):
-            raise
-        return Checkpoint(name, cached, cached.name, _sizes(cached), trust_remote_code)
-
-
-def _snapshot_folder(cache: Path, name: str, commit: str) -> Path:
-    return cache / f"models--{name.replace('/', '--')}" / "snapshots" / commit
-
-
-def _cached(name: str, revision: str, cache: Path) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    files = ("config.json", "adapter_config.json")
-    with contextlib.suppress(OSError, ValueError):
-        found = (try_to_load_from_cache(name, file, cache_dir=cache, revision=revision) for file in files)
-        return next((Path(path).parent for path in found if isinstance(path, str)), None)
-    return None
-
-
-@contextlib.contextmanager
-def hub_errors(name: str, cache: Path) -> Iterator[None]:
-    """Turn whatever the Hub client raises into a message."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except GpuplanError:
-        raise
-    except errors.GatedRepoError:
-        raise BadInput(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise BadInput(f"{name} has no such `revision`. Give a branch, tag or commit that it has.") from None
-    except errors.OfflineModeIsEnabled:
-        raise GpuplanError(
-            f"{name} is not (or not wholly) in {cache}, and HF_HUB_OFFLINE is set. "
-            "Unset it, or point HF_HOME at the cache that holds the model."
-        ) from None
-    except Exception as error:  # the HTTP library's errors differ between releases of the Hub client
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise BadInput(
-                f"there is no folder `{name}`, and the Hub has no model of that name that you may read. "
-                "Check the spelling; for a private model, run `hf auth login`."
-            ) from None
-        if isinstance(error, OSError) and error.errno and error.filename:
-            raise GpuplanError(f"cannot write to {cache}: {error.strerror}. Point HF_HOME elsewhere.") from None
-        raise GpuplanError(
-            f"cannot fetch {name} from the Hub ({first_line(error)}). Check the network and run the same "
-            f"command again, or download it to {cache} on a machine that has one."
-        ) from None
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
-    offset: int
-    n_bytes: int
-    strides: tuple[int, ...] | None = None  # where a .bin file holds it other than row by row
-
-
-def read_header(path: Path) -> list[StoredTensor]:
-    """The tensors of a safetensors file, which is checked to be as long as they need."""
-    try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
-        header.pop("__metadata__", None)
-        tensors = [
-            StoredTensor(name, e["dtype"], tuple(e["shape"]), 8 + length + start, end - start)
-            for name, e in header.items()
-            for start, end in [e["data_offsets"]]
-        ]
-    except (OSError, struct.error, ValueError, KeyError, TypeError, AttributeError):
-        raise damaged(path, "it is not a safetensors file") from None
-    needed = max((tensor.offset + tensor.n_bytes for tensor in tensors), default=0)
-    if path.stat().st_size < needed:
-        raise damaged(path, f"it is truncated, at {path.stat().st_size:,} of {needed:,} bytes")
-    return tensors
-
-
-def damaged(path: Path, how: str) -> BadInput:
-    return BadInput(f"the weights file {path} is damaged: {how}. Delete it, and download or copy it again.")
-
-
-def stored_tensors(checkpoint: Checkpoint, remote: bool) -> Iterable[StoredTensor]:
-    """From the headers on disk or, if `remote`, on the Hub. Empty where they cannot be had."""
-    paths = [checkpoint.folder / name for name in checkpoint.weight_files]
-    if not paths or paths[0].suffix != ".safetensors":
-        return []
-    if all(path.exists() for path in paths):
-        return [tensor for path in paths for tensor in read_header(path)]
-    if remote and checkpoint.commit:
-        from huggingface_hub import get_safetensors_metadata
-
-        with contextlib.suppress(GpuplanError), hub_errors(checkpoint.name, checkpoint.folder):
-            files = get_safetensors_metadata(checkpoint.name, revision=checkpoint.commit).files_metadata
-            return [
-                StoredTensor(name, t.dtype, tuple(t.shape), 0, t.data_offsets[1] - t.data_offsets[0])
-                for file in files.values()
-                for name, t in file.tensors.items()
-            ]
-    return []

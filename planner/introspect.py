@@ -14,7 +14,8 @@ from gpuplan.errors import BadInput
 from gpuplan.planner import architectures
 from gpuplan.planner.architectures import setting
 from gpuplan.planner.caches import traced_cache_widths
-from gpuplan.planner.checkpoint import Checkpoint, StoredTensor, stored_tensors
+from gpuplan.planner.checkpoint import Checkpoint
+from gpuplan.planner.headers import StoredTensor, stored_tensors
 from gpuplan.planner.shape import INT8, ITEMSIZE, DType, Layer, ModelShape, Quantization, Weight
 from gpuplan.planner.skeleton import build_skeleton, read_config
 from gpuplan.planner.splits import read_splits, split_dimension

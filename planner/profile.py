@@ -68,7 +68,7 @@ def load_profile(name: str) -> Hardware:
     if path is None and name.endswith((".yaml", ".yml")):
         path = Path(name)
     data = read_yaml(path, "hardware profile") if path else _shorthand(name)
-    if isinstance(data, dict) and str(data.get("version", VERSION)) != str(VERSION):
+    if isinstance(data, dict) and str(data.get("version") or VERSION) != str(VERSION):
         raise BadInput(f"{name} is a version {data['version']} profile; this gpuplan reads version {VERSION}.")
     return _hardware(validate(_Profile, data, name))
 

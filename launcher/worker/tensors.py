@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from gpuplan.errors import first_line
-from gpuplan.planner.checkpoint import StoredTensor, damaged, read_header
 from gpuplan.planner.footprint import LOAD_CHUNK_BYTES
+from gpuplan.planner.headers import StoredTensor, damaged, read_header
 
 DTYPES = {
     "F64": torch.float64,

@@ -161,6 +161,21 @@ def test_a_neighbour_mid_run_is_named_and_the_batch_shrinks_then_grows(tiny, exp
     assert psutil.pid_exists(ALICE)
 
 
+def test_a_card_that_falls_off_the_bus_mid_run_leaves_the_rest_working(tiny, expected, nvml):
+    nvml.set(card(), card())
+
+    def look():
+        hardware = snapshot()
+        return cards_run_by_the_cpu() if len(hardware.devices) == 2 else replace(hardware, devices=both.devices[1:])
+
+    both = cards_run_by_the_cpu()
+    with pool_of(tiny("llama"), look=look, replicas=2) as driven:
+        nvml.set(card(handle="!15"), card())
+        os.kill(driven.pool.replicas[0].pids[0], signal.SIGKILL)
+        assert driven.answer(REQUESTS) == expected
+        assert [replica.label for replica in driven.pool.replicas] == ["CPU 1"]
+
+
 def test_a_neighbour_between_plan_and_load_makes_it_wait_and_never_changes_the_precision(tiny, expected, nvml):
     nvml.set(card())
     with pool_of(tiny("llama"), look=cards_run_by_the_cpu) as driven:
