@@ -28,7 +28,7 @@ from gpuplan.launcher.stopping import Stopping
 from gpuplan.planner.plan import Limits
 from gpuplan.planner.snapshot import snapshot
 
-WORDS = [
+WORDS = ("the", "patient", "has", "had", "a", "mild", "fever", "and", "cough", "since", "Tuesday", "no", "pain")
     "the",
     "patient",
     "has",
