@@ -63,7 +63,10 @@ class Task(Keys):
         return fields
 
     @model_validator(mode="after")
-    def _goes_together(self) -> Self:
+    def _is_consistent(self) -> Self:
+        return self.checked()
+
+    def checked(self) -> Self:
         if self.raw and (self.system or self.chat or self.messages):
             raise ValueError("`raw` sends the prompt as it is, so `system`, `messages` and `chat` cannot go with it.")
         if self.messages and not self.prompt and self.messages[-1].role != "user":
@@ -107,7 +110,7 @@ class Job(Task):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if not self.model and self.questions:
+        if self.questions and not self.model:
             raise ValueError("the key `model` is missing.")
         return self
 
@@ -116,13 +119,13 @@ class Job(Task):
         """By name, which is empty where the job has no `tasks`. A task inherits the keys that it leaves out."""
         shared = {name: getattr(self, name) for name in Task.model_fields}
         if not self.tasks:
-            return {} if self.metrics and not self.turns else {"": Task(**shared)}
+            return {} if self.metrics and not self.turns else {"": Task.model_construct(**shared)}
         questions = {}
         for name, task in self.tasks.items():
             keys = shared | {key: getattr(task, key) for key in task.model_fields_set}
             if self.prompt and task.prompt:
                 keys["prompt"] = self.prompt.removesuffix("\n") + "\n" + task.prompt
-            questions[name] = Task(**keys)
+            questions[name] = Task.model_construct(**keys).checked()
         return questions
 
 

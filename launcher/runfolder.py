@@ -34,7 +34,7 @@ class RunFolder:
 
     def check_replaceable(self, output: Path) -> None:
         recorded = self._recorded()
-        if output.exists() and recorded not in (_WRITING, _digest(output)):
+        if output.exists() and output.stat().st_size and recorded not in (_WRITING, _digest(output)):
             how = "has been changed since gpuplan wrote it" if recorded else "exists, and gpuplan did not write it"
             raise BadInput(f"{output} {how}. Choose another output with -o, or pass --overwrite.")
 

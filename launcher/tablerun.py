@@ -1,13 +1,12 @@
 """One job over one table: read, plan, answer, write."""
 
-import json
 import os
 from dataclasses import asdict
 from typing import Any
 
-from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.errors import GpuplanError
 from gpuplan.job.outputs import Outputs
-from gpuplan.job.table import check_output, write_table
+from gpuplan.job.table import write_table
 from gpuplan.launcher import experiment
 from gpuplan.launcher.answering import Answering
 from gpuplan.launcher.download import fetch_weights, require_packages
@@ -18,6 +17,7 @@ from gpuplan.launcher.model import Asker, Model
 from gpuplan.launcher.orders import RunOrder
 from gpuplan.launcher.placer import Look, Placer, method_of, pinned_to
 from gpuplan.launcher.pool import Pool
+from gpuplan.launcher.report import row_figures, work_figures, write_report
 from gpuplan.launcher.results import Results, Tally
 from gpuplan.launcher.runfolder import RunFolder
 from gpuplan.launcher.scoring import Scoring
@@ -27,27 +27,6 @@ from gpuplan.launcher.workload import assumed_workload, job_limits, measure_work
 from gpuplan.planner.decide import decide
 from gpuplan.planner.plan import Plan
 from gpuplan.units import count
-
-
-def check_paths(order: RunOrder) -> None:
-    """Before any work, and before the run folder is made."""
-    source = order.data.source
-    if order.output:
-        check_output(order.output)
-    for path, what in ((order.output, "output"), (order.report, "report")):
-        if path and isinstance(source, str) and path.exists() and os.path.exists(source) and path.samefile(source):
-            raise BadInput(f"the {what} would overwrite the input, {source}. Give it another name.")
-    if report := order.report:
-        if not os.access(report.parent, os.W_OK) or report.is_dir():
-            raise BadInput(f"cannot write the report {report}. Choose a file in a folder that you may write in.")
-        if order.output and report.resolve() == order.output.resolve():
-            raise BadInput("the report and the output are the same file. Give one another name.")
-        if report.is_file() and report.stat().st_size and not order.overwrite:
-            with report.open("rb") as file:
-                if b'"rows"' not in file.read(64):
-                    raise BadInput(
-                        f"{report} exists, and is not a gpuplan report. Choose another name, or pass --overwrite."
-                    )
 
 
 class TableRun:
@@ -121,8 +100,9 @@ class TableRun:
             self.pinned = None
         if self.pinned:
             self.journal.experiment = self.pinned.id
+            questions = self.spool.open_count()
             self.rows_resumed = self.spool.close_answered(self.journal.answered)
-            if self.rows_resumed:
+            if self.spool.open_count() < questions:
                 self.emit(
                     Notice(f"Resuming: {count(self.rows_resumed, 'row')} already answered, in {self.pinned.precision}.")
                 )
@@ -162,10 +142,8 @@ class TableRun:
         self.hardware = self.look()
         for note in self.hardware.notes:
             self.emit(Notice(note))
-        placer = Placer(shape, workload, limits, self.look, self.emit)
+        placer = Placer(shape, workload, limits, self.look, self._on_waiting)
         wait = self.order.conduct.wait or self.pinned is not None
-        if self.order.conduct.wait:
-            self._detach()
         try:
             plan = placer.first(wait, why)
             require_packages(plan.precision)
@@ -180,6 +158,10 @@ class TableRun:
         self._detach()
         return placer, plan
 
+    def _on_waiting(self, event: Event) -> None:
+        self.emit(event)
+        self._detach()
+
     def _detach(self) -> None:
         if self.order.detach:
             self.emit(Detached(os.getpid(), str(self.folder.log)))
@@ -189,8 +171,9 @@ class TableRun:
         if self.order.fresh and self.answering is None:
             self.journal.clear()
         job, checkpoint = self.order.job, self.model.checkpoint
+        named = checkpoint.adapter if checkpoint.adapter and not job.adapter else checkpoint  # by `model`
         made_with = (
-            checkpoint.commit,
+            named.commit,
             checkpoint.fingerprint(),
             plan.precision.dtype,
             method_of(plan.precision),
@@ -230,42 +213,14 @@ class TableRun:
                 notes = write_table(order.output, columns, rows, self.spool.style, outputs.generated)
             for note in notes:
                 self.emit(Notice(note, warning=True))
-        report = self._report(tally)
-        if order.report:
-            try:
-                order.report.write_text(json.dumps(report, indent=2) + "\n")
-            except OSError as error:
-                raise GpuplanError(
-                    f"cannot write the report {order.report}: {error.strerror}. The output is written."
-                ) from None
-        return Finished(report, outputs.kept_names, outputs.names, rows if order.return_rows else [])
-
-    def _report(self, tally: Tally) -> dict[str, Any]:
-        done = self.answering
-        ready_at = done and (done.ready_at or done.ended_at)
-        return {
-            "rows": self.spool.n_rows,
-            **{f"rows_{name}": tally.rows[name] for name in ("failed", "not_reached", "empty", "cut_off", "truncated")},
-            "rows_resumed": self.rows_resumed,
-            "rows_with_empty_cells": self.spool.rows_with_empty_cells,
-            "errors": tally.errors,
-            "scores": {name: summary.to_json() for name, summary in tally.scores.items()},
-            "output": self.order.output and str(self.order.output),
-            "prompt_tokens": done.prompt_tokens if done else 0,
-            "new_tokens": done.new_tokens if done else 0,
-            "load_seconds": ready_at - done.started_at if done and ready_at else 0.0,
-            "generate_seconds": max(0.0, done.ended_at - ready_at) if done and ready_at else 0.0,
+        report = {
+            **row_figures(self.spool, tally, self.rows_resumed),
+            **work_figures(self.answering, self.pool),
+            "output": order.output and str(order.output),
             "recoveries": [asdict(recovery) for recovery in self.recoveries],
-            "devices": [
-                {
-                    "index": p.device.index,
-                    "predicted_peak_bytes": p.footprint.peak_bytes,
-                    "measured_peak_bytes": peak,
-                }
-                for p, peak in sorted(
-                    self.pool.peaks.values() if self.pool else (), key=lambda entry: entry[0].device.index
-                )
-            ],
             "plan": self.pool.plan.to_json() if self.pool else self.journal.note("plan"),
             "bertscore_plan": self.scoring.plan and self.scoring.plan.to_json(),
         }
+        if order.report:
+            write_report(order.report, report)
+        return Finished(report, outputs.kept_names, outputs.names, rows if order.return_rows else [])

@@ -57,6 +57,7 @@ def test_a_job_file_is_read_however_it_was_saved(tmp_path, encoding, line_end):
         ("metrics: [{reference: a, prediction: b, bertscore_model: x}]", "bertscore_layer"),
         ("```yaml\nmodel: m\n```", "line 1.*Markdown fence"),
         ("model:\xa0m\nprompt: x", "line 1.*no-break space"),
+        ("model: m\nraw: true\ntasks: {a: {system: s}}", "`raw` sends"),
         ("", "key: value"),
         ("id,text\n1,a", "key: value"),
     ],
