@@ -29,24 +29,6 @@ from gpuplan.planner.plan import Limits
 from gpuplan.planner.snapshot import snapshot
 
 WORDS = ("the", "patient", "has", "had", "a", "mild", "fever", "and", "cough", "since", "Tuesday", "no", "pain")
-    "the",
-    "patient",
-    "has",
-    "had",
-    "a",
-    "mild",
-    "fever",
-    "and",
-    "cough",
-    "since",
-    "Tuesday",
-    "with",
-    "no",
-    "pain",
-    "or",
-    "known",
-    "allergies",
-]
 
 
 class InstantPool:
