@@ -31,7 +31,7 @@ class Client:
             stdin=None if reads_stdin else subprocess.DEVNULL,
             stdout=self._noise,
             stderr=self._noise,
-            env=_environment(),
+            env=child_environment(),
             start_new_session=True,  # Ctrl-C and a hang-up reach the client, which decides what they mean
         )
         theirs.close()
@@ -75,7 +75,7 @@ def error_of(failed: Failed) -> errors.GpuplanError:
     return kinds.get(failed.exit_status, errors.GpuplanError)(failed.message)
 
 
-def _environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """A notebook may have found gpuplan through a change to sys.path."""
     environment = own_environment()
     home = Path(errors.__file__).parents[1]

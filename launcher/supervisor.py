@@ -7,6 +7,7 @@ a run can outlive its terminal. Workers import this module too, so its own impor
 import contextlib
 import gc
 import os
+import select
 import signal
 import sys
 import time
@@ -27,6 +28,8 @@ from gpuplan.launcher.session import Session
 from gpuplan.launcher.spool import Spool
 from gpuplan.launcher.stopping import Stopped, Stopping
 from gpuplan.launcher.tablerun import TableRun, check_paths
+from gpuplan.launcher.watching.broadcast import Broadcast
+from gpuplan.launcher.watching.state import RunState
 
 INTERRUPTED = 130
 LOG_PROGRESS_SECONDS = 30
@@ -39,7 +42,10 @@ class Supervisor:
         self.wake: Callable[[], None] = lambda: None
         self.detached = False
         self.log: Path | None = None
+        self.broadcast: Broadcast | None = None
         self._logged_at = 0.0
+        self._client_left = False
+        self._connection = connection
         self.order = connection.recv()
         self.client = Channel(connection, self._from_client)
 
@@ -56,11 +62,16 @@ class Supervisor:
             where = f" The traceback is in {self.log}." if self.log else ""
             self.emit(events.Failed(f"gpuplan failed: {type(error).__name__}: {first_line(error)}.{where}", 1))
         with self.stopping.deferred():
+            if self.broadcast:
+                self.broadcast.close()
             self.client.flush(60)
 
     def emit(self, event: object) -> None:
         self.detached |= isinstance(event, events.Detached)
-        self.client.send(event)
+        if self._client_takes(event):
+            self.client.send(event)
+        if self.broadcast:
+            self.broadcast.publish(event)
         if isinstance(event, events.Progress):
             if time.monotonic() < self._logged_at + LOG_PROGRESS_SECONDS:
                 return
@@ -68,6 +79,25 @@ class Supervisor:
         if line := events.log_line(event):
             with contextlib.suppress(OSError):  # a full disk must not stop the run
                 os.write(2, f"{time.strftime('%F %T')} {line}\n".encode(errors="replace"))
+
+    def _client_takes(self, event: object) -> bool:
+        """Events must not pile up for a client that has left or is suspended."""
+        if self._client_left or not isinstance(event, events.Progress):
+            return not self._client_left
+        room = select.poll()
+        room.register(self._connection, select.POLLOUT)
+        return bool(room.poll(0))
+
+    def _obey(self, action: str) -> None:
+        """A viewer's key. This runs on the thread that heard it."""
+        if action == "stop":
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif action == "detach":
+            self.emit(events.Detached(os.getpid(), str(self.log or self.order.folder / "log.txt")))
+        elif action in ("pause", "continue") and self.stopping.paused != (action == "pause"):
+            self.stopping.paused = action == "pause"
+            paused = "Paused: rows under way will finish, and the model stays loaded."
+            self.emit(events.Notice(paused if self.stopping.paused else "Continuing."))
 
     def _run(self, order: RunOrder) -> None:
         check_paths(order)
@@ -77,6 +107,8 @@ class Supervisor:
             os.dup2(log.fileno(), 1)  # workers inherit these, so libraries' noise never reaches the screen
             os.dup2(log.fileno(), 2)
             self.log = folder.log
+        self.broadcast = Broadcast(RunState.of(order, os.getpid()), self._obey, self.emit)
+        self.broadcast.start()
         look = partial(live_hardware, order.limits)
         look()
         self.emit(TableRun(order, spool, folder, look, self.stopping, self.emit).run())
@@ -87,11 +119,15 @@ class Supervisor:
         session.serve(self.inbox, self.stopping)
 
     def _from_client(self, message: object) -> None:
-        if not isinstance(message, Closed):
+        if isinstance(message, str):
+            self._obey(message)
+        elif not isinstance(message, Closed):
             self.inbox.put(message)
             self.wake()
-        elif not self.detached:
-            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            self._client_left = True
+            if not self.detached:
+                self._obey("stop")
 
 
 if __name__ == "__main__":

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpuplan.cli import doctor, inspect, plan, run
+from gpuplan.cli import doctor, inspect, plan, run, watch
 from gpuplan.errors import BadInput, GpuplanError, nearest
+from gpuplan.tui.terminal import has_terminal
 from gpuplan.tui.text import printable
 
-COMMANDS = {"inspect": inspect, "plan": plan, "run": run, "doctor": doctor}
+COMMANDS = {"inspect": inspect, "plan": plan, "run": run, "watch": watch, "doctor": doctor}
 INTERRUPTED = 130
 
 
@@ -38,6 +39,8 @@ def _dispatch(arguments: list[str]) -> int:
 
         print(f"gpuplan {version('gpuplan')}")
         return 0
+    if not arguments and has_terminal():
+        arguments = ["inspect", "--watch"]
     parser = _Parser(prog="gpuplan", description="Run a Hugging Face model over a table, planned from free GPU memory.")
     parser.add_argument("--version", action="store_true", help="show the version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")

@@ -2,12 +2,20 @@
 
 import json
 import sys
+import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+
+from gpuplan.errors import BadInput
+from gpuplan.tui.terminal import has_terminal
+
+REPEAT_SECONDS = 10
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--watch", action="store_true", help="keep a live view open, as plain `gpuplan` does")
+    parser.add_argument("--no-tui", action="store_true", help="with --watch: print it again and again, as in a pipe")
     parser.add_argument("--save-profile", metavar="FILE", type=Path, help="write a profile for `plan --hardware`")
 
 
@@ -15,6 +23,8 @@ def main(arguments: Namespace) -> int:
     from gpuplan.planner.snapshot import snapshot
     from gpuplan.tui.text import hardware_text
 
+    if arguments.watch:
+        return _watch(arguments)
     hardware = snapshot()
     print(json.dumps(hardware.to_json(), indent=2) if arguments.json else hardware_text(hardware))
     if arguments.save_profile:
@@ -23,3 +33,24 @@ def main(arguments: Namespace) -> int:
         save_profile(hardware, arguments.save_profile)
         print(f"Saved {arguments.save_profile}", file=sys.stderr)
     return 0
+
+
+def _watch(arguments: Namespace) -> int:
+    from gpuplan.planner.snapshot import snapshot
+    from gpuplan.tui.text import hardware_text
+
+    if arguments.save_profile:
+        raise BadInput("--save-profile records one moment, so it cannot go with --watch.")
+    if has_terminal() and not arguments.no_tui and not arguments.json:
+        from gpuplan.tui.dashboard.opening import show_machine
+
+        return show_machine()
+    while True:
+        hardware = snapshot()
+        text = (
+            json.dumps(hardware.to_json())
+            if arguments.json
+            else f"{time.strftime('%F %T')}\n{hardware_text(hardware)}\n"
+        )
+        print(text, flush=True)
+        time.sleep(REPEAT_SECONDS)

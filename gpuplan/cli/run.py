@@ -1,17 +1,20 @@
 """Plan, launch and write the table. The same command resumes."""
 
+import os
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuplan.cli import flags
+from gpuplan.errors import first_line
 
 if TYPE_CHECKING:
+    from gpuplan.launcher.client import Client
     from gpuplan.launcher.orders import RunOrder
-
-ROWS_FAILED, INTERRUPTED = 4, 130
+    from gpuplan.tui.plain import PlainView
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -42,7 +45,9 @@ def main(arguments: Namespace) -> int:
     from gpuplan.launcher.client import Client, error_of
     from gpuplan.launcher.events import Detached, Failed, Finished
     from gpuplan.launcher.outer import outer_launch
+    from gpuplan.launcher.watching.state import INTERRUPTED, exit_status_of
     from gpuplan.tui.plain import PlainView
+    from gpuplan.tui.terminal import has_terminal
 
     if arguments.preview is not None:
         from gpuplan.cli.preview import preview
@@ -53,15 +58,18 @@ def main(arguments: Namespace) -> int:
         view.line(str(launch))
         if launch.rank:
             return 0
-    client = Client(_order(arguments))
+    client = Client(order := _order(arguments))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: client.stop())
-    while not isinstance(event := client.next_event(), Finished | Failed | Detached):
+    dashboard = has_terminal() and not (arguments.no_tui or arguments.detach or launch)
+    events = _by_dashboard(client, order, view) if dashboard else iter(client.next_event, None)
+    while not isinstance(event := next(events), Finished | Failed | Detached):
         view.show(event)
     view.clear()
     view.show(event)
     if isinstance(event, Detached):
+        view.line(f"`gpuplan watch {event.pid}` attaches to it.")
         return 0
     client.close()
     if isinstance(event, Failed):
@@ -70,7 +78,37 @@ def main(arguments: Namespace) -> int:
         view.line("Stopped. Run the same command to resume.")
         return INTERRUPTED
     print(event.report["output"])
-    return INTERRUPTED if event.report["rows_not_reached"] else ROWS_FAILED if event.report["rows_failed"] else 0
+    return exit_status_of(event.report)
+
+
+def _by_dashboard(client: "Client", order: "RunOrder", view: "PlainView") -> Iterator[object]:
+    """The events that belong in the scrollback. The dashboard opens once there is a plan, or a wait for one."""
+    from gpuplan.launcher.watching.feeds import OwnedRun
+    from gpuplan.launcher.watching.state import INTERRUPTED
+
+    def hang_up(*_: object) -> None:
+        client.stop()
+        if not os.isatty(2):  # Textual would wait for ever to write to a terminal that has gone
+            os._exit(INTERRUPTED)
+
+    feed = OwnedRun(client, order)
+    while feed.state.phase == "planning":
+        feed.note(event := client.next_event())
+        yield event
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, hang_up)
+    feed.start()
+    try:
+        from gpuplan.tui.dashboard.opening import show_run
+
+        show_run(feed)
+    except Exception as error:
+        view.line(f"{type(error).__name__}: {first_line(error)}")
+    feed.close()
+    if not feed.released:
+        view.line("The dashboard failed. The run goes on without it.")
+    yield from feed.unshown
+    yield from iter(client.next_event, None)
 
 
 def _order(arguments: Namespace) -> "RunOrder":

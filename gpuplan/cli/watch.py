@@ -1,0 +1,66 @@
+"""Attach the dashboard to one of your runs, running or finished."""
+
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpuplan.launcher.watching.state import RunState
+
+POLL_SECONDS = 0.25
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", nargs="?", help="its output, id or pid; default: the one that is running")
+    parser.add_argument("--list", action="store_true", help="list your runs")
+    parser.add_argument("--no-tui", action="store_true", help="plain progress lines, as in a pipe")
+
+
+def main(arguments: Namespace) -> int:
+    from gpuplan.launcher.watching.registry import list_runs, named
+    from gpuplan.tui.runtext import NO_RUNS, runs_text
+    from gpuplan.tui.terminal import has_terminal
+
+    runs = named(list_runs(), arguments.run) if arguments.run else list_runs()
+    if not runs:
+        print(NO_RUNS, file=sys.stderr)
+        return 0
+    dashboard = has_terminal() and not arguments.no_tui
+    likely = [run for run in runs if not run.ended] or runs
+    if len(likely) == 1 and not arguments.list:
+        return _watch(likely[0], dashboard)
+    if dashboard and not arguments.list:
+        from gpuplan.tui.dashboard.opening import show_runs
+
+        return show_runs(runs)
+    print(runs_text(runs))
+    if not arguments.list:
+        print("Name one: `gpuplan watch ID`.", file=sys.stderr)
+    return 0
+
+
+def _watch(run: "RunState", dashboard: bool) -> int:
+    from gpuplan.launcher.watching.feeds import FoundRun
+    from gpuplan.tui.plain import PlainView
+    from gpuplan.tui.runtext import ending_text, show_changes
+
+    feed, view = FoundRun(run), PlainView(sys.stderr, redraw=False)
+    if dashboard:
+        from gpuplan.tui.dashboard.opening import show_run
+
+        status = show_run(feed)
+        if not feed.state.ended:
+            view.line(f"The run goes on. `gpuplan watch {run.id}` comes back to it.")
+            return status
+    else:
+        show_changes(view, None, run := feed.state)
+        while not run.ended:
+            time.sleep(POLL_SECONDS)
+            before, run = run, feed.state
+            if run is not before:
+                show_changes(view, before, run)
+    view.line(ending_text(feed.state))
+    if feed.state.report and feed.state.output:
+        print(feed.state.output)
+    return feed.state.exit_status

@@ -1,0 +1,72 @@
+"""Drive the real app through Textual's pilot, and read its screen as text."""
+
+import asyncio
+import contextlib
+import functools
+import time
+
+from gpuplan.launcher.watching.whatif import WhatIf
+from gpuplan.tui.dashboard.app import Dashboard
+from gpuplan.tui.dashboard.machine_screen import MachineScreen
+from gpuplan.tui.dashboard.run_screen import RunScreen
+from tests.tui import scenes
+
+SMALL, LARGE = (80, 24), (200, 60)
+
+
+def driven(test):
+    """Lets a test be a coroutine."""
+
+    @functools.wraps(test)
+    def run(*arguments, **fixtures):
+        asyncio.run(test(*arguments, **fixtures))
+
+    return run
+
+
+def run_app(feed, cards=5, **options):
+    machine = scenes.machine(cards, feed.state, [feed.state])
+    return Dashboard(RunScreen(feed, machine), machine, **options)
+
+
+def machine_app(machine, read_shape=scenes.llama, **options):
+    return Dashboard(MachineScreen(machine), machine, WhatIf(read_shape), **options)
+
+
+class Viewer:
+    def __init__(self, pilot):
+        self.pilot, self.app = pilot, pilot.app
+
+    @property
+    def text(self):
+        """Textual has no public way to a screen's text."""
+        return "".join(f"{strip.text.rstrip()}\n" for strip in self.app.screen._compositor.render_strips())
+
+    def line(self, word):
+        return next(line for line in self.text.splitlines() if word in line)
+
+    async def settle(self):
+        before = None
+        while before != (before := self.text):
+            await self.pilot.pause(0.02)
+
+    async def press(self, *keys):
+        await self.pilot.press(*keys)
+        await self.settle()
+
+    async def sees(self, words):
+        await self.until(lambda: words in self.text)
+
+    async def until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, self.text
+            await asyncio.sleep(0.02)
+
+
+@contextlib.asynccontextmanager
+async def viewing(app, size=SMALL):
+    async with app.run_test(size=size) as pilot:
+        viewer = Viewer(pilot)
+        await viewer.settle()
+        yield viewer
