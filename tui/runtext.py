@@ -34,7 +34,10 @@ def runs_text(runs: Sequence[RunState]) -> str:
 def ending_text(run: RunState) -> str:
     """How it ended; nothing, if it has not."""
     if run.report:
-        return summary_text(run.report)
+        try:
+            return summary_text(run.report)
+        except KeyError:  # the record of a gpuplan whose reports had fewer fields
+            return f"Ended with {rows_text(run)} rows done."
     if run.phase == "stopped":
         return "Stopped. Run the same command to resume."
     if run.failure:

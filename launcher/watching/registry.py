@@ -137,5 +137,5 @@ def _read(path: Path) -> RunState | None:
         content = json.loads(path.read_text())
         if content["version"] == VERSION:
             run: RunState = decode(RunState, content["run"])
-            return run if run.phase else None  # a report that lacks its counts fails here, not in a viewer
+            return run if run.phase and (run.report is None or run.counts) else None  # so that no viewer trips on it
     return None

@@ -46,9 +46,11 @@ class Viewer:
         return next(line for line in self.text.splitlines() if word in line)
 
     async def settle(self):
-        before = None
-        while before != (before := self.text):
+        """A pane that grows asks for a new layout, which takes a few turns of the loop."""
+        seen = []
+        while seen[-3:] != [self.text] * 3:
             await self.pilot.pause(0.02)
+            seen.append(self.text)
 
     async def press(self, *keys):
         await self.pilot.press(*keys)

@@ -1,5 +1,6 @@
 """Simulated machines and scripted runs, with fixed figures and times, for the real screens to draw."""
 
+import functools
 import math
 import time
 from dataclasses import dataclass, field, replace
@@ -75,6 +76,7 @@ def llama(name=LARGE):
     )
 
 
+@functools.cache
 def hardware(cards=5):
     """Five cards are the shared server on which alice holds half of card 4."""
     profile = load_profile("shared-a6000" if cards == 5 else f"{cards}xrtx-a6000")
@@ -95,6 +97,7 @@ def holding(device, process):
     return replace(device, processes=(*device.processes, process), free_bytes=device.free_bytes - process.used_bytes)
 
 
+@functools.cache
 def plan(cards=5):
     devices = hardware(cards).devices
 
@@ -198,8 +201,15 @@ def failed(cards=5):
 
 
 def report(**changes):
-    counts = dict.fromkeys(("failed", "not_reached", "empty", "cut_off", "truncated", "resumed"), 0)
-    figures = {"rows": 5000, "errors": [], "new_tokens": 160_000, "load_seconds": 70.0, "generate_seconds": 1000.0}
+    counts = dict.fromkeys(("failed", "not_reached", "empty", "cut_off", "truncated", "resumed", "with_empty_cells"), 0)
+    figures = {
+        "rows": 5000,
+        "errors": [],
+        "scores": {},
+        "new_tokens": 160_000,
+        "load_seconds": 70.0,
+        "generate_seconds": 1000.0,
+    }
     return {f"rows_{name}": n for name, n in counts.items()} | figures | changes
 
 

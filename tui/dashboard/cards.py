@@ -12,8 +12,8 @@ from gpuplan.tui.dashboard.table import Column, row, sized
 from gpuplan.units import GIB
 
 HOT_CELSIUS = 85
-WIDE = 150
-LEAST_CELL = 39  # the narrowest that a device can be drawn
+WIDE, LABELLED = 150, 60  # widths from which a device has all its charts, and its words in full
+LEAST_CELL = 20  # the narrowest that a device can be drawn
 TRACE_WIDTH = 12
 
 
@@ -62,10 +62,10 @@ class Cards(Pane):
         hot = (device.temperature_celsius or 0) >= HOT_CELSIUS
         free = f"{device.free_bytes / GIB:.1f}"
         cells = {
-            "label": plain(device.label if width >= 60 else device.number, "strong"),
+            "label": plain(device.label if width >= LABELLED else device.number, "strong"),
             "name": plain(device.name.removeprefix("NVIDIA ")),
             "bar": memory_bar(device, by_name["bar"]),
-            "free": ((free, "strong"), (" GiB free" if width >= 60 else "G free", "faint")),
+            "free": ((free, "strong"), (_free_unit(width), "faint")),
             "load": plain(known(device.utilization_percent, "%")),
             "heat": plain(known(device.temperature_celsius, "°C" + "!" * hot), "bad" if hot else ""),
             "power": plain(known(device.power_watts, " W")),
@@ -80,19 +80,23 @@ class Cards(Pane):
         return fitted((mark, *row(widths, cells)), width), fitted(((" " * indent, ""), *holders(device)), width)
 
     def _columns(self, width: int) -> tuple[Column, ...]:
-        label = max(len(device.label if width >= 60 else device.number) for device in self.devices)
+        label = max(len(device.label if width >= LABELLED else device.number) for device in self.devices)
         return (
             Column("label", label),
             Column("name", min(24, max(len(d.name.removeprefix("NVIDIA ")) for d in self.devices)), from_width=110),
             Column("bar", stretch=1),
-            Column("free", 14 if width >= 60 else 11, right=True),
-            Column("load", 4, right=True),
+            Column("free", 5 + len(_free_unit(width)), right=True),
+            Column("load", 4, right=True, from_width=36),
             Column("loads", TRACE_WIDTH if width >= WIDE else 6, from_width=76),
             Column("heat", 5, right=True, from_width=48),
             Column("heats", TRACE_WIDTH, from_width=WIDE),
             Column("power", 5, right=True, from_width=60),
             Column("powers", TRACE_WIDTH, from_width=WIDE),
         )
+
+
+def _free_unit(width: int) -> str:
+    return " GiB free" if width >= LABELLED else "G free" if width >= 36 else "G"
 
 
 def known(value: float | None, unit: str) -> str:

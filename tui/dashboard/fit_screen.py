@@ -65,7 +65,7 @@ class FitScreen(LiveScreen):
     def redraw(self) -> None:
         view = self.machine.view
         if view.hardware:
-            self.query_one(Cards).show(view.hardware.devices, view.history)
+            self.query_one(Cards).show(view.hardware.devices if self.has_class("tall") else (), view.history)
             if self._model:
                 typed = map(self._typed, ("input_tokens", "new_tokens", "devices"))
                 supposition = Supposition(self._model, self.query_one(Choice).value, *typed)
@@ -94,5 +94,7 @@ def _lines(model: str, verdict: Verdict | None, width: int) -> list[Line]:
     if (plan := verdict.plan) is None:
         return lines
     if plan.fits:
-        return [((" FITS ", "good label strong"),), *lines, *plan_lines(plan, width)]
+        offloads = any(placement.offloaded for placement in plan.placements)
+        badge = (" ONLY WITH OFFLOAD ", "warning label strong") if offloads else (" FITS ", "good label strong")
+        return [(badge,), *lines, *plan_lines(plan, width)]
     return [((" DOES NOT FIT ", "bad label strong"),), *lines, *wrapped(plan.refusal or "", width, hang=4)]

@@ -22,7 +22,7 @@ PHASE_ROLES: dict[Phase, str] = {
     "failed": "bad",
     "lost": "bad",
 }
-MOST_ENDING_LINES = 5
+MOST_DEVICES_NAMED = 6
 
 
 class Headline(Pane):
@@ -42,7 +42,7 @@ class Headline(Pane):
             lines.append(_plan(run.plan, width))
         if run.ended:
             lines += wrapped(ending_text(run), width, "bad" if run.phase in ("failed", "lost") else "", hang=2)[
-                :MOST_ENDING_LINES
+                : self.app.size.height // 4
             ]
         elif self.remark:
             lines += wrapped(self.remark, width, "warning")
@@ -80,7 +80,8 @@ def _progress(run: RunState, width: int) -> list[Line]:
 
 
 def _plan(plan: Plan, width: int) -> Line:
-    devices = devices_label([placement.device for placement in plan.placements])
+    used = [placement.device for placement in plan.placements]
+    devices = devices_label(used) if len(used) <= MOST_DEVICES_NAMED or width >= 120 else count(len(used), "device")
     text = f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}, on {devices}"
     if width >= 120:
         text += f"; {plan.batch.kv_tokens:,} tokens of KV cache, {plan.path} path"

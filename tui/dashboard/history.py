@@ -24,7 +24,7 @@ class History(Pane):
         if device is None:
             return []
         limit = f" of {device.power_limit_watts:.0f}" if device.power_limit_watts else ""
-        series: list[tuple[str, str, list[float | None], float]] = [
+        series: list[tuple[str, str, Sequence[float | None], float]] = [
             (
                 "used",
                 size(device.total_bytes - device.free_bytes),
@@ -39,7 +39,8 @@ class History(Pane):
                 [r.watts for r in readings],
                 top_watts(device, readings),
             ),
-        ][: 2 if device.kind == "cpu" else 4]
+        ]
+        series = series[:2] if device.kind == "cpu" else series
         each = width // len(series) - 2
         charts = [
             [fitted(((f"{name} ", "faint"), (now, "strong")), each), *chart(values, top, each, height - 2)]

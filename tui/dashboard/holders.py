@@ -5,12 +5,12 @@ from collections import Counter
 
 from gpuplan.planner.hardware import Device
 from gpuplan.tui.dashboard.lines import Line, inert, joined
-from gpuplan.tui.dashboard.marks import Share, stacked
+from gpuplan.tui.dashboard.marks import SOLID, Share, stacked
 from gpuplan.tui.dashboard.pane import NEIGHBOUR_ROLES
 from gpuplan.units import MIB, size
 
 LEGEND: Line = (
-    *(("█", "ours"), (" yours  ", "faint")),
+    *((SOLID, "ours"), (" yours  ", "faint")),
     *(("▒", NEIGHBOUR_ROLES[0]), (" others, by name  ", "faint")),
     ("? unaccounted  · free", "faint"),
 )
@@ -29,7 +29,7 @@ def shares(device: Device) -> list[Share]:
         if not process.ours:
             others[process.user or f"pid {process.pid}"] += process.used_bytes or 0
     return [
-        Share(sum(process.used_bytes or 0 for process in device.processes if process.ours), "█", "ours"),
+        Share(sum(process.used_bytes or 0 for process in device.processes if process.ours), SOLID, "ours"),
         *(Share(held, "▒", role_of(user), _one_cell_each(user)) for user, held in sorted(others.items())),
         Share(device.unaccounted_bytes if device.unaccounted_bytes >= NOTABLE_BYTES else 0, "?", "faint"),
     ]
@@ -40,7 +40,7 @@ def memory_bar(device: Device, width: int) -> Line:
 
 
 def holders(device: Device) -> Line:
-    names = {"█": "yours", "?": "unaccounted"}
+    names = {SOLID: "yours", "?": "unaccounted"}
     return joined(
         ((share.name or names[share.mark], share.role), (f" {size(share.amount)}", "faint"))
         for share in shares(device)

@@ -10,7 +10,7 @@ from gpuplan.launcher.watching.machine import Machine, MachineView
 from gpuplan.tui.dashboard.cards import Cards
 from gpuplan.tui.dashboard.history import History
 from gpuplan.tui.dashboard.keys import Keys
-from gpuplan.tui.dashboard.lines import Line, joined, plain, wrapped
+from gpuplan.tui.dashboard.lines import Line, joined, plain, width_of, wrapped
 from gpuplan.tui.dashboard.live import LiveScreen
 from gpuplan.tui.dashboard.pane import Label
 from gpuplan.tui.dashboard.processes import Processes
@@ -79,5 +79,7 @@ def _about(view: MachineView, width: int) -> list[Line]:
             parts.append(plain(f"model cache {size(host.cache_free_bytes)} free"))
     if hardware.driver:
         parts.append(plain(f"driver {hardware.driver}", "faint"))
+    while len(parts) > 2 and width_of(joined(parts)) > width:
+        parts.pop()
     remarks = filter(None, [view.trouble, hardware.fault, *hardware.notes])
     return [joined(parts), *(line for remark in remarks for line in wrapped(remark, width, "warning"))]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpuplan.tui.dashboard.lines import Line
 
+SOLID = "▆"  # not a full block, or bars on neighbouring lines would run together
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
@@ -29,7 +30,7 @@ def stacked(shares: Sequence[Share], total: float, width: int) -> Line:
 
 
 def gauge(done: float, total: float, width: int, role: str = "ours") -> Line:
-    return stacked([Share(done, "█", role)], total, width)
+    return stacked([Share(done, SOLID, role)], total, width)
 
 
 def chart(values: Sequence[float | None], top: float, width: int, height: int = 1, role: str = "trace") -> list[Line]:

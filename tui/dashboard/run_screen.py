@@ -43,7 +43,7 @@ class RunScreen(LiveScreen):
     def compose(self) -> ComposeResult:
         yield Headline()
         with Container(id="body"):
-            yield Cards(screen_share=0.27)
+            yield Cards(screen_share=0.24)
             yield Workers()
             with Container(id="lower"):
                 with Container(id="rows"):

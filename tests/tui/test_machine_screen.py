@@ -1,0 +1,135 @@
+import threading
+from dataclasses import replace
+
+from gpuplan.errors import BadInput
+from gpuplan.launcher.watching.machine import MachineView
+from gpuplan.planner.hardware import Host, Process
+from gpuplan.tui.dashboard.app import Dashboard
+from gpuplan.tui.dashboard.processes import Processes
+from gpuplan.tui.dashboard.runs_screen import RunsScreen
+from gpuplan.units import GIB
+from tests.tui import scenes
+from tests.tui.driving import LARGE, driven, machine_app, viewing
+
+
+def with_processes(*held):
+    """`held` are pairs of a card's position and a process."""
+    machine = scenes.machine()
+    devices = list(machine.view.hardware.devices)
+    for at, process in held:
+        devices[at] = scenes.holding(devices[at], process)
+    machine.view = machine.view.after(replace(machine.view.hardware, devices=tuple(devices)))
+    return machine
+
+
+@driven
+async def test_o_orders_the_processes_by_each_column_and_r_reverses():
+    machine = with_processes((0, Process(7, "zoe", "vim", GIB, 10.0)), (4, Process(5, "bob", "awk", 2 * GIB, 1e6)))
+    alice = 1068220
+    orders = [("AGE▼", [5, alice, 7]), ("COMMAND▲", [5, alice, 7]), ("GPU▲", [7, alice, 5]), ("PID▲", [5, 7, alice])]
+    async with viewing(machine_app(machine)) as viewer:
+        for header, pids in [*orders, ("USER▲", [alice, 5, 7]), ("MEMORY▼", [alice, 5, 7])]:
+            await viewer.press("o")
+            assert header in viewer.text
+            assert [process.pid for _, process in viewer.app.screen.query_one(Processes).entries] == pids
+        await viewer.press("r")
+        assert "zoe" in viewer.line(">    ")
+
+
+@driven
+async def test_left_and_right_choose_a_card_and_page_through_more_than_fit():
+    async with viewing(machine_app(scenes.machine(40))) as viewer:
+        await viewer.press("right")
+        assert "History of GPU 1 " in viewer.text
+        assert "Cards 1-32 of 40" in viewer.text
+        await viewer.press("left", "left")
+        assert "History of GPU 39 " in viewer.text
+        assert "Cards 33-40 of 40" in viewer.text
+
+
+@driven
+async def test_a_process_name_is_only_text_and_opens_whole():
+    command = "[red]train[/] \x1b[2J " + "--flag " * 30 + "--last"
+    async with viewing(machine_app(with_processes((0, Process(9, "[b]\x1bve", command, 40 * GIB))))) as viewer:
+        assert "[b]?ve▒" in viewer.line("GPU 3  ")
+        assert "[red]train[/] ?[2J" in viewer.text
+        await viewer.press("enter")
+        assert "--last" in viewer.text
+        assert "\x1b" not in viewer.text
+
+
+@driven
+async def test_it_waits_for_a_slow_driver_and_shows_a_faulty_one():
+    machine = scenes.StillMachine(MachineView(scenes.HOST))
+    async with viewing(machine_app(machine)) as viewer:
+        await viewer.press("right", "o", "enter")
+        assert "Asking the driver" in viewer.text
+        machine.view = machine.view.after(replace(scenes.hardware(), fault="The NVIDIA driver does not answer."))
+        await viewer.sees("driver does not answer")
+        await viewer.pilot.press("q")
+        await viewer.until(lambda: viewer.app.return_code == 0)
+
+
+@driven
+async def test_a_listed_run_opens_and_is_let_go_again():
+    runs = [scenes.running(), replace(scenes.finished(), id="b07d1a55")]
+    machine, feeds = scenes.machine(runs=runs), []
+
+    def attach(run):
+        feeds.append(scenes.StillFeed(run, owned=False))
+        return feeds[-1]
+
+    async with viewing(Dashboard(RunsScreen(runs, machine), machine, attach=attach)) as viewer:
+        await viewer.press("enter")
+        assert "RUNNING" in viewer.text
+        await viewer.press("d", "down", "enter")
+        assert "DONE" in viewer.text
+        await viewer.press("escape", "m")
+        assert "Processes" in viewer.text
+        assert [(feed.closed, feed.asked) for feed in feeds] == [(True, [])] * 2
+
+
+@driven
+async def test_the_fit_follows_precision_length_cards_and_free_memory():
+    machine = scenes.machine()
+    async with viewing(machine_app(machine, lambda _: scenes.llama()), LARGE) as viewer:
+        await viewer.press("f", *"qf", "enter")
+        await viewer.sees("FITS")
+        assert "float16" in viewer.line("Plan  ")
+        await viewer.press("tab", "left")
+        await viewer.sees("nf4 with float16")
+        await viewer.press("right", "space", "right", "tab", *"9000")
+        await viewer.sees("9,000 tokens in")
+        assert "The context holds 8,192 tokens" in viewer.text
+        await viewer.press("tab", "x")
+        await viewer.sees("Tokens out must be a whole number")
+        await viewer.press("backspace", "8", "tab", "9")
+        await viewer.sees("`9` names no GPU")
+        await viewer.press("backspace", *"3,4")
+        await viewer.sees("ONLY WITH OFFLOAD")
+        machine.view = machine.view.after(replace(machine.view.hardware, host=Host(GIB, GIB)))
+        await viewer.press("enter")
+        await viewer.sees("DOES NOT FIT")
+        assert "alice" in viewer.line("1068220")
+        await viewer.press(*",5")
+        roomy = tuple(replace(d, total_bytes=200 * GIB, free_bytes=199 * GIB) for d in machine.view.hardware.devices)
+        machine.view = machine.view.after(replace(machine.view.hardware, devices=roomy))
+        await viewer.sees("FITS")
+        await viewer.press("escape", "f")
+        assert "[float16]" in viewer.text
+
+
+@driven
+async def test_keys_work_while_a_model_is_read_and_a_wrong_name_is_explained():
+    may_answer = threading.Event()
+
+    def read_shape(name):
+        may_answer.wait()
+        raise BadInput(f"no model is called {name}.")
+
+    async with viewing(machine_app(scenes.machine(), read_shape)) as viewer:
+        await viewer.press("f", "x", "enter", "tab", "right")
+        assert "Reading x" in viewer.text
+        assert "[bfloat16]" in viewer.text
+        may_answer.set()
+        await viewer.sees("no model is called x.")
