@@ -69,7 +69,8 @@ def main(arguments: Namespace) -> int:
     view.clear()
     view.show(event)
     if isinstance(event, Detached):
-        view.line(f"`gpuplan watch {event.pid}` attaches to it.")
+        if dashboard:
+            view.line(f"`gpuplan watch {event.pid}` attaches to it.")
         return 0
     client.close()
     if isinstance(event, Failed):

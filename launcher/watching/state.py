@@ -21,7 +21,7 @@ MOST_CHARACTERS = 100_000  # of one prompt or answer
 ROWS_FAILED, INTERRUPTED = 4, 130
 
 Action = Literal["pause", "continue", "stop", "detach"]
-Phase = Literal["planning", "waiting", "loading", "running", "paused", "done", "stopped", "failed", "lost"]
+Phase = Literal["planning", "waiting", "loading", "running", "scoring", "paused", "done", "stopped", "failed", "lost"]
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ class RunState:
             return "stopped" if self.exit_status == INTERRUPTED else "failed" if self.failure else "done"
         if self.progress is None:
             return "loading" if self.plan else "waiting" if any(h.warning for h in self.happenings) else "planning"
+        if getattr(self.progress, "scoring", False):
+            return "scoring"
         if self.progress.paused:
             return "paused"
         if not self.progress.replicas:

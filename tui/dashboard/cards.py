@@ -12,7 +12,8 @@ from gpuplan.tui.dashboard.table import Column, row, sized
 from gpuplan.units import GIB
 
 HOT_CELSIUS = 85
-WIDE, LABELLED = 150, 60  # widths from which a device has all its charts, and its words in full
+# Widths from which a device has all its charts, its words in full, and any words at all.
+WIDE, LABELLED, WORDED = 150, 60, 36
 LEAST_CELL = 20  # the narrowest that a device can be drawn
 TRACE_WIDTH = 12
 
@@ -42,10 +43,12 @@ class Cards(Pane):
         title = "Cards" if any(device.kind == "cuda" for device in shown) else "Host"
         if len(shown) < len(self.devices):
             title += f" {first + 1}-{first + len(shown)} of {len(self.devices)}"
+        if width // across < WORDED:
+            title += ", GiB free"
         lines = [self.heading(title, width, () if title == "Host" else LEGEND)]
         rows = -(-len(shown) // across)
         for at in range(rows):
-            cells = [self._device(device, width // across) for device in shown[at::rows]]
+            cells = [self._device(device, width // across, bool(n)) for n, device in enumerate(shown[at::rows])]
             lines += [joined((cell[y] for cell in cells), gap="") for y in range(lines_each)]
         return lines
 
@@ -55,7 +58,7 @@ class Cards(Pane):
         across = max(1, min(-(-len(self.devices) // room), width // LEAST_CELL))
         return across, 2 if 2 * len(self.devices) <= room else 1, room
 
-    def _device(self, device: Device, width: int) -> tuple[Line, Line]:
+    def _device(self, device: Device, width: int, ruled: bool) -> tuple[Line, Line]:
         widths = sized(self._columns(width), width)
         by_name = {column.name: cells for column, cells in widths.items()}
         readings = self.history.get(device.uuid, ())
@@ -76,7 +79,9 @@ class Cards(Pane):
         if device.closed:
             cells["free"] = plain(device.compute_mode, "warning")
         indent = sum(by_name[name] + 2 for name in ("label", "name") if name in by_name) + 1
-        mark = (">", "key") if device.uuid == self.chosen and len(self.devices) > 1 else (" ", "")
+        mark = (
+            (">", "key") if device.uuid == self.chosen and len(self.devices) > 1 else ("│" if ruled else " ", "faint")
+        )
         return fitted((mark, *row(widths, cells)), width), fitted(((" " * indent, ""), *holders(device)), width)
 
     def _columns(self, width: int) -> tuple[Column, ...]:
@@ -86,17 +91,17 @@ class Cards(Pane):
             Column("name", min(24, max(len(d.name.removeprefix("NVIDIA ")) for d in self.devices)), from_width=110),
             Column("bar", stretch=1),
             Column("free", 5 + len(_free_unit(width)), right=True),
-            Column("load", 4, right=True, from_width=36),
+            Column("load", 4, right=True, from_width=WORDED),
             Column("loads", TRACE_WIDTH if width >= WIDE else 6, from_width=76),
             Column("heat", 5, right=True, from_width=48),
             Column("heats", TRACE_WIDTH, from_width=WIDE),
-            Column("power", 5, right=True, from_width=60),
+            Column("power", 5, right=True, from_width=LABELLED),
             Column("powers", TRACE_WIDTH, from_width=WIDE),
         )
 
 
 def _free_unit(width: int) -> str:
-    return " GiB free" if width >= LABELLED else "G free" if width >= 36 else "G"
+    return " GiB free" if width >= LABELLED else "G free" if width >= WORDED else "G"
 
 
 def known(value: float | None, unit: str) -> str:

@@ -29,4 +29,4 @@ def _lines(happenings: Sequence[Happening], width: int) -> list[Line]:
         first, *rest = wrapped(happening.text, width - MARGIN, "warning" if happening.warning else "")
         lines.append(((clock, "faint"), (" ! " if happening.warning else "   ", "warning"), *first))
         lines += [((" " * MARGIN, ""), *line) for line in rest]
-    return lines or [plain("Nothing has happened that needs telling.", "faint")]
+    return lines or [plain("None yet.", "faint")]

@@ -15,6 +15,7 @@ PHASE_ROLES: dict[Phase, str] = {
     "planning": "trace",
     "loading": "trace",
     "running": "good",
+    "scoring": "good",
     "done": "good",
     "waiting": "warning",
     "paused": "warning",
