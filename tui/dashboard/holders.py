@@ -23,7 +23,7 @@ def role_of(user: str) -> str:
 
 def shares(device: Device) -> list[Share]:
     if device.kind == "cpu":
-        return [Share(device.total_bytes - device.free_bytes, "▒", "trace", "in use")]
+        return [Share(device.total_bytes - device.free_bytes, "▒", "trace")]
     others: Counter[str] = Counter()
     for process in device.processes:
         if not process.ours:
@@ -40,7 +40,7 @@ def memory_bar(device: Device, width: int) -> Line:
 
 
 def holders(device: Device) -> Line:
-    names = {SOLID: "yours", "?": "unaccounted"}
+    names = {SOLID: "yours", "▒": "in use", "?": "unaccounted"}
     return joined(
         ((share.name or names[share.mark], share.role), (f" {size(share.amount)}", "faint"))
         for share in shares(device)
