@@ -27,19 +27,10 @@ class Prompt:
 
 class Prompter:
     def __init__(
-        self,
-        task: Task,
-        tokenizer: Any,
-        context_tokens: int | None,
-        vocab_size: int,
-        encoder_decoder: bool = False,
+        self, task: Task, tokenizer: Any, context_tokens: int | None, vocab_size: int, encoder_decoder: bool = False
     ) -> None:
         self.task, self.tokenizer, self.turns = task, tokenizer, task.turns
-        self.context_tokens, self.vocab_size, self.encoder_decoder = (
-            context_tokens,
-            vocab_size,
-            encoder_decoder,
-        )
+        self.context_tokens, self.vocab_size, self.encoder_decoder = (context_tokens, vocab_size, encoder_decoder)
         if task.chat and not tokenizer.chat_template:
             raise BadInput("the job says `chat: true`, but the model has no chat template. Leave `chat` out.")
         self.chat = not task.raw and task.chat is not False and bool(tokenizer.chat_template)

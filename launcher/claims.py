@@ -76,8 +76,7 @@ class Claims:
             free = device.free_bytes - taken
             if device.kind == "cpu" and hardware.host:
                 free = min(
-                    device.free_bytes,
-                    (hardware.host.free_bytes - taken) // len(hardware.devices) - RUNTIME_BYTES,
+                    device.free_bytes, (hardware.host.free_bytes - taken) // len(hardware.devices) - RUNTIME_BYTES
                 )
             free = max(0, free)
             return replace(device, free_bytes=free, claimed_bytes=device.free_bytes - free)

@@ -56,8 +56,7 @@ class Client:
         last_words = "".join(self._noise.read().decode(errors="replace").strip().splitlines()[-1:])
         advice = f"Finished rows are kept, and the same command resumes. See {self._log}." if self._log else ""
         return Failed(
-            f"the supervisor ended unexpectedly (status {self.process.wait()}). {advice} {last_words}".strip(),
-            1,
+            f"the supervisor ended unexpectedly (status {self.process.wait()}). {advice} {last_words}".strip(), 1
         )
 
     def stop(self) -> None:

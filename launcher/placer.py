@@ -101,10 +101,7 @@ class Placer:
                 try:
                     workload = replace(self.workload, rows=rows)
                     plan = decide(
-                        self.shape,
-                        replace(hardware, devices=devices),
-                        workload,
-                        replace(limits, replicas=replicas),
+                        self.shape, replace(hardware, devices=devices), workload, replace(limits, replicas=replicas)
                     )
                 except BadInput:  # too few devices are left for the layout
                     continue

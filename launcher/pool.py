@@ -28,13 +28,7 @@ GROW_GAIN = 2  # the work that is left must take this many times a load
 
 class Pool:
     def __init__(self, checkpoint: Checkpoint, plan: Plan, placer: Placer, conduct: Conduct, emit: Emit) -> None:
-        self.checkpoint, self.plan, self.placer, self.conduct, self.emit = (
-            checkpoint,
-            plan,
-            placer,
-            conduct,
-            emit,
-        )
+        self.checkpoint, self.plan, self.placer, self.conduct, self.emit = (checkpoint, plan, placer, conduct, emit)
         self.replicas: list[RunningReplica] = []
         self.backlog = Backlog()
         self.paused = False

@@ -130,13 +130,7 @@ class Spool:
                 any_empty |= not all(filled)
                 if any(filled):
                     text = b"\xff".join([settings[task], b"%d" % sample, *cells])  # 0xff is never UTF-8
-                    yield (
-                        id,
-                        slot,
-                        task,
-                        hashlib.blake2b(text, digest_size=16).hexdigest(),
-                        sum(map(len, cells)),
-                    )
+                    yield (id, slot, task, hashlib.blake2b(text, digest_size=16).hexdigest(), sum(map(len, cells)))
             self.rows_with_empty_cells += any_empty
 
     def _questions(self, query: str, parameter: int) -> list[Question]:

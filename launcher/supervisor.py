@@ -22,12 +22,13 @@ from gpuplan.errors import GpuplanError, first_line
 from gpuplan.launcher import events
 from gpuplan.launcher.channel import Channel, Closed
 from gpuplan.launcher.orders import RunOrder, SessionOrder
+from gpuplan.launcher.paths import check_paths
 from gpuplan.launcher.placer import live_hardware
 from gpuplan.launcher.runfolder import RunFolder
 from gpuplan.launcher.session import Session
 from gpuplan.launcher.spool import Spool
 from gpuplan.launcher.stopping import Stopped, Stopping
-from gpuplan.launcher.tablerun import TableRun, check_paths
+from gpuplan.launcher.tablerun import TableRun
 from gpuplan.launcher.watching.broadcast import Broadcast
 from gpuplan.launcher.watching.state import RunState
 

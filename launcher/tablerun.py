@@ -59,11 +59,7 @@ class TableRun:
             spool.outputs = Outputs(order.job, spool.columns, thinks=self.askers[0].prompter.form.thinking is not None)
         self.results = Results(spool, self.journal, self.askers)
         self.scoring = Scoring(order.job, self.emit)
-        for note in (
-            *spool.notes,
-            *spool.outputs.notes,
-            *(n for asker in self.askers for n in asker.prompter.notes),
-        ):
+        for note in (*spool.notes, *spool.outputs.notes, *(n for asker in self.askers for n in asker.prompter.notes)):
             self.emit(Notice(note))
 
     def emit(self, event: Event) -> None:
@@ -172,12 +168,7 @@ class TableRun:
             self.journal.clear()
         job, checkpoint = self.order.job, self.model.checkpoint
         named = checkpoint.adapter if checkpoint.adapter and not job.adapter else checkpoint  # by `model`
-        made_with = (
-            named.commit,
-            checkpoint.fingerprint(),
-            plan.precision.dtype,
-            method_of(plan.precision),
-        )
+        made_with = (named.commit, checkpoint.fingerprint(), plan.precision.dtype, method_of(plan.precision))
         experiment.pin(self.journal, Experiment(job.model, job.revision, *made_with))
         self.journal.set_note("plan", plan.to_json())
         self.rows_resumed = self.spool.close_answered(self.journal.answered)

@@ -138,8 +138,7 @@ def _loss(search: Search, best: Candidate, other: Candidate) -> str:
 
 def too_large(search: Search, precision: Precision, devices: Sequence[Device]) -> Rejected:
     return Rejected(
-        f"any layout, {precision}",
-        f"needs {size(_least_bytes(search, precision, devices))}; {_free(devices)}",
+        f"any layout, {precision}", f"needs {size(_least_bytes(search, precision, devices))}; {_free(devices)}"
     )
 
 
@@ -185,12 +184,7 @@ def _cures(search: Search, offered: Sequence[Device]) -> Iterator[str]:
     if len(everything) > len(offered) and (found := fit(limits, everything)):
         least = min(found, key=lambda candidate: len(candidate.devices))
         yield f"--devices {devices_label(least.devices).split()[1]}"
-    flags = {
-        "replicas": "--replicas",
-        "pipeline": "--pipeline",
-        "tensor": "--tensor",
-        "max_gpus": "--max-gpus",
-    }
+    flags = {"replicas": "--replicas", "pipeline": "--pipeline", "tensor": "--tensor", "max_gpus": "--max-gpus"}
     flags |= {"max_memory_bytes": "--max-memory", "reserve_bytes": "--reserve"}
     given = {name: flag for name, flag in flags.items() if getattr(limits, name)}
     if given and fit(replace(limits, **{name: getattr(Limits(), name) for name in given})):

@@ -56,13 +56,7 @@ class MemoryModel:
     """Footprints for one model, precision, path and tensor-parallel size."""
 
     def __init__(
-        self,
-        shape: ModelShape,
-        workload: Workload,
-        limits: Limits,
-        precision: Precision,
-        path: Path,
-        tensor: int,
+        self, shape: ModelShape, workload: Workload, limits: Limits, precision: Precision, path: Path, tensor: int
     ) -> None:
         self.shape, self.workload, self.limits = shape, workload, limits
         self.precision, self.path, self.tensor = precision, path, tensor
@@ -106,8 +100,7 @@ class MemoryModel:
         loading = room - self._load_scratch_bytes(device)
         sums = self._running_sums(batch)[1]
         return -1 + min(
-            bisect_right(sums, sums[start] + running),
-            bisect_right(self.layer_sums, self.layer_sums[start] + loading),
+            bisect_right(sums, sums[start] + running), bisect_right(self.layer_sums, self.layer_sums[start] + loading)
         )
 
     def _running_sums(self, batch: Batch) -> tuple[list[int], list[int]]:
@@ -119,10 +112,7 @@ class MemoryModel:
                 for layer in self.shape.layers
             )
             kv_sums = [0, *accumulate(caches)]
-            self._sums[batch] = (
-                kv_sums,
-                [kv + held for kv, held in zip(kv_sums, self.layer_sums, strict=True)],
-            )
+            self._sums[batch] = (kv_sums, [kv + held for kv, held in zip(kv_sums, self.layer_sums, strict=True)])
         return self._sums[batch]
 
     def _fixed_bytes(self, device: Device, whole: bool) -> int:
@@ -158,7 +148,6 @@ class MemoryModel:
         if quantization and quantization.method in BITSANDBYTES and not self.shape.stored_quantization:
             # One matrix as it was read, and the quantizer's working copies of it.
             return max(
-                fusing,
-                self._largest["linear"] * (self.precision.itemsize + (4 if device.kind == "cuda" else 16)),
+                fusing, self._largest["linear"] * (self.precision.itemsize + (4 if device.kind == "cuda" else 16))
             )
         return max(fusing, LOAD_CHUNK_BYTES)

@@ -13,6 +13,8 @@ CALM_SECONDS = 10  # between progress lines in a pipe or a log
 
 
 def progress_text(progress: events.Progress) -> str:
+    if progress.scoring:
+        return f"Scoring: {progress.rows_done:,}/{progress.rows:,} rows"
     if not progress.replicas:
         return f"{progress.rows_done:,}/{progress.rows:,} rows, waiting for memory"
     if all(replica.state == "loading" for replica in progress.replicas):

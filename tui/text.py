@@ -140,10 +140,7 @@ def summary_text(report: dict[str, Any]) -> str:
         "rows_truncated": "with a cell shortened to fit the context",
         "rows_failed": "failed; the `error` column says why, and the same command tries again",
     }
-    lines = [
-        f"{line}.",
-        *(f"  {count(report[key], 'row')} {text}" for key, text in remarks.items() if report[key]),
-    ]
+    lines = [f"{line}.", *(f"  {count(report[key], 'row')} {text}" for key, text in remarks.items() if report[key])]
     lines += [f"    row {error['row']}: {error['error']}" for error in report["errors"]]
     lines += _score_lines(report["scores"])
     if report["rows_not_reached"]:

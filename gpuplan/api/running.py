@@ -40,7 +40,7 @@ def run(
     records = as_records(spec, data)
     table = to_data(spec, records, given)
     digest = hashlib.sha256(pickle.dumps((spec.model_dump_json(), repr(table), os.getcwd()))).hexdigest()[:24]
-    folder = folder_for(Path(output)) if output else user_cache() / "gpuplan" / "runs" / digest
+    folder = folder_for(Path(output)) if output else user_cache() / "gpuplan" / "journals" / digest
     order = RunOrder(
         spec,
         table,

@@ -41,10 +41,7 @@ def to_data(job: Job, data: Any, options: Options) -> Data:
     if is_frame(data):
         columns, rows = list(data.columns), data.itertuples(index=False, name=None)
     else:
-        columns = list(dict.fromkeys(key for record in data for key in record)) or [
-            *job.columns,
-            *(job.keep or ()),
-        ]
+        columns = list(dict.fromkeys(key for record in data for key in record)) or [*job.columns, *(job.keep or ())]
         rows = (tuple(record.get(key) for key in columns) for record in data)
     cells = [tuple(cell if type(cell) in _PLAIN else cell_text(cell) for cell in row) for row in rows]
     return Data(Rows(tuple(map(str, columns)), cells), limit=options.limit)

@@ -26,13 +26,7 @@ class Stage:
     """
 
     def __init__(
-        self,
-        model: Any,
-        shape: ModelShape,
-        layers: range,
-        device: torch.device,
-        scratch_bytes: int,
-        tensor: int = 1,
+        self, model: Any, shape: ModelShape, layers: range, device: torch.device, scratch_bytes: int, tensor: int = 1
     ) -> None:
         self.model, self.shape, self.layers, self.device = model, shape, layers, device
         self.dtype: torch.dtype = model.config.dtype

@@ -79,7 +79,7 @@ class RunState:
             return "stopped" if self.exit_status == INTERRUPTED else "failed" if self.failure else "done"
         if self.progress is None:
             return "loading" if self.plan else "waiting" if any(h.warning for h in self.happenings) else "planning"
-        if getattr(self.progress, "scoring", False):
+        if self.progress.scoring:
             return "scoring"
         if self.progress.paused:
             return "paused"

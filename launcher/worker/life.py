@@ -200,11 +200,7 @@ class Worker:
         else:
             sequences, kv_share = self.engine.usage()
             pulse = messages.Pulse(
-                self.hold.peak_bytes(),
-                self.engine.new_tokens,
-                sequences,
-                self.engine.batch.sequences,
-                kv_share,
+                self.hold.peak_bytes(), self.engine.new_tokens, sequences, self.engine.batch.sequences, kv_share
             )
             self.supervisor.send(pulse)
 

@@ -148,10 +148,7 @@ class Loader:
         dimension = split_dimension(style, parameter) if ranks > 1 else None
         if not isinstance(tensor, LazyTensor):
             return tensor if dimension is None else tensor.chunk(ranks, dimension)[self.rank % ranks].clone()
-        kept_wide = [
-            *(self.skeleton._keep_in_fp32_modules or ()),
-            *(self.skeleton._keep_in_fp32_modules_strict or ()),
-        ]
+        kept_wide = [*(self.skeleton._keep_in_fp32_modules or ()), *(self.skeleton._keep_in_fp32_modules_strict or ())]
         place = device_map.get("", "cpu")
         return replace(
             tensor,

@@ -126,14 +126,7 @@ def open_tensors(path: Path, count: Callable[[int], None]) -> dict[str, LazyTens
         stored = read_header(path) if path.suffix == ".safetensors" else _read_pickle_index(path)
         if stored is None:
             return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except (
-        RuntimeError,
-        EOFError,
-        OSError,
-        AttributeError,
-        zipfile.BadZipFile,
-        pickle.UnpicklingError,
-    ) as error:
+    except (RuntimeError, EOFError, OSError, AttributeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise damaged(path, first_line(error)) from None
     file = WeightFile(path, count)
     return {tensor.name: LazyTensor(file, tensor) for tensor in stored}
