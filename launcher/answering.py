@@ -46,7 +46,7 @@ class Answering:
         self._work_left = spool.open_size() + self.left * self._row_weight
         self._history: deque[tuple[float, int]] = deque()
         self._first_work = self._work_left
-        self._shown_at = self._save_at = 0.0
+        self._shown_at = self._save_at = self._paused_seconds = 0.0
 
     def turn(self, pool: Pool) -> None:
         pool.submit(self.requests(pool.room()))
@@ -113,8 +113,9 @@ class Answering:
                 self._history.popleft()
             then, tokens_then = self._history[0]
             tokens_per_second = (pool.new_tokens - tokens_then) / max(now - then, 1e-3)
+            self._paused_seconds += (now - self._history[-2][0]) if pool.paused and len(self._history) > 1 else 0
             if work_done := self._first_work - self._work_left:
-                seconds_left = self._work_left * (now - self.ready_at) / work_done
+                seconds_left = self._work_left * (now - self.ready_at - self._paused_seconds) / work_done
         rows_left = -(-self.left // len(self.spool.outputs.slots))
         latest = tuple(self._shown(*rows.popleft()) for rows in self._latest for _ in range(len(rows)))
         counts = self.spool.n_rows - rows_left, self.spool.n_rows, self.failed

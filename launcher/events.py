@@ -26,7 +26,7 @@ class Recovery:
 
 
 @dataclass(frozen=True)
-class ReplicaStatus:
+class WorkerStatus:
     label: str
     state: Literal["loading", "working", "idle"]
     loaded_bytes: int
@@ -54,7 +54,7 @@ class Progress:
     rows_failed: int
     tokens_per_second: float
     seconds_left: float | None
-    replicas: tuple[ReplicaStatus, ...]
+    workers: tuple[WorkerStatus, ...]
     latest: tuple[Answered, ...] = ()  # a few of the answers, and of the failures, since the last such event
     paused: bool = False
     scoring: bool = False  # the answers are done, and this is about the metrics

@@ -10,7 +10,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher import messages
 from gpuplan.launcher.backlog import Backlog
 from gpuplan.launcher.channel import Closed
-from gpuplan.launcher.events import Emit, Planned, Recovery, ReplicaStatus
+from gpuplan.launcher.events import Emit, Planned, Recovery, WorkerStatus
 from gpuplan.launcher.health import RECOVERY_KINDS, Health
 from gpuplan.launcher.messages import Assignment, Fault, Request, Result
 from gpuplan.launcher.neighbours import Neighbours
@@ -57,8 +57,8 @@ class Pool:
         """How many requests to submit now, so that a replica never waits for its next ones."""
         return max(0, sum(r.assignment.replica.batch.sequences + 8 for r in self.replicas) - len(self.backlog))
 
-    def statuses(self) -> tuple[ReplicaStatus, ...]:
-        return tuple(replica.status() for replica in self.replicas)
+    def statuses(self) -> tuple[WorkerStatus, ...]:
+        return tuple(status for replica in self.replicas for status in replica.statuses())
 
     def submit(self, requests: Iterable[Request]) -> None:
         self.backlog.add(requests)

@@ -4,17 +4,18 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations
 from multiprocessing.connection import Connection
 
 from gpuplan.launcher import messages
 from gpuplan.launcher.channel import Channel
-from gpuplan.launcher.events import ReplicaStatus
+from gpuplan.launcher.events import WorkerStatus
 from gpuplan.launcher.messages import Assignment, Fault, Pulse, Request
 from gpuplan.launcher.worker import entry
 from gpuplan.planner.hardware import Device
+from gpuplan.planner.plan import devices_label
 
 LOAD_PATIENCE = 5  # times the hang limit: imports from a network mount say nothing for minutes
 STEP_PATIENCE = 10  # times the longest step so far
@@ -109,19 +110,21 @@ class RunningReplica:
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes if process.pid]
 
-    def status(self) -> ReplicaStatus:
-        return ReplicaStatus(
-            self.label,
-            "loading" if not self.ready else "working" if self.held else "idle",
-            sum(entry.done_bytes for entry in self._loaded.values()),
-            sum(entry.total_bytes for entry in self._loaded.values()),
-            self.pulse.sequences,
-            self.pulse.most_sequences or self.assignment.replica.batch.sequences,
-            self.pulse.kv_share,
-            sum(placement.footprint.peak_bytes for placement in self.assignment.replica.placements),
-            sum(self.peaks_bytes),
-            tuple(self.pids),
-        )
+    def statuses(self) -> Iterator[WorkerStatus]:
+        for rank, pid in enumerate(self.pids):
+            placements, loaded = self.assignment.placements(rank), self._loaded.get(rank, messages.Loaded(0, 0))
+            yield WorkerStatus(
+                devices_label([placement.device for placement in placements]),
+                "loading" if not self.ready else "working" if self.held else "idle",
+                loaded.done_bytes,
+                loaded.total_bytes,
+                self.pulse.sequences,
+                self.pulse.most_sequences or self.assignment.replica.batch.sequences,
+                self.pulse.kv_share,
+                sum(placement.footprint.peak_bytes for placement in placements),
+                sum(self.peaks_bytes[rank : rank + len(placements)]),
+                (pid,),
+            )
 
     def ask_to_stop(self) -> None:
         for channel in self._channels:

@@ -11,7 +11,7 @@ from gpuplan.job.outputs import Answer
 from gpuplan.job.spec import Job
 from gpuplan.job.tokens import load_tokenizer
 from gpuplan.launcher.download import fetch_weights
-from gpuplan.launcher.events import Emit, Notice, Progress, ReplicaStatus
+from gpuplan.launcher.events import Emit, Notice, Progress, WorkerStatus
 from gpuplan.launcher.journal import METRICS
 from gpuplan.launcher.messages import Request
 from gpuplan.launcher.orders import Conduct
@@ -125,9 +125,9 @@ class Scoring:
         finally:
             pool.close()
 
-    def _save_now_and_then(self, rows_done: int, replicas: tuple[ReplicaStatus, ...] = ()) -> None:
+    def _save_now_and_then(self, rows_done: int, workers: tuple[WorkerStatus, ...] = ()) -> None:
         if time.monotonic() >= self._saved_at + SAVE_SECONDS:
             self.results.journal.record(self._unsaved, METRICS)
             self._unsaved.clear()
             self._saved_at = time.monotonic()
-            self.emit(Progress(rows_done, self.results.spool.n_rows, 0, 0.0, None, replicas, scoring=True))
+            self.emit(Progress(rows_done, self.results.spool.n_rows, 0, 0.0, None, workers, scoring=True))

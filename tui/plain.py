@@ -15,10 +15,10 @@ CALM_SECONDS = 10  # between progress lines in a pipe or a log
 def progress_text(progress: events.Progress) -> str:
     if progress.scoring:
         return f"Scoring: {progress.rows_done:,}/{progress.rows:,} rows"
-    if not progress.replicas:
+    if not progress.workers:
         return f"{progress.rows_done:,}/{progress.rows:,} rows, waiting for memory"
-    if all(replica.state == "loading" for replica in progress.replicas):
-        done, total = (sum(getattr(r, name) for r in progress.replicas) for name in ("loaded_bytes", "load_bytes"))
+    if all(worker.state == "loading" for worker in progress.workers):
+        done, total = (sum(getattr(r, name) for r in progress.workers) for name in ("loaded_bytes", "load_bytes"))
         return f"Loading: {size(done)} of {size(total)}" if total else "Starting workers"
     failed = f" ({progress.rows_failed:,} failed)" if progress.rows_failed else ""
     left = "" if progress.seconds_left is None else f", {duration(progress.seconds_left)} left"

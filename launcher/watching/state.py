@@ -83,9 +83,9 @@ class RunState:
             return "scoring"
         if self.progress.paused:
             return "paused"
-        if not self.progress.replicas:
+        if not self.progress.workers:
             return "waiting"
-        return "loading" if all(replica.state == "loading" for replica in self.progress.replicas) else "running"
+        return "loading" if all(worker.state == "loading" for worker in self.progress.workers) else "running"
 
     @property
     def counts(self) -> tuple[int, int, int] | None:
@@ -96,7 +96,7 @@ class RunState:
 
     def uses(self, device: Device) -> bool:
         """Until there is a plan, any device may be the one."""
-        pids = {pid for replica in self.progress.replicas for pid in replica.pids} if self.progress else ()
+        pids = {pid for worker in self.progress.workers for pid in worker.pids} if self.progress else ()
         if self.plan is None or self.phase == "waiting" or any(process.pid in pids for process in device.processes):
             return True
         return any(placement.device.uuid == device.uuid for placement in self.plan.placements)
@@ -132,7 +132,7 @@ class RunState:
                 return self._extended(happenings=[Happening(now, text, True)])
             case events.Progress():
                 shown = [_clipped(row) for row in event.latest]
-                loaded = any(replica.state != "loading" for replica in event.replicas)
+                loaded = any(worker.state != "loading" for worker in event.workers)
                 rates = (*self.rates, round(event.tokens_per_second, 1)) if loaded or self.rates else ()
                 return {"progress": replace(event, latest=()), "rates": rates[-KEPT_RATES:]} | self._extended(
                     answers=[row for row in shown if row.error is None],

@@ -144,15 +144,14 @@ def started(cards=5):
 
 
 def statuses(planned, **changes):
-    def status(replica):
-        peak = sum(p.footprint.peak_bytes for p in replica.placements)
-        weights = sum(p.footprint.weights_bytes for p in replica.placements)
-        pids = tuple(4100 + device.index for device in replica.devices)
-        return events.ReplicaStatus(
-            replica.label, "working", weights, weights, 31, 32, 0.72, peak, peak * 98 // 100, pids
+    def status(placement):
+        device, peak, weights = placement.device, placement.footprint.peak_bytes, placement.footprint.weights_bytes
+        pids = (4100 + device.index,)
+        return events.WorkerStatus(
+            device.label, "working", weights, weights, 31, 32, 0.72, peak, peak * 98 // 100, pids
         )
 
-    return tuple(replace(status(replica), **changes) for replica in planned.replicas)
+    return tuple(replace(status(placement), **changes) for placement in planned.placements)
 
 
 def answered(row):

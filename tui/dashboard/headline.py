@@ -61,8 +61,8 @@ def _title(run: RunState, width: int) -> Line:
 def _progress(run: RunState, width: int) -> list[Line]:
     progress = run.progress
     if run.phase == "loading" and progress:
-        done = sum(replica.loaded_bytes for replica in progress.replicas)
-        total = sum(replica.load_bytes for replica in progress.replicas)
+        done = sum(worker.loaded_bytes for worker in progress.workers)
+        total = sum(worker.load_bytes for worker in progress.workers)
         figures = plain(f"{size(done)} of {size(total)} loaded" if total else "starting workers")
         return [joined([gauge(done, total, max(0, width - 32), "trace"), figures])]
     if run.counts is None:

@@ -65,7 +65,7 @@ class RunScreen(LiveScreen):
         self.query_one(Cards).show([device for device in devices if run.uses(device)], view.history)
         workers = self.query_one(Workers)
         workers.display = not run.ended
-        workers.show(run.progress.replicas if run.progress else ())
+        workers.show(run.progress.workers if run.progress else ())
         self.query_one("#answers", Rows).show(run.answers[::-1])
         failures = self.query_one("#failures", Rows)
         failures.display = bool(run.failures)

@@ -1,8 +1,8 @@
-"""Each replica's state, batch, KV use and memory."""
+"""Each worker's state, batch, KV use and memory."""
 
 from collections.abc import Hashable
 
-from gpuplan.launcher.events import ReplicaStatus
+from gpuplan.launcher.events import WorkerStatus
 from gpuplan.tui.dashboard.lines import Line, fitted, joined, plain
 from gpuplan.tui.dashboard.marks import gauge
 from gpuplan.tui.dashboard.table import Column, Table
@@ -11,7 +11,7 @@ from gpuplan.units import size
 STATE_ROLES = {"loading": "trace", "working": "good", "idle": "faint"}
 
 
-class Workers(Table[ReplicaStatus]):
+class Workers(Table[WorkerStatus]):
     title = "Workers"
     if_empty = "None is running."
     columns = (
@@ -25,14 +25,14 @@ class Workers(Table[ReplicaStatus]):
         Column("PIDS", 8, stretch=2, from_width=120),
     )
 
-    def identity(self, entry: ReplicaStatus) -> Hashable:
+    def identity(self, entry: WorkerStatus) -> Hashable:
         return entry.label
 
     def column_name(self, column: Column) -> str:
         loading = all(entry.state == "loading" for entry in self.entries)
         return "WEIGHTS" if loading and column.name == "KV CACHE" else column.name
 
-    def cells(self, entry: ReplicaStatus, widths: dict[str, int]) -> dict[str, Line]:
+    def cells(self, entry: WorkerStatus, widths: dict[str, int]) -> dict[str, Line]:
         measured, predicted = entry.measured_peak_bytes, entry.predicted_peak_bytes
         over = measured > predicted
         if entry.state == "loading":
