@@ -85,7 +85,7 @@ async def test_the_cursor_moves_stays_on_its_row_and_opens_it():
     feed = StillFeed(scenes.recovering())
     rows = [answer.row for answer in reversed(feed.state.answers)]
     async with viewing(run_app(feed)) as viewer:
-        moves = {"end": -1, "home": 0, "pagedown": 3, "down": 4, "j": 5, "pageup": 2, "k": 1, "up": 0}
+        moves = {"end": -1, "home": 0, "pagedown": 1, "down": 2, "j": 3, "pageup": 2, "k": 1, "up": 0}
         for key, at in moves.items():
             await viewer.press(key)
             assert viewer.line(">row").split()[1] == str(rows[at]), key

@@ -50,6 +50,8 @@ class Dashboard(App[None]):
         self.set_interval(TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
+        if not self.is_running:  # the timer outlives the screens' widgets at exit
+            return
         if self._own and self._own.feed.released:
             return self.exit()
         screen = self.screen
