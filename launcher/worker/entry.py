@@ -53,10 +53,14 @@ def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> d
     defaults = {
         "HF_DEACTIVATE_ASYNC_LOAD": "1",  # one tensor at a time, which is what the plan allows for
         "TOKENIZERS_PARALLELISM": "false",
+        # OpenMP's threads spin for milliseconds by default, which starves each other on cores that are shared.
+        "GOMP_SPINCOUNT": "3000",
         # oneDNN keeps a compiled kernel for every batch size that it has met.
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8",
         "LRU_CACHE_CAPACITY": "8",
     }
+    if "OMP_WAIT_POLICY" in current:
+        del defaults["GOMP_SPINCOUNT"]
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & current.keys():
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     fixed = {
