@@ -53,8 +53,8 @@ def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> d
     defaults = {
         "HF_DEACTIVATE_ASYNC_LOAD": "1",  # one tensor at a time, which is what the plan allows for
         "TOKENIZERS_PARALLELISM": "false",
-        # OpenMP's threads spin for milliseconds by default, which starves each other on cores that are shared.
-        "GOMP_SPINCOUNT": "3000",
+        # On shared cores, spinning threads starve each other. This is a tenth of the default; less slows idle ones.
+        "GOMP_SPINCOUNT": "30000",
         # oneDNN keeps a compiled kernel for every batch size that it has met.
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8",
         "LRU_CACHE_CAPACITY": "8",

@@ -58,6 +58,7 @@ class Viewer:
 
     async def sees(self, words):
         await self.until(lambda: words in self.text)
+        await self.settle()
 
     async def until(self, condition):
         deadline = time.monotonic() + 60

@@ -149,4 +149,4 @@ async def test_it_follows_a_run_from_its_wait_to_its_end_at_any_size():
         assert viewer.text.count("working") == 16
         tell(feed, events.Finished(scenes.report(rows_not_reached=7)))
         await viewer.sees("STOPPED")
-        assert "7 rows to go" in viewer.text
+        await viewer.sees("7 rows to go")
