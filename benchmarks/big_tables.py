@@ -19,7 +19,7 @@ from unittest import mock
 
 from benchmarks.measure import EXAMPLES, measure, table
 from gpuplan.job.spec import read_job
-from gpuplan.launcher import tablerun
+from gpuplan.launcher import site, tablerun
 from gpuplan.launcher.messages import Request, Result
 from gpuplan.launcher.orders import Data, RunOrder, folder_for
 from gpuplan.launcher.runfolder import RunFolder
@@ -60,9 +60,10 @@ def supervise(data: str, report: Path) -> None:
     started = time.perf_counter()
     spool = Spool(order.job, order.data)
     reading = time.perf_counter() - started
-    run = tablerun.TableRun(order, spool, RunFolder(order.folder), partial(snapshot, "cpu"), Stopping(), lambda _: None)
+    here = site.Here(partial(snapshot, "cpu"))
+    run = tablerun.TableRun(order, spool, RunFolder(order.folder), here, Stopping(), lambda _: None)
     started = time.perf_counter()  # the imports, in between, do not depend on the table
-    with mock.patch.object(tablerun, "Pool", InstantPool):
+    with mock.patch.object(site, "Pool", InstantPool):
         figures = run.run().report
     report.write_text(json.dumps(figures | {"reading": reading, "seconds": reading + time.perf_counter() - started}))
 

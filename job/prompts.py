@@ -1,5 +1,6 @@
 """From a row's cells to the tokens that the model reads."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -82,6 +83,13 @@ class Prompter:
             )
         return Prompt(tuple(tokens), min(wanted, left), truncated)
 
+    def with_settings(self, settings: Mapping[str, Any]) -> "Prompter":
+        """The same prompts, with other sampling keys and another length of answer."""
+        other = copy.copy(self)
+        other.task = self.task.model_copy(update=settings)
+        other.form = build_form(other.task, self.tokenizer)
+        return other
+
     def shown(self, cells: Cells) -> str:
         """Exactly what the model reads, special tokens included."""
         return str(self.tokenizer.decode(list(self.prompt(cells).tokens), clean_up_tokenization_spaces=False))
@@ -130,12 +138,12 @@ class Prompter:
             self._with_cells_as_text(cells) if any(map(self._special.search, cells.values())) else tokens
             for cells, tokens in zip(rows, encoded["input_ids"], strict=True)
         ]
-        return prompts if self.chat else list(map(self._framed, prompts))
+        return prompts if self.chat else list(map(self.framed, prompts))
 
     def _plain(self, text: str, **options: bool) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))
 
-    def _framed(self, tokens: list[int]) -> list[int]:
+    def framed(self, tokens: list[int]) -> list[int]:
         """With the tokenizer's own opening and closing tokens, unless the prompt spells them already."""
         opening, closing = self._frame
         opened, closed = tokens[: len(opening)] == opening, tokens[len(tokens) - len(closing) :] == closing

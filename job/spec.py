@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from gpuplan.errors import BadInput
 from gpuplan.job.fields import AnswerField, format_request, parse_field
 from gpuplan.job.keys import Keys, Names, Text, listed
 from gpuplan.job.metrics.spec import Metric
@@ -159,3 +160,9 @@ def read_job_or_model(source: str | os.PathLike[str] | Mapping[str, Any]) -> Job
     if isinstance(source, Mapping) or os.path.isfile(source) or str(source).endswith((".yaml", ".yml")):
         return read_job(source)
     return read_job({"model": source})
+
+
+def read_model_job(source: str) -> Job:
+    if not (job := read_job_or_model(source)).model:
+        raise BadInput(f"{source} names no `model`. Give a job that has one, or a model's name.")
+    return job

@@ -12,12 +12,12 @@ from gpuplan.launcher.events import Answered, Emit, Progress
 from gpuplan.launcher.journal import Journal
 from gpuplan.launcher.messages import Request, Result
 from gpuplan.launcher.model import Asker
-from gpuplan.launcher.pool import Pool
+from gpuplan.launcher.rate import Rate
+from gpuplan.launcher.site import Workers
 from gpuplan.launcher.spool import Question, Spool
 
 PROGRESS_SECONDS = 0.5
 SHOWN_ROWS = 4
-RATE_SECONDS = 20  # the stretch that rates are taken over
 # At thousands of rows a second, a sync for each step would be the bottleneck.
 SAVING_SHARE = 0.1  # of the time
 MOST_UNSAVED_SECONDS = 1.0
@@ -44,11 +44,11 @@ class Answering:
         self._latest: list[deque[tuple[Question, Answer]]] = [deque(maxlen=SHOWN_ROWS) for _ in ("answers", "failures")]
         self._row_weight = BYTES_A_NEW_TOKEN * max(asker.prompter.form.most_tokens for asker in askers)
         self._work_left = spool.open_size() + self.left * self._row_weight
-        self._history: deque[tuple[float, int]] = deque()
+        self._rate = Rate()
         self._first_work = self._work_left
-        self._shown_at = self._save_at = self._paused_seconds = 0.0
+        self._shown_at = self._measured_at = self._save_at = self._paused_seconds = 0.0
 
-    def turn(self, pool: Pool) -> None:
+    def turn(self, pool: Workers) -> None:
         pool.submit(self.requests(pool.room()))
         results = pool.poll(0.02 if self._unsaved else 0.2) if self.left else []
         if self.ready_at is None and pool.ready:
@@ -104,16 +104,13 @@ class Answering:
         self.failed += answer.error is not None
         self._work_left -= question.size + self._row_weight
 
-    def _progress(self, pool: Pool) -> Progress:
+    def _progress(self, pool: Workers) -> Progress:
         now = time.monotonic()
         tokens_per_second, seconds_left = 0.0, None
         if self.ready_at is not None:
-            self._history.append((now, pool.new_tokens))
-            while len(self._history) > 2 and self._history[1][0] < now - RATE_SECONDS:
-                self._history.popleft()
-            then, tokens_then = self._history[0]
-            tokens_per_second = (pool.new_tokens - tokens_then) / max(now - then, 1e-3)
-            self._paused_seconds += (now - self._history[-2][0]) if pool.paused and len(self._history) > 1 else 0
+            tokens_per_second = self._rate.given(pool.new_tokens)
+            self._paused_seconds += (now - self._measured_at) if pool.paused and self._measured_at else 0
+            self._measured_at = now
             if work_done := self._first_work - self._work_left:
                 seconds_left = self._work_left * (now - self.ready_at - self._paused_seconds) / work_done
         rows_left = -(-self.left // len(self.spool.outputs.slots))

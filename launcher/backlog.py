@@ -26,6 +26,11 @@ class Backlog:
         self._suspects = deque(request for request in self._suspects if request.id not in ids)
         self.forget(ids)
 
+    def drain(self) -> list[int]:
+        ids = [request.id for request in (*self._suspects, *self._ordinary)]
+        self.cancel(set(ids))
+        return ids
+
     def forget(self, ids: Iterable[int]) -> None:
         for id in ids:
             self._deaths.pop(id, None)

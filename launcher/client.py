@@ -12,12 +12,12 @@ from queue import Empty, SimpleQueue
 import gpuplan.errors as errors
 from gpuplan.launcher.channel import Channel, Closed
 from gpuplan.launcher.events import Failed
-from gpuplan.launcher.orders import RunOrder, SessionOrder
+from gpuplan.launcher.orders import Order, RunOrder, ServeOrder
 from gpuplan.launcher.outer import own_environment
 
 
 class Client:
-    def __init__(self, order: RunOrder | SessionOrder) -> None:
+    def __init__(self, order: Order) -> None:
         ours, theirs = Pipe()
         self._inbox: SimpleQueue[object] = SimpleQueue()
         self._noise = tempfile.TemporaryFile()  # noqa: SIM115
@@ -27,7 +27,7 @@ class Client:
         self.process = subprocess.Popen(
             # -P: a random.py in the user's folder must not shadow the standard library's.
             [sys.executable, "-P", "-m", "gpuplan.launcher.supervisor", str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
+            pass_fds=[theirs.fileno(), *([order.listener] if isinstance(order, ServeOrder) else [])],
             stdin=None if reads_stdin else subprocess.DEVNULL,
             stdout=self._noise,
             stderr=self._noise,

@@ -1,16 +1,15 @@
 """Fetch a model's weights, and check that they can be loaded before any worker starts."""
 
-from pathlib import Path
-
 from gpuplan.errors import BadInput, GpuplanError, require
 from gpuplan.launcher.events import Emit, Notice
+from gpuplan.launcher.transfer import Transfer
 from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.headers import read_header
 from gpuplan.planner.host import disk_free_bytes
 from gpuplan.planner.hub import hub_errors
 from gpuplan.planner.shape import Precision
 from gpuplan.planner.weights import BITSANDBYTES
-from gpuplan.units import size
+from gpuplan.units import count, size
 
 # What transformers imports for each kind of quantized weights, and the package that holds it.
 _PACKAGES = {
@@ -54,17 +53,14 @@ def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
 
 
 def _download(checkpoint: Checkpoint, files: list[str], emit: Emit) -> None:
-    from huggingface_hub import hf_hub_download
-
     cache = checkpoint.folder.parents[2]
-    needed = sum(checkpoint.sizes.get(name, 0) for name in files)
-    begun = sum(path.stat().st_size for path in Path(checkpoint.folder.parents[1], "blobs").glob("*.incomplete"))
-    if (free := disk_free_bytes(cache)) is not None and free < needed - begun:
+    transfer = Transfer(checkpoint, files)
+    needed = sum(checkpoint.sizes.get(name, 0) for name in files) - transfer.done_bytes()
+    if (free := disk_free_bytes(cache)) is not None and free < needed:
         raise GpuplanError(
-            f"{checkpoint.name} needs {size(needed - begun)} more in {cache}, which has {size(free)} free. "
-            "Point HF_HOME at a larger disk."
+            f"{checkpoint.name} needs {size(needed)} more in {cache}, which has {size(free)} free. "
+            "Point HF_HOME at a larger disk, or TRANSFORMERS_CACHE or HF_HUB_CACHE if that is set."
         )
-    for at, name in enumerate(files, 1):
-        emit(Notice(f"Downloading {name} ({size(checkpoint.sizes.get(name, 0))}, {at} of {len(files)}) to {cache}"))
-        with hub_errors(checkpoint.name, cache):
-            hf_hub_download(checkpoint.name, name, revision=checkpoint.commit, cache_dir=cache)
+    emit(Notice(f"Downloading {checkpoint.name}: {size(needed)} in {count(len(files), 'file')}, to {cache}"))
+    with hub_errors(checkpoint.name, cache):
+        transfer.run(emit)

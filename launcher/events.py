@@ -19,6 +19,12 @@ class Planned:
 
 
 @dataclass(frozen=True)
+class Downloading:
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
 class Recovery:
     kind: str
     text: str
@@ -58,6 +64,7 @@ class Progress:
     latest: tuple[Answered, ...] = ()  # a few of the answers, and of the failures, since the last such event
     paused: bool = False
     scoring: bool = False  # the answers are done, and this is about the metrics
+    serving: bool = False  # the rows are a server's prompts: those answered, and those asked so far
 
 
 @dataclass(frozen=True)
@@ -78,12 +85,19 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Benched:
+    """The last event of a benchmark."""
+
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Failed:
     message: str
     exit_status: int
 
 
-Event = Notice | Planned | Recovery | Progress | Detached | Finished | Failed
+Event = Notice | Planned | Downloading | Recovery | Progress | Detached | Finished | Benched | Failed
 Emit = Callable[[Event], None]
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gpuplan.job.form import Form
 from gpuplan.planner.checkpoint import Checkpoint
-from gpuplan.planner.plan import Path, Placement, Replica, Workload
+from gpuplan.planner.plan import Batch, Path, Placement, Replica, Workload
 from gpuplan.planner.shape import ModelShape, Precision
 
 FinishReason = Literal["stop", "length", "not_finite", "error"]
@@ -31,6 +31,10 @@ class Request:
     sampling: Sampling = Sampling()
     form: Form | None = None
     compare_at: int = 2  # for an encoder: where the second of its two texts begins
+    least_tokens: int = 0  # no end token comes sooner
+    no_repeat_tokens: int = 0  # no run of this many tokens comes twice
+    scored: tuple[int, ...] = ()  # an answer to be fed in, for its log-probability
+    stream: bool = False
 
     @property
     def most_tokens(self) -> int:
@@ -54,7 +58,17 @@ class Result:
     error: str | None = None
     thinking: tuple[int, ...] = ()
     fields: tuple[Filled, ...] = ()
-    score: float | None = None  # from an encoder
+    score: float | None = None  # from an encoder, or of `Request.scored`
+
+
+@dataclass(frozen=True)
+class Partial:
+    """More of a streamed answer. One that is redone on another replica starts again at offset 0."""
+
+    id: int
+    offset: int
+    tokens: tuple[int, ...]
+    thinking: tuple[int, ...] = ()  # at offset 0
 
 
 @dataclass(frozen=True)
@@ -98,6 +112,11 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class Rebatch:
+    batch: Batch
+
+
+@dataclass(frozen=True)
 class Stop:
     pass
 
@@ -123,6 +142,11 @@ class Want:
 @dataclass(frozen=True)
 class Done:
     results: tuple[Result, ...]
+
+
+@dataclass(frozen=True)
+class Streamed:
+    partials: tuple[Partial, ...]
 
 
 @dataclass(frozen=True)

@@ -66,19 +66,19 @@ class Asker:
         if result.error:
             return Answer(None, result.finish_reason, len(prompt.tokens), 0, result.error, extra)
         if result.thinking:
-            extra["thinking"] = self._text(result.thinking).strip()
+            extra["thinking"] = self.text(result.thinking).strip()
         if result.fields:
             extra["fields"] = {f.name: self._value(f, done) for f, done in zip(self.fields, result.fields, strict=True)}
-        text = self._text(result.tokens, () if result.fields else self.prompter.task.stop)
+        text = self.text(result.tokens, () if result.fields else self.prompter.task.stop)
         return Answer(text, result.finish_reason, len(prompt.tokens), len(result.thinking + result.tokens), None, extra)
 
     def _value(self, field: AnswerField, filled: Filled) -> tuple[object, ...]:
         if field.kind == "text":
-            return (self._text(filled.text, ("\n", "\r")).strip(),)
+            return (self.text(filled.text, ("\n", "\r")).strip(),)
         chosen, shares = field.options[filled.chosen], filled.probabilities
         if field.kind == "choice":
             return chosen, round(shares[filled.chosen], DECIMALS)
         return int(chosen), round(sum(int(n) * share for n, share in zip(field.options, shares, strict=True)), DECIMALS)
 
-    def _text(self, tokens: Sequence[int], stops: Sequence[str] = ()) -> str:
+    def text(self, tokens: Sequence[int], stops: Sequence[str] = ()) -> str:
         return answer_text(self.prompter.tokenizer, tokens, self.ends, stops)

@@ -45,6 +45,7 @@ class RunOrder:
     overwrite: bool = False
     detach: bool = False
     return_rows: bool = False
+    ray: str | None = None  # a cluster's address, or "local"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,41 @@ class SessionOrder:
     limits: Limits
     conduct: Conduct = Conduct()
     input_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Door:
+    """What a server lets in."""
+
+    api_key: str | None = field(default=None, repr=False)
+    input_tokens: int | None = None  # None: each protocol's default
+    queue: int = 1024  # prompts that may wait, beyond those that the plan runs at once
+    bloom_texts: int = 4
+    bloom_new_tokens: int = 100
+
+
+@dataclass(frozen=True)
+class ServeOrder:
+    job: Job
+    limits: Limits
+    folder: Path  # for the log
+    url: str
+    listener: int  # a socket that listens already, and that the supervisor inherits
+    tunnel: str | None = None  # the command that reaches it from elsewhere
+    door: Door = Door()
+    conduct: Conduct = Conduct()
+    detach: bool = False
+
+
+@dataclass(frozen=True)
+class BenchOrder:
+    job: Job
+    limits: Limits
+    input_tokens: int
+    cycles: int
+
+
+Order = RunOrder | SessionOrder | ServeOrder | BenchOrder
 
 
 @dataclass(frozen=True)

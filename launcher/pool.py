@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -12,7 +12,7 @@ from gpuplan.launcher.backlog import Backlog
 from gpuplan.launcher.channel import Closed
 from gpuplan.launcher.events import Emit, Planned, Recovery, WorkerStatus
 from gpuplan.launcher.health import RECOVERY_KINDS, Health
-from gpuplan.launcher.messages import Assignment, Fault, Request, Result
+from gpuplan.launcher.messages import Assignment, Fault, Partial, Request, Result
 from gpuplan.launcher.neighbours import Neighbours
 from gpuplan.launcher.orders import Conduct
 from gpuplan.launcher.placer import LOOK_SECONDS, Placer
@@ -34,6 +34,7 @@ class Pool:
         self.paused = False
         self.rows_left: int | None = plan.workload.rows  # kept up by the owner, for later plans
         self.peaks: dict[str, tuple[Placement, int]] = {}
+        self.on_partial: Callable[[Partial], None] = lambda _: None
         self._inbox: SimpleQueue[tuple[RunningReplica, int, object] | None] = SimpleQueue()
         self._results: list[Result] = []
         self._neighbours = Neighbours()
@@ -171,6 +172,9 @@ class Pool:
                 self._results += [result for result in results if replica.held.pop(result.id, None)]
                 self.backlog.forget(result.id for result in results)
                 self._health.worked(replica.devices)
+            case messages.Streamed(partials):
+                for partial in partials:
+                    self.on_partial(partial)
             case messages.Resized(before, after, None):
                 self._tell(
                     "regrown",

@@ -6,8 +6,8 @@ from typing import Any
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.answering import Answering
-from gpuplan.launcher.pool import Pool
 from gpuplan.launcher.results import Tally
+from gpuplan.launcher.site import Workers
 from gpuplan.launcher.spool import Spool
 
 
@@ -22,7 +22,7 @@ def row_figures(spool: Spool, tally: Tally, rows_resumed: int) -> dict[str, Any]
     }
 
 
-def work_figures(done: Answering | None, pool: Pool | None) -> dict[str, Any]:
+def work_figures(done: Answering | None, pool: Workers | None) -> dict[str, Any]:
     if done is None or pool is None:
         return {"prompt_tokens": 0, "new_tokens": 0, "load_seconds": 0.0, "generate_seconds": 0.0, "devices": []}
     ready_at = done.ready_at or done.ended_at
@@ -32,8 +32,13 @@ def work_figures(done: Answering | None, pool: Pool | None) -> dict[str, Any]:
         "load_seconds": ready_at - done.started_at,
         "generate_seconds": max(0.0, done.ended_at - ready_at),
         "devices": [
-            {"index": p.device.index, "predicted_peak_bytes": p.footprint.peak_bytes, "measured_peak_bytes": peak}
-            for p, peak in sorted(pool.peaks.values(), key=lambda entry: entry[0].device.index)
+            {
+                "index": p.device.index,
+                "node": p.device.node,
+                "predicted_peak_bytes": p.footprint.peak_bytes,
+                "measured_peak_bytes": peak,
+            }
+            for p, peak in sorted(pool.peaks.values(), key=lambda entry: (entry[0].device.node, entry[0].device.index))
         ],
     }
 

@@ -11,13 +11,12 @@ from gpuplan.job.outputs import Answer
 from gpuplan.job.spec import Job
 from gpuplan.job.tokens import load_tokenizer
 from gpuplan.launcher.download import fetch_weights
-from gpuplan.launcher.events import Emit, Notice, Progress, WorkerStatus
+from gpuplan.launcher.events import Emit, Event, Notice, Planned, Progress, WorkerStatus
 from gpuplan.launcher.journal import METRICS
 from gpuplan.launcher.messages import Request
 from gpuplan.launcher.orders import Conduct
-from gpuplan.launcher.placer import Look, Placer
-from gpuplan.launcher.pool import Pool
 from gpuplan.launcher.results import Pair, Results
+from gpuplan.launcher.site import Need, Site
 from gpuplan.launcher.stopping import Stopping
 from gpuplan.planner.checkpoint import Checkpoint, find_checkpoint
 from gpuplan.planner.plan import Limits, Plan, Workload, devices_label
@@ -35,6 +34,11 @@ def encoder(model: str, layer: int) -> tuple[Checkpoint, ModelShape]:
     return checkpoint, read_encoder_shape(checkpoint, layer)
 
 
+def encoders_of(job: Job) -> dict[tuple[str, int], tuple[Checkpoint, ModelShape]]:
+    wanted = {(metric.bertscore_model, metric.layer) for metric in job.metrics if "bertscore" in metric.use}
+    return {key: encoder(*key) for key in sorted(wanted)}
+
+
 def encoder_limits(limits: Limits) -> Limits:
     """float32, as the reference computes it. The layout flags are the job's model's."""
     return replace(
@@ -49,14 +53,13 @@ class Scoring:
         self.plan: Plan | None = None
         for name in {name for metric in job.metrics for name in metric.use} - {"bertscore"}:
             lexical_scorer(name)
-        wanted = {(metric.bertscore_model, metric.layer) for metric in job.metrics if "bertscore" in metric.use}
-        self.encoders = {key: encoder(*key) for key in sorted(wanted)}
+        self.encoders = encoders_of(job)
         for checkpoint, _ in self.encoders.values():
             fetch_weights(checkpoint, emit)
         self._unsaved: list[tuple[bytes, Answer]] = []
         self._saved_at = 0.0
 
-    def run(self, results: Results, limits: Limits, look: Look, conduct: Conduct, stopping: Stopping) -> None:
+    def run(self, results: Results, limits: Limits, site: Site, conduct: Conduct, stopping: Stopping) -> None:
         if not results.spool.outputs.comparisons:
             return
         self.results, self.stopping = results, stopping
@@ -66,7 +69,7 @@ class Scoring:
                 self._unsaved.append((pair.key, Answer(extra=scores)))
                 self._save_now_and_then(number)
             for key in self.encoders:
-                self._bertscore(key, encoder_limits(limits), look, conduct)
+                self._bertscore(key, encoder_limits(limits), site, conduct)
         finally:
             results.journal.record(self._unsaved, METRICS)
 
@@ -80,7 +83,7 @@ class Scoring:
             if own == encoder_key and not self.results.journal.answered(pair.key, METRICS):
                 yield number, pair
 
-    def _bertscore(self, key: tuple[str, int], limits: Limits, look: Look, conduct: Conduct) -> None:
+    def _bertscore(self, key: tuple[str, int], limits: Limits, site: Site, conduct: Conduct) -> None:
         if not (left := sum(1 for _ in self._open(key))):
             return
         checkpoint, shape = self.encoders[key]
@@ -99,14 +102,13 @@ class Scoring:
             return Request(id, prediction + reference, 0, compare_at=len(prediction))
 
         sample = [len(request(0, pair).prompt) for _, pair in islice(self._open(key), SAMPLE_PAIRS)] or [1]
-        placer = Placer(
-            shape, Workload(-(-sum(sample) // len(sample)), 2 * most, 0, rows=left), limits, look, self.emit
-        )
+        workload = Workload(-(-sum(sample) // len(sample)), 2 * most, 0, rows=left)
         with self.stopping.deferred(False):
-            self.plan = plan = placer.first(wait=True)
+            launch = site.prepare(Need(checkpoint, shape, workload, limits), True, self._all_but_the_plan)
+        self.plan = plan = launch.plan
         devices, peak = devices_label([p.device for p in plan.placements]), plan.placements[0].footprint.peak_bytes
         self.emit(Notice(f"BERTScore: {checkpoint.name}, layer {key[1]}, {plan.layout} of {size(peak)} on {devices}."))
-        pool, pairs, number = Pool(checkpoint, plan, placer, conduct, self.emit), enumerate(self._open(key)), 0
+        pool, pairs, number = launch.start(conduct, self._all_but_the_plan), enumerate(self._open(key)), 0
         asked: dict[int, bytes] = {}
         try:
             while not self.stopping.asked:
@@ -124,6 +126,11 @@ class Scoring:
                 self._save_now_and_then(max(0, number - len(asked)), pool.statuses())
         finally:
             pool.close()
+
+    def _all_but_the_plan(self, event: Event) -> None:
+        """Viewers go on showing the plan of the job's own model."""
+        if not isinstance(event, Planned):
+            self.emit(event)
 
     def _save_now_and_then(self, rows_done: int, workers: tuple[WorkerStatus, ...] = ()) -> None:
         if time.monotonic() >= self._saved_at + SAVE_SECONDS:

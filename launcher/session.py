@@ -9,13 +9,10 @@ from queue import SimpleQueue
 
 from gpuplan.errors import BadInput
 from gpuplan.job.prompts import BadPrompt, Prompt
-from gpuplan.launcher.download import fetch_weights, require_packages
-from gpuplan.launcher.events import Notice, Planned
 from gpuplan.launcher.messages import Ready, Result
 from gpuplan.launcher.model import Asker, Model
 from gpuplan.launcher.orders import Ask, Reply, SessionOrder, Withdraw
-from gpuplan.launcher.placer import Look, Placer
-from gpuplan.launcher.pool import Pool
+from gpuplan.launcher.site import Here, Need
 from gpuplan.launcher.stopping import Stopping
 from gpuplan.launcher.workload import assumed_workload, job_limits
 
@@ -30,20 +27,13 @@ class _Call:
 
 
 class Session:
-    def __init__(self, order: SessionOrder, look: Look, send: Callable[[object], None]) -> None:
+    def __init__(self, order: SessionOrder, here: Here, send: Callable[[object], None]) -> None:
         self.send = send
         self.model = Model.of(order.job)
         self.model.asker(order.job)  # a bad tokenizer or template shows before the load
-        for note in look().notes:
-            send(Notice(note))
         workload = assumed_workload(self.model.shape, order.input_tokens, order.job.max_new_tokens, None)
-        placer = Placer(self.model.shape, workload, job_limits(order.job, order.limits), look, send)
-        plan = placer.first(order.conduct.wait)
-        require_packages(plan.precision)
-        if fetch_weights(self.model.checkpoint, send):
-            plan = placer.first(wait=True)
-        send(Planned(plan))
-        self.pool = Pool(self.model.checkpoint, plan, placer, order.conduct, send)
+        need = Need(self.model.checkpoint, self.model.shape, workload, job_limits(order.job, order.limits))
+        self.pool = here.prepare(need, order.conduct.wait, send).start(order.conduct, send)
         self._ids = itertools.count()
         self._asked: dict[int, tuple[_Call, int]] = {}
 

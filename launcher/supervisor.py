@@ -13,19 +13,19 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
 from gpuplan.errors import GpuplanError, first_line
 from gpuplan.launcher import events
+from gpuplan.launcher.bench import bench
 from gpuplan.launcher.channel import Channel, Closed
-from gpuplan.launcher.orders import RunOrder, SessionOrder
+from gpuplan.launcher.orders import BenchOrder, RunOrder, ServeOrder, SessionOrder
 from gpuplan.launcher.paths import check_paths
-from gpuplan.launcher.placer import live_hardware
 from gpuplan.launcher.runfolder import RunFolder
 from gpuplan.launcher.session import Session
+from gpuplan.launcher.site import Here, Site
 from gpuplan.launcher.spool import Spool
 from gpuplan.launcher.stopping import Stopped, Stopping
 from gpuplan.launcher.tablerun import TableRun
@@ -53,7 +53,15 @@ class Supervisor:
     def main(self) -> None:
         try:
             self.stopping.listen()
-            self._run(self.order) if isinstance(self.order, RunOrder) else self._serve(self.order)
+            match self.order:
+                case RunOrder():
+                    self._run(self.order)
+                case ServeOrder():
+                    self._serve(self.order)
+                case BenchOrder():
+                    self.emit(bench(self.order, Here.live(self.order.limits), self.emit))
+                case _:
+                    self._keep_loaded(self.order)
         except Stopped:
             self.emit(events.Failed("stopped before any row was begun.", INTERRUPTED))
         except GpuplanError as error:
@@ -83,7 +91,7 @@ class Supervisor:
 
     def _client_takes(self, event: object) -> bool:
         """Events must not pile up for a client that has left or is suspended."""
-        if self._client_left or not isinstance(event, events.Progress):
+        if self._client_left or not isinstance(event, events.Progress | events.Downloading):
             return not self._client_left
         room = select.poll()
         room.register(self._connection, select.POLLOUT)
@@ -103,6 +111,33 @@ class Supervisor:
     def _run(self, order: RunOrder) -> None:
         check_paths(order)
         spool = Spool(order.job, order.data)
+        folder = self._settle_in(order)
+        with contextlib.ExitStack() as stack:
+            site: Site
+            if order.ray:
+                from gpuplan.launcher.cluster.joining import joined
+
+                site = stack.enter_context(joined(order.ray, order.limits, self.stopping))
+            else:
+                site = Here.live(order.limits)
+            finished = TableRun(order, spool, folder, site, self.stopping, self.emit).run()
+        self.emit(finished)
+
+    def _serve(self, order: ServeOrder) -> None:
+        from gpuplan.launcher.server.serving import Serving
+
+        os.set_inheritable(order.listener, False)
+        self._folder = self._settle_in(order)
+        Serving(order, self.stopping, self.emit).run()
+        raise Stopped
+
+    def _keep_loaded(self, order: SessionOrder) -> None:
+        session = Session(order, Here.live(order.limits), self.emit)
+        self.wake = session.pool.wake
+        session.serve(self.inbox, self.stopping)
+
+    def _settle_in(self, order: RunOrder | ServeOrder) -> RunFolder:
+        """Take the folder, log to it, and let viewers attach."""
         folder = RunFolder(order.folder)
         with contextlib.suppress(OSError), folder.log.open("a") as log:
             os.dup2(log.fileno(), 1)  # workers inherit these, so libraries' noise never reaches the screen
@@ -110,14 +145,7 @@ class Supervisor:
             self.log = folder.log
         self.broadcast = Broadcast(RunState.of(order, os.getpid()), self._obey, self.emit)
         self.broadcast.start()
-        look = partial(live_hardware, order.limits)
-        look()
-        self.emit(TableRun(order, spool, folder, look, self.stopping, self.emit).run())
-
-    def _serve(self, order: SessionOrder) -> None:
-        session = Session(order, partial(live_hardware, order.limits), self.emit)
-        self.wake = session.pool.wake
-        session.serve(self.inbox, self.stopping)
+        return folder
 
     def _from_client(self, message: object) -> None:
         if isinstance(message, str):

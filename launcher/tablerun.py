@@ -9,43 +9,35 @@ from gpuplan.job.outputs import Outputs
 from gpuplan.job.table import write_table
 from gpuplan.launcher import experiment
 from gpuplan.launcher.answering import Answering
-from gpuplan.launcher.download import fetch_weights, require_packages
-from gpuplan.launcher.events import Detached, Emit, Event, Finished, Notice, Planned, Recovery
+from gpuplan.launcher.events import Detached, Emit, Event, Finished, Notice, Recovery
 from gpuplan.launcher.experiment import Experiment
 from gpuplan.launcher.journal import Journal
 from gpuplan.launcher.model import Asker, Model
 from gpuplan.launcher.orders import RunOrder
-from gpuplan.launcher.placer import Look, Placer, method_of, pinned_to
-from gpuplan.launcher.pool import Pool
+from gpuplan.launcher.placer import method_of, pinned_to
 from gpuplan.launcher.report import row_figures, work_figures, write_report
 from gpuplan.launcher.results import Results, Tally
 from gpuplan.launcher.runfolder import RunFolder
 from gpuplan.launcher.scoring import Scoring
+from gpuplan.launcher.site import Launch, Need, Site, Workers
 from gpuplan.launcher.spool import Spool
 from gpuplan.launcher.stopping import Stopped, Stopping
 from gpuplan.launcher.workload import assumed_workload, job_limits, measure_workload
-from gpuplan.planner.decide import decide
 from gpuplan.planner.plan import Plan
 from gpuplan.units import count
 
 
 class TableRun:
     def __init__(
-        self, order: RunOrder, spool: Spool, folder: RunFolder, look: Look, stopping: Stopping, emit: Emit
+        self, order: RunOrder, spool: Spool, folder: RunFolder, site: Site, stopping: Stopping, emit: Emit
     ) -> None:
-        self.order, self.spool, self.folder, self.look, self.stopping, self._emit = (
-            order,
-            spool,
-            folder,
-            look,
-            stopping,
-            emit,
-        )
+        self.order, self.spool, self.folder = order, spool, folder
+        self.site, self.stopping, self._emit = site, stopping, emit
         self.limits = job_limits(order.job, order.limits)
         self.recoveries: list[Recovery] = []
         self.rows_resumed = 0
         self.answering: Answering | None = None
-        self.pool: Pool | None = None
+        self.pool: Workers | None = None
         if order.output and not order.overwrite:
             folder.check_replaceable(order.output)
         self.journal = Journal(folder.journal)
@@ -77,7 +69,7 @@ class TableRun:
                 while self.spool.open_count() and self._attempt():
                     pass
                 self._detach()
-                self.scoring.run(self.results, self.limits, self.look, self.order.conduct, self.stopping)
+                self.scoring.run(self.results, self.limits, self.site, self.order.conduct, self.stopping)
             except Stopped:
                 if self.answering is None and self.spool.open_count():
                     raise
@@ -109,12 +101,12 @@ class TableRun:
     def _attempt(self) -> bool:
         """True if the job must start again in a wider dtype."""
         with self.stopping.deferred(False):
-            placer, plan = self._plan()
-        self._pin(plan)
+            launch = self._plan()
+        self._pin(plan := launch.plan)
         self.answering = answering = Answering(
             self.spool, self.journal, self.askers, experiment.run_seed(self.journal), plan.precision.dtype, self.emit
         )
-        self.pool = pool = Pool(self.model.checkpoint, plan, placer, self.order.conduct, self.emit)
+        self.pool = pool = launch.start(self.order.conduct, self.emit)
         may_widen = plan.precision.dtype == "float16" and self.limits.dtype == "auto"
         try:
             while answering.left and not self.stopping.asked:
@@ -122,41 +114,29 @@ class TableRun:
                 answering.turn(pool)
                 if answering.not_finite and may_widen:
                     may_widen = False
-                    if self._widen(plan):
+                    if self._widen(launch):
                         return True
         finally:
             answering.take(pool.close())
             answering.save()
         return False
 
-    def _plan(self) -> tuple[Placer, Plan]:
+    def _plan(self) -> Launch:
         shape, limits, why = self.model.shape, self.limits, ""
         if self.pinned:
             limits = pinned_to(limits, shape, self.pinned.dtype, self.pinned.quantization)
             why = f"The answers so far are in {self.pinned.precision}, so the rest must be; --fresh starts again."
         workload = measure_workload(self.spool, self.askers) or assumed_workload(shape, 1, 1, self.spool.open_count())
-        self.hardware = self.look()
-        for note in self.hardware.notes:
-            self.emit(Notice(note))
-        placer = Placer(shape, workload, limits, self.look, self._on_waiting)
         wait = self.order.conduct.wait or self.pinned is not None
-        try:
-            plan = placer.first(wait, why)
-            require_packages(plan.precision)
-            self.emit(Planned(plan))
-            if fetch_weights(self.model.checkpoint, self.emit):  # memory may have changed meanwhile
-                before, plan = plan, placer.first(wait=True)
-                if (plan.layout, plan.batch) != (before.layout, before.batch):
-                    self.emit(Planned(plan))
-        except BaseException:
-            placer.claims.release()
-            raise
+        launch = self.site.prepare(Need(self.model.checkpoint, shape, workload, limits), wait, self._preparing, why)
         self._detach()
-        return placer, plan
+        return launch
 
-    def _on_waiting(self, event: Event) -> None:
+    def _preparing(self, event: Event) -> None:
+        """A wait for memory may be long, so a run that is to detach does so then."""
         self.emit(event)
-        self._detach()
+        if isinstance(event, Notice) and event.warning:
+            self._detach()
 
     def _detach(self) -> None:
         if self.order.detach:
@@ -173,11 +153,12 @@ class TableRun:
         self.journal.set_note("plan", plan.to_json())
         self.rows_resumed = self.spool.close_answered(self.journal.answered)
 
-    def _widen(self, plan: Plan) -> bool:
+    def _widen(self, launch: Launch) -> bool:
+        plan = launch.plan
         native = all(placement.device.bfloat16 for placement in plan.placements)
         for dtype in ("bfloat16", "float32") if native else ("float32",):
             limits = pinned_to(self.limits, plan.shape, dtype, method_of(plan.precision))
-            if decide(plan.shape, self.hardware, plan.workload, limits).fits:
+            if launch.would_fit(limits):
                 self.emit(Recovery("dtype_widened", f"The model overflows float16; starting the job again in {dtype}"))
                 self.limits, self.pinned = limits, None
                 self.spool.close_answered(lambda _: False)

@@ -15,6 +15,7 @@ from gpuplan.planner.shape import ModelShape
 SAMPLE_ROWS = 500
 LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV pool
 ASSUMED_PROMPT_TOKENS = 512
+SERVED_PROMPT_TOKENS = 4096
 
 
 def measure_workload(spool: Spool, askers: Sequence[Asker]) -> Workload | None:
@@ -51,6 +52,12 @@ def _prompts(questions: Sequence[Question], askers: Sequence[Asker]) -> list[tup
 def assumed_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int, rows: int | None) -> Workload:
     tokens = input_tokens or min(ASSUMED_PROMPT_TOKENS, shape.context_tokens or ASSUMED_PROMPT_TOKENS)
     return Workload(tokens, tokens, new_tokens, rows=rows)
+
+
+def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int) -> Workload:
+    """Prompts of the usual length, with room for one of the longest that is let in."""
+    longest = min(input_tokens or SERVED_PROMPT_TOKENS, shape.context_tokens or 2**31)
+    return Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens)
 
 
 def job_limits(job: Job, flags: Limits) -> Limits:

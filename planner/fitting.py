@@ -50,6 +50,16 @@ class Fitter:
                 replicas.append(self._replica([[device] for device in devices], batch, cuts, offloaded))
         return max(replicas, key=lambda replica: replica.rows_per_second, default=None)
 
+    def rebatched(self, replica: Replica, sequences: int) -> Replica:
+        """The same layers on the same devices, with a batch that is no larger."""
+        ranks = [
+            replica.placements[at : at + replica.tensor] for at in range(0, len(replica.placements), replica.tensor)
+        ]
+        loose, most = self.batch(replica.devices[0].kind, sequences, tight=False), replica.batch
+        batch = Batch(sequences, min(loose.kv_tokens, most.kv_tokens), min(loose.step_tokens, most.step_tokens))
+        cuts = [0, *(stage[0].layers.stop for stage in ranks)]
+        return self._replica([[p.device for p in s] for s in ranks], batch, cuts, [s[0].offloaded for s in ranks])
+
     def batch(self, kind: str, sequences: int, tight: bool) -> Batch:
         workload, sizing = self.memory.workload, SIZING[kind]
         longest = workload.longest_prompt_tokens + workload.new_tokens

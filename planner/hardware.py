@@ -52,6 +52,7 @@ class Device:
     compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
     mig_slice: int | None = None
     cores: tuple[int, ...] = ()
+    node: str | None = None  # of a cluster
 
     @property
     def number(self) -> str:
@@ -59,7 +60,7 @@ class Device:
 
     @property
     def label(self) -> str:
-        return f"{'GPU' if self.kind == 'cuda' else 'CPU'} {self.number}"
+        return f"{'GPU' if self.kind == 'cuda' else 'CPU'} {self.number}{f' on {self.node}' if self.node else ''}"
 
     @property
     def unaccounted_bytes(self) -> int:
@@ -129,6 +130,8 @@ class Hardware:
         }
 
     def _device_json(self, device: Device) -> dict[str, Any]:
-        shown = {k: v for k, v in asdict(device).items() if k not in ("speed", "context_bytes", "claimed_bytes")}
+        shown = {
+            k: v for k, v in asdict(device).items() if k not in ("speed", "context_bytes", "claimed_bytes", "node")
+        }
         links = [{"index": o.index} | asdict(link) for o in self.devices if (link := self.link(device, o))]
         return shown | {"unaccounted_bytes": device.unaccounted_bytes, "links": links}

@@ -195,6 +195,7 @@ def _placement_json(placement: Placement) -> dict[str, Any]:
     device = placement.device
     return {
         "index": device.index,
+        "node": device.node,
         "uuid": device.uuid,
         "name": device.name,
         "kind": device.kind,
@@ -209,5 +210,8 @@ def devices_label(devices: tuple[Device, ...] | list[Device]) -> str:
     """`GPU 4`, or `GPUs 3,4,5`."""
     if len(devices) == 1:
         return devices[0].label
+    if len(nodes := dict.fromkeys(device.node for device in devices)) > 1:
+        return "; ".join(devices_label([device for device in devices if device.node == node]) for node in nodes)
+    where = f" on {devices[0].node}" if devices[0].node else ""
     ordered = sorted(devices, key=lambda device: (device.index, device.mig_slice or 0))
-    return f"{devices[0].label.split()[0]}s {','.join(device.number for device in ordered)}"
+    return f"{devices[0].label.split()[0]}s {','.join(device.number for device in ordered)}{where}"

@@ -15,6 +15,8 @@ CALM_SECONDS = 10  # between progress lines in a pipe or a log
 def progress_text(progress: events.Progress) -> str:
     if progress.scoring:
         return f"Scoring: {progress.rows_done:,}/{progress.rows:,} rows"
+    if progress.serving and (not progress.workers or any(worker.state != "loading" for worker in progress.workers)):
+        return served_text(progress) + (", waiting for memory" if not progress.workers else "")
     if not progress.workers:
         return f"{progress.rows_done:,}/{progress.rows:,} rows, waiting for memory"
     if all(worker.state == "loading" for worker in progress.workers):
@@ -25,16 +27,30 @@ def progress_text(progress: events.Progress) -> str:
     return f"{progress.rows_done:,}/{progress.rows:,} rows{failed}, {progress.tokens_per_second:,.0f} tokens/s{left}"
 
 
+def served_text(progress: events.Progress) -> str:
+    failed = f" ({progress.rows_failed:,} failed)" if progress.rows_failed else ""
+    under_way = progress.rows - progress.rows_done
+    return (
+        f"{progress.rows_done:,} answered{failed}, {under_way:,} under way, {progress.tokens_per_second:,.0f} tokens/s"
+    )
+
+
+def download_text(download: events.Downloading) -> str:
+    return f"Downloading: {size(download.done_bytes)} of {size(download.total_bytes)}"
+
+
 class PlainView:
     def __init__(self, stream: TextIO, redraw: bool) -> None:
         self.stream, self.redraw = stream, redraw
-        self._drawn = 0
+        self._drawn, self._shown = 0, ""
         self._shown_at = -CALM_SECONDS * 1.0
 
     def show(self, event: object) -> None:
         match event:
             case events.Progress():
-                self._progress(event)
+                self._progress(progress_text(event), event.rows_done == event.rows and not event.serving, event.serving)
+            case events.Downloading(done_bytes, total_bytes):
+                self._progress(download_text(event), done_bytes == total_bytes)
             case events.Notice(text) | events.Recovery(_, text):
                 self.line(text)
             case events.Planned(plan):
@@ -44,7 +60,7 @@ class PlainView:
             case events.Detached(pid, log):
                 self.line(
                     f"Running in the background as pid {pid}. The log is {log}; "
-                    f"`kill {pid}` stops it and keeps its rows."
+                    f"`kill {pid}` stops it, and no finished row is lost."
                 )
 
     def line(self, text: str) -> None:
@@ -56,14 +72,14 @@ class PlainView:
             self._write("\r" + " " * self._drawn + "\r")
             self._drawn = 0
 
-    def _progress(self, progress: events.Progress) -> None:
-        text = progress_text(progress)
+    def _progress(self, text: str, last: bool, only_news: bool = False) -> None:
+        """`only_news` keeps an idle server from filling a log."""
         if self.redraw:
             text = text[: shutil.get_terminal_size().columns - 1]
             self._write("\r" + text.ljust(self._drawn))
             self._drawn = len(text)
-        elif time.monotonic() >= self._shown_at + CALM_SECONDS or progress.rows_done == progress.rows:
-            self._shown_at = time.monotonic()
+        elif last or (time.monotonic() >= self._shown_at + CALM_SECONDS and not (only_news and text == self._shown)):
+            self._shown_at, self._shown = time.monotonic(), text
             self.line(text)
 
     def _write(self, text: str) -> None:

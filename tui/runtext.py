@@ -26,7 +26,7 @@ def model_text(run: RunState) -> str:
 
 def runs_text(runs: Sequence[RunState]) -> str:
     table = [("ID", "STATE", "ROWS", "STARTED", "HOST", "MODEL", "OUTPUT")]
-    table += [(r.id, r.phase, rows_text(r), started_text(r), r.host, model_text(r), r.output or "-") for r in runs]
+    table += [(r.id, r.phase, rows_text(r), started_text(r), r.host, model_text(r), r.output or r.source) for r in runs]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
 
@@ -38,6 +38,8 @@ def ending_text(run: RunState) -> str:
             return summary_text(run.report)
         except KeyError:  # the record of a gpuplan whose reports had fewer fields
             return f"Ended with {rows_text(run)} rows done."
+    if run.serves and (run.phase == "stopped" or run.lost):
+        return "The server has stopped."
     if run.phase == "stopped":
         return "Stopped. Run the same command to resume."
     if run.failure:
@@ -54,5 +56,7 @@ def show_changes(view: PlainView, before: RunState | None, run: RunState) -> Non
     for happening in run.happenings:
         if happening not in known and not (run.plan and happening.text in run.plan.warnings):
             view.line(happening.text)
+    if run.download and not run.ended:
+        view.show(run.download)
     if run.progress and not run.ended:
         view.show(run.progress)

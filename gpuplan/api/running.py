@@ -6,7 +6,7 @@ import pickle
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gpuplan.api.options import JobSource, Options
 from gpuplan.api.tables import as_records, to_data, with_answers
@@ -19,6 +19,8 @@ from gpuplan.launcher.outer import outer_launch
 from gpuplan.planner.host import user_cache
 from gpuplan.tui.plain import PlainView
 
+Last = TypeVar("Last")
+
 
 def run(
     job: JobSource,
@@ -29,6 +31,7 @@ def run(
     fresh: bool = False,
     overwrite: bool = False,
     quiet: bool = False,
+    ray: str | None = None,
     **options: Any,
 ) -> Any:
     """Answer every row. Returns a DataFrame for a DataFrame, and otherwise a list of dicts.
@@ -52,8 +55,9 @@ def run(
         fresh,
         overwrite,
         return_rows=True,
+        ray=ray,
     )
-    finished = follow(Client(order), Teller(quiet))
+    finished = follow(Client(order), Teller(quiet), Finished)
     if finished.report["rows_not_reached"]:
         raise GpuplanError("the run was stopped from outside. Finished rows are kept, and the same call resumes.")
     if not output:
@@ -82,9 +86,9 @@ class Teller:
                 self.view.line(warning)
 
 
-def follow(client: Client, teller: Teller) -> Finished:
+def follow(client: Client, teller: Teller, last: type[Last]) -> Last:
     try:
-        while not isinstance(event := client.next_event(), Finished | Failed):
+        while not isinstance(event := client.next_event(), last | Failed):
             teller.show(event)
     except BaseException:
         client.stop()

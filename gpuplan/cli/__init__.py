@@ -1,23 +1,21 @@
 """The `gpuplan` command. Each subcommand imports what it needs only when it runs."""
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
-from gpuplan.cli import doctor, inspect, plan, run, watch
+from gpuplan.cli import bench, doctor, download, flags, inspect, plan, run, serve, submit, watch
 from gpuplan.errors import BadInput, GpuplanError, nearest
 from gpuplan.tui.terminal import has_terminal
 from gpuplan.tui.text import printable
 
-COMMANDS = {"inspect": inspect, "plan": plan, "run": run, "watch": watch, "doctor": doctor}
+COMMANDS = {
+    command.__name__.rpartition(".")[2]: command
+    for command in (inspect, plan, run, watch, serve, bench, download, submit, doctor)
+}
+# Their values are another program's flags, which argparse would take for ours.
+_VERBATIM = ("--directive", "--submit-flags")
 INTERRUPTED = 130
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message}. See `{self.prog} --help`.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,7 +39,11 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if not arguments and has_terminal():
         arguments = ["inspect", "--watch"]
-    parser = _Parser(prog="gpuplan", description="Run a Hugging Face model over a table, planned from free GPU memory.")
+    while (at := next((n for n, word in enumerate(arguments[:-1]) if word in _VERBATIM), None)) is not None:
+        arguments[at : at + 2] = ["=".join(arguments[at : at + 2])]
+    parser = flags.Parser(
+        prog="gpuplan", description="Run a Hugging Face model over a table, planned from free GPU memory."
+    )
     parser.add_argument("--version", action="store_true", help="show the version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
@@ -53,7 +55,7 @@ def _dispatch(arguments: list[str]) -> int:
         parser.print_help()
         return 2 if arguments else 0
     if unknown:
-        flags = subparsers.choices[options.command]._option_string_actions
-        hint = f" {nearest(unknown[0].partition('=')[0], flags)}" if unknown[0].startswith("-") else ""
+        known = subparsers.choices[options.command]._option_string_actions
+        hint = f" {nearest(unknown[0].partition('=')[0], known)}" if unknown[0].startswith("-") else ""
         raise BadInput(f"`gpuplan {options.command}` does not take `{unknown[0]}`.{hint}")
     return int(COMMANDS[options.command].main(options))

@@ -1,7 +1,33 @@
 """Flags that several commands share. Their values are checked where the Python API's are."""
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from typing import Any
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from typing import Any, NoReturn
+
+from gpuplan.errors import BadInput
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}. See `{self.prog} --help`.")
+
+
+def positive(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise ArgumentTypeError(f"`{text}` is not a whole number from 1 up")
+    return int(text)
+
+
+def add_conduct(parser: ArgumentParser) -> None:
+    parser.add_argument("--no-tui", action="store_true", help="plain progress lines, as in a pipe")
+    parser.add_argument("--wait", action="store_true", help="queue until the job fits at its full precision")
+    parser.add_argument("--grow", action="store_true", help="add replicas on cards that free up")
+    parser.add_argument("--detach", action="store_true", help="go on in the background, past the end of an SSH session")
+    parser.add_argument(
+        "--hang-seconds",
+        metavar="S",
+        type=float,
+        help="replace a worker that is silent this long (default: 180)",
+    )
 
 
 def add_layout(parser: ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from gpuplan.api.running import Teller, follow
 from gpuplan.cli import flags
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.client import Client
+from gpuplan.launcher.events import Finished
 from gpuplan.launcher.orders import Data, RunOrder
 from gpuplan.tui.text import printable
 
@@ -21,8 +22,10 @@ def preview(arguments: Namespace) -> int:
     job = job.model_copy(update={"keep": (), "include": ("prompt", *job.include)})
     data = Data(arguments.data, options.reading, options.limit)
     with tempfile.TemporaryDirectory() as folder:
-        order = RunOrder(job, data, options.limits, Path(folder), None, options.conduct, return_rows=True)
-        finished = follow(Client(order), Teller(quiet=False))
+        order = RunOrder(
+            job, data, options.limits, Path(folder), None, options.conduct, return_rows=True, ray=arguments.ray
+        )
+        finished = follow(Client(order), Teller(quiet=False), Finished)
     for number, row in enumerate(finished.rows, 1):
         cells = [(name, cell) for name, cell in zip(finished.columns, row, strict=True) if cell is not None]
         print(f"===== row {number}")

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 import torch
 
 from gpuplan.errors import first_line
-from gpuplan.launcher.messages import Request, Resized, Result
+from gpuplan.launcher.engine.writer import Writer
+from gpuplan.launcher.messages import Partial, Request, Resized, Result
 from gpuplan.planner.plan import Batch
 
 LEAST_STEP_TOKENS = 16
@@ -32,6 +33,7 @@ class Engine(ABC):
     def __init__(self, planned: Batch, report: Callable[[Resized], None], halvings: int = 0) -> None:
         self.planned, self.report, self.halvings = planned, report, halvings
         self.new_tokens = 0
+        self.writers: dict[int, Writer] = {}
         self._patience_seconds = GROW_AFTER_SECONDS
         self._grow_at = time.monotonic() + self._patience_seconds
         self._grew = self._just_resized = False
@@ -63,6 +65,14 @@ class Engine(ABC):
         self._grew = False
         self._resize(+1, cause)  # after the handler, whose traceback holds the step's tensors
         return []
+
+    def partials(self) -> list[Partial]:
+        return [partial for writer in self.writers.values() if writer.request.stream and (partial := writer.partial())]
+
+    def rebatch(self, planned: Batch) -> None:
+        if planned != self.planned:
+            self.planned = planned
+            self.resized()
 
     def _resize(self, halvings: int, cause: str | None) -> None:
         before = self.batch.sequences

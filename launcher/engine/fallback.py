@@ -42,7 +42,6 @@ class GenerateEngine(BatchedEngine):
         super().__init__(planned, report, halvings)
         self.model, self.decode, self.finished, self.scratch_bytes = model, decode, finished, scratch_bytes
         self.fill = 1.0 if recurrent else LEAST_FILL  # recurrent state would absorb the padding
-        self._writers: dict[int, Writer] = {}
         own = model.generation_config
         self.pad = own.pad_token_id if isinstance(own.pad_token_id, int) and own.pad_token_id >= 0 else 0
         # The model's own beams, penalties and lengths are dropped; only its way to start an answer stays.
@@ -55,16 +54,16 @@ class GenerateEngine(BatchedEngine):
 
     def add(self, request: Request) -> None:
         super().add(request)
-        self._writers[request.id] = Writer(request, self.decode)
+        self.writers[request.id] = Writer(request, self.decode)
 
     def cancel(self, ids: Collection[int]) -> None:
         super().cancel(ids)
-        self._writers = {id: self._writers[id] for id in self.waiting}
+        self.writers = {id: self.writers[id] for id in self.waiting}
 
     @torch.no_grad()
     def step(self) -> list[Result]:
         requests = self.next_batch(self._alike)
-        rows = [_Row(self._writers[request.id], len(request.prompt)) for request in requests]
+        rows = [_Row(self.writers[request.id], len(request.prompt)) for request in requests]
         device = self.model.get_input_embeddings().weight.device
         # A decoder continues from the last position, so its padding goes in front.
         tokens, mask = padded([r.prompt for r in requests], self.pad, not self.model.config.is_encoder_decoder, device)
@@ -102,7 +101,7 @@ class GenerateEngine(BatchedEngine):
                 self.new_tokens += 1
                 if result := row.writer.take(*choice):
                     results.append(result)
-                    del self.waiting[result.id], self._writers[result.id]
+                    del self.waiting[result.id], self.writers[result.id]
                 # `generate` cannot take tokens back: such a row starts again in the next batch.
                 row.active = result is None and row.writer.unchanged >= row.fed
         self.finished(results)

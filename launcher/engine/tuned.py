@@ -33,17 +33,16 @@ class TunedEngine(Engine):
         # One step more than there are stages, so that none waits while the driver schedules.
         self._depth = rank.stages + (rank.stages > 1)
         self._under_way: deque[tuple[Step, list[Sequence]]] = deque()
-        self._writers: dict[int, Writer] = {}
         self._pool_is_stale = True
 
     def add(self, request: Request) -> None:
-        self._writers[request.id] = Writer(request, self.decode)
-        self.scheduler.add(request, self._writers[request.id].tokens)
+        self.writers[request.id] = Writer(request, self.decode)
+        self.scheduler.add(request, self.writers[request.id].tokens)
         self._pool_is_stale |= request.most_tokens > self.scheduler.batch.kv_tokens
 
     def cancel(self, ids: Collection[int]) -> None:
         self.scheduler.cancel(ids)
-        self._writers = {id: writer for id, writer in self._writers.items() if id not in ids}
+        self.writers = {id: writer for id, writer in self.writers.items() if id not in ids}
 
     def resized(self) -> None:
         self._pool_is_stale = True
@@ -74,15 +73,15 @@ class TunedEngine(Engine):
             return []
         if len(live) < len(sequences):  # preempted or cancelled while the step was under way
             logits, sequences = logits[live], [sequences[at] for at in live]
-        choices = decide(logits, [self._writers[s.request.id].draw for s in sequences], self.rank.stage.scratch_bytes)
+        choices = decide(logits, [self.writers[s.request.id].draw for s in sequences], self.rank.stage.scratch_bytes)
         results = (self._extend(sequence, *choice) for sequence, choice in zip(sequences, choices, strict=True))
         return [result for result in results if result]
 
     def _extend(self, sequence: Sequence, token: int, log_probabilities: list[float]) -> Result | None:
-        writer, before = self._writers[sequence.request.id], len(sequence.tokens)
+        writer, before = self.writers[sequence.request.id], len(sequence.tokens)
         if result := writer.take(token, log_probabilities):
             self.scheduler.finish(sequence, reusable=result.error is None)
-            del self._writers[result.id]
+            del self.writers[result.id]
         else:
             self.scheduler.rewind(sequence, writer.unchanged)
         self.new_tokens += max(0, len(sequence.tokens) - before)

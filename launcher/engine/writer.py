@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from gpuplan.job.form import Blank, Thinking
 from gpuplan.launcher.engine.sampler import NOT_FINITE, Draw
-from gpuplan.launcher.messages import Filled, FinishReason, Request, Result
+from gpuplan.launcher.messages import Filled, FinishReason, Partial, Request, Result
 
 Decode = Callable[[Sequence[int]], str]
 NEGLIGIBLE = 1e-7  # a branch of a field's options that is less likely is not worth a step
@@ -33,7 +33,9 @@ class Writer:
         self.request, self.decode = request, decode
         self.tokens = list(request.prompt)
         self.unchanged = len(self.tokens)  # how many of `tokens` are as they were before the last `take`
-        self._draws = 0
+        self._draws = self._streamed = 0
+        self._answer_at: int | None = None  # where free text begins, once it has
+        self._thought: tuple[int, ...] = ()
         self._script = self._write()
         self._need = next(self._script)
 
@@ -55,8 +57,17 @@ class Writer:
             return stop.value
         return None
 
+    def partial(self) -> Partial | None:
+        """What a free answer has gained since the last call."""
+        if self._answer_at is None or not (new := tuple(self.tokens[self._answer_at + self._streamed :])):
+            return None
+        offset, self._streamed = self._streamed, self._streamed + len(new)
+        return Partial(self.request.id, offset, new, () if offset else self._thought)
+
     def _write(self) -> Writing[Result]:
         request, form = self.request, self.request.form
+        if request.scored:
+            return (yield from self._score())
         thought: tuple[int, ...] = ()
         first = None
         if form and form.thinking:
@@ -64,6 +75,7 @@ class Writer:
         start = len(self.tokens)
         if not form or not form.blanks:
             most = min(form.answer_tokens if form else request.max_new_tokens, request.most_tokens - start)
+            self._answer_at, self._thought = start, thought
             reason = yield from self._free(most, first)
             return Result(request.id, tuple(self.tokens[start:]), reason, thinking=thought)
         filled = []
@@ -76,12 +88,27 @@ class Writer:
     def _next(self, banned: Collection[int] = ()) -> Writing[int]:
         return (yield _Need(banned=banned))[0]
 
+    def _score(self) -> Writing[Result]:
+        total = 0.0
+        for token in self.request.scored:
+            total += (yield _Need((token,)))[1][0]
+            self.tokens.append(token)
+        return Result(self.request.id, self.request.scored, "stop", score=total)
+
+    def _banned(self, written: int) -> list[int]:
+        request, tokens = self.request, self.tokens
+        banned = list(request.end_tokens) if written < request.least_tokens else []
+        if n := request.no_repeat_tokens:
+            tail = tokens[len(tokens) - n + 1 :]
+            banned += [tokens[at + n - 1] for at in range(len(tokens) - n + 1) if tokens[at : at + n - 1] == tail]
+        return banned
+
     def _free(self, most: int, token: int | None) -> Writing[FinishReason]:
         start, stops = len(self.tokens), self.request.stop
         # A token is at least a byte, and one more keeps the first one's leading space.
         tail = 1 + max((len(stop.encode()) for stop in stops), default=0)
-        while len(self.tokens) - start < most:
-            self.tokens.append((yield from self._next()) if token is None else token)
+        while (written := len(self.tokens) - start) < most:
+            self.tokens.append((yield from self._next(self._banned(written))) if token is None else token)
             token = None
             if self.tokens[-1] in self.request.end_tokens:
                 return "stop"

@@ -9,8 +9,8 @@ from collections import deque
 from typing import Protocol
 
 from gpuplan.launcher.client import Client
-from gpuplan.launcher.events import Detached, Failed, Finished, Progress
-from gpuplan.launcher.orders import RunOrder
+from gpuplan.launcher.events import Detached, Downloading, Failed, Finished, Progress
+from gpuplan.launcher.orders import RunOrder, ServeOrder
 from gpuplan.launcher.watching import registry
 from gpuplan.launcher.watching.codec import MALFORMED, decode
 from gpuplan.launcher.watching.state import VERSION, Action, RunState
@@ -37,7 +37,7 @@ class OwnedRun:
 
     owned = connected = True
 
-    def __init__(self, client: Client, order: RunOrder) -> None:
+    def __init__(self, client: Client, order: RunOrder | ServeOrder) -> None:
         self.state = RunState.of(order, client.process.pid)
         self.released = False
         self.unshown: deque[object] = deque(maxlen=KEPT_EVENTS)
@@ -61,7 +61,7 @@ class OwnedRun:
     def _read(self) -> None:
         while not self._closing and not self.released:
             event = self._client.next_event(RETRY_SECONDS)
-            if event is not None and not isinstance(event, Progress):
+            if event is not None and not isinstance(event, Progress | Downloading):
                 self.unshown.append(event)
             self.released = isinstance(event, Finished | Failed | Detached)
             self.note(event)

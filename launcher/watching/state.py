@@ -8,8 +8,8 @@ from hashlib import blake2b
 from typing import Any, Literal
 
 from gpuplan.launcher import events
-from gpuplan.launcher.events import Answered, Failed, Progress
-from gpuplan.launcher.orders import RunOrder
+from gpuplan.launcher.events import Answered, Downloading, Failed, Progress
+from gpuplan.launcher.orders import RunOrder, ServeOrder
 from gpuplan.launcher.watching.codec import decode_fields, encode
 from gpuplan.planner.hardware import Device
 from gpuplan.planner.plan import Plan
@@ -51,12 +51,16 @@ class RunState:
     report: dict[str, Any] | None = None
     failure: Failed | None = None
     lost: bool = False  # its process has gone without a last word
+    download: Downloading | None = None  # while there is one
+    serves: bool = False  # then `source` is its URL
 
     @classmethod
-    def of(cls, order: RunOrder, pid: int) -> "RunState":
+    def of(cls, order: RunOrder | ServeOrder, pid: int) -> "RunState":
         """The id follows the output, so a run that resumes takes the place of the one before it."""
         host, folder, now = socket.gethostname(), os.path.abspath(order.folder), time.time()
         name = blake2b(os.fsencode(f"{host}:{folder}"), digest_size=4).hexdigest()
+        if isinstance(order, ServeOrder):
+            return cls(name, pid, host, order.job.model, order.url, None, folder, now, now, serves=True)
         source = order.data.source if isinstance(order.data.source, str) else "rows from Python"
         output = os.path.abspath(order.output) if order.output else None
         return cls(name, pid, host, order.job.model, "stdin" if source == "-" else source, output, folder, now, now)
@@ -128,6 +132,8 @@ class RunState:
                 return {"plan": plan} | self._extended(happenings=[Happening(now, w, True) for w in plan.warnings])
             case events.Notice(text, warning):
                 return self._extended(happenings=[Happening(now, text, warning)])
+            case events.Downloading(done_bytes, total_bytes):
+                return {"download": event if done_bytes < total_bytes else None}
             case events.Recovery(_, text):
                 return self._extended(happenings=[Happening(now, text, True)])
             case events.Progress():

@@ -168,6 +168,9 @@ class Worker:
                         engine.add(request)
                 case messages.Cancel(ids):
                     engine.cancel(ids)
+                    self._pulse(now=not engine.held())
+                case messages.Rebatch(batch):
+                    engine.rebatch(batch)
                 case _:
                     return self._pulse(now=True)
 
@@ -190,6 +193,8 @@ class Worker:
     def _finished(self, results: list[Result]) -> None:
         if results := [result for result in results if result.id != WARM_UP.id]:
             self.supervisor.send(messages.Done(tuple(results)))
+        if self.engine and (partials := self.engine.partials()):
+            self.supervisor.send(messages.Streamed(tuple(partials)))
         self._pulse(now=self.engine is not None and not self.engine.held())
 
     def _pulse(self, now: bool) -> None:

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlparse
 
 import pytest
@@ -38,7 +40,12 @@ class Hub(BaseHTTPRequestHandler):
         if hub.broken and name == "model.safetensors" and self.command == "GET":
             return self.reply(b"", 400)
         data = files[name].read_bytes()
-        return self.reply(data, 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()})
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
+        if name == "model.safetensors" and self.command == "GET":
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            hub.starts.append(start)
+            return self.reply(hub.alter(data)[start:], 206 if start else 200, headers)
+        return self.reply(data, 200, headers)
 
     do_HEAD = do_GET
 
@@ -60,6 +67,7 @@ def hub(tiny, tmp_path, monkeypatch):
     server.folder = shutil.copytree(tiny("llama"), tmp_path / "repo")
     (server.folder / "pytorch_model.bin").write_text("the same weights in another format")
     server.commit, server.asked, server.broken, server.claimed = FIRST, [], False, 0
+    server.starts, server.alter = [], lambda data: data
     threading.Thread(target=server.serve_forever, daemon=True).start()
     for name in [name for name in os.environ if name.lower().endswith("_proxy")] + ["HF_HUB_CACHE", "HF_HUB_OFFLINE"]:
         monkeypatch.delenv(name, raising=False)
@@ -117,8 +125,26 @@ def test_disk_space_is_checked_before_the_download(hub, tmp_path):
     assert "model.safetensors" not in hub.asked
 
 
+def test_download_goes_on_within_a_file_and_keeps_no_damaged_one(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRANSFORMERS_CACHE", str(tmp_path / "scratch"))
+    whole = (hub.folder / "model.safetensors").read_bytes()
+    hub.alter = lambda data: data[:-1] + bytes([data[-1] ^ 1])
+    assert "arrived damaged" in gpuplan("download", "lab/tiny").stderr
+    hub.alter = lambda data: data[:50_000]
+    assert "run the same command again" in gpuplan("download", "lab/tiny").stderr
+    hub.alter = lambda data: data
+    done = gpuplan("download", "lab/tiny")
+    assert (done.returncode, hub.starts) == (0, [0, 0, 50_000])
+    assert re.search(r"Downloading: (\d+ KiB) of \1", done.stderr)
+    assert done.stdout.startswith(str(tmp_path / "scratch"))
+    assert Path(done.stdout.strip(), "model.safetensors").read_bytes() == whole
+    assert not list(tmp_path.rglob("*.incomplete"))
+    assert "pytorch_model.bin" not in hub.asked
+    assert gpuplan("download", "lab/tiny", "--cache-dir", tmp_path / "other").stdout.startswith(str(tmp_path / "other"))
+
+
 def test_a_deepspeed_checkpoint_is_refused_with_the_model_to_use(tmp_path):
     folder = tmp_path / "bloom-deepspeed-inference-int8"
     folder.mkdir()
     (folder / "ds_inference_config.json").write_text("{}")
-    assert "Use bigscience/bloom instead" in gpuplan("plan", folder).stderr
+    assert "Use bigscience/bloom instead" in gpuplan("download", folder).stderr

@@ -16,6 +16,7 @@ from gpuplan.launcher.events import Notice
 from gpuplan.launcher.journal import Journal
 from gpuplan.launcher.orders import Data, Rows, RunOrder
 from gpuplan.launcher.runfolder import RunFolder
+from gpuplan.launcher.site import Here
 from gpuplan.launcher.spool import Spool
 from gpuplan.launcher.stopping import Stopping
 from gpuplan.launcher.tablerun import TableRun
@@ -41,7 +42,7 @@ class Runs:
         folder, events = RunFolder(self.folder), []
         try:
             finished = TableRun(
-                order, Spool(job, order.data), folder, lambda: hardware, Stopping(), events.append
+                order, Spool(job, order.data), folder, Here(lambda: hardware), Stopping(), events.append
             ).run()
         finally:
             folder.release()

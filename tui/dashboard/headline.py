@@ -8,6 +8,7 @@ from gpuplan.planner.plan import Plan, devices_label
 from gpuplan.tui.dashboard.lines import Line, ends, fitted, joined, plain, width_of, wrapped
 from gpuplan.tui.dashboard.marks import gauge
 from gpuplan.tui.dashboard.pane import Pane
+from gpuplan.tui.plain import download_text, served_text
 from gpuplan.tui.runtext import ending_text, model_text, rows_text
 from gpuplan.units import count, duration, size
 
@@ -54,17 +55,22 @@ def _title(run: RunState, width: int) -> Line:
     badge = ((f" {run.phase.upper()} ", f"{PHASE_ROLES[run.phase]} label strong"),)
     files = f"{os.path.basename(run.source)} → {os.path.basename(run.output or 'Python')}"
     where = f"run {run.id}, pid {run.pid} on {run.host}  " if width >= 120 else ""
-    left = joined([badge, plain(model_text(run), "strong"), plain(files)])
+    left = joined([badge, plain(model_text(run), "strong"), plain(run.source if run.serves else files)])
     return ends(left, ((where + duration(run.updated_at - run.started_at), "faint"),), width)
 
 
 def _progress(run: RunState, width: int) -> list[Line]:
     progress = run.progress
+    if (download := run.download) and not run.ended:
+        bar = gauge(download.done_bytes, download.total_bytes, max(0, width - 38), "trace")
+        return [joined([bar, plain(download_text(download))])]
     if run.phase == "loading" and progress:
         done = sum(worker.loaded_bytes for worker in progress.workers)
         total = sum(worker.load_bytes for worker in progress.workers)
         figures = plain(f"{size(done)} of {size(total)} loaded" if total else "starting workers")
         return [joined([gauge(done, total, max(0, width - 32), "trace"), figures])]
+    if progress and progress.serving:
+        return [fitted(plain(served_text(progress)), width)]
     if run.counts is None:
         return []
     done, total, failed = run.counts

@@ -22,6 +22,7 @@ from gpuplan.tui.dashboard.speed import Speed
 from gpuplan.tui.dashboard.workers import Workers
 
 STOP: dict[str, tuple[Action, str]] = {"s": ("stop", "stop, and keep the rows done; the same command resumes")}
+STOP_SERVER: dict[str, tuple[Action, str]] = {"s": ("stop", "stop the server; requests under way get an error")}
 DETACH: dict[str, tuple[Action, str]] = {"d": ("detach", "detach: it goes on, and `gpuplan watch` comes back")}
 
 
@@ -88,14 +89,18 @@ class RunScreen(LiveScreen):
 
     def action_stop(self) -> None:
         if self._steerable:
-            self.app.push_screen(Question("Stop this run?", STOP), self.ask)
+            self.app.push_screen(Question("Stop this run?", self._stop), self.ask)
 
     def ask_how_to_leave(self) -> None:
-        self.app.push_screen(Question("The run is still going.", DETACH | STOP), self.ask)
+        self.app.push_screen(Question("The run is still going.", DETACH | self._stop), self.ask)
 
     def action_plan(self) -> None:
         if plan := self.feed.state.plan:
             self.app.push_screen(Reader("Plan", partial(plan_lines, plan)))
+
+    @property
+    def _stop(self) -> dict[str, tuple[Action, str]]:
+        return STOP_SERVER if self.feed.state.serves else STOP
 
     @property
     def _steerable(self) -> bool:
@@ -103,7 +108,7 @@ class RunScreen(LiveScreen):
 
     def _remark(self, run: RunState) -> str:
         if self._stopping:
-            return "Stopping: writing the rows done so far."
+            return "Stopping." if run.serves else "Stopping: writing the rows done so far."
         if self.feed.connected:
             return ""
         if run.host != self.machine.view.host:

@@ -44,7 +44,7 @@ class Runs(Table[RunState | ForeignRun]):
                 "MODEL": plain(f"{entry.user}'s run", "faint"),
                 "OUTPUT": plain(f"on {devices_label(entry.devices)}", "faint"),
             }
-        output, room = entry.output or "returned to Python", widths["OUTPUT"]
+        output, room = entry.output or (entry.source if entry.serves else "returned to Python"), widths["OUTPUT"]
         return {
             "ID": plain(entry.id),
             "STATE": plain(entry.phase, PHASE_ROLES[entry.phase]),

@@ -1,0 +1,45 @@
+"""Measure load time, latency, tokens a second and memory at each batch size."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from gpuplan.cli import flags
+
+if TYPE_CHECKING:
+    from gpuplan.launcher.orders import BenchOrder
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB_OR_MODEL", help="a job file, a Hub id or a folder")
+    parser.add_argument("--input-tokens", metavar="N", type=flags.positive, default=128, help="default: 128")
+    parser.add_argument("--max-new-tokens", metavar="N", type=flags.positive, default=100, help="default: 100")
+    parser.add_argument("--cycles", metavar="N", type=flags.positive, default=3, help="batches of a size (default: 3)")
+    parser.add_argument("--json", action="store_true", help="print JSON; the table goes to stderr")
+    flags.add_layout(parser)
+
+
+def main(arguments: Namespace) -> int:
+    from gpuplan.api.running import Teller, follow
+    from gpuplan.cli.following import extra_rank
+    from gpuplan.launcher.client import Client
+    from gpuplan.launcher.events import Benched
+    from gpuplan.tui.benchtext import bench_text
+
+    if extra_rank():
+        return 0
+    report = follow(Client(order_of(arguments)), Teller(quiet=False), Benched).report
+    print(bench_text(report), file=sys.stderr if arguments.json else sys.stdout)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    return 0
+
+
+def order_of(arguments: Namespace) -> "BenchOrder":
+    from gpuplan.api.options import Options
+    from gpuplan.job.spec import read_model_job
+    from gpuplan.launcher.orders import BenchOrder
+
+    job = read_model_job(arguments.job).model_copy(update={"max_new_tokens": arguments.max_new_tokens})
+    return BenchOrder(job, Options.of(flags.options_in(arguments)).limits, arguments.input_tokens, arguments.cycles)

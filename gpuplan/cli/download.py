@@ -1,0 +1,36 @@
+"""Fetch a model's weights ahead of a run, as on a login node."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB_OR_MODEL", help="a Hub id, or a job file for all the models that it uses")
+    parser.add_argument("--cache-dir", metavar="FOLDER", help="default: HF_HUB_CACHE, TRANSFORMERS_CACHE or HF_HOME's")
+    parser.add_argument("--revision", help="a branch, tag or commit")
+
+
+def main(arguments: Namespace) -> int:
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if arguments.cache_dir:
+        os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(arguments.cache_dir))
+    from gpuplan.job.spec import read_job_or_model
+    from gpuplan.launcher.download import fetch_weights
+    from gpuplan.launcher.model import Model
+    from gpuplan.launcher.scoring import encoders_of
+    from gpuplan.tui.plain import PlainView
+
+    job, view = read_job_or_model(arguments.job), PlainView(sys.stderr, redraw=sys.stderr.isatty())
+    checkpoints = [checkpoint for checkpoint, _ in encoders_of(job).values()]
+    if job.model:
+        model = Model.of(job, arguments.revision)
+        model.asker(job)  # transformers can build the model and load the tokenizer
+        checkpoints.insert(0, model.checkpoint)
+    for checkpoint in checkpoints:
+        fetched = fetch_weights(checkpoint, view.show)
+        view.line(f"{checkpoint.name} is {'downloaded' if fetched else 'already here'}.")
+        print(checkpoint.folder)
+    if arguments.cache_dir:
+        view.line(f"Other commands find it there with HF_HUB_CACHE={os.environ['HF_HUB_CACHE']}")
+    return 0

@@ -1,0 +1,113 @@
+"""Answer HTTP requests, in OpenAI's protocol and the BLOOM server's."""
+
+import os
+import socket
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import TYPE_CHECKING
+
+from gpuplan.cli import flags
+from gpuplan.errors import BadInput, require
+
+if TYPE_CHECKING:
+    from gpuplan.job.spec import Job
+    from gpuplan.launcher.orders import Door
+
+BLOOM_SETTINGS = ("MODEL_NAME", "DTYPE", "MAX_INPUT_LENGTH", "MAX_BATCH_SIZE", "ALLOWED_MAX_NEW_TOKENS")
+_DTYPES = {
+    "fp32": {"dtype": "float32"},
+    "fp16": {"dtype": "float16"},
+    "bf16": {"dtype": "bfloat16"},
+    "int8": {"quantize": "int8"},
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB_OR_MODEL", nargs="?", help="a job file, a Hub id or a folder ($MODEL_NAME)")
+    parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs an API key or --no-auth")
+    parser.add_argument("--port", type=int, default=5000, help="default: 5000; 0 takes any that is free")
+    parser.add_argument("--api-key", metavar="KEY", help="better set GPUPLAN_API_KEY: other users can read flags")
+    parser.add_argument("--no-auth", action="store_true", help="allow a --host beyond loopback without a key")
+    parser.add_argument("--login-node", metavar="HOST", help="for the tunnel; default: where the job was submitted")
+    parser.add_argument("--input-tokens", metavar="N", type=flags.positive, help="the longest prompt that is taken")
+    parser.add_argument("--max-queue", metavar="N", type=flags.positive, default=1024, help="prompts that may wait")
+    flags.add_conduct(parser)
+    flags.add_layout(parser)
+
+
+def main(arguments: Namespace) -> int:
+    from gpuplan.cli.following import extra_rank
+    from gpuplan.launcher.server.address import listen
+
+    if extra_rank():
+        return 0
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        require(module, "`gpuplan serve`", "fastapi uvicorn prometheus-client")
+    door = door_of(arguments)
+    with listen(arguments.host, arguments.port, bool(door.api_key) or arguments.no_auth) as listener:
+        return _serve(arguments, door, listener)
+
+
+def _serve(arguments: Namespace, door: "Door", listener: socket.socket) -> int:
+    from gpuplan.api.options import Options
+    from gpuplan.cli.following import INTERRUPTED, follow_to_the_end
+    from gpuplan.launcher.client import Client
+    from gpuplan.launcher.events import Detached
+    from gpuplan.launcher.orders import ServeOrder
+    from gpuplan.launcher.server.address import authority, is_loopback, tunnel_command
+    from gpuplan.planner.host import user_cache
+
+    options, url = Options.of(flags.options_in(arguments)), f"http://{authority(listener)}"
+    folder = user_cache() / "gpuplan" / "servers" / f"{socket.gethostname()}-{authority(listener)}"
+    tunnel = tunnel_command(listener, arguments.login_node) if is_loopback(listener.getsockname()[0]) else None
+    order = ServeOrder(
+        job_of(arguments),
+        options.limits,
+        folder,
+        url,
+        listener.fileno(),
+        tunnel,
+        door,
+        options.conduct,
+        arguments.detach,
+    )
+    client = Client(order)
+    listener.close()  # or the port would take connections after the supervisor has gone
+    print(url, flush=True)
+    if isinstance(follow_to_the_end(client, order, arguments.no_tui), Detached):
+        return 0
+    print("The server has stopped.", file=sys.stderr)
+    return INTERRUPTED
+
+
+def job_of(arguments: Namespace) -> "Job":
+    from gpuplan.job.spec import read_model_job
+
+    if not (source := arguments.job or os.environ.get("MODEL_NAME")):
+        raise BadInput("name a model or a job file to serve, or set MODEL_NAME.")
+    dtype = os.environ.get("DTYPE")
+    if dtype and dtype not in _DTYPES:
+        raise BadInput(f"DTYPE is `{dtype}`. Set it to one of {', '.join(_DTYPES)}, or unset it.")
+    return read_model_job(source).model_copy(update=_DTYPES[dtype] if dtype else None)
+
+
+def door_of(arguments: Namespace) -> "Door":
+    from gpuplan.launcher.orders import Door
+
+    key = arguments.api_key or os.environ.get("GPUPLAN_API_KEY") or None
+    if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+        raise BadInput("the API key must be printable ASCII, with no space at its ends, to go in a header.")
+    return Door(
+        key,
+        arguments.input_tokens or _count("MAX_INPUT_LENGTH"),
+        arguments.max_queue,
+        _count("MAX_BATCH_SIZE") or Door.bloom_texts,
+        _count("ALLOWED_MAX_NEW_TOKENS") or Door.bloom_new_tokens,
+    )
+
+
+def _count(name: str) -> int | None:
+    try:
+        return flags.positive(os.environ[name]) if os.environ.get(name) else None
+    except ArgumentTypeError as error:
+        raise BadInput(f"{name}: {error}.") from None

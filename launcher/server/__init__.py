@@ -1,0 +1,1 @@
+"""`gpuplan serve`: HTTP in front of the same pool that `run` uses."""

@@ -1,0 +1,77 @@
+"""The web application: who may come in, how errors read, and the routes that are about the server itself."""
+
+import secrets
+import time
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gpuplan.errors import first_line
+from gpuplan.launcher.server import openai
+from gpuplan.launcher.server.bloom import Bloom
+from gpuplan.launcher.server.desk import Desk
+from gpuplan.launcher.server.metrics import Metrics
+from gpuplan.launcher.server.refusals import CLIENT_LEFT, Refusal
+
+HEALTH = "/health"
+
+
+def application(desk: Desk, metrics: Metrics, model: str) -> ASGIApp:
+    app = FastAPI(openapi_url=None)
+    app.include_router(Bloom(desk).router)
+    app.include_router(openai.OpenAI(desk, model).router)
+    for kind in (Refusal, HTTPException, Exception):
+        app.add_exception_handler(kind, _refused)
+
+    @app.get(HEALTH)
+    async def health() -> dict[str, str]:
+        desk.require_ready()
+        return {"state": "ready"}
+
+    @app.get("/metrics")
+    async def figures() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        http, started, status = Request(scope), time.monotonic(), CLIENT_LEFT
+
+        async def noted(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            if scope["path"] == HEALTH or _has_key(http, desk.door.api_key):
+                await app(scope, receive, noted)
+            else:
+                refusal = Refusal(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+                await (await _refused(http, refusal))(scope, receive, noted)
+        finally:
+            route = getattr(scope.get("route"), "path", "other")  # never a client's own text: labels are kept for ever
+            metrics.requests.labels(route, status).inc()
+            metrics.seconds.labels(route).observe(time.monotonic() - started)
+
+    return guarded
+
+
+def _has_key(http: Request, key: str | None) -> bool:
+    scheme, _, given = http.headers.get("authorization", "").partition(" ")
+    return not key or (scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode()))
+
+
+async def _refused(http: Request, error: Any) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, f"{error.detail}. Try POST /generate/ or POST /v1/chat/completions.")
+    elif not isinstance(error, Refusal):  # uvicorn logs the traceback
+        error = Refusal(500, f"gpuplan failed: {type(error).__name__}: {first_line(error)}")
+    if http.scope["path"].startswith("/v1/"):
+        body = openai.error_body(error)
+    else:
+        name = "Client Left" if error.status == CLIENT_LEFT else HTTPStatus(error.status).phrase
+        body = {"error": name, "message": error.message, "query_id": getattr(http.state, "query_id", None)} | error.more
+    return JSONResponse(body, error.status, {"Retry-After": str(error.retry_seconds)} if error.retry_seconds else None)

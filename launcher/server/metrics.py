@@ -1,0 +1,41 @@
+"""What `/metrics` shows."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from gpuplan.launcher.events import WorkerStatus
+from gpuplan.launcher.server.desk import Desk
+
+BUCKETS_SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class Metrics:
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
+        self.workers: tuple[WorkerStatus, ...] = ()
+        self.registry = own = CollectorRegistry()
+        self.requests = Counter("gpuplan_requests", "HTTP requests", ["route", "status"], registry=own)
+        self.seconds = Histogram(
+            "gpuplan_request_seconds", "Time to a reply's end", ["route"], registry=own, buckets=BUCKETS_SECONDS
+        )
+        self.recoveries = Counter("gpuplan_recoveries", "Faults that were recovered from", ["kind"], registry=own)
+        own.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        desk = self.desk
+        yield GaugeMetricFamily("gpuplan_ready", "1 while requests are taken", desk.state == "ready")
+        yield GaugeMetricFamily("gpuplan_open_prompts", "Prompts that wait or run", len(desk.open))
+        yield CounterMetricFamily("gpuplan_prompt_tokens", "Tokens of the prompts answered", desk.prompt_tokens)
+        yield CounterMetricFamily("gpuplan_new_tokens", "Tokens of the answers", desk.new_tokens)
+        for name, about in (
+            ("sequences", "Sequences running"),
+            ("kv_share", "Share of the KV cache in use"),
+            ("measured_peak_bytes", "Most memory held so far"),
+            ("predicted_peak_bytes", "Memory planned for"),
+        ):
+            family = GaugeMetricFamily(f"gpuplan_worker_{name}", about, labels=["worker"])
+            for worker in self.workers:
+                family.add_metric([worker.label], getattr(worker, name))
+            yield family

@@ -1,0 +1,55 @@
+"""Reading a request's body, and saying no to it."""
+
+import asyncio
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.requests import ClientDisconnect, Request
+
+MOST_BODY_BYTES = 4 * 2**20
+BODY_SECONDS = 60
+CLIENT_LEFT = 499  # nginx's status; it shows only in the metrics
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, retry_seconds: int | None = None, **more: Any) -> None:
+        super().__init__(message)
+        self.status, self.message, self.retry_seconds, self.more = status, message, retry_seconds, more
+
+
+class Body(BaseModel):
+    """A field that is null counts as left out."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    def refuse_unsupported(self, harmless: dict[str, tuple[object, ...]]) -> None:
+        """These fields would change the answer, unless they have one of these values."""
+        for name, value in (self.model_extra or {}).items():
+            if name in harmless and value is not None and value not in harmless[name]:
+                raise Refusal(400, f"`{name}` is not supported. Leave it out.")
+
+
+Parsed = TypeVar("Parsed", bound=Body)
+
+
+async def parsed(http: Request, kind: type[Parsed]) -> Parsed:
+    """As JSON, whatever type it declares: `curl -d` declares a form."""
+    too_large = Refusal(413, f"the request is larger than {MOST_BODY_BYTES >> 20} MiB. Send fewer or shorter prompts.")
+    if int(http.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in http.stream():
+                body += chunk
+                if len(body) > MOST_BODY_BYTES:
+                    raise too_large
+        return kind.model_validate_json(body)
+    except TimeoutError:
+        raise Refusal(408, f"the request's body did not arrive within {BODY_SECONDS} s.") from None
+    except ClientDisconnect:
+        raise Refusal(CLIENT_LEFT, "the client has left.") from None
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        field = str(first["loc"][0])[:60] if first["loc"] else None
+        raise Refusal(400, f"{f'`{field}`' if field else 'the body'}: {first['msg']}.") from None

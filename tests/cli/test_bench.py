@@ -1,0 +1,27 @@
+import json
+
+import pytest
+
+from tests.support.commands import gpuplan
+
+
+@pytest.mark.parametrize("layout", [[], pytest.param(["--pipeline", 2], marks=pytest.mark.exhaustive)])
+def test_each_batch_size_is_measured_beside_its_prediction(layout, tiny):
+    wide = tiny("llama", head_dim=1024)  # so that the KV cache is most of the memory
+    done = gpuplan(
+        "bench", wide, "--batch", 6, "--cycles", 1, "--max-new-tokens", 5, "--input-tokens", 300, "--json", *layout
+    )
+    report = json.loads(done.stdout)
+    batches = report["batches"]
+    assert [batch["sequences"] for batch in batches] == [1, 2, 4, 6]
+    for batch in batches:
+        assert batch["tokens_per_second"] * batch["latency_seconds"] == pytest.approx(5 * batch["sequences"])
+        assert f"{batch['latency_seconds']:.2f} s" in done.stderr
+    for key in ("measured_peak_bytes", "predicted_peak_bytes"):
+        assert batches[-1][key] - batches[0][key] > 40 * 2**20
+    assert batches[-1]["predicted_peak_bytes"] == max(device["peak_bytes"] for device in report["plan"]["devices"])
+    assert (report["load_seconds"] > 0, report["recoveries"]) == (True, [])
+
+
+def test_a_length_beyond_the_context_is_refused(tiny):
+    assert "context holds 512" in gpuplan("bench", tiny("llama"), "--input-tokens", 500).stderr

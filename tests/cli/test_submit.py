@@ -1,0 +1,101 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from gpuplan.cli import main
+from gpuplan.launcher.doctor.tiny import byte_tokenizer
+from tests.support.commands import TableJob
+from tests.support.models import sentences
+
+SHELLCHECK = Path(sys.executable).with_name("shellcheck")
+# As sbatch(1), Grid Engine's qsub(1) and complex(5), and OpenPBS's qsub(1B) and pbs_resources(7B) spell them.
+DIRECTIVES = {
+    "slurm": "#SBATCH --job-name=my_job|#SBATCH --output=my_job-%j.log|#SBATCH --open-mode=append|#SBATCH --requeue|"
+    "#SBATCH --nodes=1|#SBATCH --ntasks=1|#SBATCH --gres=gpu:2|#SBATCH --cpus-per-task=5|#SBATCH --mem=12G|"
+    "#SBATCH --time=00:11:00",
+    "sge": "#$ -N my_job|#$ -S /bin/bash|#$ -cwd|#$ -j y|#$ -r y|#$ -l gpu=2|#$ -l mem_free=12G|#$ -l h_rt=00:11:00",
+    "pbs": "#PBS -N my_job|#PBS -S /bin/bash|#PBS -j oe|#PBS -r y|#PBS -l select=1:ncpus=5:ngpus=2:mem=12gb|"
+    "#PBS -l walltime=00:11:00",
+}
+
+
+@pytest.fixture
+def submit(capsys):
+    def call(*arguments, scheduler="slurm", hardware="2xa100-40gb", status=0):
+        assert main(["submit", "--scheduler", scheduler, "--hardware", hardware, *map(str, arguments)]) == status
+        out, err = capsys.readouterr()
+        if out:
+            subprocess.run([SHELLCHECK, "-"], input=out, text=True, check=True)
+        return out or err
+
+    return call
+
+
+@pytest.mark.parametrize("scheduler", DIRECTIVES)
+def test_a_script_asks_for_what_the_plan_needs(scheduler, submit, tiny, tmp_path):
+    TableJob(tmp_path, tiny("llama"), sentences(4))
+    inner = ["run", tmp_path / "job.yaml", tmp_path / "in.csv", "--replicas", 2]
+    lines = submit("--name", "my job", "--", *inner, scheduler=scheduler).splitlines()
+    assert lines[1 : lines.index("set -e") - 2] == DIRECTIVES[scheduler].split("|")
+
+
+def test_the_body_runs_from_anywhere_whatever_the_names_and_resumes(submit, tiny, tmp_path, monkeypatch):
+    (folder := tmp_path / 'it\'s $HOME; `a` "b" *').mkdir()
+    job = TableJob(folder, tiny("llama"), sentences(4))
+    monkeypatch.chdir(folder)
+    inner = ["run", "job.yaml", "in.csv", "-o", "$(touch x) out.csv", "--report", "report.json"]
+    script = submit("--setup", "echo set up", "--", *inner)
+    for resumed in (0, 4):
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(["bash", "-c", script], cwd="/", env=environment, capture_output=True, text=True)
+        assert done.stdout.splitlines() == ["set up", "$(touch x) out.csv"], done.stderr
+        assert (job.report["rows"], job.report["rows_resumed"]) == (4, resumed)
+    assert not (folder / "x").exists()
+
+
+def test_story_5s_script_is_handed_to_qsub(submit, tmp_path, monkeypatch):
+    transformers.BloomConfig(hidden_size=14336, n_layer=70, n_head=112, dtype="bfloat16").save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    qsub = tmp_path / "qsub"
+    qsub.write_text(
+        f"#!{sys.executable}\nimport json, sys\n"
+        "json.dump([sys.argv[1:], sys.stdin.read()], open(sys.argv[0] + '.got', 'w'))"
+    )
+    qsub.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("DTYPE", "int8")
+    site = ["--directive", "-l rt_AF=1", "--directive", "-l h_rt=2:00:00", "--setup", "module load cuda/12.6"]
+    handing = ["--omit", "gpus,memory", "--submit", "--submit-flags", "-g GROUP", "-o", tmp_path / "bloom.sh"]
+    said = submit(*site, *handing, "--", "serve", tmp_path, scheduler="sge", hardware="8xa100-40gb")
+    assert re.search(r"pipeline [5-8].*int8", said)
+    flags, script = json.loads((tmp_path / "qsub.got").read_text())
+    assert (flags, script) == (["-g", "GROUP"], (tmp_path / "bloom.sh").read_text())
+    assert re.findall(r"#\$ -l (.*)", script) == ["rt_AF=1", "h_rt=2:00:00"]
+    assert script.splitlines()[-3:-1] == ["export DTYPE=int8", "module load cuda/12.6"]
+    subprocess.run([SHELLCHECK, tmp_path / "bloom.sh"], check=True)
+    assert "needs" in submit("--", "bench", tmp_path, "--no-offload", status=3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--", "inspect"], "run, serve or bench"),
+        (["--", "run", "job.yaml", "in.csv", "--fresh"], "at each requeue"),
+        (["--", "run", "job.yaml", "in.csv", "--fersh"], "unrecognized"),
+        (["--", "run", "job.yaml", "-"], "no standard input"),
+        (["--", "run", "job.yaml", "in.csv", "-o", "a\n#$ -l gpu=8.csv"], "line break"),
+        (["--time", "2h", "--", "bench", "job.yaml"], "2:00:00"),
+        (["--omit", "gpu", "--", "bench", "job.yaml"], "`gpus`"),
+        (["-o", "in.csv", "--directive", "--partition=a", "--", "bench", "job.yaml"], "gpuplan did not write it"),
+    ],
+)
+def test_mistakes_show_before_the_queue(arguments, words, submit, tiny, tmp_path, monkeypatch):
+    TableJob(tmp_path, tiny("llama"), ["x"])
+    monkeypatch.chdir(tmp_path)
+    assert words in submit(*arguments, status=2)
