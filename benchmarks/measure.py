@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,12 +26,18 @@ class Measured:
     peak_bytes: int  # the sum of each process's own peak, so shared libraries count once for each
 
 
-def measure(command: Sequence[object], watch: Callable[[list[psutil.Process]], None] = lambda _: None) -> Measured:
+def measure(
+    command: Sequence[object],
+    watch: Callable[[list[psutil.Process]], None] = lambda _: None,
+    env: dict[str, str] | None = None,
+) -> Measured:
     peaks: dict[int, int] = {}
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
         report = Path(folder, "report.json")
         started = time.perf_counter()
-        process = psutil.Popen([*map(str, command), "--report", report], stdout=log, stderr=log)
+        process = psutil.Popen(
+            [*map(str, command), "--report", report], stdout=log, stderr=log, env=os.environ | (env or {})
+        )
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 tree = [process, *process.children(recursive=True)]

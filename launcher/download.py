@@ -7,7 +7,7 @@ from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.headers import read_header
 from gpuplan.planner.host import disk_free_bytes
 from gpuplan.planner.hub import hub_errors
-from gpuplan.planner.shape import Precision
+from gpuplan.planner.plan import Plan
 from gpuplan.planner.weights import BITSANDBYTES
 from gpuplan.units import count, size
 
@@ -20,8 +20,12 @@ _PACKAGES = {
 }
 
 
-def require_packages(precision: Precision) -> None:
-    if quantization := precision.quantization:
+def require_packages(plan: Plan, checkpoint: Checkpoint) -> None:
+    if plan.path == "vllm":
+        require("vllm", "--engine vllm")
+        if checkpoint.adapter:
+            raise BadInput("--engine vllm is not given adapters. Leave the flag out, or merge the adapter first.")
+    elif quantization := plan.precision.quantization:
         for module, package in _PACKAGES.get(quantization.method, ()):
             require(module, f"Running in {quantization.method}", package)
 

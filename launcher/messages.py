@@ -9,6 +9,7 @@ from gpuplan.planner.plan import Batch, Path, Placement, Replica, Workload
 from gpuplan.planner.shape import ModelShape, Precision
 
 FinishReason = Literal["stop", "length", "not_finite", "error"]
+GRAPHS, VARLEN, IN_PLACE = "CUDA graphs", "variable-length attention", "attention in place"
 FaultKind = Literal["memory", "link", "attention", "crash", "hang", "neighbour", "fatal"]
 
 
@@ -89,7 +90,7 @@ class Assignment:
 
     @property
     def ranks(self) -> int:
-        """The `generate` path spreads a model over its devices within one process."""
+        """Under `generate` and vLLM, one process of ours has all the devices."""
         return len(self.replica.placements) if self.path == "tuned" else 1
 
     def placements(self, rank: int) -> tuple[Placement, ...]:
@@ -125,6 +126,15 @@ class Stop:
 class Loaded:
     done_bytes: int
     total_bytes: int
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """What became of a path that only some devices can take."""
+
+    name: str
+    used: bool
+    detail: str
 
 
 @dataclass(frozen=True)

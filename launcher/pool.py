@@ -10,7 +10,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher import messages
 from gpuplan.launcher.backlog import Backlog
 from gpuplan.launcher.channel import Closed
-from gpuplan.launcher.events import Emit, Planned, Recovery, WorkerStatus
+from gpuplan.launcher.events import Emit, Notice, Planned, Recovery, WorkerStatus
 from gpuplan.launcher.health import RECOVERY_KINDS, Health
 from gpuplan.launcher.messages import Assignment, Fault, Partial, Request, Result
 from gpuplan.launcher.neighbours import Neighbours
@@ -34,6 +34,7 @@ class Pool:
         self.paused = False
         self.rows_left: int | None = plan.workload.rows  # kept up by the owner, for later plans
         self.peaks: dict[str, tuple[Placement, int]] = {}
+        self.shortcuts: dict[str, messages.Shortcut] = {}
         self.on_partial: Callable[[Partial], None] = lambda _: None
         self._inbox: SimpleQueue[tuple[RunningReplica, int, object] | None] = SimpleQueue()
         self._results: list[Result] = []
@@ -185,6 +186,10 @@ class Pool:
                 self._watch_neighbours()
                 why = self._culprit(replica) or f"{replica.label}: out of memory ({cause})"
                 self._tell("out_of_memory", replica.devices, f"{why}; batch {before} -> {after}")
+            case messages.Shortcut(name, used, detail):
+                self.shortcuts[name] = message
+                if not used:
+                    self.emit(Notice(f"{replica.label}: running without {name} ({detail})."))
             case messages.Ready():
                 self._claim()
             case Closed():
@@ -265,7 +270,7 @@ class Pool:
 
     def _watch_neighbours(self) -> None:
         hardware = self.placer.now()
-        pids = [pid for replica in self.replicas for pid in replica.pids]
+        pids = [pid for replica in self.replicas for pid in (*replica.pids, *(p.pid for p in replica.offspring()))]
         for replica in self.replicas:
             for device, wanted_bytes in replica.unclaimed() or [(device, 0) for device in replica.devices]:
                 for arrival in self._neighbours.arrivals(hardware, device.uuid, pids, not replica.ready):

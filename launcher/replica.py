@@ -1,5 +1,6 @@
 """A replica's processes, as the supervisor sees them. They start together and die together."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -8,6 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations
 from multiprocessing.connection import Connection
+
+import psutil
 
 from gpuplan.launcher import messages
 from gpuplan.launcher.channel import Channel
@@ -110,6 +113,13 @@ class RunningReplica:
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes if process.pid]
 
+    def offspring(self) -> list[psutil.Process]:
+        """The processes that vLLM has started."""
+        with contextlib.suppress(psutil.Error):
+            if self.assignment.path == "vllm" and self._processes[0].is_alive():
+                return psutil.Process(self.pids[0]).children(recursive=True)
+        return []
+
     def statuses(self) -> Iterator[WorkerStatus]:
         for rank, pid in enumerate(self.pids):
             placements, loaded = self.assignment.placements(rank), self._loaded.get(rank, messages.Loaded(0, 0))
@@ -131,6 +141,9 @@ class RunningReplica:
             channel.send(messages.Stop())
 
     def kill(self) -> None:
+        for child in self.offspring():
+            with contextlib.suppress(psutil.Error):
+                child.kill()
         for process in self._processes:
             process.kill()
         for process in self._processes:
@@ -148,7 +161,8 @@ class RunningReplica:
         for rank in ranks:
             ours, theirs = context.Pipe()
             wires = entry.Wires(theirs, orders[rank], tensors[rank])
-            process = context.Process(target=entry.main, args=(rank, wires, os.getpid()), daemon=True)
+            childless = self.assignment.path != "vllm"  # as a daemon must be
+            process = context.Process(target=entry.main, args=(rank, wires, os.getpid()), daemon=childless)
             process.start()
             for end in (theirs, *orders[rank].values(), *tensors[rank].values()):
                 end.close()  # or the other end would never see this process go

@@ -11,6 +11,7 @@ from gpuplan.launcher.messages import Request, Result
 from gpuplan.launcher.orders import Conduct
 from gpuplan.launcher.placer import Look, Placer, live_hardware
 from gpuplan.launcher.pool import Pool
+from gpuplan.launcher.workload import with_vllm_hint
 from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.decide import decide
 from gpuplan.planner.hardware import Hardware
@@ -98,8 +99,8 @@ class Here:
         placer = Placer(need.shape, need.workload, need.limits, self.look, emit)
         try:
             plan = placer.first(wait, why)
-            require_packages(plan.precision)
-            emit(Planned(plan))
+            require_packages(plan, need.checkpoint)
+            emit(Planned(with_vllm_hint(plan, need.checkpoint)))
             if fetch_weights(need.checkpoint, emit):  # memory may have changed meanwhile
                 before, plan = plan, placer.first(wait=True)
                 if (plan.layout, plan.batch) != (before.layout, before.batch):

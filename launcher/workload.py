@@ -1,6 +1,7 @@
 """A job's token counts: measured on its table, or assumed."""
 
 import contextlib
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,14 +9,18 @@ from gpuplan.job.form import shared_length
 from gpuplan.job.prompts import BadPrompt
 from gpuplan.job.spec import Job
 from gpuplan.launcher.model import Asker
+from gpuplan.launcher.placer import method_of
 from gpuplan.launcher.spool import Question, Spool
-from gpuplan.planner.plan import Limits, Workload
+from gpuplan.planner.checkpoint import Checkpoint
+from gpuplan.planner.choices import vllm_obstacle
+from gpuplan.planner.plan import Limits, Plan, Workload
 from gpuplan.planner.shape import ModelShape
 
 SAMPLE_ROWS = 500
 LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV pool
 ASSUMED_PROMPT_TOKENS = 512
 SERVED_PROMPT_TOKENS = 4096
+REPAYS_VLLM_SECONDS = 1200  # ten times its start
 
 
 def measure_workload(spool: Spool, askers: Sequence[Asker]) -> Workload | None:
@@ -58,6 +63,21 @@ def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int
     """Prompts of the usual length, with room for one of the longest that is let in."""
     longest = min(input_tokens or SERVED_PROMPT_TOKENS, shape.context_tokens or 2**31)
     return Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens)
+
+
+def with_vllm_hint(plan: Plan, checkpoint: Checkpoint) -> Plan:
+    limits = Limits(
+        quantize=method_of(plan.precision),
+        offload=any(p.offloaded for p in plan.placements),
+    )
+    suits = plan.path != "vllm" and not checkpoint.adapter and not vllm_obstacle(plan.shape, limits)
+    long = plan.workload.rows is None or plan.seconds > REPAYS_VLLM_SECONDS
+    if not (
+        plan.fits and suits and long and plan.placements[0].device.kind == "cuda" and importlib.util.find_spec("vllm")
+    ):
+        return plan
+    hint = "vLLM is installed, and this job is long enough to repay its start: `--engine vllm` may be quicker."
+    return replace(plan, reasons=(*plan.reasons, hint))
 
 
 def job_limits(job: Job, flags: Limits) -> Limits:

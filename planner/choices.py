@@ -42,12 +42,24 @@ def offered_devices(hardware: Hardware, setting: str | None) -> list[Device]:
 def choose_path(shape: ModelShape, limits: Limits) -> Path:
     if limits.engine == "tuned" and shape.untuned_because:
         raise BadInput(f"--engine tuned cannot run {shape.name}: {shape.untuned_because}. Leave the flag out.")
+    if limits.engine == "vllm":
+        if obstacle := vllm_obstacle(shape, limits):
+            raise BadInput(f"--engine vllm cannot run this job: {obstacle}. Leave the flag out.")
+        return "vllm"
     return "generate" if shape.untuned_because or limits.engine == "generate" else "tuned"
+
+
+def vllm_obstacle(shape: ModelShape, limits: Limits) -> str | None:
+    if shape.encoder_decoder or shape.encoder_only:
+        return "the model is not a decoder alone"
+    if limits.quantize in ("int8", "nf4") and not shape.stored_quantization:
+        return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
+    return "it is not given layers to offload" if limits.offload else None
 
 
 def precision_tiers(shape: ModelShape, limits: Limits, devices: Sequence[Device]) -> list[list[Option]]:
     """Best first. Within a tier the predicted time decides."""
-    quantizations = QUANTIZATIONS[limits.quantize or "auto"]
+    quantizations = QUANTIZATIONS["never" if limits.engine == "vllm" else limits.quantize or "auto"]
     if shape.stored_quantization:
         if limits.quantize not in (None, "auto", "never", shape.stored_quantization.method):
             raise BadInput(
@@ -87,7 +99,7 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, path: Path, tensor:
     if precision.quantization:
         packed = "bitsandbytes" if precision.quantization.method in BITSANDBYTES else "quantized"
         return f"{packed} weights cannot be split"
-    if path != "tuned":
+    if path == "generate":
         return "the `generate` path cannot split a layer"
     if not shape.splits:
         return "there is no tensor-parallel plan for this model (nor for any with an adapter or a vision tower)"

@@ -72,6 +72,8 @@ class Fitter:
             return Batch(sequences, tokens, tokens - workload.new_tokens)
         own = workload.prompt_tokens - workload.shared_tokens
         kv_tokens = max(longest, workload.shared_tokens + sequences * (own + workload.new_tokens))
+        if self.memory.path == "vllm":  # it rounds each row up to whole blocks, and keeps one spare
+            kv_tokens += (sequences + 1) * sizing.vllm_block_tokens
         step_tokens = min(sizing.step_tokens, max(workload.longest_prompt_tokens, sequences * own))
         if tight:
             step_tokens = min(step_tokens, sequences * STEP_TOKENS_A_SEQUENCE)

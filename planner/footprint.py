@@ -22,11 +22,13 @@ class Sizing:
     link_bytes: int  # communication buffers
     margin_bytes: int
     margin_share: float  # of the peak
+    vllm_bytes: int  # its compiled code, graphs and buffers: a round figure
+    vllm_block_tokens: int
 
 
 SIZING = {
-    "cuda": Sizing(256, 2048, 128 * MIB, 0.5, 640 * MIB, 256 * MIB, 0.02),
-    "cpu": Sizing(64, 512, 4 * MIB, 1.0, 8 * MIB, 32 * MIB, 0.05),  # scratch stays in the cache
+    "cuda": Sizing(256, 2048, 128 * MIB, 0.5, 640 * MIB, 256 * MIB, 0.02, 1536 * MIB, 16),
+    "cpu": Sizing(64, 512, 4 * MIB, 1.0, 8 * MIB, 32 * MIB, 0.05, 1024 * MIB, 128),  # scratch stays in the cache
 }
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
 
@@ -43,6 +45,11 @@ def activation_bytes(shape: ModelShape, precision: Precision, tokens: int, tenso
             + 4 * shape.hidden_size  # embeddings, the layer's input, the residual and its norm
         )
     )
+
+
+def suits_graphs(shape: ModelShape, precision: Precision) -> bool:
+    """Experts and quantized products make the host wait for values, which a CUDA graph cannot record."""
+    return not precision.quantization and all(weight.kind != "experts" for weight in shape.layers[-1].weights)
 
 
 def kv_bytes(layer: Layer, precision: Precision, tokens: int, sequences: int, windowed: bool) -> int:
@@ -68,6 +75,7 @@ class MemoryModel:
         self._largest = {
             kind: max((w.numel for w in tensors if w.kind == kind), default=0) for kind in ("linear", "experts")
         }
+        self._suits_graphs = suits_graphs(shape, precision)
         self._sums: dict[Batch, tuple[list[int], list[int]]] = {}
 
     def room_bytes(self, device: Device) -> int:
@@ -81,7 +89,7 @@ class MemoryModel:
         weights = held + self.weights.outside_layers(first, last)
         kv_sums = self._running_sums(batch)[0]
         kv = kv_sums[layers.stop] - kv_sums[layers.start]
-        activations = self._activation_bytes(device, batch, last)
+        activations = self._activation_bytes(device, batch, first, last)
         if offloaded:
             activations += 2 * max(self.weights.layers)  # the layer passing through, and the one before
         fixed = self._fixed_bytes(device, first and last)
@@ -95,7 +103,7 @@ class MemoryModel:
         """Where the layers that fit on `device` end, if they begin at `start`. The inverse of `footprint`."""
         room = self.room_bytes(device) - self.weights.outside_layers(first, last)
         room -= self._fixed_bytes(device, first and last)
-        activations = self._activation_bytes(device, batch, last)
+        activations = self._activation_bytes(device, batch, first, last)
         running = room - activations - int(activations * SIZING[device.kind].slack)
         loading = room - self._load_scratch_bytes(device)
         sums = self._running_sums(batch)[1]
@@ -116,10 +124,10 @@ class MemoryModel:
         return self._sums[batch]
 
     def _fixed_bytes(self, device: Device, whole: bool) -> int:
-        linked = self.path == "tuned" and (self.tensor > 1 or not whole)
-        return device.context_bytes + linked * SIZING[device.kind].link_bytes
+        linked, sizing = self.path != "generate" and (self.tensor > 1 or not whole), SIZING[device.kind]
+        return device.context_bytes + linked * sizing.link_bytes + (self.path == "vllm") * sizing.vllm_bytes
 
-    def _activation_bytes(self, device: Device, batch: Batch, last: bool) -> int:
+    def _activation_bytes(self, device: Device, batch: Batch, first: bool, last: bool) -> int:
         shape, itemsize = self.shape, self.precision.itemsize
         scratch = SIZING[device.kind].scratch_bytes
         longest = self.workload.longest_prompt_tokens + self.workload.new_tokens
@@ -133,7 +141,9 @@ class MemoryModel:
             attention = max(scratch, one_row) + batch.step_tokens * longest * itemsize  # keys read, and masks
             head = logits * itemsize * (1 if self.tensor == 1 else 2) + scratch
         body = batch.step_tokens * self._token_bytes + attention + self._unpacked_bytes(batch)
-        return max(body, head * last)
+        alone = device.kind == "cuda" and self.path == "tuned" and first and last and self.tensor == 1
+        graphs = scratch + 2 * logits * itemsize if alone and self._suits_graphs else 0  # they keep their own
+        return max(body, head * last) + graphs
 
     def _unpacked_bytes(self, batch: Batch) -> int:
         """A quantized matrix is widened for each product; int8 also keeps 32-bit sums."""

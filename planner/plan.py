@@ -8,7 +8,7 @@ from gpuplan.planner.shape import ModelShape, Precision
 from gpuplan.planner.weights import weight_bytes
 from gpuplan.units import count
 
-Path = Literal["tuned", "generate"]
+Path = Literal["tuned", "generate", "vllm"]
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Search:
         limits, host = self.limits, self.hardware.host
         on_gpus = bool(devices) and devices[0].kind == "cuda"
         allowed = on_gpus and host is not None if limits.offload is None else limits.offload
-        if not allowed or (limits.tensor or 1) > 1:
+        if not allowed or (limits.tensor or 1) > 1 or self.path == "vllm":
             return
         fitter = self.fitter(precision)
         ordered = [d for d in _by_room(fitter.memory, devices) if d.mig_slice is None] or devices[:1]

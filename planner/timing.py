@@ -34,7 +34,7 @@ class TimeModel:
         self._rank_share = 1 - min(1.0, split / self._layer_active) * (1 - 1 / memory.tensor)
         self._kv_bytes = shape.kv_bytes_per_token(precision.dtype) / n_layers / memory.tensor
         self._slowdown = SLOWDOWN.get(precision.quantization.method, 1.0) if precision.quantization else 1.0
-        shared = workload.shared_tokens if memory.path == "tuned" else 0
+        shared = workload.shared_tokens if memory.path != "generate" else 0
         self._prefill_tokens = max(1, workload.prompt_tokens - shared)
 
     def row_seconds(self, stage: Sequence[Device], batch: Batch, stages: int) -> tuple[float, float]:
@@ -42,7 +42,7 @@ class TimeModel:
         shape, workload = self.memory.shape, self.memory.workload
         bandwidth = min(device.speed.bytes_per_second for device in stage) * EFFICIENCY
         flops = min(map(self._flops, stage)) * EFFICIENCY
-        decoding = max(1.0, batch.sequences / stages) if self.memory.path == "tuned" else batch.sequences
+        decoding = max(1.0, batch.sequences / stages) if self.memory.path != "generate" else batch.sequences
         chunk = min(batch.step_tokens, self._prefill_tokens * batch.sequences)
         latency, link_rate = self._link(stage)
 

@@ -32,7 +32,7 @@ class Options(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
     max_gpus: Count | None = None
     batch: Count | None = None
-    engine: Literal["auto", "tuned", "generate"] = "auto"
+    engine: Literal["auto", "tuned", "generate", "vllm"] = "auto"
     max_memory: Annotated[Bytes, Field(gt=0)] | None = None
     reserve: Bytes = 0
     offload: bool | None = None

@@ -10,7 +10,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.spec import read_job, read_job_or_model
 from gpuplan.launcher.model import Model
 from gpuplan.launcher.spool import Spool
-from gpuplan.launcher.workload import assumed_workload, job_limits, measure_workload
+from gpuplan.launcher.workload import assumed_workload, job_limits, measure_workload, with_vllm_hint
 from gpuplan.planner.decide import decide
 from gpuplan.planner.hardware import Hardware
 from gpuplan.planner.plan import Plan
@@ -52,7 +52,7 @@ def plan(
     workload = assumed_workload(model.shape, input_tokens, spec.max_new_tokens, rows)
     if measured:
         workload = replace(workload if input_tokens else measured, rows=rows or measured.rows)
-    decided = decide(model.shape, machine, workload, limits)
+    decided = with_vllm_hint(decide(model.shape, machine, workload, limits), model.checkpoint)
     notes = [*filter(None, [machine.fault]), *machine.notes]
     context = model.shape.context_tokens
     if context and workload.longest_prompt_tokens >= context:

@@ -44,7 +44,9 @@ def add_layout(parser: ArgumentParser) -> None:
     )
     group.add_argument("--max-gpus", metavar="N", type=int, help="use no more devices than this")
     group.add_argument("--batch", metavar="N", type=int, help="most sequences at once, a replica")
-    group.add_argument("--engine", choices=["auto", "tuned", "generate"], help="generate: transformers' own loop")
+    group.add_argument(
+        "--engine", choices=["auto", "tuned", "generate", "vllm"], help="generate: transformers' own loop"
+    )
     group.add_argument("--max-memory", metavar="SIZE", help="take no more than this on a device, such as 20GiB")
     group.add_argument("--reserve", metavar="SIZE", help="leave this much free on each device")
     group.add_argument(

@@ -4,7 +4,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import permutations
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Literal
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.doctor.probe import probe
 from gpuplan.launcher.doctor.trials import LAYERS, Outcome, Trials
+from gpuplan.launcher.messages import GRAPHS, VARLEN, Shortcut
 from gpuplan.launcher.placer import live_hardware
 from gpuplan.planner.calibration import save_calibrations
 from gpuplan.planner.choices import offered_devices
@@ -124,7 +125,18 @@ def _jobs(trials: Trials, devices: list[Device]) -> Iterator[Check]:
         )
         yield check(name, partial(trials.run, several, limits, alter=untwinned), same)
     yield check("out-of-memory recovery", lambda: trials.run(first, EXACT, 2000, _starved), recovered)
-    yield check("memory prediction", lambda: trials.run(first, Limits(replicas=1), 1000), _within_budget)
+    usual = cache(lambda: trials.run(first, Limits(replicas=1), 1000))  # in the device's own dtype
+    yield check("memory prediction", usual, _within_budget)
+    for name, (applies, needs) in {
+        GRAPHS: (first[0].kind == "cuda", "a GPU"),
+        VARLEN: ((first[0].capability or (0, 0)) >= (8, 0), "a GPU of compute capability 8.0 or later"),
+    }.items():
+        yield check(name, usual, partial(_taken, name)) if applies else Check(name, "untested", f"it needs {needs}")
+
+
+def _taken(name: str, outcome: Outcome) -> tuple[bool, str]:
+    verdict = outcome.shortcuts.get(name) or Shortcut(name, False, "it was not tried")
+    return verdict.used, verdict.detail + "; runs do without it, more slowly" * (not verdict.used)
 
 
 def _starved(placement: Placement) -> Placement:

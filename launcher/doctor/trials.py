@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.tiny import VOCAB_SIZE, byte_tokenizer
 from gpuplan.launcher.events import Recovery
-from gpuplan.launcher.messages import Request, Result
+from gpuplan.launcher.messages import Request, Result, Shortcut
 from gpuplan.launcher.model import Model
 from gpuplan.launcher.orders import Conduct
 from gpuplan.launcher.placer import Placer
@@ -25,6 +25,7 @@ class Outcome:
     tokens: list[tuple[int, ...]]
     recoveries: list[Recovery]
     peaks: list[tuple[Placement, int]]
+    shortcuts: dict[str, Shortcut]
 
 
 class Trials:
@@ -85,7 +86,8 @@ class Trials:
         finally:
             pool.close()
         tokens = [result.tokens for result in sorted(results, key=lambda result: result.id)]
-        return Outcome(tokens, [event for event in events if isinstance(event, Recovery)], list(pool.peaks.values()))
+        recoveries = [event for event in events if isinstance(event, Recovery)]
+        return Outcome(tokens, recoveries, list(pool.peaks.values()), pool.shortcuts)
 
     def plain_tokens(self) -> list[tuple[int, ...]]:
         """transformers' own answers, on the CPU."""

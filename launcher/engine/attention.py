@@ -5,7 +5,7 @@ mask, in float32 or before Ampere it means the quadratic kernel), and `is_causal
 queries are equally many (it is aligned top-left).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpuplan.launcher.engine.slots import Indices
 from gpuplan.launcher.engine.step import Step
 
 LEAST_FILL = 0.8  # rows share a call while the shortest is this share of the longest
@@ -31,9 +32,13 @@ class Scores:
     def fusable(self) -> bool:
         return self.softcap is None and self.slopes is None
 
+    def is_plain(self, n_keys: int) -> bool:
+        """Causal attention and nothing more, over this many keys."""
+        return self.fusable and (self.window or n_keys) >= n_keys
+
 
 @dataclass(frozen=True)
-class _Group:
+class Group:
     """Rows that attend in one call: many with a single query each, or one with many."""
 
     queries: Tensor | slice  # places in the step
@@ -48,19 +53,29 @@ class StepAttention:
     def __init__(self, step: Step, device: torch.device, scratch_bytes: int) -> None:
         self.step, self.device, self.scratch_bytes = step, device, scratch_bytes
         self.new_slots = self._tensor(step.new_slots)
-        self._groups: dict[int | None, list[_Group]] = {}
+        self._groups: dict[int | None, list[Group]] = {}
 
     def __call__(self, pool: Tensor, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         """`pool` is [slots, 2, KV heads, size]; the others and the result are [tokens, heads, size]."""
-        pool.index_copy_(0, self.new_slots, torch.stack((key, value), dim=1).to(pool.dtype))
-        query = query.to(pool.dtype)
+        self._store(pool, torch.stack((key, value), dim=1).to(pool.dtype))
+        return self._attend(pool, query.to(pool.dtype), scores)
+
+    def most_keys(self, pool: Tensor) -> int:
+        return self.scratch_bytes // pool[0].nbytes
+
+    def _store(self, pool: Tensor, new: Tensor) -> None:
+        pool.index_copy_(0, self.new_slots, new)
+
+    def _gather(self, pool: Tensor, slots: Tensor) -> Tensor:
+        return pool.index_select(0, slots)
+
+    def _attend(self, pool: Tensor, query: Tensor, scores: Scores) -> Tensor:
         if scores.window not in self._groups:
-            most_keys = self.scratch_bytes // (pool[0].numel() * pool.element_size())
-            self._groups[scores.window] = list(self._group(scores.window, most_keys, pool.dtype))
+            self._groups[scores.window] = list(self._group(scores.window, self.most_keys(pool), pool.dtype))
         output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
         for group in self._groups[scores.window]:
             rows, n_queries = group.query_at.shape
-            cached = pool.index_select(0, group.slots).view(rows, -1, *pool.shape[1:])
+            cached = self._gather(pool, group.slots).unflatten(0, (rows, -1))
             keys, values = cached.permute(2, 0, 3, 1, 4)  # each [rows, KV heads, keys, size]
             queries = query[group.queries].view(rows, n_queries, pool.shape[2], -1, pool.shape[3])
             queries = queries.permute(0, 2, 3, 1, 4)  # [rows, KV heads, heads in each, queries, size]
@@ -69,7 +84,7 @@ class StepAttention:
             output[group.queries] = result.permute(0, 3, 1, 2, 4).reshape(-1, *query.shape[1:])
         return output
 
-    def _group(self, window: int | None, most_keys: int, dtype: torch.dtype) -> Iterator[_Group]:
+    def _group(self, window: int | None, most_keys: int, dtype: torch.dtype) -> Iterator[Group]:
         singles = []
         start = 0
         for segment in self.step.segments:
@@ -80,23 +95,15 @@ class StepAttention:
             else:
                 query_at = self._tensor(np.arange(len(slots) - n, len(slots))[None])
                 plain = n == len(slots) and n <= (window or n)
-                mask = None if plain else _mask(query_at, len(slots), window, dtype)
-                yield _Group(slice(start, start + n), self._tensor(slots), query_at, mask)
+                mask = None if plain else causal_mask(query_at, len(slots), window, dtype)
+                yield Group(slice(start, start + n), self._tensor(slots), query_at, mask)
             start += n
-        singles.sort(key=lambda single: -len(single[1]))
-        while singles:
-            longest = len(singles[0][1])
-            alike = [s for s in singles[: max(1, most_keys // longest)] if len(s[1]) >= LEAST_FILL * longest]
-            singles = singles[len(alike) :]
-            table = np.empty((len(alike), longest), dtype=np.int64)
-            for row, (_, slots) in zip(table, alike, strict=True):
-                # Filled up with the row's own slot: a masked NaN from another row would still spread.
-                row[: len(slots)], row[len(slots) :] = slots, slots[-1]
-            query_at = self._tensor(np.array([[len(slots) - 1] for _, slots in alike]))
-            mask = None if len(alike[-1][1]) == longest else _mask(query_at, longest, None, dtype)
-            yield _Group(self._tensor(np.array([at for at, _ in alike])), self._tensor(table.ravel()), query_at, mask)
+        for places, table, last in tables(singles, most_keys):
+            query_at = self._tensor(last[:, None])
+            mask = None if last[0] == last[-1] else causal_mask(query_at, table.shape[1], None, dtype)
+            yield Group(self._tensor(places), self._tensor(table.ravel()), query_at, mask)
 
-    def _explicit(self, queries: Tensor, keys: Tensor, values: Tensor, group: _Group, scores: Scores) -> Tensor:
+    def _explicit(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, scores: Scores) -> Tensor:
         """For soft caps and ALiBi, a few queries at a time, so that the scores stay within the scratch."""
         rows, kv_heads, fold, n_queries, size = queries.shape
         n_keys = keys.shape[2]
@@ -111,7 +118,7 @@ class StepAttention:
             if scores.slopes is not None:
                 behind = query_at[:, None, None, :, None] - torch.arange(n_keys, device=self.device)
                 logits -= scores.slopes.view(kv_heads, fold, 1, 1) * behind
-            logits += _mask(query_at, n_keys, scores.window, logits.dtype)[:, None]
+            logits += causal_mask(query_at, n_keys, scores.window, logits.dtype)[:, None]
             weights = logits.softmax(-1).to(values.dtype).view(rows, kv_heads, -1, n_keys)
             pieces.append((weights @ values).view(rows, kv_heads, fold, -1, size))
         return torch.cat(pieces, dim=3)
@@ -120,7 +127,26 @@ class StepAttention:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
 
-def _fused(queries: Tensor, keys: Tensor, values: Tensor, group: _Group, scores: Scores) -> Tensor:
+def tables(singles: list[tuple[int, Indices]], most_keys: int) -> Iterator[tuple[Indices, Indices, Indices]]:
+    """Rows of like length together: their places in the step, their slots, and where each one's keys end."""
+    singles = sorted(singles, key=lambda single: -len(single[1]))
+    while singles:
+        longest = len(singles[0][1])
+        alike = [s for s in singles[: max(1, most_keys // longest)] if len(s[1]) >= LEAST_FILL * longest]
+        singles = singles[len(alike) :]
+        places, rows = zip(*alike, strict=True)
+        yield np.array(places), slot_table(rows, longest), np.array([len(slots) - 1 for slots in rows])
+
+
+def slot_table(rows: Sequence[Indices], width: int) -> Indices:
+    """Filled up with each row's own last slot: a masked NaN from another row would still spread."""
+    table = np.empty((len(rows), width), dtype=np.int64)
+    for row, slots in zip(table, rows, strict=True):
+        row[: len(slots)], row[len(slots) :] = slots, slots[-1]
+    return table
+
+
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, group: Group, scores: Scores) -> Tensor:
     _, kv_heads, fold, n_queries, size = queries.shape
     if n_queries == 1:  # the heads that share a KV head stand in for queries
         return F.scaled_dot_product_attention(
@@ -133,7 +159,7 @@ def _fused(queries: Tensor, keys: Tensor, values: Tensor, group: _Group, scores:
     )[None]
 
 
-def _mask(query_at: Tensor, n_keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+def causal_mask(query_at: Tensor, n_keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
     key_at, query_at = torch.arange(n_keys, device=query_at.device), query_at[:, None, :, None]
     hidden = key_at > query_at
     if window:

@@ -42,6 +42,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self.least_seats = 0  # new rows wait for this many, where a step of decoding alone is much the quicker kind
         # In the order of their prompts, so that the longest shared prefix is with a neighbour.
         self._by_prompt: list[Sequence] = []
         self._kept: Sequence | None = None  # the last to finish: its prompt may begin the next one
@@ -73,6 +74,9 @@ class Scheduler:
                 sequence.cached += count
                 budget -= count
                 seats -= 1
+        decoding = all(count == 1 for _, count in chosen)
+        if self.running and decoding and self.batch.sequences - len(self.running) < self.least_seats:
+            budget = 0
         while budget and (admitted := self._admit()):
             count = min(admitted.due, budget)
             chosen.append((admitted, count))

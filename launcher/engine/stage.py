@@ -1,5 +1,6 @@
 """A range of a model's layers on one device, with their share of the KV pool."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -35,11 +36,15 @@ class Stage:
         self.first, self.last = layers.start == 0, layers.stop == len(shape.layers)
         self.pool: list[Tensor] = []
         self.modules = [model.get_submodule(layer.name) for layer in shape.layers]
+        self.attention = StepAttention  # or a quicker one that has passed its check
+        self._last_mlp = getattr(self.modules[-1], "mlp", None) if self.last else None
         in_tuples = model.config.model_type == "bloom"
         if in_tuples:
             from gpuplan.launcher.engine import bloom
 
             bloom.adapt(model, layers, device)
+        # It reads the tokens back from the device, which waits for it and rules out a CUDA graph.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         for config in (model.config, model.config.get_text_config()):
             config._attn_implementation_internal = hook.NAME
         for module in self.modules[: layers.start]:
@@ -56,8 +61,20 @@ class Stage:
     @torch.inference_mode()
     def forward(self, step: Step, hidden: Tensor | None = None) -> Tensor:
         """Hidden states [1, tokens, size] for the next stage or, from the last, logits [rows, vocabulary]."""
-        attention = StepAttention(step, self.device, self.scratch_bytes)
+        tokens, positions, logits_at = (
+            torch.from_numpy(array).to(self.device, non_blocking=True)
+            for array in (step.tokens[None], step.positions[None], step.logits_at)
+        )
+        return self.through(tokens, positions, logits_at, self.attention(step, self.device, self.scratch_bytes), hidden)
 
+    def through(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        logits_at: Tensor,
+        attention: StepAttention,
+        hidden: Tensor | None = None,
+    ) -> Tensor:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
             pool = self.pool[layer - self.layers.start]
             if not key.shape[1:] == value.shape[1:] == pool.shape[2:]:
@@ -66,23 +83,30 @@ class Stage:
                 raise hook.UnknownAttention("its attention window is not the one that its config states")
             return attention(pool, query, key, value, scores)
 
-        tokens, positions, logits_at = (
-            torch.from_numpy(array).to(self.device, non_blocking=True)
-            for array in (step.tokens[None], step.positions[None], step.logits_at)
-        )
         inputs: dict[str, Tensor] = {"input_ids": tokens}
-        entry = None
-        if hidden is not None:
-            inputs = {"inputs_embeds": hidden.to(self.dtype)}  # only its shape matters
-            entry = self.modules[self.layers.start].register_forward_pre_hook(lambda _, args: (hidden, *args[1:]))
-        try:
-            with hook.attending(attend):
+        with ExitStack() as hooks, hook.attending(attend):
+            if hidden is not None:
+                inputs = {"inputs_embeds": hidden.to(self.dtype)}  # only its shape matters
+                entry = self.modules[self.layers.start]
+                hooks.enter_context(entry.register_forward_pre_hook(lambda _, args: (hidden, *args[1:])))
+            if self._last_mlp is not None and len(logits_at) < tokens.shape[1]:
+                _only_at(
+                    self._last_mlp, logits_at if len(logits_at) else logits_at.new_zeros(1), tokens.shape[1], hooks
+                )
+            try:
                 return self.model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=logits_at).logits[0]
-        except _Handoff as handoff:
-            return handoff.hidden
-        finally:
-            if entry:
-                entry.remove()
+            except _Handoff as handoff:
+                return handoff.hidden
+
+
+def _only_at(mlp: Any, places: Tensor, n_tokens: int, hooks: ExitStack) -> None:
+    """Nothing attends to what the model's last MLP gives, so it is needed only where logits are."""
+
+    def spread(_module: Any, _args: Any, output: Tensor) -> Tensor:
+        return output.new_zeros((1, n_tokens, output.shape[2])).index_copy_(1, places, output)
+
+    hooks.enter_context(mlp.register_forward_pre_hook(lambda _, args: tuple(arg[:, places] for arg in args)))
+    hooks.enter_context(mlp.register_forward_hook(spread))
 
 
 def _hand_off(_module: Any, _args: Any, output: Any) -> None:

@@ -26,5 +26,9 @@ class Step:
         return np.concatenate([np.arange(len(s.slots) - s.n_tokens, len(s.slots)) for s in self.segments])
 
     @property
+    def longest(self) -> int:
+        return max(len(segment.slots) for segment in self.segments)
+
+    @property
     def new_slots(self) -> Indices:
         return np.concatenate([segment.slots[-segment.n_tokens :] for segment in self.segments])

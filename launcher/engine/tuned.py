@@ -62,6 +62,7 @@ class TunedEngine(Engine):
     def step(self) -> list[Result]:
         if self._pool_is_stale and not self._under_way:
             self._allocate()
+        self.scheduler.least_seats = self.batch.sequences // 8 if self.rank.graphs else 0
         while not self._pool_is_stale and len(self._under_way) < self._depth and (due := self.scheduler.schedule()):
             self.rank.announce(due[0])
             self._under_way.append(due)
@@ -92,5 +93,5 @@ class TunedEngine(Engine):
         held = [*self.scheduler.running, *self.scheduler.waiting]
         kv_tokens = max([self.batch.kv_tokens, *(sequence.request.most_tokens for sequence in held)])
         self.scheduler.restart(replace(self.batch, kv_tokens=kv_tokens))
-        self.rank.allocate(kv_tokens)
+        self.rank.allocate(kv_tokens, self.batch.sequences)
         self._pool_is_stale = False

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import re
 import resource
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.messages import Assignment
 from gpuplan.planner.plan import Placement
+from gpuplan.planner.snapshot import snapshot
 from gpuplan.units import MIB, size
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -94,8 +96,41 @@ class CpuHold:
         return tuple(int(peak * share) for share in self.shares)
 
 
-def hold(assignment: Assignment, rank: int) -> CudaHold | CpuHold:
+class VllmHold:
+    """vLLM keeps to the sizes that it is given, partly in processes of its own. So its memory is only watched."""
+
+    def __init__(self, placements: Sequence[Placement]) -> None:
+        self.devices = [torch.device(placement.device.kind) for placement in placements]
+        self._planned = [placement.device for placement in placements]
+        self._peaks = [0] * len(placements)
+        self._idle_bytes, self._look_at = psutil.Process().memory_info().rss, 0.0
+
+    def loaded(self) -> None:
+        pass
+
+    def check(self) -> None:
+        pass
+
+    def peak_bytes(self) -> tuple[int, ...]:
+        if time.monotonic() >= self._look_at:
+            self._look_at = time.monotonic() + 2
+            with contextlib.suppress(psutil.Error, GpuplanError):
+                self._peaks = list(map(max, self._peaks, self._held_bytes()))
+        return tuple(self._peaks)
+
+    def _held_bytes(self) -> list[int]:
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        if self.devices[0].type == "cpu":
+            held = sum(process.memory_info().rss for process in family) - self._idle_bytes
+            return [held // len(self.devices)] * len(self.devices)
+        pids, cards = {process.pid for process in family}, {card.uuid: card.processes for card in snapshot().devices}
+        return [sum(p.used_bytes or 0 for p in cards.get(d.uuid, ()) if p.pid in pids) for d in self._planned]
+
+
+def hold(assignment: Assignment, rank: int) -> CudaHold | CpuHold | VllmHold:
     placements = assignment.placements(rank)
+    if assignment.path == "vllm":
+        return VllmHold(placements)
     budgets = assignment.budgets_bytes[rank : rank + len(placements)]
     if placements[0].device.kind == "cpu":
         return CpuHold(placements, budgets)

@@ -68,6 +68,13 @@ def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> d
         "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpus)),
         "OMP_NUM_THREADS": str(len(_cores(assignment, rank)) or 2),
     }
+    if assignment.path == "vllm":
+        defaults.pop("PYTORCH_CUDA_ALLOC_CONF", None)  # its ranks share buffers, which expandable segments forbid
+        defaults |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        fixed |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        if not gpus:
+            ranks = (",".join(map(str, device.cores)) for device in assignment.replica.devices)
+            fixed["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(ranks)
     if sys.platform == "linux":  # a replica never spans machines
         fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return {name: value for name, value in defaults.items() if name not in current} | fixed

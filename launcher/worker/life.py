@@ -24,11 +24,13 @@ from gpuplan.launcher.engine.similarity import SimilarityEngine
 from gpuplan.launcher.engine.stage import Stage
 from gpuplan.launcher.engine.step import Step
 from gpuplan.launcher.engine.tuned import TunedEngine
+from gpuplan.launcher.engine.vllm import VllmEngine
 from gpuplan.launcher.messages import Assignment, Fault, Request, Result
 from gpuplan.launcher.worker.devices import hold
 from gpuplan.launcher.worker.entry import Wires
 from gpuplan.launcher.worker.loading import EncoderLoader, Loader
 from gpuplan.launcher.worker.shards import join_ranks
+from gpuplan.launcher.worker.tuning import tune
 from gpuplan.planner.footprint import SIZING
 
 PULSE_SECONDS = 0.25
@@ -75,7 +77,8 @@ class Worker:
         self._spoke_at = 0.0
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.loader = (EncoderLoader if assignment.shape.encoder_only else Loader)(assignment, rank)
+        if assignment.path != "vllm":
+            self.loader = (EncoderLoader if assignment.shape.encoder_only else Loader)(assignment, rank)
         checkpoint = assignment.checkpoint
         self.drives = rank == assignment.driver
         self.tokenizer: Any = (
@@ -91,6 +94,8 @@ class Worker:
         self.scratch_bytes = SIZING[self.hold.devices[0].type].scratch_bytes
 
     def run(self) -> None:
+        if self.assignment.path == "vllm":
+            return self._drive(VllmEngine(self.assignment, self.tokenizer.decode, self.supervisor.send))
         links = self._tested_links() if self.assignment.ranks > 1 else None
         model = self.loader.load(self.hold.devices, self._loading)
         if self.drives:
@@ -142,7 +147,10 @@ class Worker:
         if links and replica.tensor > 1:
             join_ranks(model, shape, links)
         stage = Stage(model, shape, self.loader.layers, self.hold.devices[0], self.scratch_bytes, replica.tensor)
-        return Rank(stage, links, [channel.send for channel in self.orders] if self.drives else (), replica.pipeline)
+        followers = [channel.send for channel in self.orders] if self.drives else ()
+        rank = Rank(stage, links, followers, replica.pipeline, report=self.supervisor.send)
+        tune(rank, self.assignment, self.assignment.placements(self.rank)[0])
+        return rank
 
     def _drive(self, engine: Engine) -> None:
         self.hold.loaded()

@@ -28,7 +28,8 @@ def test_the_doctor_runs_offline_finds_a_bad_link_and_still_gets_right_answers()
     for name in ("one device", "replicas 2", "pipeline 2", "tensor 2", "out-of-memory recovery", "memory prediction"):
         assert checks[name]["status"] == "ok"
     assert "through host memory" in checks["pipeline 2"]["detail"]
-    assert checks["driver and torch"]["status"] == "untested"
+    for name in ("driver and torch", "CUDA graphs", "variable-length attention"):
+        assert checks[name]["status"] == "untested"
     assert all(found.flops > 1e8 for found in load_calibrations().values())
     assert len(load_calibrations()) == 1
 

@@ -3,13 +3,14 @@
 import csv
 import json
 import statistics
+import subprocess
+import sys
 
 import pytest
 from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from nltk.translate.meteor_score import meteor_score
 from rouge_score.rouge_scorer import RougeScorer
 
-from benchmarks.judge import two_systems
 from gpuplan.errors import GpuplanError
 from gpuplan.job.metrics import lexical
 from tests.support.commands import ROOT, SHARED, TableJob, gpuplan, needs_shared, read_csv
@@ -127,7 +128,7 @@ def test_story_3_gets_every_score_in_range(tmp_path):
 
 @needs_shared
 def test_story_4_gets_every_metric_and_score_in_one_table(tmp_path, wordnet):
-    two_systems(SUMMARIES, tmp_path / "pairs.csv")
+    subprocess.run([sys.executable, ROOT / "examples/pairs.py", SUMMARIES, tmp_path / "pairs.csv"], check=True)
     job = (ROOT / "examples/score.yaml").read_text().replace("bertscore]", f"bertscore], bertscore_model: {ENCODER}")
     (tmp_path / "job.yaml").write_text(job)
     assert gpuplan("run", "job.yaml", "pairs.csv", "--limit", 3, "--devices", "cpu", cwd=tmp_path).returncode == 0

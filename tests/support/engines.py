@@ -13,6 +13,7 @@ from gpuplan.launcher.engine.tuned import TunedEngine
 from gpuplan.launcher.messages import Assignment, Request
 from gpuplan.launcher.model import Model
 from gpuplan.launcher.worker.loading import Loader
+from gpuplan.launcher.worker.tuning import tune
 from gpuplan.planner.decide import decide
 from gpuplan.planner.plan import Limits, Workload
 from gpuplan.planner.snapshot import snapshot
@@ -28,23 +29,28 @@ def planned(source, workload=None, devices="cpu", adapter=None, **limits):
     return model, decide(model.shape, hardware, workload or Workload(60, 200, 20), limits)
 
 
-def load(model, plan, rank=0):
+def assignment_of(model, plan, folder):
     replica = plan.replicas[0]
     budgets = tuple(placement.footprint.budget_bytes for placement in replica.placements)
+    return Assignment(model.checkpoint, plan.shape, plan.precision, plan.path, plan.workload, replica, budgets, folder)
+
+
+def load(model, plan, rank=0):
     with tempfile.TemporaryDirectory() as folder:
-        assignment = Assignment(
-            model.checkpoint, plan.shape, plan.precision, plan.path, plan.workload, replica, budgets, folder
-        )
+        assignment = assignment_of(model, plan, folder)
         return Loader(assignment, rank).load([CPU] * len(assignment.placements(rank)), lambda *_: None)
 
 
 class Local:
-    def __init__(self, source, **limits):
+    def __init__(self, source, tuned=True, **limits):
         self.model, self.plan = planned(source, **limits)
         self.module = load(self.model, self.plan)
         self.resizes = []
         if self.plan.path == "tuned":
             self.stage = Stage(self.module, self.plan.shape, range(len(self.plan.shape.layers)), CPU, SCRATCH_BYTES)
+            self.rank = Rank(self.stage)
+            if tuned:
+                tune(self.rank, assignment_of(self.model, self.plan, ""), self.plan.placements[0])
 
     def ask(self, texts, batch=None, **keys):
         """Each text's answer to a task with these keys."""
@@ -58,7 +64,7 @@ class Local:
         results, batch = [], replace(self.plan.batch, **batch)
         decode = self.model.tokenizer.decode
         if self.plan.path == "tuned":
-            self.engine = TunedEngine(Rank(self.stage), batch, decode, self.resizes.append)
+            self.engine = TunedEngine(self.rank, batch, decode, self.resizes.append)
         else:
             self.engine = GenerateEngine(self.module, batch, decode, self.resizes.append, results.extend, SCRATCH_BYTES)
         for request in requests:

@@ -6,10 +6,12 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gpuplan.launcher.engine.graphs import DecodeGraphs
 from gpuplan.launcher.engine.hook import UnknownAttention
 from gpuplan.launcher.engine.sampler import Draw, choose
 from gpuplan.launcher.engine.scheduler import Scheduler
 from gpuplan.launcher.engine.stage import Stage
+from gpuplan.launcher.engine.varlen import VarlenAttention
 from gpuplan.launcher.messages import Sampling
 from gpuplan.planner.checkpoint import find_checkpoint
 from gpuplan.planner.introspect import read_shape
@@ -31,13 +33,15 @@ class OneDevice(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def steps_on_meta(folder):
+def steps_on_meta(folder, quick=False):
     """Prefill in chunks, then decode. A meta tensor has no values, so any read by the host raises."""
     checkpoint = find_checkpoint(str(folder))
     shape = read_shape(checkpoint)
     model = build_skeleton(checkpoint, read_config(checkpoint))
     stage = Stage(model, shape, range(len(shape.layers)), META, 2**27)
     stage.allocate(4096)
+    stage.attention = VarlenAttention if quick else stage.attention
+    graphs = DecodeGraphs(stage, 4 * quick, lambda: lambda forward: forward)
     scheduler = Scheduler(Batch(4, 4096, 96))
     for request in requests_for(prompts(4), 8):
         scheduler.add(request)
@@ -51,6 +55,9 @@ def steps_on_meta(folder):
             tokens = choose(logits, draws, 2**27)
         assert logits.shape == (len(sequences), shape.vocab_size)
         assert (tokens.device, tokens.shape) == (META, (len(sequences),))
+        if (replayed := graphs.run(step)) is not None:
+            assert (replayed.shape, replayed.device) == (logits.shape, META)
+            kinds.add("graph")
         for sequence in sequences:
             sequence.tokens.append(9)
     return kinds
@@ -59,6 +66,11 @@ def steps_on_meta(folder):
 @needs_shared
 def test_the_70b_model_runs_with_no_stray_cpu_tensor_and_no_host_sync():
     assert steps_on_meta(SHARED / "measured/configs/meta-llama--Meta-Llama-3-70B") == {"prefill", "decode"}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_graphs_and_the_flash_kernels_own_interface_run_on_the_meta_device(family, tiny):
+    assert steps_on_meta(tiny(family), quick=True) == {"prefill", "decode", "graph"}
 
 
 @pytest.mark.parametrize("family", ["gemma2", "bloom", "mistral"])
@@ -81,7 +93,7 @@ def test_no_attention_call_would_fall_to_cudas_quadratic_kernel(family, tiny, mo
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
             return real(query, key, value, attn_mask=attn_mask, is_causal=is_causal, **others)
 
-    local = Local(tiny(family))
+    local = Local(tiny(family), tuned=False)
     monkeypatch.setattr(F, "scaled_dot_product_attention", checked)
     local.run(requests_for(prompts(8), 6), step_tokens=32)
     assert kinds == {"masked", "plain"}

@@ -1,9 +1,13 @@
 """In float32 the engine gives what plain, one-row-at-a-time `generate` gives."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from gpuplan.launcher.engine import sampler
+from gpuplan.launcher.engine.attention import StepAttention
+from gpuplan.launcher.engine.cpu import CpuAttention
 from gpuplan.planner.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
 from tests.support.engines import Local, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
@@ -24,6 +28,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
     expected = [plain.generate(prompt, NEW_TOKENS, eos_token_id=2) for prompt in rows]
     local = Local(tiny(family))
     assert local.plan.path == "tuned"
+    assert local.stage.attention is CpuAttention
 
     seen, choose = {}, sampler.choose
 
@@ -32,13 +37,25 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
         return choose(logits, draws, scratch_bytes)
 
     monkeypatch.setattr(sampler, "choose", watched)
-    for batch in BATCHES:
+    for local.stage.attention, batch in product((StepAttention, CpuAttention), BATCHES):
         seen.clear()
         results = local.run(requests_for(rows, NEW_TOKENS), **batch)
         assert [result.tokens for result in results] == [tokens for tokens, _ in expected]
         for prompt, (tokens, logits) in zip(rows, expected, strict=True):
             ours = torch.stack([seen[prompt + tokens[:n]] for n in range(len(tokens))])
             torch.testing.assert_close(ours, logits, atol=3e-4 * float(logits.std()), rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", sorted(TUNED_FAMILIES | TUNED_WRAPPERS))
+def test_weights_that_are_widened_and_repacked_give_the_same_tokens(family, tiny, tmp_path):
+    stored = Plain(tiny(family))
+    stored.model.to(torch.bfloat16).save_pretrained(tmp_path)
+    stored.tokenizer.save_pretrained(tmp_path)
+    rows, plain, local = prompts(3, longest=150), Plain(tmp_path), Local(tmp_path)
+    results = local.run(requests_for(rows, 4), step_tokens=256)
+    assert [result.tokens for result in results] == [plain.generate(row, 4, eos_token_id=2)[0] for row in rows]
+    if family == "llama" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        assert local.stage.modules[0].mlp.up_proj.weight.is_mkldnn
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - TUNED_FAMILIES - TUNED_WRAPPERS))

@@ -1,0 +1,153 @@
+"""gpuplan and its peers in turn, with the same model, dtype, cores and rows, on the CPU or on the first GPU.
+
+python -m benchmarks.peers FOLDER [--rounds 3] [--vllm PYTHON] [--dtype float32] [--only summarise] [--peers sorted]
+
+FOLDER holds MTS-Dialog's validation.csv and summaries.csv.
+"""
+
+import argparse
+import csv
+import importlib.util
+import json
+import os
+import re
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.measure import EXAMPLES, GPUPLAN, Measured, measure, table
+from benchmarks.peers.limit import rates, work
+from benchmarks.peers.others import ON_GPU, PEERS
+from gpuplan.job.spec import read_job
+from gpuplan.launcher.model import Model
+
+DISTANT = 1.25  # a peer that is this many times slower than the best of transformers' gets one round
+
+
+@dataclass(frozen=True)
+class Workload:
+    job: str
+    data: str
+    rows: int
+    script_batch: int
+    sorted_batch: int  # on a CPU; a GPU takes all the rows at once
+
+
+WORKLOADS = {
+    "summarise": Workload("summarise.yaml", "validation.csv", 100, 32, 10),
+    "judge": Workload("judge.yaml", "summaries.csv", 40, 10, 8),
+    "long": Workload("converse.yaml", "validation.csv", 64, 32, 16),
+}
+
+
+class Race:
+    def __init__(self, workload: Workload, arguments: argparse.Namespace, folder: Path) -> None:
+        self.arguments, self.output, self.spec = arguments, folder / "out.csv", folder / "spec.json"
+        self.job = read_job(EXAMPLES / workload.job).model_copy(update={"model": arguments.model})
+        self.model = Model.of(self.job)
+        prompter = self.model.asker(self.job).prompter
+        rows = _rows(arguments.folder / workload.data)[: workload.rows]
+        self.prompts = [prompter.prompt(row).tokens for row in rows]
+        self.fields = fields = self.job.answer_fields
+        self.regex = "\n".join(f"{field.name}: ({'|'.join(field.options)})" for field in fields)
+        spec = {
+            "model": str(self.model.checkpoint.folder),
+            "dtype": arguments.dtype,
+            "prompts": [prompter.text(row) for row in rows],
+            "new_tokens": prompter.form.most_tokens + 8 * bool(fields),
+            "script_new_tokens": 100 if fields else self.job.max_new_tokens,
+            "script_batch": workload.script_batch,
+            "sorted_batch": len(rows) if ON_GPU else workload.sorted_batch,
+            "batching": {"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 256, "max_requests_per_batch": 16},
+            "regex": self.regex,
+        }
+        self.spec.write_text(json.dumps(spec))
+        keys = self.job.model_dump(exclude_unset=True) | {"keep": [], "include": ["raw", "tokens"]}
+        (folder / "job.yaml").write_text(json.dumps(keys))
+        self.ours = [*GPUPLAN, "run", folder / "job.yaml", arguments.folder / workload.data, "--limit", len(rows)]
+        self.ours += ["-o", self.output, "--fresh", "--dtype", arguments.dtype, "--max-gpus", 1]
+
+    def run(self, who: str) -> Measured:
+        if who == "gpuplan":
+            measured = measure(self.ours)
+            measured.report["answers"] = [row["raw"].removeprefix("'").strip() for row in _rows(self.output)]
+            return measured
+        python = self.arguments.vllm if who == "vllm" else sys.executable
+        command = [python, Path(__file__).with_name("others.py"), who, self.spec]
+        return measure(command, env=_vllm_environment(python) if who == "vllm" else {})
+
+    def results(self, runs: dict[str, list[Measured]], speeds: tuple[float, float]) -> str:
+        ours, lines = runs["gpuplan"], []
+        for who, measured in runs.items():
+            line: list[object] = [who, len(measured)]
+            for figure in (_generating, lambda run: run.process_seconds):
+                seconds = list(map(figure, measured))
+                spread = f" ({min(seconds):.1f}-{max(seconds):.1f})" * (len(seconds) > 1)
+                ratio = statistics.median(seconds) / statistics.median(map(figure, ours))
+                line += [f"{statistics.median(seconds):.1f}{spread}", f"{ratio:.2f}"]
+            pairs = zip(measured[-1].report["answers"], ours[-1].report["answers"], strict=True)
+            good = sum(self._parses(answer) if self.fields else answer == own for answer, own in pairs)
+            lines.append([*line, max(run.peak_bytes for run in measured) >> 20, good])
+        lengths = [int(row["tokens"]) for row in _rows(self.output)]
+        flops, n_bytes = work(self.model.shape, self.arguments.dtype, self.prompts, lengths, len(self.fields) or None)
+        header = ["", "rounds", "generating, s", "ratio", "whole process, s", "ratio", "peak MiB"]
+        return (
+            f"{len(lengths)} rows, {sum(map(len, self.prompts)):,} tokens in, {sum(lengths):,} out "
+            f"({min(lengths)} to {max(lengths)} a row). Limits: "
+            f"{flops / 1e12:.2f} TFLOP take {flops / speeds[0]:.1f} s, and {n_bytes / 1e9:.0f} GB take {n_bytes / speeds[1]:.1f} s.\n\n"
+        ) + table([*header, "with every score" if self.fields else "same answers"], lines)
+
+    def _parses(self, answer: str) -> bool:
+        found = ((field, re.search(rf"^\W*{field.name}\W*(\d+)", answer, re.MULTILINE)) for field in self.fields)
+        return all(match and match[1] in field.options for field, match in found)
+
+
+def _generating(run: Measured) -> float:
+    return run.report["generate_seconds"]
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def _vllm_environment(python: str) -> dict[str, str]:
+    settings = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if not ON_GPU:
+        settings["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        if (openmp := Path(python).parents[1] / "lib" / "libiomp5.so").exists():
+            settings["LD_PRELOAD"] = str(openmp)
+    return settings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16" if ON_GPU else "float32")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--vllm", metavar="PYTHON", default=importlib.util.find_spec("vllm") and sys.executable)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    arguments = parser.parse_args()
+    speeds = rates(arguments.dtype)
+    print(f"{arguments.dtype}: {speeds[0] / 1e9:,.0f} GFLOP/s and {speeds[1] / 1e9:.0f} GB/s", flush=True)
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as folder:
+            race = Race(WORKLOADS[name], arguments, Path(folder))
+            racing = ["gpuplan", *(peer for peer in arguments.peers if peer != "vllm" or arguments.vllm)]
+            runs: dict[str, list[Measured]] = {who: [] for who in racing}
+            for _ in range(arguments.rounds):
+                for who in racing:
+                    runs[who].append(run := race.run(who))
+                    print(f"{name}, {who}: {_generating(run):.1f} s of {run.process_seconds:.1f}", file=sys.stderr)
+                firsts = {who: _generating(runs[who][0]) for who in racing if who not in ("gpuplan", "vllm")}
+                racing = [who for who in racing if firsts.get(who, 0) <= DISTANT * min(firsts.values(), default=0)]
+                racing.reverse()  # so that a drift in the machine's speed favours none
+            print(f"\n{name}: {race.results(runs, speeds)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""The least time that a job could take on this machine, from its arithmetic and its reads of memory."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from gpuplan.job.form import shared_length
+from gpuplan.planner.shape import ITEMSIZE, ModelShape
+
+
+def rates(dtype: str) -> tuple[float, float]:
+    """FLOP/s of a large matrix product, and bytes a second of a long read: the best of many tries."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    side = 8192 if device == "cuda" else 1536
+    square, long = torch.ones(side, side, dtype=getattr(torch, dtype), device=device), torch.ones(2**27, device=device)
+
+    def least_seconds(work: Callable[[], torch.Tensor]) -> float:
+        seconds = []
+        for _ in range(40):
+            started = time.perf_counter()
+            work().flatten()[0].item()
+            seconds.append(time.perf_counter() - started)
+        return min(seconds)
+
+    return 2 * side**3 / least_seconds(lambda: square @ square), long.nbytes / least_seconds(long.sum)
+
+
+def work(
+    shape: ModelShape, dtype: str, prompts: Sequence[tuple[int, ...]], answers: Sequence[int], choices: int | None
+) -> tuple[float, float]:
+    """FLOPs and bytes, with all rows in one batch and their common start computed once.
+
+    `answers` are lengths in tokens. With fields, a row takes only `choices` steps, whatever its length.
+    """
+    shared, body = shared_length(prompts), sum(layer.active_parameters for layer in shape.layers)
+    head, attending = shape.vocab_size * shape.hidden_size, 2 * len(shape.layers) * shape.heads * shape.head_dim
+    flops, cached = 2.0 * body * shared, 0.0
+    for prompt, written in zip(prompts, answers, strict=True):
+        end, steps = len(prompt) + written - 1, choices or written
+        flops += 2 * ((end - shared) * body + attending * (end**2 - shared**2) / 2 + steps * head)
+        cached += (steps - 1) * ((len(prompt) + end) / 2 - shared)
+    return flops, (choices or max(answers)) * (body + head) * ITEMSIZE[dtype] + cached * shape.kv_bytes_per_token(dtype)

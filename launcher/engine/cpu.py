@@ -1,0 +1,146 @@
+"""All the tuning that only a CPU gains from: in float32: matrix products through oneDNN, and attention in place."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gpuplan.launcher.engine.attention import Scores, StepAttention, causal_mask, tables
+
+QUERY_TILE = 64
+USUAL_ROWS = 64
+MANY_ROWS = 256  # from here on, the default is as quick
+
+
+def quicken(model: Any, layers: list[nn.Module], may_repack: bool) -> None:
+    """torch's default packs the weights again for every product, which for a few rows is most of its time.
+
+    `may_repack`: the layers' weights are this process's own, not a file's pages that replicas share.
+    """
+    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return
+    own = {module for layer in layers for module in layer.modules()} if may_repack else set()
+    for module in model.modules():
+        if type(module) is not nn.Linear or "forward" in vars(module):  # accelerate has put its own there
+            continue
+        if (module.weight.dtype, module.weight.device.type) != (torch.float32, "cpu"):
+            continue
+        if module in own:
+            weight = torch.ops.mkldnn._reorder_linear_weight(module._parameters.pop("weight"), USUAL_ROWS)
+            vars(module).update(weight=weight, forward=partial(_product, weight=weight, bias=module.bias))
+        else:
+            vars(module).update(forward=partial(_turned_round, weight=module.weight, bias=module.bias))
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _turned_round(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With the two in each other's places, it is the few rows that get packed, and the weights stay as they lie."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if not 0 < len(rows) < MANY_ROWS:
+        return F.linear(inputs, weight, bias)
+    outputs = _product(weight, rows).T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if bias is None else outputs.add_(bias)
+
+
+class CpuAttention(StepAttention):
+    """Copying the cache out costs a CPU more than attending to it, so single queries read it where it lies.
+
+    The pool's memory is taken as [keys or values, KV heads, slots, size], in which one head's slots lie together.
+    """
+
+    _singles: "_Singles | None" = None
+
+    def _store(self, pool: Tensor, new: Tensor) -> None:
+        pool.view(-1, pool.shape[3]).index_put_((self._places(pool, self.new_slots).T,), new.flatten(1, 2))
+
+    def _gather(self, pool: Tensor, slots: Tensor) -> Tensor:
+        cached = pool.view(-1, pool.shape[3]).index_select(0, self._places(pool, slots).flatten())
+        return cached.view(2, pool.shape[2], len(slots), -1).permute(2, 0, 1, 3)
+
+    @staticmethod
+    def _places(pool: Tensor, slots: Tensor) -> Tensor:
+        return torch.arange(0, 2 * pool.shape[2] * len(pool), len(pool))[:, None] + slots
+
+    def _attend(self, pool: Tensor, query: Tensor, scores: Scores) -> Tensor:
+        if not scores.is_plain(self.step.longest):
+            return super()._attend(pool, query, scores)
+        heads, kv_heads = query.shape[1], pool.shape[2]
+        if self._singles is None:
+            self._prepare(pool, heads)
+        output = torch.empty(query.shape, dtype=query.dtype)
+        if self._singles and len(places := self._singles.places):
+            output[places] = self._singles.attend(pool, query[places], scores.scale)
+        for start, n, slots in self._prompts:
+            keys, values = self._gather(pool, slots).permute(1, 2, 0, 3)[:, None]
+            # The heads that share a KV head stand in for more queries, and a tile sees no key beyond its last.
+            folded = (
+                query[start : start + n]
+                .unflatten(1, (kv_heads, -1))
+                .transpose(0, 1)
+                .reshape(1, kv_heads, -1, query.shape[2])
+            )
+            for at in range(0, n, QUERY_TILE):
+                stop, fold = min(n, at + QUERY_TILE), heads // kv_heads
+                seen = len(slots) - n + stop
+                tile = F.scaled_dot_product_attention(
+                    folded[:, :, at * fold : stop * fold],
+                    keys[:, :, :seen],
+                    values[:, :, :seen],
+                    attn_mask=self._stairs[(at - stop) * fold :, -seen:],
+                    scale=scores.scale,
+                )
+                target = output[start + at : start + stop].unflatten(1, (kv_heads, fold))
+                target.copy_(tile[0].unflatten(1, (-1, fold)).transpose(0, 1))
+        return output
+
+    def _prepare(self, pool: Tensor, heads: int) -> None:
+        segments = self.step.segments
+        starts = np.cumsum([0, *(segment.n_tokens for segment in segments)]).tolist()
+        placed = list(zip(starts, segments, strict=False))
+        self._singles = _Singles([(at, s.slots) for at, s in placed if s.n_tokens == 1], pool, heads)
+        self._prompts = [(at, s.n_tokens, torch.from_numpy(s.slots)) for at, s in placed if s.n_tokens > 1]
+        width = max((len(slots) for _, _, slots in self._prompts), default=0)
+        query_at = torch.arange(width - QUERY_TILE, width).repeat_interleave(heads // pool.shape[2])
+        self._stairs = causal_mask(query_at[None], width, None, pool.dtype)[0, 0]  # its corner is any tile's mask
+
+
+class _Singles:
+    """A sparse matrix with a row for each query and head, and an entry for each key that it sees."""
+
+    def __init__(self, singles: list[tuple[int, Any]], pool: Tensor, heads: int) -> None:
+        groups = list(tables(singles, 2**62))
+        self.places = torch.tensor([place for places, _, _ in groups for place in places], dtype=torch.int64)
+        if not groups:
+            return
+        first = np.arange(heads)[:, None] // (heads // pool.shape[2]) * len(pool)
+        self.widths = [table.shape[1] for _, table, _ in groups]
+        self.sizes = [heads * table.size for _, table, _ in groups]
+        self.columns = torch.from_numpy(np.concatenate([(table[:, None] + first).ravel() for _, table, _ in groups]))
+        lengths = np.repeat(self.widths, [heads * len(table) for _, table, _ in groups])
+        self.starts = torch.from_numpy(np.concatenate(([0], np.cumsum(lengths))))
+        masks = (causal_mask(torch.from_numpy(last[:, None]), t.shape[1], None, pool.dtype) for _, t, last in groups)
+        self.mask = torch.cat([mask.expand(-1, heads, -1, -1).flatten() for mask in masks])
+        with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+            size = len(lengths), pool.shape[2] * len(pool)
+            self.scores = torch.sparse_csr_tensor(
+                self.starts, self.columns, self.mask.clone(), size, check_invariants=False
+            )
+
+    def attend(self, pool: Tensor, query: Tensor, scale: float) -> Tensor:
+        keys, values = pool.view(2, -1, pool.shape[3])
+        self.scores.values().copy_(self.mask)
+        torch.sparse.sampled_addmm(self.scores, query.flatten(0, 1), keys.T, alpha=scale, out=self.scores)
+        weights = self.scores.values()
+        for piece, width in zip(weights.split(self.sizes), self.widths, strict=True):
+            torch.softmax(piece.view(-1, width), -1, out=piece.view(-1, width))
+        mixed = F.embedding_bag(
+            self.columns, values, self.starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+        )
+        return mixed.view(query.shape)
