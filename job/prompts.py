@@ -9,6 +9,7 @@ from typing import Any
 from gpuplan.errors import BadInput, first_line
 from gpuplan.job.form import CLOSE, OPEN, build_form
 from gpuplan.job.spec import Task
+from gpuplan.job.tokens import encode_all
 
 Cells = Mapping[str, str]
 _MASK = "\U000f0000{}\U000f0001"  # private-use characters, round the number of a special token
@@ -129,14 +130,12 @@ class Prompter:
         """Many at once is several times as quick."""
         if not rows:
             return []
-        encoded = self.tokenizer(
-            self._texts(rows), add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
+        encoded = encode_all(self.tokenizer, self._texts(rows))
         if self.task.raw:
-            return list(encoded["input_ids"])
+            return encoded
         prompts = [
             self._with_cells_as_text(cells) if any(map(self._special.search, cells.values())) else tokens
-            for cells, tokens in zip(rows, encoded["input_ids"], strict=True)
+            for cells, tokens in zip(rows, encoded, strict=True)
         ]
         return prompts if self.chat else list(map(self.framed, prompts))
 

@@ -19,6 +19,18 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def encode_all(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """With nothing added. Where transformers only hands texts on, its offsets and wrappers are a third of the time."""
+    from transformers import TokenizersBackend
+
+    if all(getattr(type(tokenizer), name) is getattr(TokenizersBackend, name) for name in ("__call__", "_encode_plus")):
+        backend = tokenizer.backend_tokenizer
+        if not (backend.truncation or backend.padding):
+            backend.encode_special_tokens = tokenizer.split_special_tokens
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    return list(tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
+
+
 def end_tokens(tokenizer: Any, configs: Iterable[Mapping[str, Any]], chat: bool) -> tuple[int, ...]:
     """Those of the first config that names any; for a chat, the tokenizer's own too."""
     named: Any = next((ids for config in configs if (ids := config.get("eos_token_id")) not in (None, [])), [])

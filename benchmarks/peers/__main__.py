@@ -36,9 +36,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "summarise": Workload("summarise.yaml", "validation.csv", 100, 32, 10),
-    "judge": Workload("judge.yaml", "summaries.csv", 40, 10, 8),
-    "long": Workload("converse.yaml", "validation.csv", 64, 32, 16),
+    "summarise": Workload("summarise.yaml", "validation.csv", 100, 32, 20),
+    "judge": Workload("judge.yaml", "summaries.csv", 40, 10, 10),
+    "long": Workload("converse.yaml", "validation.csv", 48, 32, 48),
 }
 
 
@@ -96,7 +96,8 @@ class Race:
         return (
             f"{len(lengths)} rows, {sum(map(len, self.prompts)):,} tokens in, {sum(lengths):,} out "
             f"({min(lengths)} to {max(lengths)} a row). Limits: "
-            f"{flops / 1e12:.2f} TFLOP take {flops / speeds[0]:.1f} s, and {n_bytes / 1e9:.0f} GB take {n_bytes / speeds[1]:.1f} s.\n\n"
+            f"{flops / 1e12:.2f} TFLOP take {flops / speeds[0]:.1f} s, "
+            f"and {n_bytes / 1e9:.0f} GB take {n_bytes / speeds[1]:.1f} s.\n\n"
         ) + table([*header, "with every score" if self.fields else "same answers"], lines)
 
     def _parses(self, answer: str) -> bool:
