@@ -29,7 +29,7 @@ class RunFolder:
         except OSError as error:
             raise BadInput(f"cannot write in {path}: {error.strerror}. Choose another output with -o.") from None
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._lock.close()
 
     def check_replaceable(self, output: Path) -> None:

@@ -127,9 +127,9 @@ class Supervisor:
         from gpuplan.launcher.server.serving import Serving
 
         os.set_inheritable(order.listener, False)
-        self._folder = self._settle_in(order)
-        Serving(order, self.stopping, self.emit).run()
-        raise Stopped
+        with contextlib.closing(self._settle_in(order)):
+            Serving(order, self.stopping, self.emit).run()
+        self.emit(events.Failed("the server was stopped.", INTERRUPTED))
 
     def _keep_loaded(self, order: SessionOrder) -> None:
         session = Session(order, Here.live(order.limits), self.emit)

@@ -45,7 +45,7 @@ class Runs:
                 order, Spool(job, order.data), folder, Here(lambda: hardware), Stopping(), events.append
             ).run()
         finally:
-            folder.release()
+            folder.close()
         self.report, self.errors = finished.report, [row[-1] for row in finished.rows]
         self.said = " ".join(event.text for event in events if isinstance(event, Notice))
         return [row[1] for row in finished.rows]
