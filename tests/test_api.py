@@ -28,7 +28,7 @@ def test_a_dataframe_comes_back_with_its_index_and_types(job, expected):
     assert list(result["error"].notna()) == [False] * 5 + [True]
 
 
-@pytest.mark.parametrize("how", ["file", "stdin"])
+@pytest.mark.parametrize("how", ["file", pytest.param("stdin", marks=pytest.mark.exhaustive)])
 def test_it_runs_from_a_script_with_no_main_guard_and_from_no_file_at_all(how, job, expected, tmp_path):
     """Code fed to the interpreter has no importable `__main__`, as in a notebook."""
     (tmp_path / "launcher.py").write_text("raise SystemExit('the user's own module was imported')")

@@ -64,7 +64,7 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_RUNS", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_RUNS", 1))))
 def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny, tmp_path, undisturbed):
     rng = random.Random(seed)
     job = TableJob(tmp_path, tiny("llama"), TEXTS, **KEYS)

@@ -232,7 +232,7 @@ def test_under_srun_the_other_tasks_load_nothing(job):
     assert not job.output.exists()
 
 
-@pytest.mark.parametrize("devices", ["cpu:2x640MiB", "cpu:1x640MiB"])
+@pytest.mark.parametrize("devices", [pytest.param("cpu:2x640MiB", marks=pytest.mark.exhaustive), "cpu:1x640MiB"])
 def test_a_model_too_large_for_a_device_is_sharded_or_else_quantized(tmp_path, devices):
     devices = devices if snapshot("cpu").devices[0].bfloat16 else devices.replace("640", "1100")
     job = TableJob(
@@ -251,12 +251,15 @@ def test_a_model_too_large_for_a_device_is_sharded_or_else_quantized(tmp_path, d
     )
 
 
-def test_story_2_runs_as_written_on_bin_weights(tmp_path):
+@pytest.mark.parametrize("new_tokens", ["12", pytest.param("300", marks=pytest.mark.exhaustive)])
+def test_story_2_runs_on_bin_weights(new_tokens, tmp_path):
     plain = Plain(SMOL)
     plain.model.config.save_pretrained(tmp_path / "m")
     plain.tokenizer.save_pretrained(tmp_path / "m")
     torch.save(plain.model.half().state_dict(), tmp_path / "m/pytorch_model.bin")
-    (tmp_path / "job.yaml").write_text((ROOT / "examples/four-bit.yaml").read_text().replace(SMOL, "m"))
+    (tmp_path / "job.yaml").write_text(
+        (ROOT / "examples/four-bit.yaml").read_text().replace(SMOL, "m").replace("300", new_tokens)
+    )
     flags = ["--devices", "cpu:2", "--replicas", 2, "--report", "r.json"]
     assert gpuplan("run", "job.yaml", ROOT / "examples/formatted.csv", *flags, cwd=tmp_path).returncode == 0
     report = json.loads((tmp_path / "r.json").read_text())

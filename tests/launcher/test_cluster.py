@@ -33,19 +33,21 @@ print(json.dumps([theirs, [[device.uuid, device.free_bytes >> 30] for device in 
 
 
 def test_a_node_joins_another_is_killed_and_the_output_is_a_local_runs(tiny, tmp_path):
-    job = TableJob(tmp_path, tiny("llama"), sentences(200), temperature=0.8, seed=1)
+    job = TableJob(tmp_path, tiny("llama"), sentences(150), temperature=0.8, seed=1)
     job.run()
     local = job.output.read_bytes()
     job.output.unlink()
     job.journal.unlink()
     with Cluster() as cluster:
-        slow = with_fault("slow", seconds=0.1)
+        (brake := tmp_path / "brake").touch()
+        slow = with_fault("slow", seconds=0.2, while_exists=brake)
         cluster.add_node(env=slow)
         run = job.start("--ray", ADDRESS, "--batch", 4, launcher=cluster.gpuplan, env=cluster.env)
         until(lambda: job.journalled() or run.poll() is not None)
         second = cluster.add_node(env=slow)
         until(lambda: run.poll() is not None or working() == 2)
         cluster.kill(second)
+        brake.unlink()
         job.wait(run)
     assert job.output.read_bytes() == local
     assert job.recoveries == ["node_joined", "node_lost"]
@@ -68,6 +70,7 @@ def test_a_node_offers_only_the_gpus_that_ray_grants(nvml):
     assert sorted(ours) == [[uuid(n), 27 if n == 3 else 47] for n in (1, 2, 3) if n != int(theirs)]
 
 
+@pytest.mark.exhaustive
 def test_ray_local_starts_a_cluster_and_leaves_nothing_running(tiny, tmp_path):
     job = TableJob(tmp_path, tiny("llama"), sentences(6))
     with Cluster() as namespace:

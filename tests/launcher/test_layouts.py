@@ -34,13 +34,13 @@ def check_layout(source, replicas, pipeline, tensor, **limits):
         return driven
 
 
-# Every layout and every family is in the default run; the other pairs take minutes more.
+# Every layout is in the default run; the other pairs take minutes more.
 USUAL = {
     "llama": "2 x pipeline 2",
-    "qwen3": "pipeline 3",
+    "qwen3": None,
     "mixtral": "tensor 2",
     "bloom": "pipeline 3",
-    "gpt2": "pipeline 2",
+    "gpt2": None,
 }
 
 
@@ -61,11 +61,12 @@ def test_a_sharded_model_gives_the_single_device_tokens(family, layout, rules, t
     assert (tmp_path / "used").exists() == (rules == "nccl" and layout != "tensor 2")
 
 
-@pytest.mark.parametrize(("pipeline", "tensor"), [(2, 1), (1, 3)])
+@pytest.mark.parametrize(("pipeline", "tensor"), [(2, 1), pytest.param(1, 3, marks=pytest.mark.exhaustive)])
 def test_a_real_model_gives_the_single_device_tokens(pipeline, tensor):
     assert check_layout(SMOL, 1, pipeline, tensor).told() == []
 
 
+@pytest.mark.exhaustive
 def test_pipeline_and_tensor_combine(tiny):
     assert check_layout(tiny("gemma3_text"), 1, 2, 2).told() == []
 
@@ -78,6 +79,7 @@ def test_every_tuned_family_can_be_sharded(family, tiny):
         assert check_layout(tiny(family), 1, 1, 2).told() == []
 
 
+@pytest.mark.exhaustive
 def test_two_replicas_of_a_quantized_pipeline_answer_every_row(tiny):
     with pool_of(tiny("bloom"), replicas=2, pipeline=2, quantize="int8") as driven:
         results = driven.answer(REQUESTS)
@@ -88,7 +90,12 @@ def test_two_replicas_of_a_quantized_pipeline_answer_every_row(tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"), [("corrupt_link", (1, 2, 1)), ("corrupt_link", (1, 1, 2)), ("hung_link", (1, 2, 1))]
+    ("name", "layout"),
+    [
+        ("corrupt_link", (1, 2, 1)),
+        pytest.param("corrupt_link", (1, 1, 2), marks=pytest.mark.exhaustive),
+        pytest.param("hung_link", (1, 2, 1), marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_bad_link_is_found_and_routed_round(name, layout, tiny, fault):
     fault(name)

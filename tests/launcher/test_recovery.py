@@ -99,6 +99,7 @@ def test_a_row_that_stops_every_worker_fails_alone(how, words, tiny, expected, f
     assert len(driven.told("row_isolated")) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_device_that_was_dropped_over_a_bad_row_is_taken_back(tiny, expected, fault):
     fault("poison", how="CUDA error: device-side assert triggered")
     with pool_of(tiny("llama"), devices="cpu:2", max_gpus=1) as driven:
@@ -187,7 +188,7 @@ def test_a_neighbour_between_plan_and_load_makes_it_wait_and_never_changes_the_p
         assert driven.answer(REQUESTS) == expected
 
 
-@pytest.mark.parametrize("grow", [True, False])
+@pytest.mark.parametrize("grow", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_a_card_that_frees_up_gets_a_replica_only_with_grow_and_time_to_repay_it(tiny, nvml, grow):
     nvml.set(card(), card(processes=[(ALICE, 47.499)]))
     with pool_of(tiny("llama"), look=cards_run_by_the_cpu, conduct=Conduct(grow=grow)) as driven:

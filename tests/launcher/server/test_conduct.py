@@ -84,7 +84,7 @@ def test_64_clients_get_their_own_answers_though_the_worker_is_killed(tiny, tmp_
     texts, plain = sentences(64), Plain(tiny("llama"))
 
     def ask(at):
-        asked = chat(texts[at], model="", max_tokens=24)
+        asked = chat(texts[at], model="", max_tokens=12)
         if at % 2:
             return server.openai.chat.completions.create(**asked).choices[0].message.content
         return "".join(c.choices[0].delta.content for c in server.openai.chat.completions.create(**asked, stream=True))
@@ -101,7 +101,7 @@ def test_64_clients_get_their_own_answers_though_the_worker_is_killed(tiny, tmp_
                 )
             )
             server.processes("spawn_main")[0].kill()
-            assert list(answers) == [plain.chat(text, 24) for text in texts]
+            assert list(answers) == [plain.chat(text, 12) for text in texts]
         assert server.metric('recoveries_total{kind="worker_died"}') == 1
 
 

@@ -20,8 +20,8 @@ def _on_embedding(act):
     torch.nn.modules.module.register_module_forward_pre_hook(hook)
 
 
-def slow(seconds):
-    _on_embedding(lambda _: time.sleep(float(seconds)))
+def slow(seconds, while_exists="/"):
+    _on_embedding(lambda _: time.sleep(float(seconds) * Path(while_exists).exists()))
 
 
 def poison(how):
