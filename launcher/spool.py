@@ -71,8 +71,8 @@ class Spool:
         return int(self._one("SELECT total(size) FROM questions WHERE open"))
 
     def sample(self, count: int) -> list[Question]:
-        """Keys are hashes, so the smallest are a fair sample, and the same one each time."""
-        smallest = "SELECT id FROM questions WHERE open ORDER BY key LIMIT ?"
+        """Keys end in hashes, so those with the smallest are a fair sample, and the same one each time."""
+        smallest = "SELECT id FROM questions WHERE open ORDER BY substr(key, 9) LIMIT ?"
         return self._questions(f"{_OPEN} AND q.id IN ({smallest})", count)
 
     def longest(self, count: int) -> list[Question]:
@@ -130,7 +130,9 @@ class Spool:
                 any_empty |= not all(filled)
                 if any(filled):
                     text = b"\xff".join([settings[task], b"%d" % sample, *cells])  # 0xff is never UTF-8
-                    yield (id, slot, task, hashlib.blake2b(text, digest_size=16).hexdigest(), sum(map(len, cells)))
+                    size = sum(map(len, cells))
+                    # Rows are asked in order of size, so with that in front their keys lie together in the journal.
+                    yield id, slot, task, f"{size:08x}{hashlib.blake2b(text, digest_size=16).hexdigest()}", size
             self.rows_with_empty_cells += any_empty
 
     def _questions(self, query: str, parameter: int) -> list[Question]:

@@ -60,10 +60,10 @@ class Nodes:
         for member in list(self.roster.members):
             if (reply := member.reply()) is not None:
                 self._hear(member, reply)
-        if not self._results and time.monotonic() >= self._recruit_at:
+        if time.monotonic() >= self._recruit_at:
             self._recruit_at = time.monotonic() + LOOK_SECONDS
             self.roster.recruit(self.need.limits)
-            if self.roster.exhausted():
+            if self.roster.exhausted() and not self._results:
                 raise GpuplanError(f"no node of the Ray cluster is left to run on: {self._last_words}")
         results, self._results = self._results, []
         return results
