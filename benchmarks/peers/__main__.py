@@ -36,7 +36,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "summarise": Workload("summarise.yaml", "validation.csv", 100, 32, 8),
+    "summarise": Workload("summarise.yaml", "validation.csv", 100, 32, 20),
     "judge": Workload("judge.yaml", "summaries.csv", 40, 10, 10),
     "long": Workload("converse.yaml", "validation.csv", 48, 32, 48),
 }

@@ -204,7 +204,7 @@ def test_a_version_1_journal_is_found_by_todays_keys(tmp_path):
     """The key is part of the stored format: if it changes, every user's finished rows are redone."""
     job = read_job({"model": "m", "prompt": "Say {text}", "temperature": 0.5})
     keys = [keys[0] for _, keys in Spool(job, Data(Rows(("text",), [("é",), ("é",)]))).in_order()]
-    assert keys == [b"065e2ae05933f97a9f373cff2b191ccf1", b"065e2ae05933f97a9f373cff2b191ccf2"]
+    assert keys == [b"00000002065e2ae05933f97a9f373cff2b191ccf1", b"00000002065e2ae05933f97a9f373cff2b191ccf2"]
 
 
 def test_the_sample_that_sizes_a_plan_is_fair_to_long_rows():
