@@ -46,7 +46,6 @@ class Member:
 
 class Roster:
     def __init__(self, limits: Limits) -> None:
-        self.limits = limits
         self.members: list[Member] = []
         self._names: dict[str, str] = {}
         self._resting: dict[str, float] = {}

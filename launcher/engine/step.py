@@ -1,6 +1,7 @@
 """One forward pass, as data that can be sent to another process."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Step:
     def positions(self) -> Indices:
         return np.concatenate([np.arange(len(s.slots) - s.n_tokens, len(s.slots)) for s in self.segments])
 
-    @property
+    @cached_property  # every layer asks
     def longest(self) -> int:
         return max(len(segment.slots) for segment in self.segments)
 
