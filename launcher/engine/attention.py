@@ -127,12 +127,14 @@ class StepAttention:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
 
-def tables(singles: list[tuple[int, Indices]], most_keys: int) -> Iterator[tuple[Indices, Indices, Indices]]:
+def tables(
+    singles: list[tuple[int, Indices]], most_keys: int, least_fill: float = LEAST_FILL
+) -> Iterator[tuple[Indices, Indices, Indices]]:
     """Rows of like length together: their places in the step, their slots, and where each one's keys end."""
     singles = sorted(singles, key=lambda single: -len(single[1]))
     while singles:
         longest = len(singles[0][1])
-        alike = [s for s in singles[: max(1, most_keys // longest)] if len(s[1]) >= LEAST_FILL * longest]
+        alike = [s for s in singles[: max(1, most_keys // longest)] if len(s[1]) >= least_fill * longest]
         singles = singles[len(alike) :]
         places, rows = zip(*alike, strict=True)
         yield np.array(places), slot_table(rows, longest), np.array([len(slots) - 1 for slots in rows])

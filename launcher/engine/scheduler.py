@@ -14,6 +14,7 @@ from gpuplan.launcher.messages import Request
 from gpuplan.planner.plan import Batch
 
 HEADROOM_TOKENS = 24  # kept free for each running row when another is let in, so that preemption is rare
+RUN_TOKENS = 32  # while slots are plentiful an answer takes this many at a time, so that its keys lie together
 
 
 @dataclass(eq=False)
@@ -27,6 +28,12 @@ class Sequence:
     @property
     def answer_tokens(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def headroom(self) -> int:
+        """Slots that it will soon want, beyond those it has."""
+        soon = min(len(self.tokens) + HEADROOM_TOKENS, self.request.most_tokens)
+        return max(0, soon - len(self.slots))
 
     @property
     def due(self) -> int:
@@ -53,10 +60,9 @@ class Scheduler:
 
     def rewind(self, sequence: Sequence, unchanged: int) -> None:
         """Its tokens after the first `unchanged` have been replaced. At least one goes in again, for logits."""
-        sequence.cached = min(sequence.cached, unchanged, len(sequence.tokens) - 1)
-        if len(sequence.slots) > sequence.cached:
-            self.slots.release(sequence.slots[sequence.cached :])
-            sequence.slots = sequence.slots[: sequence.cached]
+        if (valid := min(unchanged, len(sequence.tokens) - 1)) < sequence.cached:
+            self.slots.release(sequence.slots[valid:])
+            sequence.slots, sequence.cached = sequence.slots[:valid], valid
 
     def schedule(self) -> tuple[Step, list[Sequence]] | None:
         """The next step, and the sequences that get a token from it, in the order of `logits_at`."""
@@ -107,7 +113,10 @@ class Scheduler:
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Slots for all its tokens, at the cost of younger rows. False if it must wait for older ones."""
-        needed = len(sequence.tokens) - len(sequence.slots)
+        if (needed := len(sequence.tokens) - len(sequence.slots)) <= 0:
+            return True
+        if self.slots.free >= RUN_TOKENS * len(self.running):
+            needed = max(needed, min(RUN_TOKENS, sequence.request.most_tokens - len(sequence.slots)))
         if needed > self.slots.free:
             self._drop_kept()
         while needed > self.slots.free:
@@ -122,7 +131,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.batch.sequences:
             return None
         sequence = self.waiting[0]
-        headroom = sum(min(HEADROOM_TOKENS, s.request.max_new_tokens - s.answer_tokens) for s in self.running)
+        headroom = sum(other.headroom for other in self.running)
         shared = self._shared_slots(sequence)
         needed = len(sequence.tokens) - len(shared)
         self.slots.share(shared)

@@ -16,7 +16,8 @@ def tune(rank: Rank, assignment: Assignment, placement: Placement) -> None:
     stage, shape = rank.stage, assignment.shape
     if stage.device.type == "cpu":
         if stage.dtype == torch.float32:
-            quicken(stage.model, stage.modules, may_repack=shape.stored_dtype in ("bfloat16", "float16"))
+            widened, work = shape.stored_dtype in ("bfloat16", "float16"), assignment.workload
+            quicken(stage.model, stage.modules, widened, work.new_tokens > work.prompt_tokens - work.shared_tokens)
             rank.report(shortcuts.try_attention(IN_PLACE, CpuAttention, stage))
         return
     if stage.dtype != torch.float32 and (placement.device.capability or (0, 0)) >= (8, 0):

@@ -1,5 +1,6 @@
 from collections import deque
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -68,6 +69,11 @@ def test_prompts_are_packed_and_logits_are_for_last_positions_only():
 def test_a_finished_rows_seat_is_taken_while_the_others_go_on():
     steps = drive([([1], 9), ([2], 3), ([3], 3), ([4], 3)], Batch(2, 100, 32))
     assert [len(step.segments) for step in steps] == [2] * 9
+
+
+def test_an_answers_slots_lie_in_runs_while_the_pool_has_room():
+    last = drive([([n], 65) for n in range(4)], Batch(4, 1000, 32))[-1]
+    assert [int((np.diff(segment.slots) != 1).sum()) for segment in last.segments] == [2] * 4
 
 
 def test_each_stage_of_a_pipeline_gets_its_share_of_the_decoding_rows():
