@@ -7,6 +7,7 @@ Only the pool is a stand-in, which still pickles each request as a pipe would.
 """
 
 import csv
+import gc
 import json
 import pickle
 import random
@@ -25,6 +26,7 @@ from gpuplan.launcher.orders import Data, RunOrder, folder_for
 from gpuplan.launcher.runfolder import RunFolder
 from gpuplan.launcher.spool import Spool
 from gpuplan.launcher.stopping import Stopping
+from gpuplan.launcher.supervisor import GC_THRESHOLD
 from gpuplan.planner.plan import Limits
 from gpuplan.planner.snapshot import snapshot
 
@@ -55,6 +57,7 @@ class InstantPool:
 
 
 def supervise(data: str, report: Path) -> None:
+    gc.set_threshold(GC_THRESHOLD)  # as the supervisor's process does
     output = Path(data).with_name("out.csv")
     order = RunOrder(read_job(EXAMPLES / "summarise.yaml"), Data(data), Limits(), folder_for(output), output)
     started = time.perf_counter()

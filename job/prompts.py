@@ -1,6 +1,7 @@
 """From a row's cells to the tokens that the model reads."""
 
 import copy
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -130,7 +131,7 @@ class Prompter:
         """Many at once is several times as quick."""
         if not rows:
             return []
-        encoded = encode_all(self.tokenizer, self._texts(rows))
+        encoded = self._encoded(self._texts(rows))
         if self.task.raw:
             return encoded
         prompts = [
@@ -138,6 +139,15 @@ class Prompter:
             for cells, tokens in zip(rows, encoded, strict=True)
         ]
         return prompts if self.chat else list(map(self.framed, prompts))
+
+    def _encoded(self, texts: list[str]) -> list[list[int]]:
+        """The turns that all begin with are tokenized once: a tokenizer starts afresh at a special token."""
+        marks = self._special.finditer(os.path.commonprefix(texts)) if len(texts) > 2 else ()
+        if cut := max((mark.start() for mark in marks), default=0):
+            whole, head, *rests = encode_all(self.tokenizer, [texts[0], texts[0][:cut], *(t[cut:] for t in texts)])
+            if whole == head + rests[0]:  # not so where the token swallows the spaces before it
+                return [head + rest for rest in rests]
+        return encode_all(self.tokenizer, texts)
 
     def _plain(self, text: str, **options: bool) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))

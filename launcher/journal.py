@@ -97,9 +97,9 @@ class Journal:
             if db.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
                 raise sqlite3.DatabaseError("integrity check failed")
             # Not WAL: it needs shared memory, which a network file system does not have.
-            db.executescript(
-                "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA cache_size = -32000;" + _SCHEMA
-            )
+            db.executescript("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;" + _SCHEMA)
+            # Exclusive, or each look-up would first ask the file system whether another process has written.
+            db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA cache_size = -32000;")
         except BaseException:
             db.close()
             raise

@@ -34,6 +34,7 @@ from gpuplan.launcher.watching.state import RunState
 
 INTERRUPTED = 130
 LOG_PROGRESS_SECONDS = 30
+GC_THRESHOLD = 100_000  # importing transformers makes millions of objects and no garbage
 
 
 class Supervisor:
@@ -160,7 +161,7 @@ class Supervisor:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # importing transformers makes millions of objects and no garbage
+    gc.set_threshold(GC_THRESHOLD)
     os.set_inheritable(int(sys.argv[1]), False)
     Supervisor(Connection(int(sys.argv[1]))).main()
     os._exit(0)  # workers are gone and the journal is synced; unloading torch would take a second more

@@ -1,4 +1,5 @@
 import pytest
+from tokenizers import AddedToken
 
 from gpuplan.errors import BadInput
 from gpuplan.job.prompts import BadPrompt, Prompter
@@ -91,3 +92,14 @@ def test_every_end_token_counts_and_none_is_shown():
     assert end_tokens(tokenizer, [{}, {"eos_token_id": 0}], chat=True) == (0, 2)
     assert answer_text(tokenizer, [a, b, c], (END, c), ()) == "ab"
     assert answer_text(tokenizer, [a, b, c, END], (END,), ("c", "bc")) == "a"
+
+
+@pytest.mark.parametrize("swallows_spaces", [False, True])
+def test_rows_tokenized_together_get_the_tokens_that_each_gets_alone(swallows_spaces):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("<|end|>", "<|end|>  ")
+    tokenizer.add_tokens([AddedToken("<|user|>", lstrip=swallows_spaces, special=True)])
+    together = Prompter(Task(prompt="{text}", system="Be brief."), tokenizer, None, VOCAB_SIZE)
+    rows = [{"text": text} for text in ("Hi", "Hi there", " Hello", "a<|end|>b", "Hi")]
+    assert together.encode(rows) == [together.encode([cells])[0] for cells in rows]
+    assert ("<|end|><|user|>" in together.shown(rows[0])) == swallows_spaces
