@@ -24,6 +24,8 @@ from gpuplan.job.spec import read_job
 from gpuplan.launcher.model import Model
 
 DISTANT = 1.25  # a peer that is this many times slower than the best of transformers' gets one round
+# As gpuplan's workers do: glibc otherwise returns freed activations to the system, and faults them in again.
+KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "summarise": Workload("summarise.yaml", "validation.csv", 100, 32, 20),
+    "summarise": Workload("summarise.yaml", "validation.csv", 100, 32, 10),
     "judge": Workload("judge.yaml", "summaries.csv", 40, 10, 10),
-    "long": Workload("converse.yaml", "validation.csv", 48, 32, 48),
+    "long": Workload("converse.yaml", "validation.csv", 48, 32, 24),
 }
 
 
@@ -76,7 +78,9 @@ class Race:
             return measured
         python = self.arguments.vllm if who == "vllm" else sys.executable
         command = [python, Path(__file__).with_name("others.py"), who, self.spec]
-        return measure(command, env=_vllm_environment(python) if who == "vllm" else {})
+        return measure(
+            command, env=_vllm_environment(python) if who == "vllm" else {} if who == "script" else KEEP_FREED
+        )
 
     def results(self, runs: dict[str, list[Measured]], speeds: tuple[float, float]) -> str:
         ours, lines = runs["gpuplan"], []
