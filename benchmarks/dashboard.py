@@ -1,17 +1,20 @@
-"""What the dashboard costs a run: the same job in a pseudo-terminal, with it and with --no-tui, in turns.
+"""What the dashboard costs a run: the same job in two pseudo-terminals at once, with it and with --no-tui.
 
-python -m benchmarks.dashboard DATA.csv [--limit 24] [--rounds 5] [--size 200x60]
+python -m benchmarks.dashboard DATA.csv [--limit N] [--rounds 4] [--size 200x60]
+
+A shared machine's speed drifts by far more than the cost, so the two run side by side. Each has half of the cores for
+all of its processes, the viewer included, and they change halves every second.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import psutil
@@ -19,76 +22,80 @@ import psutil
 from benchmarks.measure import EXAMPLES, GPUPLAN, table
 from tests.tui.terminal import ALTERNATE_SCREEN, Terminal
 
-SAMPLE_SECONDS = 0.25
+SAMPLE_SECONDS = 0.1
+SAMPLES_A_TURN = 10
 
 
-@dataclass(frozen=True)
-class Cost:
-    generate_seconds: float
-    process_seconds: float
-    viewer_cpu_seconds: float
-    viewer_percent: float  # of the CPU time of all the run's processes
-    viewer_percent_generating: float
-    disturbance_percent: float  # the rest of the machine's CPU time meanwhile, beside the run's
+class Run:
+    def __init__(self, command: Sequence[object], cores: set[int], size: tuple[int, ...], folder: Path) -> None:
+        self.plain, self.report = "--no-tui" in command, folder / "report.json"
+        self.used: dict[int, float] = {}  # CPU seconds, by pid
+        self.started = self.ended = time.perf_counter()
+        pinned = ["taskset", "-c", ",".join(map(str, cores))]
+        self.terminal = Terminal([*pinned, *command, "-o", folder / "out.csv", "--report", self.report], size)
+
+    def going(self) -> bool:
+        if going := self.terminal.process.poll() is None:
+            self.ended = time.perf_counter()
+        return going
+
+    def move_to(self, cores: set[int]) -> None:
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            for process in (self.terminal.process, *self.terminal.process.children(recursive=True)):
+                self.used[process.pid] = sum(process.cpu_times()[:2])
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, cores)
+
+    def figures(self) -> tuple[float, float, float]:
+        """Seconds generating, seconds in all, and the viewer's percentage of the run's CPU time."""
+        viewer = self.terminal.process
+        if viewer.returncode or (ALTERNATE_SCREEN in self.terminal.output) == self.plain:
+            raise SystemExit(f"the run failed:\n{self.terminal.scrollback}")
+        share = 100 * self.used[viewer.pid] / sum(self.used.values())
+        return json.loads(self.report.read_text())["generate_seconds"], self.ended - self.started, share
 
 
-def cost_of(command: Sequence[object], size: tuple[int, ...], folder: Path) -> Cost:
-    used: dict[int, float] = {}
-    samples = []  # when, and the CPU seconds of the viewer, the run and the machine
-    started = time.perf_counter()
-    with Terminal([*command, "-o", folder / "out.csv", "--report", folder / "report.json"], size) as terminal:
-        viewer = terminal.process
-        while viewer.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                tree = [viewer, *viewer.children(recursive=True)]
-                used |= {process.pid: sum(process.cpu_times()[:2]) for process in tree}
-                samples.append((time.perf_counter(), used[viewer.pid], sum(used.values()), _busy_seconds()))
+def side_by_side(commands: Sequence[Sequence[object]], size: tuple[int, ...]) -> list[tuple[float, float, float]]:
+    cores = sorted(os.sched_getaffinity(0))
+    if not (half := len(cores) // 2):
+        raise SystemExit("this benchmark needs two cores")
+    halves = [set(cores[:half]), set(cores[half : 2 * half])]
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for command, own in zip(commands, halves, strict=True):
+            runs.append(Run(command, own, size, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+            stack.enter_context(runs[-1].terminal)
+        samples = 0
+        while any([run.going() for run in runs]):  # noqa: C419
             time.sleep(SAMPLE_SECONDS)
-        seconds = time.perf_counter() - started
-    if viewer.returncode or (ALTERNATE_SCREEN in terminal.output) == ("--no-tui" in command):
-        raise SystemExit(f"{command} failed:\n{terminal.scrollback}")
-    generate_seconds = json.loads((folder / "report.json").read_text())["generate_seconds"]
-    ended, viewer_cpu, all_cpu, busy = samples[-1]
-    _, viewer_before, all_before, busy_before = next(
-        sample for sample in samples if sample[0] >= ended - generate_seconds
-    )
-    generating = (viewer_cpu - viewer_before) / (all_cpu - all_before)
-    disturbance = max(0.0, (busy - busy_before) / (all_cpu - all_before) - 1)
-    return Cost(generate_seconds, seconds, viewer_cpu, 100 * viewer_cpu / all_cpu, 100 * generating, 100 * disturbance)
-
-
-def _busy_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system
+            if (samples := samples + 1) % SAMPLES_A_TURN == 0:
+                halves.reverse()
+                for run, own in zip(runs, halves, strict=True):
+                    run.move_to(own)
+        return [run.figures() for run in runs]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--job", type=Path, default=EXAMPLES / "summarise.yaml")
-    parser.add_argument("--limit", type=int, default=24)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--limit", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--size", default="200x60")
     arguments = parser.parse_args()
-    command = [*GPUPLAN, "run", arguments.job, arguments.data, "--limit", arguments.limit, "--fresh"]
-    size = tuple(map(int, arguments.size.split("x")))
-    ways = {"--no-tui": [*command, "--no-tui"], "dashboard": command}
-    costs: dict[str, list[Cost]] = {way: [] for way in ways}
-    with tempfile.TemporaryDirectory() as folder:
-        for number in range(arguments.rounds):
-            for way in sorted(ways, reverse=bool(number % 2)):  # so that a drift in speed favours neither
-                costs[way].append(cost_of(ways[way], size, Path(folder)))
-                print(way, *(f"{n:.2f}" for n in astuple(costs[way][-1])), file=sys.stderr)
+    command = [*GPUPLAN, "run", arguments.job, arguments.data, "--limit", arguments.limit, "--devices", "cpu"]
+    size, rounds = tuple(map(int, arguments.size.split("x"))), []
+    for _ in range(arguments.rounds):
+        rounds.append(side_by_side([[*command, "--no-tui"], command], size))
+        print(*(f"{n:.2f}" for figures in rounds[-1] for n in figures), file=sys.stderr)
 
-    plain, live = (list(map(statistics.median, zip(*map(astuple, runs), strict=True))) for runs in costs.values())
-    header = ["generating, s", "whole process, s", "viewer's CPU, s", "of all CPU, %", "while generating, %"]
-    header.append("other programs' CPU, %")
     rows = [
-        ["--no-tui", *(f"{n:.2f}" for n in plain)],
-        ["dashboard", *(f"{n:.2f}" for n in live)],
-        ["ratio", *(f"{a / b:.3f}" for a, b in zip(live[:2], plain[:2], strict=True)), *[""] * 4],
+        [way, *(f"{statistics.median(column):.1f}" for column in zip(*figures, strict=True))]
+        for way, figures in zip(("--no-tui", "dashboard"), zip(*rounds, strict=True), strict=True)
     ]
-    print(table([f"median of {arguments.rounds}", *header], rows))
+    ratios = ([live[at] / plain[at] for plain, live in rounds] for at in (0, 1))
+    rows.append(["ratio in a round", *(f"{statistics.median(r):.3f} ({min(r):.3f}-{max(r):.3f})" for r in ratios), ""])
+    print(table([f"median of {len(rounds)}", "generating, s", "whole process, s", "viewer's share of CPU, %"], rows))
 
 
 if __name__ == "__main__":
