@@ -112,7 +112,11 @@ class Answering:
             self._paused_seconds += (now - self._measured_at) if pool.paused and self._measured_at else 0
             self._measured_at = now
             if work_done := self._first_work - self._work_left:
-                seconds_left = self._work_left * (now - self.ready_at - self._paused_seconds) / work_done
+                # Long answers all end late, so what has been written of them counts too.
+                written = BYTES_A_NEW_TOKEN * max(0, pool.new_tokens - self.new_tokens)
+                begun = min(written, len(self._asked) * self._row_weight)
+                pace = (work_done + begun) / max(1e-3, now - self.ready_at - self._paused_seconds)
+                seconds_left = (self._work_left - begun) / pace
         rows_left = -(-self.left // len(self.spool.outputs.slots))
         latest = tuple(self._shown(*rows.popleft()) for rows in self._latest for _ in range(len(rows)))
         counts = self.spool.n_rows - rows_left, self.spool.n_rows, self.failed
