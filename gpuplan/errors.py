@@ -4,6 +4,8 @@ import difflib
 import importlib.util
 from collections.abc import Iterable
 
+ROWS_FAILED, INTERRUPTED = 4, 130  # the exit statuses that no exception stands for
+
 
 class GpuplanError(Exception):
     """The job cannot go on. The message names the cause and the fix."""

@@ -1,10 +1,10 @@
 """From a row's cells to the tokens that the model reads."""
 
 import copy
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from gpuplan.errors import BadInput, first_line
@@ -142,8 +142,9 @@ class Prompter:
 
     def _encoded(self, texts: list[str]) -> list[list[int]]:
         """The turns that all begin with are tokenized once: a tokenizer starts afresh at a special token."""
-        marks = self._special.finditer(os.path.commonprefix(texts)) if len(texts) > 2 else ()
-        if cut := max((mark.start() for mark in marks), default=0):
+        least, most = min(texts), max(texts)  # what these two begin with, all do
+        marks = takewhile(lambda mark: most.startswith(least[: mark.end()]), self._special.finditer(least))
+        if len(texts) > 2 and (cut := max((mark.start() for mark in marks), default=0)):
             whole, head, *rests = encode_all(self.tokenizer, [texts[0], texts[0][:cut], *(t[cut:] for t in texts)])
             if whole == head + rests[0]:  # not so where the token swallows the spaces before it
                 return [head + rest for rest in rests]

@@ -1,7 +1,6 @@
 """A model's tokenizer, and the tokens that end its answers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 def encode_all(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """With nothing added. Where transformers only hands texts on, its offsets and wrappers are a third of the time."""
-    if _hands_on(type(tokenizer), "__call__", "_encode_plus"):
+    if _hands_on(tokenizer, "__call__", "_encode_plus"):
         backend = tokenizer.backend_tokenizer
         if not (backend.truncation or backend.padding):
             backend.encode_special_tokens = tokenizer.split_special_tokens
@@ -30,12 +29,11 @@ def encode_all(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return list(tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
 
 
-@cache
-def _hands_on(kind: type, *methods: str) -> bool:
-    """Whether this class of tokenizer leaves these to the `tokenizers` library."""
-    from transformers import TokenizersBackend
+def _hands_on(tokenizer: Any, *methods: str) -> bool:
+    """Whether it leaves these to the `tokenizers` library."""
+    import transformers
 
-    return all(getattr(kind, name) is getattr(TokenizersBackend, name) for name in methods)
+    return all(getattr(type(tokenizer), name) is getattr(transformers.TokenizersBackend, name) for name in methods)
 
 
 def end_tokens(tokenizer: Any, configs: Iterable[Mapping[str, Any]], chat: bool) -> tuple[int, ...]:
@@ -51,7 +49,7 @@ def answer_text(tokenizer: Any, tokens: Sequence[int], ends: Sequence[int], stop
     """Without its end token, which need not be a special one, and cut before the first stop."""
     tokens = tokens[:-1] if tokens and tokens[-1] in ends else tokens
     text: str
-    if _hands_on(type(tokenizer), "decode", "_decode"):
+    if _hands_on(tokenizer, "decode", "_decode"):
         text = tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=True)
     else:
         text = tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -8,7 +8,7 @@ from itertools import islice
 
 from gpuplan.job.outputs import Answer
 from gpuplan.job.prompts import BadPrompt, Prompt
-from gpuplan.launcher.events import Answered, Emit, Progress
+from gpuplan.launcher.events import PROGRESS_SECONDS, Answered, Emit, Progress
 from gpuplan.launcher.journal import Journal
 from gpuplan.launcher.messages import Request, Result
 from gpuplan.launcher.model import Asker
@@ -16,7 +16,6 @@ from gpuplan.launcher.rate import Rate
 from gpuplan.launcher.site import Workers
 from gpuplan.launcher.spool import Question, Spool
 
-PROGRESS_SECONDS = 0.5
 SHOWN_ROWS = 4
 # At thousands of rows a second, a sync for each step would be the bottleneck.
 SAVING_SHARE = 0.1  # of the time

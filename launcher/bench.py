@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher.events import Benched, Emit, Event, Notice, Recovery
-from gpuplan.launcher.messages import Rebatch, Request, Result
+from gpuplan.launcher.messages import Rebatch, Request
 from gpuplan.launcher.model import Model
 from gpuplan.launcher.orders import BenchOrder, Conduct
 from gpuplan.launcher.pool import Pool
@@ -40,8 +40,7 @@ def bench(order: BenchOrder, here: Here, emit: Emit) -> Benched:
     started = time.monotonic()
     pool, rng, batches = launch.start(Conduct(), told), random.Random(0), []
     try:
-        while not pool.replicas or not all(replica.ready for replica in pool.replicas):
-            pool.poll(0.05)
+        pool.await_all()
         load_seconds = time.monotonic() - started
         for size in sorted({most, *(2**power for power in range(most.bit_length()))}):
             emit(Notice(f"Measuring batch {size} of up to {most}"))
@@ -78,10 +77,7 @@ def bench(order: BenchOrder, here: Here, emit: Emit) -> Benched:
 
 def _timed(pool: Pool, requests: list[Request]) -> float:
     started = time.monotonic()
-    pool.submit(requests)
-    results: list[Result] = []
-    while len(results) < len(requests):
-        results += pool.poll(0.2)
+    results = pool.answer(requests)
     if error := next((result.error for result in results if result.error), None):
         raise GpuplanError(f"the benchmark cannot go on: {error}. Try another --dtype, or run `gpuplan doctor`.")
     return time.monotonic() - started

@@ -14,6 +14,7 @@ from gpuplan.launcher.channel import Channel, Closed
 from gpuplan.launcher.events import Failed
 from gpuplan.launcher.orders import Order, RunOrder, ServeOrder
 from gpuplan.launcher.outer import own_environment
+from gpuplan.launcher.runfolder import LOG
 
 
 class Client:
@@ -21,7 +22,7 @@ class Client:
         ours, theirs = Pipe()
         self._inbox: SimpleQueue[object] = SimpleQueue()
         self._noise = tempfile.TemporaryFile()  # noqa: SIM115
-        self._log = order.folder / "log.txt" if isinstance(order, RunOrder) else None
+        self._log = order.folder / LOG if isinstance(order, RunOrder) else None
         self._stopped = False
         reads_stdin = isinstance(order, RunOrder) and order.data.source == "-"
         self.process = subprocess.Popen(
@@ -51,7 +52,7 @@ class Client:
             return event
         self._inbox.put(event)
         if self._stopped:
-            return Failed("stopped.", 130)
+            return Failed("stopped.", errors.INTERRUPTED)
         self._noise.seek(0)
         last_words = "".join(self._noise.read().decode(errors="replace").strip().splitlines()[-1:])
         advice = f"Finished rows are kept, and the same command resumes. See {self._log}." if self._log else ""

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from gpuplan.planner.plan import Plan
 
+PROGRESS_SECONDS = 0.5  # between two reports of progress
+
 
 @dataclass(frozen=True)
 class Notice:

@@ -43,6 +43,10 @@ def pinned_to(limits: Limits, shape: ModelShape, dtype: str, quantization: str |
     return replace(limits, dtype=dtype, quantize=at_load)
 
 
+def pinned_as(limits: Limits, plan: Plan) -> Limits:
+    return pinned_to(limits, plan.shape, plan.precision.dtype, method_of(plan.precision))
+
+
 def method_of(precision: Precision) -> str | None:
     return precision.quantization.method if precision.quantization else None
 
@@ -142,5 +146,4 @@ class Placer:
     def _pin(self, plan: Plan) -> None:
         """From here on, a neighbour can make the job wait, but never change its precision."""
         offloads = any(placement.offloaded for placement in plan.placements)
-        limits = pinned_to(self.limits, self.shape, plan.precision.dtype, method_of(plan.precision))
-        self.limits = replace(limits, offload=self.limits.offload or offloads)
+        self.limits = replace(pinned_as(self.limits, plan), offload=self.limits.offload or offloads)

@@ -1,6 +1,5 @@
 """Replicas that pull requests, and that are replaced when they fail. Submit, cancel, poll."""
 
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from gpuplan.launcher.neighbours import Neighbours
 from gpuplan.launcher.orders import Conduct
 from gpuplan.launcher.placer import LOOK_SECONDS, Placer
 from gpuplan.launcher.replica import RunningReplica
+from gpuplan.launcher.scratch import Scratch
 from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.hardware import Device
 from gpuplan.planner.plan import Placement, Plan, Replica
@@ -92,6 +92,19 @@ class Pool:
         results, self._results = self._results, []
         return results
 
+    def await_all(self) -> None:
+        """Until every replica is ready."""
+        while not self.replicas or not all(replica.ready for replica in self.replicas):
+            self.poll(0.05)
+
+    def answer(self, requests: Collection[Request]) -> list[Result]:
+        """For a caller that has nothing else under way. In the order of their ids."""
+        self.submit(requests)
+        results: list[Result] = []
+        while len(results) < len(requests):
+            results += self.poll(0.2)
+        return sorted(results, key=lambda result: result.id)
+
     def close(self) -> list[Result]:
         """Returns what finished meanwhile."""
         idle = [replica for replica in self.replicas if replica.ready and not replica.held]
@@ -113,6 +126,7 @@ class Pool:
         budgets = tuple(
             limits.offered_bytes(p.device) if halvings else p.footprint.budget_bytes for p in replica.placements
         )
+        scratch = Scratch()
         assignment = Assignment(
             self.checkpoint,
             plan.shape,
@@ -121,13 +135,13 @@ class Pool:
             plan.workload,
             replica,
             budgets,
-            tempfile.mkdtemp(prefix="gpuplan-"),
+            scratch.path,
             self._health.through_host,
             halvings,
             link_seconds=min(60.0, self.conduct.hang_seconds),
         )
         self._neighbours.planned_beside(replica.devices)
-        self.replicas.append(RunningReplica(assignment, lambda *letter: self._inbox.put(letter)))
+        self.replicas.append(RunningReplica(assignment, scratch, lambda *letter: self._inbox.put(letter)))
 
     def _feed(self) -> None:
         if self.paused:

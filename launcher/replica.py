@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -16,17 +15,19 @@ from gpuplan.launcher import messages
 from gpuplan.launcher.channel import Channel
 from gpuplan.launcher.events import WorkerStatus
 from gpuplan.launcher.messages import Assignment, Fault, Pulse, Request
+from gpuplan.launcher.scratch import Scratch
 from gpuplan.launcher.worker import entry
 from gpuplan.planner.hardware import Device
 from gpuplan.planner.plan import devices_label
 
 LOAD_PATIENCE = 5  # times the hang limit: imports from a network mount say nothing for minutes
 STEP_PATIENCE = 10  # times the longest step so far
+Deliver = Callable[["RunningReplica", int, object], None]  # a message, and the rank that sent it
 
 
 class RunningReplica:
-    def __init__(self, assignment: Assignment, deliver: Callable[["RunningReplica", int, object], None]) -> None:
-        self.assignment = assignment
+    def __init__(self, assignment: Assignment, scratch: Scratch, deliver: Deliver) -> None:
+        self.assignment, self._scratch = assignment, scratch
         self.label = assignment.replica.label
         self.devices = assignment.replica.devices
         self.ready = False
@@ -148,9 +149,9 @@ class RunningReplica:
             process.kill()
         for process in self._processes:
             process.join(5)  # one that is stuck in the driver may never go
-        shutil.rmtree(self.assignment.folder, ignore_errors=True)
+        self._scratch.remove()
 
-    def _start(self, deliver: Callable[["RunningReplica", int, object], None]) -> None:
+    def _start(self, deliver: Deliver) -> None:
         import torch.multiprocessing
 
         context = torch.multiprocessing.get_context("spawn")  # CUDA does not survive a fork

@@ -15,13 +15,14 @@ import psutil
 from gpuplan.errors import BadInput, GpuplanError
 
 LOCK_SECONDS = 3  # a run that has just been told to stop may still be writing its table
+LOG = "log.txt"
 _WRITING = "writing"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.journal, self.log, self._written = path / "journal.sqlite", path / "log.txt", path / "written"
+        self.journal, self.log, self._written = path / "journal.sqlite", path / LOG, path / "written"
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)  # answers are for their owner only
             self._lock = (path / "lock").open("a+")

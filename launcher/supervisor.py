@@ -17,13 +17,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
-from gpuplan.errors import GpuplanError, first_line
+from gpuplan.errors import INTERRUPTED, GpuplanError, first_line
 from gpuplan.launcher import events
 from gpuplan.launcher.bench import bench
 from gpuplan.launcher.channel import Channel, Closed
 from gpuplan.launcher.orders import BenchOrder, RunOrder, ServeOrder, SessionOrder
 from gpuplan.launcher.paths import check_paths
-from gpuplan.launcher.runfolder import RunFolder
+from gpuplan.launcher.runfolder import LOG, RunFolder
 from gpuplan.launcher.session import Session
 from gpuplan.launcher.site import Here, Site
 from gpuplan.launcher.spool import Spool
@@ -32,7 +32,6 @@ from gpuplan.launcher.tablerun import TableRun
 from gpuplan.launcher.watching.broadcast import Broadcast
 from gpuplan.launcher.watching.state import RunState
 
-INTERRUPTED = 130
 LOG_PROGRESS_SECONDS = 30
 GC_THRESHOLD = 100_000  # importing transformers makes millions of objects and no garbage
 
@@ -90,6 +89,19 @@ class Supervisor:
             with contextlib.suppress(OSError):  # a full disk must not stop the run
                 os.write(2, f"{time.strftime('%F %T')} {line}\n".encode(errors="replace"))
 
+    def _tell(self, event: events.Event) -> None:
+        """A warning before the launch is of a wait for memory. That may be long, so an order to detach is met then."""
+        self.emit(event)
+        if isinstance(event, events.Notice) and event.warning:
+            self._launched()
+
+    def _launched(self) -> None:
+        if self.order.detach and not self.detached:
+            self._detach()
+
+    def _detach(self) -> None:
+        self.emit(events.Detached(os.getpid(), str(self.order.folder / LOG)))
+
     def _client_takes(self, event: object) -> bool:
         """Events must not pile up for a client that has left or is suspended."""
         if self._client_left or not isinstance(event, events.Progress | events.Downloading):
@@ -103,7 +115,7 @@ class Supervisor:
         if action == "stop":
             os.kill(os.getpid(), signal.SIGTERM)
         elif action == "detach":
-            self.emit(events.Detached(os.getpid(), str(self.log or self.order.folder / "log.txt")))
+            self._detach()
         elif action in ("pause", "continue") and self.stopping.paused != (action == "pause"):
             self.stopping.paused = action == "pause"
             paused = "Paused: rows under way will finish, and the model stays loaded."
@@ -121,7 +133,7 @@ class Supervisor:
                 site = stack.enter_context(joined(order.ray, order.limits, self.stopping))
             else:
                 site = Here.live(order.limits)
-            finished = TableRun(order, spool, folder, site, self.stopping, self.emit).run()
+            finished = TableRun(order, spool, folder, site, self.stopping, self._tell, self._launched).run()
         self.emit(finished)
 
     def _serve(self, order: ServeOrder) -> None:
@@ -129,7 +141,7 @@ class Supervisor:
 
         os.set_inheritable(order.listener, False)
         with contextlib.closing(self._settle_in(order)):
-            Serving(order, self.stopping, self.emit).run()
+            Serving(order, self.stopping, self._tell, self._launched).run()
         self.emit(events.Failed("the server was stopped.", INTERRUPTED))
 
     def _keep_loaded(self, order: SessionOrder) -> None:

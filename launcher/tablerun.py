@@ -1,6 +1,6 @@
 """One job over one table: read, plan, answer, write."""
 
-import os
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +9,7 @@ from gpuplan.job.outputs import Outputs
 from gpuplan.job.table import write_table
 from gpuplan.launcher import experiment
 from gpuplan.launcher.answering import Answering
-from gpuplan.launcher.events import Detached, Emit, Event, Finished, Notice, Recovery
+from gpuplan.launcher.events import Emit, Event, Finished, Notice, Recovery
 from gpuplan.launcher.experiment import Experiment
 from gpuplan.launcher.journal import Journal
 from gpuplan.launcher.model import Asker, Model
@@ -29,10 +29,18 @@ from gpuplan.units import count
 
 class TableRun:
     def __init__(
-        self, order: RunOrder, spool: Spool, folder: RunFolder, site: Site, stopping: Stopping, emit: Emit
+        self,
+        order: RunOrder,
+        spool: Spool,
+        folder: RunFolder,
+        site: Site,
+        stopping: Stopping,
+        emit: Emit,
+        launched: Callable[[], None] = lambda: None,
     ) -> None:
+        """`launched` is called once no bad input or refusal is left to tell of."""
         self.order, self.spool, self.folder = order, spool, folder
-        self.site, self.stopping, self._emit = site, stopping, emit
+        self.site, self.stopping, self._emit, self.launched = site, stopping, emit, launched
         self.limits = job_limits(order.job, order.limits)
         self.recoveries: list[Recovery] = []
         self.rows_resumed = 0
@@ -68,7 +76,7 @@ class TableRun:
             try:
                 while self.spool.open_count() and self._attempt():
                     pass
-                self._detach()
+                self.launched()
                 self.scoring.run(self.results, self.limits, self.site, self.order.conduct, self.stopping)
             except Stopped:
                 if self.answering is None and self.spool.open_count():
@@ -128,19 +136,9 @@ class TableRun:
             why = f"The answers so far are in {self.pinned.precision}, so the rest must be; --fresh starts again."
         workload = measure_workload(self.spool, self.askers) or assumed_workload(shape, 1, 1, self.spool.open_count())
         wait = self.order.conduct.wait or self.pinned is not None
-        launch = self.site.prepare(Need(self.model.checkpoint, shape, workload, limits), wait, self._preparing, why)
-        self._detach()
+        launch = self.site.prepare(Need(self.model.checkpoint, shape, workload, limits), wait, self.emit, why)
+        self.launched()
         return launch
-
-    def _preparing(self, event: Event) -> None:
-        """A wait for memory may be long, so a run that is to detach does so then."""
-        self.emit(event)
-        if isinstance(event, Notice) and event.warning:
-            self._detach()
-
-    def _detach(self) -> None:
-        if self.order.detach:
-            self.emit(Detached(os.getpid(), str(self.folder.log)))
 
     def _pin(self, plan: Plan) -> None:
         """--fresh takes effect only now, so that a start that fails has cost no answers."""

@@ -14,11 +14,10 @@ from queue import Empty, SimpleQueue
 from urllib.parse import urlparse
 
 from gpuplan.errors import GpuplanError
-from gpuplan.launcher.events import Downloading, Emit
+from gpuplan.launcher.events import PROGRESS_SECONDS, Downloading, Emit
 from gpuplan.planner.checkpoint import Checkpoint
 
 AT_ONCE = 4
-PROGRESS_SECONDS = 0.5
 
 
 class Transfer:

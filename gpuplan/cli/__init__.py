@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from gpuplan.cli import bench, doctor, download, flags, inspect, plan, run, serve, submit, watch
-from gpuplan.errors import BadInput, GpuplanError, nearest
+from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, nearest
 from gpuplan.tui.terminal import has_terminal
 from gpuplan.tui.text import printable
 
@@ -15,7 +15,6 @@ COMMANDS = {
 }
 # Their values are another program's flags, which argparse would take for ours.
 _VERBATIM = ("--directive", "--submit-flags")
-INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

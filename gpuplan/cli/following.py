@@ -5,13 +5,12 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from gpuplan.errors import first_line
+from gpuplan.errors import INTERRUPTED, first_line
 from gpuplan.launcher.client import Client, error_of
 from gpuplan.launcher.events import Detached, Failed, Finished
 from gpuplan.launcher.orders import RunOrder, ServeOrder
 from gpuplan.launcher.outer import outer_launch
 from gpuplan.launcher.watching.feeds import OwnedRun
-from gpuplan.launcher.watching.state import INTERRUPTED
 from gpuplan.tui.plain import PlainView
 from gpuplan.tui.terminal import has_terminal
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from gpuplan.api.options import Options
 from gpuplan.api.running import Teller, follow
 from gpuplan.cli import flags
+from gpuplan.errors import ROWS_FAILED
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.client import Client
 from gpuplan.launcher.events import Finished
 from gpuplan.launcher.orders import Data, RunOrder
 from gpuplan.tui.text import printable
-
-ROWS_FAILED = 4
 
 
 def preview(arguments: Namespace) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuplan.cli import flags
+from gpuplan.errors import INTERRUPTED
 
 if TYPE_CHECKING:
     from gpuplan.launcher.orders import RunOrder
@@ -31,7 +32,7 @@ def main(arguments: Namespace) -> int:
     from gpuplan.cli.following import extra_rank, follow_to_the_end
     from gpuplan.launcher.client import Client
     from gpuplan.launcher.events import Detached
-    from gpuplan.launcher.watching.state import INTERRUPTED, exit_status_of
+    from gpuplan.launcher.watching.state import exit_status_of
 
     if extra_rank():
         return 0

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING
 
 from gpuplan.cli import flags
-from gpuplan.errors import BadInput, require
+from gpuplan.errors import INTERRUPTED, BadInput, require
 
 if TYPE_CHECKING:
     from gpuplan.job.spec import Job
@@ -50,7 +50,7 @@ def main(arguments: Namespace) -> int:
 
 def _serve(arguments: Namespace, door: "Door", listener: socket.socket) -> int:
     from gpuplan.api.options import Options
-    from gpuplan.cli.following import INTERRUPTED, follow_to_the_end
+    from gpuplan.cli.following import follow_to_the_end
     from gpuplan.launcher.client import Client
     from gpuplan.launcher.events import Detached
     from gpuplan.launcher.orders import ServeOrder

@@ -8,7 +8,7 @@ from gpuplan.launcher.cluster.members import Member, Roster, cause
 from gpuplan.launcher.cluster.nodes import Nodes
 from gpuplan.launcher.events import Emit, Notice, Planned
 from gpuplan.launcher.orders import Conduct
-from gpuplan.launcher.placer import LOOK_SECONDS, method_of, pinned_to
+from gpuplan.launcher.placer import LOOK_SECONDS, pinned_as
 from gpuplan.launcher.site import Need
 from gpuplan.planner.decide import decide
 from gpuplan.planner.hardware import Hardware
@@ -99,7 +99,7 @@ def _best(need: Need, machines: list[Hardware]) -> Plan | None:
 
 
 def _pinned(need: Need, plan: Plan) -> Need:
-    return replace(need, limits=pinned_to(need.limits, need.shape, plan.precision.dtype, method_of(plan.precision)))
+    return replace(need, limits=pinned_as(need.limits, plan))
 
 
 def _emptied(machine: Hardware) -> Hardware:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.tiny import VOCAB_SIZE, byte_tokenizer
 from gpuplan.launcher.events import Recovery
-from gpuplan.launcher.messages import Request, Result, Shortcut
+from gpuplan.launcher.messages import Request, Shortcut
 from gpuplan.launcher.model import Model
 from gpuplan.launcher.orders import Conduct
 from gpuplan.launcher.placer import Placer
@@ -76,16 +76,11 @@ class Trials:
             Conduct(hang_seconds=30),
             events.append,
         )
-        results: list[Result] = []
         try:
-            while not pool.replicas or not all(replica.ready for replica in pool.replicas):
-                pool.poll(0.2)
-            pool.submit(self.requests)
-            while len(results) < len(self.requests):
-                results += pool.poll(0.2)
+            pool.await_all()
+            tokens = [result.tokens for result in pool.answer(self.requests)]
         finally:
             pool.close()
-        tokens = [result.tokens for result in sorted(results, key=lambda result: result.id)]
         recoveries = [event for event in events if isinstance(event, Recovery)]
         return Outcome(tokens, recoveries, list(pool.peaks.values()), pool.shortcuts)
 

@@ -42,7 +42,7 @@ def quicken(model: Any, layers: list[nn.Module], may_repack: bool, mostly_decodi
             room_bytes -= added_bytes
             vars(module).update(forward=product)
             if module in own:
-                vars(module).update(weight=module._parameters.pop("weight").new_empty(0))
+                module.weight = nn.Parameter(torch.empty(0), requires_grad=False)
         elif module in own:
             weight = torch.ops.mkldnn._reorder_linear_weight(module._parameters.pop("weight"), USUAL_ROWS)
             vars(module).update(weight=weight, forward=partial(_product, weight=weight, bias=module.bias))

@@ -1,19 +1,20 @@
 """A server from start to stop. HTTP has a thread of its own from the first moment; this one plans and runs the pool."""
 
-import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 import uvicorn
 
 from gpuplan.errors import GpuplanError
-from gpuplan.launcher.events import Answered, Detached, Downloading, Emit, Event, Notice, Progress, Recovery
+from gpuplan.launcher.events import PROGRESS_SECONDS, Answered, Downloading, Emit, Event, Notice, Progress, Recovery
 from gpuplan.launcher.messages import Partial, Result, Work
 from gpuplan.launcher.model import Model
 from gpuplan.launcher.orders import ServeOrder
 from gpuplan.launcher.pool import Pool
 from gpuplan.launcher.rate import Rate
+from gpuplan.launcher.runfolder import LOG
 from gpuplan.launcher.server.app import application
 from gpuplan.launcher.server.desk import Desk
 from gpuplan.launcher.server.metrics import Metrics
@@ -22,14 +23,13 @@ from gpuplan.launcher.site import Here, Need
 from gpuplan.launcher.stopping import Stopping
 from gpuplan.launcher.workload import job_limits, served_workload
 
-PROGRESS_SECONDS = 0.5
 FAREWELL_SECONDS = 2
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that it is they who close it
 
 
 class Serving:
-    def __init__(self, order: ServeOrder, stopping: Stopping, emit: Emit) -> None:
-        self.order, self.stopping, self._emit = order, stopping, emit
+    def __init__(self, order: ServeOrder, stopping: Stopping, emit: Emit, launched: Callable[[], None]) -> None:
+        self.order, self.stopping, self._emit, self.launched = order, stopping, emit, launched
         self.desk = Desk(order.door)
         self.metrics = Metrics(self.desk)
         self._rate = Rate()
@@ -73,7 +73,6 @@ class Serving:
         self._emit(event)
         if isinstance(event, Notice) and event.warning:
             self.desk.state = "waiting"
-            self._detach()
 
     def _start(self) -> Pool:
         order, job = self.order, self.order.job
@@ -84,12 +83,8 @@ class Serving:
         workload = served_workload(model.shape, order.door.input_tokens, job.max_new_tokens)
         need = Need(model.checkpoint, model.shape, workload, job_limits(job, order.limits))
         pool = here.prepare(need, order.conduct.wait, self.emit).start(order.conduct, self.emit)
-        self._detach()
+        self.launched()
         return pool
-
-    def _detach(self) -> None:
-        if self.order.detach:
-            self._emit(Detached(os.getpid(), str(self.order.folder / "log.txt")))
 
     def _work(self, pool: Pool, http: threading.Thread) -> None:
         desk, show_at = self.desk, 0.0
@@ -97,7 +92,7 @@ class Serving:
         desk.wake, pool.on_partial = pool.wake, partials.append
         while not self.stopping.asked:
             if not http.is_alive():
-                raise GpuplanError(f"the HTTP server has stopped. See {self.order.folder / 'log.txt'}.")
+                raise GpuplanError(f"the HTTP server has stopped. See {self.order.folder / LOG}.")
             while not desk.orders.empty():
                 order = desk.orders.get()
                 pool.submit(order.requests) if isinstance(order, Work) else pool.cancel(order.ids)

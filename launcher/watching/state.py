@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from hashlib import blake2b
 from typing import Any, Literal
 
+from gpuplan.errors import INTERRUPTED, ROWS_FAILED
 from gpuplan.launcher import events
 from gpuplan.launcher.events import Answered, Downloading, Failed, Progress
 from gpuplan.launcher.orders import RunOrder, ServeOrder
@@ -18,7 +19,6 @@ VERSION = 1  # of the files, and of what goes over the socket
 KEPT = {"answers": 60, "failures": 60, "happenings": 200}
 KEPT_RATES = 400
 MOST_CHARACTERS = 100_000  # of one prompt or answer
-ROWS_FAILED, INTERRUPTED = 4, 130
 
 Action = Literal["pause", "continue", "stop", "detach"]
 Phase = Literal["planning", "waiting", "loading", "running", "scoring", "paused", "done", "stopped", "failed", "lost"]
