@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import pty
+import signal
 import subprocess
 import termios
 import threading
@@ -12,6 +13,12 @@ import psutil
 import pyte
 
 ALTERNATE_SCREEN, USUAL_SCREEN = b"\x1b[?1049h", b"\x1b[?1049l"
+
+
+def _as_a_shell_would():
+    fcntl.ioctl(1, termios.TIOCSCTTY, 0)
+    for number in (signal.SIGINT, signal.SIGHUP):  # under `nohup pytest &` they would be inherited as ignored
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Terminal:
@@ -29,7 +36,7 @@ class Terminal:
             stderr=subprocess.STDOUT,
             env=inherited | {"TERM": "xterm-256color"} | (env or {}),
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(1, termios.TIOCSCTTY, 0),
+            preexec_fn=_as_a_shell_would,
             **options,
         )
         os.close(theirs)
