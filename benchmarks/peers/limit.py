@@ -23,7 +23,12 @@ def rates(dtype: str) -> tuple[float, float]:
             seconds.append(time.perf_counter() - started)
         return min(seconds)
 
-    return 2 * side**3 / least_seconds(lambda: square @ square), long.nbytes / least_seconds(long.sum)
+    seconds = least_seconds(lambda: square @ square)
+    if device == "cpu" and dtype == "float32" and torch.backends.mkldnn.is_available():
+        onednn = torch.ops.mkldnn  # the default is MKL, which is far from an AMD processor's best
+        packed = onednn._reorder_linear_weight(square, side)
+        seconds = min(seconds, least_seconds(lambda: onednn._linear_pointwise(square, packed, None, "none", [], "")))
+    return 2 * side**3 / seconds, long.nbytes / least_seconds(long.sum)
 
 
 def work(
