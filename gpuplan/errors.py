@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 from collections.abc import Iterable
+from collections.abc import Iterable
 
 ROWS_FAILED, INTERRUPTED = 4, 130  # the exit statuses that no exception stands for
 
@@ -42,7 +43,11 @@ def first_line(error: BaseException) -> str:
 
 
 def require(module: str, purpose: str, package: str | None = None) -> None:
-    """Stop with the install command if an optional package is missing."""
-    if importlib.util.find_spec(module) is None:
-        package = package or module
-        raise GpuplanError(f"{purpose} needs {package}, which is not installed. Run: pip install {package}")
+    require_all(purpose, [(module, package or module)])
+
+
+def require_all(purpose: str, packages: Iterable[tuple[str, str]]) -> None:
+    """Stop with one install command for all that are missing. Each is a module and the package that has it."""
+    if missing := [package for module, package in packages if importlib.util.find_spec(module) is None]:
+        which = f"{' and '.join(missing)}, which {'is' if len(missing) == 1 else 'are'} not installed"
+        raise GpuplanError(f"{purpose} needs {which}. Run: pip install {' '.join(missing)}")

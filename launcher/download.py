@@ -1,6 +1,6 @@
 """Fetch a model's weights, and check that they can be loaded before any worker starts."""
 
-from gpuplan.errors import BadInput, GpuplanError, require
+from gpuplan.errors import BadInput, GpuplanError, require, require_all
 from gpuplan.launcher.events import Emit, Notice
 from gpuplan.launcher.transfer import Transfer
 from gpuplan.planner.checkpoint import Checkpoint
@@ -26,8 +26,7 @@ def require_packages(plan: Plan, checkpoint: Checkpoint) -> None:
         if checkpoint.adapter:
             raise BadInput("--engine vllm is not given adapters. Leave the flag out, or merge the adapter first.")
     elif quantization := plan.precision.quantization:
-        for module, package in _PACKAGES.get(quantization.method, ()):
-            require(module, f"Running in {quantization.method}", package)
+        require_all(f"Running in {quantization.method}", _PACKAGES.get(quantization.method, ()))
 
 
 def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:

@@ -7,13 +7,14 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING
 
 from gpuplan.cli import flags
-from gpuplan.errors import INTERRUPTED, BadInput, require
+from gpuplan.errors import INTERRUPTED, BadInput, require_all
 
 if TYPE_CHECKING:
     from gpuplan.job.spec import Job
     from gpuplan.launcher.orders import Door
 
 BLOOM_SETTINGS = ("MODEL_NAME", "DTYPE", "MAX_INPUT_LENGTH", "MAX_BATCH_SIZE", "ALLOWED_MAX_NEW_TOKENS")
+_PACKAGES = ("fastapi", "uvicorn", "prometheus-client")
 _DTYPES = {
     "fp32": {"dtype": "float32"},
     "fp16": {"dtype": "float16"},
@@ -41,8 +42,7 @@ def main(arguments: Namespace) -> int:
 
     if extra_rank():
         return 0
-    for module in ("fastapi", "uvicorn", "prometheus_client"):
-        require(module, "`gpuplan serve`", "fastapi uvicorn prometheus-client")
+    require_all("`gpuplan serve`", [(name.replace("-", "_"), name) for name in _PACKAGES])
     door = door_of(arguments)
     with listen(arguments.host, arguments.port, bool(door.api_key) or arguments.no_auth) as listener:
         return _serve(arguments, door, listener)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuplan.errors import GpuplanError, require
+from gpuplan.errors import GpuplanError, require_all
 
 Scorer = Callable[[str, str], dict[str, float]]  # from a reference and a prediction
 DEBIAN_WORDNET = Path("/usr/share/wordnet")
@@ -17,12 +17,11 @@ _LEXICOGRAPHER_FILES = 45
 @functools.cache
 def lexical_scorer(name: str) -> Scorer:
     """Raises, with the command that cures it, if a package or WordNet is missing."""
-    require("nltk", f"The metric `{name}`")
+    require_all(f"The metric `{name}`", [("nltk", "nltk"), *[("rouge_score", "rouge-score")] * (name == "rouge")])
     return {"rouge": _rouge, "bleu": _bleu, "meteor": _meteor}[name]()
 
 
 def _rouge() -> Scorer:
-    require("rouge_score", "The metric `rouge`", "rouge-score")
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)

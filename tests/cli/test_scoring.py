@@ -102,7 +102,8 @@ def test_tasks_samples_few_shot_turns_and_metrics_of_answers_make_one_table(tiny
     assert first["free_result_1"] != first["free_result_2"]
     assert (first["pick_ok"] in ("yes", "no"), float(first["pick_ok_prob"]) >= 0.5) == (True, True)
     assert set(list(empty.values())[1:-1]) == {""}
-    assert "1 row had an empty cell" in said
+    assert "1 row passed over" in said
+    assert "had an empty cell" not in said
     assert job.report["scores"]["pick_ok"]["count"] == 2
 
 

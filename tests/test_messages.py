@@ -1,0 +1,17 @@
+import pytest
+
+from gpuplan.errors import GpuplanError, require_all
+from gpuplan.tui.text import summary_text
+from tests.tui.scenes import report
+
+
+def test_one_command_installs_all_that_is_missing():
+    with pytest.raises(GpuplanError, match=r"needs no-a and no-b, which are not .* pip install no-a no-b$"):
+        require_all("This", [("no_a", "no-a"), ("pytest", "pytest"), ("no_b", "no-b")])
+
+
+def test_a_row_that_was_passed_over_is_not_counted_again_for_its_empty_cells():
+    assert summary_text(report(rows_empty=1, rows_with_empty_cells=3)).splitlines()[1:] == [
+        "  1 row passed over, as the prompt's cells are empty",
+        "  2 rows had an empty cell in the prompt",
+    ]
