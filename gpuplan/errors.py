@@ -3,7 +3,6 @@
 import difflib
 import importlib.util
 from collections.abc import Iterable
-from collections.abc import Iterable
 
 ROWS_FAILED, INTERRUPTED = 4, 130  # the exit statuses that no exception stands for
 
@@ -49,5 +48,5 @@ def require(module: str, purpose: str, package: str | None = None) -> None:
 def require_all(purpose: str, packages: Iterable[tuple[str, str]]) -> None:
     """Stop with one install command for all that are missing. Each is a module and the package that has it."""
     if missing := [package for module, package in packages if importlib.util.find_spec(module) is None]:
-        which = f"{' and '.join(missing)}, which {'is' if len(missing) == 1 else 'are'} not installed"
+        which = f"{', '.join(missing)}, which {'is' if len(missing) == 1 else 'are'} not installed"
         raise GpuplanError(f"{purpose} needs {which}. Run: pip install {' '.join(missing)}")

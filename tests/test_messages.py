@@ -6,7 +6,7 @@ from tests.tui.scenes import report
 
 
 def test_one_command_installs_all_that_is_missing():
-    with pytest.raises(GpuplanError, match=r"needs no-a and no-b, which are not .* pip install no-a no-b$"):
+    with pytest.raises(GpuplanError, match=r"needs no-a, no-b, which are not .* pip install no-a no-b$"):
         require_all("This", [("no_a", "no-a"), ("pytest", "pytest"), ("no_b", "no-b")])
 
 
