@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from gpuplan.errors import GpuplanError, require_all
@@ -15,3 +19,11 @@ def test_a_row_that_was_passed_over_is_not_counted_again_for_its_empty_cells():
         "  1 row passed over, as the prompt's cells are empty",
         "  2 rows had an empty cell in the prompt",
     ]
+
+
+def test_an_ascii_terminal_gets_escapes_for_text_and_a_names_own_bytes():
+    program = r"from gpuplan.cli import main; main(['--version']); print('caf\xe9', 'caf\udce9')"
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True
+    )
+    assert done.stdout.splitlines()[1] == b"caf\\xe9 caf\xe9"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuplan.cli import bench, doctor, download, flags, inspect, plan, run, serve, submit, watch
 from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, nearest
-from gpuplan.tui.terminal import has_terminal
+from gpuplan.tui.terminal import has_terminal, print_in_any_locale
 from gpuplan.tui.text import printable
 
 COMMANDS = {
@@ -18,6 +18,7 @@ _VERBATIM = ("--directive", "--submit-flags")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    print_in_any_locale()
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except GpuplanError as error:

@@ -129,7 +129,7 @@ def _write(path: Path, script: str) -> None:
     try:
         if path.is_file() and path.stat().st_size and _MARK.encode() not in path.read_bytes():
             raise BadInput(f"{path} exists, and gpuplan did not write it. Choose another name with -o.")
-        path.write_text(script)
+        path.write_bytes(os.fsencode(script))
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}. Choose another name with -o.") from None
     print(f"Wrote {path}", file=sys.stderr)
@@ -143,6 +143,6 @@ def _submit(program: str, more: str, script: str) -> int:
         words = shlex.split(more)
     except ValueError as error:
         raise BadInput(f"--submit-flags: {error}.") from None
-    if status := subprocess.run([program, *words], input=script, text=True).returncode:
+    if status := subprocess.run([program, *words], input=os.fsencode(script)).returncode:
         raise GpuplanError(f"{program} refused the job (status {status}). --omit and --directive adapt it to a site.")
     return 0
