@@ -1,7 +1,10 @@
-"""Whether a dashboard may take over the terminal. Asking this never imports Textual."""
+"""What the terminal can do. Asking this never imports Textual."""
 
+import codecs
 import contextlib
+import io
 import os
+import sys
 
 
 def has_terminal() -> bool:
@@ -11,6 +14,20 @@ def has_terminal() -> bool:
     with contextlib.suppress(OSError):
         return os.isatty(1) and os.isatty(2) and os.tcgetpgrp(2) == os.getpgrp()
     return False
+
+
+def print_in_any_locale() -> None:
+    """A character that the locale lacks prints as an escape, and a file name's stray bytes as they came."""
+    codecs.register_error("gpuplan-escape", _escape)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="gpuplan-escape")
+
+
+def _escape(error: UnicodeError) -> tuple[str | bytes, int]:
+    try:
+        return codecs.lookup_error("surrogateescape")(error)
+    except UnicodeError:
+        return codecs.lookup_error("backslashreplace")(error)
 
 
 def take_keyboard() -> None:
