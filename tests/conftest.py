@@ -21,6 +21,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("cuda_stand_in"):
+        import torch
+
+        if not (torch.version.cuda or "").startswith("13."):
+            pytest.skip("needs a CUDA 13 build of torch, though no GPU")
 
 
 @pytest.fixture(autouse=True)
