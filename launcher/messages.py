@@ -99,6 +99,8 @@ class Assignment:
     @property
     def driver(self) -> int:
         """The rank that schedules and samples: the first of the last stage, where the logits are."""
+        if self.ranks == 1:  # vLLM starts its own tensor ranks
+            return 0
         return self.ranks - self.replica.tensor
 
 
@@ -168,6 +170,7 @@ class Pulse:
     sequences: int = 0
     most_sequences: int = 0
     kv_share: float = 0.0
+    reserved_bytes: tuple[int, ...] = ()  # what torch's CUDA allocator holds now, on each of those devices
 
 
 @dataclass(frozen=True)
