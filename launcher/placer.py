@@ -8,6 +8,7 @@ from dataclasses import replace
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.claims import Claims, claim_key
 from gpuplan.launcher.events import Emit, Notice
+from gpuplan.launcher.software import installed_torch
 from gpuplan.planner.choices import offered_devices
 from gpuplan.planner.decide import decide
 from gpuplan.planner.explain import holders
@@ -15,6 +16,7 @@ from gpuplan.planner.hardware import Device, Hardware
 from gpuplan.planner.plan import Limits, Plan, Workload
 from gpuplan.planner.shape import ModelShape, Precision
 from gpuplan.planner.snapshot import snapshot
+from gpuplan.planner.torch_build import TorchBuild, find_mismatch
 
 Look = Callable[[], Hardware]
 LOOK_SECONDS = 2.0
@@ -27,15 +29,25 @@ def live_hardware(limits: Limits) -> Hardware:
         raise GpuplanError(
             " ".join([hardware.fault, *hardware.notes, "To run on the CPU instead, pass `--devices cpu`."])
         )
-    if hardware.devices[0].kind == "cuda":
-        import torch
+    if hardware.devices[0].kind == "cpu":
+        return hardware
+    return runnable_hardware(installed_torch(), hardware, limits.devices)
 
-        if torch.version.cuda is None:
-            raise GpuplanError(
-                f"this machine has GPUs, but torch {torch.__version__} is a CPU-only build. Install a CUDA build "
-                "(https://pytorch.org/get-started/locally/), or pass `--devices cpu`."
-            )
-    return hardware
+
+def runnable_hardware(build: TorchBuild, hardware: Hardware, setting: str | None) -> Hardware:
+    """Drop the cards that `build` has no kernels for. Raise if `--devices` names one, or if none is left."""
+    try:
+        cards = offered_devices(hardware, setting)
+    except BadInput:  # the planner reports a wrong flag, and a card that dies in a run must not hide the others
+        return hardware
+    mismatch = find_mismatch(build, hardware, cards)
+    if mismatch is None:
+        return hardware
+    numbers = ",".join(card.number for card in mismatch.usable)
+    if mismatch.usable and not setting:
+        note = f"{mismatch.cause} Using only `--devices {numbers}`. {mismatch.fix}"
+        return replace(hardware, devices=mismatch.usable, notes=(*hardware.notes, note))
+    raise GpuplanError(f"{mismatch.cause}\n  {mismatch.fix}\n  Or pass `--devices {numbers or 'cpu'}`.")
 
 
 def pinned_to(limits: Limits, shape: ModelShape, dtype: str, quantization: str | None) -> Limits:

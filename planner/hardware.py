@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 BUSY_PERCENT = 10  # below this a card is only being polled, or drawing a desktop
+CudaVersion = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class Hardware:
     driver: str | None = None
     notes: tuple[str, ...] = ()
     fault: str | None = None  # why cards that seem to be there cannot be used
+    driver_cuda: CudaVersion | None = None  # the newest CUDA that the driver supports
 
     def link(self, one: Device, other: Device) -> Link | None:
         return self.links.get(frozenset((one.uuid, other.uuid)))

@@ -12,7 +12,7 @@ import psutil
 import pynvml
 
 from gpuplan.planner import cards
-from gpuplan.planner.hardware import Device, Hardware, Host, Link, Process, Speed
+from gpuplan.planner.hardware import CudaVersion, Device, Hardware, Host, Link, Process, Speed
 from gpuplan.planner.visible import Slot, visible
 
 # pynvml raises more than NVMLError: a mismatch error of another base, and on some drivers a decode error.
@@ -74,7 +74,8 @@ class _Reader:
         if mixed and setting and setting[0].isdigit() and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
             self.notes.append("The cards differ, and CUDA_VISIBLE_DEVICES is read in nvidia-smi's order.")
         driver = _ask(pynvml.nvmlSystemGetDriverVersion)
-        return Hardware(tuple(devices), self.host, self._links(devices), driver, tuple(self.notes), fault)
+        links = self._links(devices)
+        return Hardware(tuple(devices), self.host, links, driver, tuple(self.notes), fault, _driver_cuda())
 
     def _slot(self, index: int) -> Slot:
         uuid = None
@@ -156,6 +157,14 @@ class _Reader:
             for at, one in enumerate(whole)
             for other in whole[:at]
         }
+
+
+def _driver_cuda() -> CudaVersion | None:
+    """The `_v2` call asks the libcuda that a worker would load, which may be a forward-compatibility package's."""
+    number = _ask(pynvml.nvmlSystemGetCudaDriverVersion_v2)
+    if not number:
+        return None
+    return number // 1000, number % 1000 // 10
 
 
 def _link(one: Any, other: Any) -> Link:

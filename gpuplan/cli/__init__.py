@@ -33,9 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments == ["--version"]:
-        from importlib.metadata import version
+        from gpuplan.launcher.software import package_version
 
-        print(f"gpuplan {version('gpuplan')}")
+        print(f"gpuplan {package_version('gpuplan')}")
         return 0
     if not arguments and has_terminal():
         arguments = ["inspect", "--watch"]

@@ -32,8 +32,8 @@ class Scenario:
     def __init__(self, path):
         self.path = path
 
-    def set(self, *cards, init=0):
-        lines = {"init": init, "driver": "580.65", "count": len(cards)}
+    def set(self, *cards, init=0, driver="580.65", driver_cuda=None):
+        lines = {"init": init, "driver": driver, "driver_cuda": driver_cuda, "count": len(cards)}
         for index, keys in enumerate(cards):
             keys = {"uuid": uuid(index)} | keys
             for n, piece in enumerate(keys.pop("slices", ())):
