@@ -14,6 +14,7 @@ from gpuplan.launcher.model import Asker, Model
 from gpuplan.launcher.orders import Ask, Reply, SessionOrder, Withdraw
 from gpuplan.launcher.site import Here, Need
 from gpuplan.launcher.stopping import Stopping
+from gpuplan.launcher.vllm_limits import check_job
 from gpuplan.launcher.workload import assumed_workload, job_limits
 
 
@@ -63,6 +64,8 @@ class Session:
                 self.send(Reply(message.id, (None,) * len(message.prompts), (str(error),) * len(message.prompts)))
 
     def _ask(self, ask: Ask) -> None:
+        if self.pool.plan.path == "vllm":
+            check_job(ask.job)
         call = _Call(ask.id, self.model.asker(ask.job), [None] * len(ask.prompts), [None] * len(ask.prompts))
         seen: Counter[str] = Counter()
         seed, requests = secrets.randbits(63), {}

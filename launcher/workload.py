@@ -11,6 +11,7 @@ from gpuplan.job.spec import Job
 from gpuplan.launcher.model import Asker
 from gpuplan.launcher.placer import method_of
 from gpuplan.launcher.spool import Question, Spool
+from gpuplan.launcher.vllm_limits import check_job
 from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.choices import vllm_obstacle
 from gpuplan.planner.plan import Limits, Plan, Workload
@@ -81,5 +82,7 @@ def with_vllm_hint(plan: Plan, checkpoint: Checkpoint) -> Plan:
 
 
 def job_limits(job: Job, flags: Limits) -> Limits:
-    """A flag overrules the job file."""
+    """The limits to plan with, in which a flag overrules the job file. BadInput if the engine cannot run the job."""
+    if flags.engine == "vllm":
+        check_job(job)
     return replace(flags, dtype=flags.dtype or job.dtype, quantize=flags.quantize or job.quantize)

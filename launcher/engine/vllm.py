@@ -12,7 +12,7 @@ from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.sampler import NOT_FINITE
 from gpuplan.launcher.engine.writer import Decode, Writer
 from gpuplan.launcher.messages import Assignment, Request, Resized, Result
-from gpuplan.planner.footprint import SIZING
+from gpuplan.launcher.vllm_limits import max_model_len, request_obstacle
 from gpuplan.planner.host import read_host
 
 # vLLM's limits for one request.
@@ -21,31 +21,36 @@ MOST_DRAWS = 20  # of one token, where more are banned than vLLM can be told of
 
 
 def engine_arguments(assignment: Assignment) -> dict[str, Any]:
+    """The keywords of `vllm.EngineArgs` that hold vLLM to the plan."""
     replica, shape, checkpoint = assignment.replica, assignment.shape, assignment.checkpoint
-    workload, batch = assignment.workload, replica.batch
+    batch = replica.batch
     totals = [device.total_bytes if device.kind == "cuda" else read_host().total_bytes for device in replica.devices]
-    # vLLM gives every device the same size of cache, and checks this share against what is free after its context.
+    # vLLM takes one share for all devices, and checks it against what is free after its CUDA context.
     shares = [
         (p.footprint.peak_bytes - p.footprint.runtime_bytes) / n
         for p, n in zip(replica.placements, totals, strict=True)
     ]
-    longest = max(2 * workload.longest_prompt_tokens, 2048) + workload.new_tokens  # the longest row is an estimate
-    block = SIZING[replica.devices[0].kind].vllm_block_tokens
+    windowed = any(layer.window for layer in shape.layers)
+    recurrent = any(layer.state_width for layer in shape.layers)
     return {
         "model": str(checkpoint.folder),
         "trust_remote_code": checkpoint.trust_remote_code,
         "dtype": assignment.precision.dtype,
         "tensor_parallel_size": replica.tensor,
         "pipeline_parallel_size": replica.pipeline,
-        "max_model_len": min(longest, shape.context_tokens or longest, (batch.kv_tokens // block - 1) * block),
+        "max_model_len": max_model_len(assignment),
         "max_num_seqs": max(1, batch.sequences >> assignment.halvings),
         "max_num_batched_tokens": batch.step_tokens,
-        "kv_cache_memory_bytes": min(placement.footprint.kv_bytes for placement in replica.placements),
+        # The stage with the most layers sets the number of blocks. vLLM shrinks the others' caches to as many.
+        "kv_cache_memory_bytes": max(placement.footprint.kv_bytes for placement in replica.placements),
+        # The plan counts every token in every layer. vLLM's hybrid manager pads groups of layers, and sizes otherwise.
+        "disable_hybrid_kv_cache_manager": True if windowed and not recurrent else None,
         "gpu_memory_utilization": min(shares),
         "enforce_eager": assignment.halvings > 0,  # its graphs take memory that the plan can only guess
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # not the model's own sampling defaults
         "skip_tokenizer_init": True,
+        "language_model_only": True,  # a vision tower's processor cannot start without a tokenizer
         "max_logprobs": MOST_CANDIDATES,
         "disable_log_stats": True,
     }
@@ -63,6 +68,8 @@ class _Call:
 
 
 class VllmEngine(Engine):
+    """Runs a replica's requests on one `vllm.LLMEngine`. A request that vLLM refuses fails alone."""
+
     can_retry = False
 
     def __init__(self, assignment: Assignment, decode: Decode, report: Callable[[Resized], None]) -> None:
@@ -72,6 +79,7 @@ class VllmEngine(Engine):
         os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(str(len(stage.layers)) for stage in stages)
         arguments = engine_arguments(assignment)
         self.context_tokens = arguments["max_model_len"]
+        self.vocab_size = assignment.shape.vocab_size
         try:
             import vllm
 
@@ -88,9 +96,9 @@ class VllmEngine(Engine):
         self._refused: list[Result] = []
 
     def add(self, request: Request) -> None:
-        if request.most_tokens > self.context_tokens:
-            error = f"this row needs {request.most_tokens} tokens, and vLLM was started for {self.context_tokens}"
-            return self._refused.append(Result(request.id, (), "error", error))
+        if obstacle := request_obstacle(request, self.context_tokens, self.vocab_size):
+            self._fail(request, obstacle)
+            return
         self.writers[request.id] = writer = Writer(request, self.decode)
         self._ask(_Call(writer, writer.draw.banned, writer.draw.candidates))
 
@@ -114,12 +122,16 @@ class VllmEngine(Engine):
         results, self._refused = self._refused, []
         for output in self.vllm.step() if self._calls else ():
             new = output.outputs[0]
-            for token, logs in zip(new.token_ids, new.logprobs, strict=True):
+            for token, logs in zip(new.token_ids, new.logprobs or (), strict=True):
                 if output.request_id in self._calls and (result := self._take(output.request_id, token, logs)):
                     results.append(result)
                     del self.writers[result.id]
             if output.finished and output.request_id in self._calls:
-                self._ask(self._end(output.request_id))
+                call = self._end(output.request_id)
+                if new.token_ids:
+                    self._ask(call)
+                else:  # asking again would never end
+                    self._fail(call.writer.request, f"vLLM ended this row with no token ({new.finish_reason})")
         return results
 
     def _take(self, name: str, token: int, logs: dict[int, Any]) -> Result | None:
@@ -147,11 +159,24 @@ class VllmEngine(Engine):
         return None
 
     def _ask(self, call: _Call) -> None:
+        from vllm.exceptions import VLLMClientError
+        from vllm.inputs import tokens_input
+
+        name = next(self._names)
+        try:
+            self.vllm.add_request(name, tokens_input(list(call.writer.tokens)), self._sampling_params(call))
+        except (VLLMClientError, ValueError, TypeError, OverflowError) as error:
+            self._fail(call.writer.request, f"vLLM refused this row: {first_line(error).rstrip('.')}")
+        else:
+            self._calls[name] = call
+
+    def _sampling_params(self, call: _Call) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         writer, sampling = call.writer, call.writer.request.sampling
         candidates = list(call.candidates[len(call.logs) :][:MOST_CANDIDATES])
-        settings = SamplingParams(
+        banned = [token for token in call.banned if token < self.vocab_size]  # an end token may lie beyond it
+        return SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
@@ -159,14 +184,16 @@ class VllmEngine(Engine):
             seed=(sampling.seed + writer.draw.position) % 2**63 if sampling.temperature else None,
             max_tokens=1 if candidates else max(1, writer.request.most_tokens - len(writer.tokens)),
             ignore_eos=True,
-            logit_bias=dict.fromkeys(list(call.banned)[:MOST_BANNED], -100.0) or None,
+            logit_bias=dict.fromkeys(banned[:MOST_BANNED], -100.0) or None,
             logprobs=len(candidates),  # the chosen token's comes too, and shows a NaN
             logprob_token_ids=candidates or None,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        self._calls[name := next(self._names)] = call
-        self.vllm.add_request(name, {"prompt_token_ids": list(writer.tokens)}, settings)
+
+    def _fail(self, request: Request, error: str) -> None:
+        self.writers.pop(request.id, None)
+        self._refused.append(Result(request.id, (), "error", error))
 
     def _end(self, name: str) -> _Call:
         self.vllm.abort_request([name])

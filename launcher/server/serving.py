@@ -21,6 +21,7 @@ from gpuplan.launcher.server.metrics import Metrics
 from gpuplan.launcher.server.wording import Question, Wording
 from gpuplan.launcher.site import Here, Need
 from gpuplan.launcher.stopping import Stopping
+from gpuplan.launcher.vllm_limits import max_model_len
 from gpuplan.launcher.workload import job_limits, served_workload
 
 FAREWELL_SECONDS = 2
@@ -77,7 +78,7 @@ class Serving:
     def _start(self) -> Pool:
         order, job = self.order, self.order.job
         here, model = Here.live(order.limits), Model.of(job)
-        self.desk.wording = Wording(model, job)
+        self.desk.wording = Wording(model, job, order.limits.engine)
         if job.turns or job.tasks or job.fields or job.metrics:
             self.emit(Notice("Clients send the prompts. Of the job file, only the model and the sampling keys apply."))
         workload = served_workload(model.shape, order.door.input_tokens, job.max_new_tokens)
@@ -108,7 +109,7 @@ class Serving:
         desk = self.desk
         if batches := [replica.assignment.replica.batch for replica in pool.replicas]:
             desk.seats = sum(batch.sequences for batch in batches)
-            desk.wording.kv_tokens = max(batch.kv_tokens for batch in batches)
+            desk.wording.kv_tokens = _max_request_tokens(pool)
         state = "paused" if self.stopping.paused else "ready" if pool.ready else "loading" if batches else "waiting"
         if state == "ready" != desk.state:
             self._emit(Notice(f"Ready at {self.order.url}"))
@@ -123,6 +124,14 @@ class Serving:
         return Progress(
             *counts, self._rate.given(pool.new_tokens), None, workers, latest, self.stopping.paused, serving=True
         )
+
+
+def _max_request_tokens(pool: Pool) -> int:
+    """The most tokens, of prompt and answer together, that the pool is sure to take."""
+    assignments = [replica.assignment for replica in pool.replicas]
+    if pool.plan.path == "vllm":  # a request may go to any replica
+        return min(map(max_model_len, assignments))
+    return max(assignment.replica.batch.kv_tokens for assignment in assignments)
 
 
 def _shown(number: int, question: Question, result: Result) -> Answered:

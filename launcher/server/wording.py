@@ -17,6 +17,7 @@ from gpuplan.job.spec import Job, Message, Task
 from gpuplan.launcher.messages import Request
 from gpuplan.launcher.model import Asker, Model
 from gpuplan.launcher.server.refusals import Refusal
+from gpuplan.launcher.vllm_limits import sampling_obstacle
 
 MOST_CHARACTERS_A_TOKEN = 32  # on average over a prompt; beyond it, a prompt is refused unread
 LEAD_TOKENS = 4
@@ -43,8 +44,8 @@ class Question:
 
 
 class Wording:
-    def __init__(self, model: Model, job: Job) -> None:
-        self.model, self.job = model, job
+    def __init__(self, model: Model, job: Job, engine: str) -> None:
+        self.model, self.job, self.engine = model, job, engine
         self.kv_tokens = 0  # what one request may take; set once there is a plan
         self._ids = itertools.count()
         self._thread = ThreadPoolExecutor(1)
@@ -113,6 +114,8 @@ class Wording:
         prompt = Prompt(tuple(tokens), wanted if "max_new_tokens" in given else min(room, form.most_tokens))
         seed = secrets.randbits(63)
         requests = [asker.request(next(self._ids), prompt, b"%d" % sample, seed) for sample in range(n)]
+        if self.engine == "vllm" and (obstacle := sampling_obstacle(requests[0].sampling)):
+            raise Refusal(400, f"{obstacle}. Send a value in that range.")
         if asker.prompter.task.raw or prompt.max_new_tokens < form.least_tokens:  # thinking is then text like any
             requests = [replace(request, form=None) for request in requests]
         return [Question(request, asker) for request in requests]
