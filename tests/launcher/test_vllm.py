@@ -188,9 +188,19 @@ def test_a_server_turns_away_what_vllm_cannot_take_and_goes_on(tiny, tmp_path):
         assert server.metric("recoveries_total") == 0
 
 
-@needs_shared
-@needs_vllm
 @pytest.mark.vllm
+@needs_vllm
+def test_a_loaded_model_refuses_one_call_and_answers_the_next(tiny):
+    source = tiny("llama", head_dim=HEAD_DIM)
+    with gpuplan.load(source, devices="cpu:1x3GiB", engine="vllm", dtype="float32", max_new_tokens=6) as model:
+        with pytest.warns(UserWarning, match="`temperature` is 2.5, .* leave the flag out"):
+            assert model.generate("fever", temperature=2.5) is None
+        assert model.generate("fever") == Plain(source).chat("fever", 6)
+
+
+@needs_shared
+@pytest.mark.vllm
+@needs_vllm
 @pytest.mark.parametrize(("job", "table"), [("summarise.yaml", "validation.csv"), ("judge.yaml", "summaries.csv")])
 def test_stories_1_and_3_get_our_own_engines_answers(job, table, tmp_path):
     tables = []
