@@ -45,7 +45,7 @@ def runnable_hardware(build: TorchBuild, hardware: Hardware, setting: str | None
         return hardware
     numbers = ",".join(card.number for card in mismatch.usable)
     if mismatch.usable and not setting:
-        note = f"{mismatch.cause} Using only `--devices {numbers}`. {mismatch.fix}"
+        note = f"{mismatch.cause} Using only `--devices {numbers}`.\n  {mismatch.fix}"
         return replace(hardware, devices=mismatch.usable, notes=(*hardware.notes, note))
     raise GpuplanError(f"{mismatch.cause}\n  {mismatch.fix}\n  Or pass `--devices {numbers or 'cpu'}`.")
 

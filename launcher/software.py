@@ -30,6 +30,7 @@ def _archs() -> tuple[str, ...]:
     import torch
 
     try:
-        return tuple(torch._C._cuda_getArchFlags().split())
+        flags = torch._C._cuda_getArchFlags()
     except (AttributeError, TypeError, RuntimeError):
         return tuple(torch.cuda.get_arch_list())
+    return tuple((flags or "").split())

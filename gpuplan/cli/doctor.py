@@ -21,10 +21,15 @@ def main(arguments: Namespace) -> int:
     for check in examine(arguments.devices):
         checks.append(check)
         if not arguments.json:
-            line = textwrap.fill(
-                check.detail, 120, initial_indent=f"{check.name:<26}{check.status:<10}", subsequent_indent=" " * 36
-            )
-            print(line, flush=True)
+            print(_lines(check.name, check.status, check.detail), flush=True)
     if arguments.json:
         print(json.dumps({"checks": [asdict(check) for check in checks]}, indent=2))
     return int(any(check.status == "FAILED" for check in checks))
+
+
+def _lines(name: str, status: str, detail: str) -> str:
+    """Wrap the detail beside its name. Its later lines stay whole, since they hold commands to copy."""
+    first, *rest = detail.splitlines() or [""]
+    indent = " " * 36
+    wrapped = textwrap.fill(first, 120, initial_indent=f"{name:<25} {status:<10}", subsequent_indent=indent)
+    return "\n".join([wrapped, *(indent + line.strip() for line in rest)])

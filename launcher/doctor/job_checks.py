@@ -1,0 +1,152 @@
+"""The checks that run a job: each layout's answers, recovery, the memory prediction and the fast paths."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gpuplan.errors import GpuplanError
+from gpuplan.launcher.doctor.check import Check, status_of
+from gpuplan.launcher.doctor.trials import LAYERS, Alter, Outcome, Trials, unaltered
+from gpuplan.launcher.messages import GRAPHS, VARLEN
+from gpuplan.planner.hardware import Device
+from gpuplan.planner.plan import Limits, Placement
+from gpuplan.units import size
+
+EXACT = Limits(dtype="float32", replicas=1)
+STARVED_PROMPT_TOKENS = 2000  # a KV pool of 0.5 GiB
+TWIN = "twin"
+
+
+class JobChecks:
+    def __init__(self, trials: Trials, devices: Sequence[Device]) -> None:
+        self.trials, self.devices = trials, devices
+        self.contexts_bytes: dict[str, int] = {}  # as measured, by the card's name
+        self._expected = trials.plain_tokens()
+
+    def __iter__(self) -> Iterator[Check]:
+        yield from self.layouts()
+        yield from self.recovery()
+        yield from self.memory_and_fast_paths()
+
+    def layouts(self) -> Iterator[Check]:
+        yield self._answers("one device", self.devices[:1], EXACT)
+        # With one card, two workers share it: planned on two halves, and then both placed on the card itself.
+        half = replace(self.devices[0], free_bytes=self.devices[0].free_bytes // 2)
+        several = self.devices if len(self.devices) > 1 else [half, replace(half, uuid=TWIN)]
+
+        def untwinned(placement: Placement) -> Placement:
+            return replace(placement, device=half) if placement.device.uuid == TWIN else placement
+
+        n = min(len(several), LAYERS)
+        layouts = {
+            f"replicas {n}": replace(EXACT, replicas=n, pipeline=1, tensor=1),
+            f"pipeline {n}": replace(EXACT, pipeline=n, tensor=1),
+            "tensor 2": replace(EXACT, pipeline=1, tensor=2),
+        }
+        if n >= 4:
+            layouts["pipeline 2 x tensor 2"] = replace(EXACT, pipeline=2, tensor=2)
+            layouts["replicas 2 x pipeline 2"] = replace(EXACT, replicas=2, pipeline=2, tensor=1)
+        if len(self.devices) > 1 and self.devices[0].kind == "cuda":
+            layouts[f"`generate` on {n} cards"] = replace(EXACT, pipeline=n, engine="generate")
+        for name, limits in layouts.items():
+            yield self._answers(name, several, limits, alter=untwinned)
+
+    def recovery(self) -> Iterator[Check]:
+        first = self.devices[:1]
+        yield self._answers("out-of-memory recovery", first, EXACT, STARVED_PROMPT_TOKENS, starved, "out_of_memory")
+        name = "underestimate recovery"
+        if first[0].kind == "cuda":
+            yield self._answers(name, first, EXACT, STARVED_PROMPT_TOKENS, underestimated, "budget_raised")
+        else:
+            yield Check(name, "untested", "it needs a GPU")
+
+    def memory_and_fast_paths(self) -> Iterator[Check]:
+        """One job in the device's own dtype, on the first card of each model."""
+        by_name: dict[str, Device] = {}
+        for device in self.devices:
+            by_name.setdefault(device.name, device)
+        for device in by_name.values():
+            for check in self._usual_job(device):
+                if device is self.devices[0]:
+                    yield check
+                else:
+                    yield replace(check, name=f"{check.name}, {device.label}")
+
+    def _usual_job(self, device: Device) -> Iterator[Check]:
+        try:
+            outcome = self.trials.run([device], Limits(replicas=1), prompt_tokens=1000)
+        except GpuplanError as error:
+            for name in ("memory prediction", GRAPHS, VARLEN):
+                yield Check(name, "FAILED", str(error))
+            return
+        use = outcome.memory[0]
+        if use.context_bytes is not None:
+            self.contexts_bytes[device.name] = use.context_bytes
+        yield _context(device, use.context_bytes)
+        passed = use.within_budget and not outcome.recoveries and all(outcome.tokens)
+        details = [str(use), *(recovery.text for recovery in outcome.recoveries[:1])]
+        if not all(outcome.tokens):
+            details.append("some rows got no answer")
+        yield Check("memory prediction", status_of(passed), "; ".join(details))
+        if device.kind == "cuda":
+            yield _fast_path(GRAPHS, outcome)
+        else:
+            yield Check(GRAPHS, "untested", "it needs a GPU")
+        if (device.capability or (0, 0)) >= (8, 0):
+            yield _fast_path(VARLEN, outcome)
+        else:
+            yield Check(VARLEN, "untested", "it needs a GPU of compute capability 8.0 or later")
+
+    def _answers(
+        self,
+        name: str,
+        devices: Sequence[Device],
+        limits: Limits,
+        prompt_tokens: int = 200,
+        alter: Alter = unaltered,
+        recovery_kind: str | None = None,
+    ) -> Check:
+        """Pass if every answer is transformers' own, and a recovery of `recovery_kind`, if given, took place."""
+        try:
+            outcome = self.trials.run(devices, limits, prompt_tokens, alter)
+        except GpuplanError as error:
+            return Check(name, "FAILED", str(error))
+        equal = sum(got == expected for got, expected in zip(outcome.tokens, self._expected, strict=True))
+        passed = equal == len(self._expected)
+        details = [f"{equal} of {len(self._expected)} answers equal plain `generate`'s"]
+        recoveries = [recovery for recovery in outcome.recoveries if recovery_kind in (None, recovery.kind)]
+        if recoveries:
+            details.append(recoveries[0 if recovery_kind else -1].text)
+        elif recovery_kind:
+            passed = False
+            details.append(f"the expected recovery ({recovery_kind}) did not take place")
+        return Check(name, status_of(passed), "; ".join(details))
+
+
+def underestimated(placement: Placement) -> Placement:
+    """Cut the budget to the weights and three quarters of the KV pool: the pool cannot fit, and half of it can."""
+    footprint = placement.footprint
+    budget_bytes = footprint.runtime_bytes + footprint.weights_bytes + footprint.kv_bytes * 3 // 4
+    return replace(placement, footprint=replace(footprint, peak_bytes=budget_bytes, margin_bytes=0))
+
+
+def starved(placement: Placement) -> Placement:
+    """Cut the budget, and offer nothing beyond it, so that only a smaller batch can help."""
+    placement = underestimated(placement)
+    return replace(placement, device=replace(placement.device, free_bytes=placement.footprint.budget_bytes))
+
+
+def _context(device: Device, context_bytes: int | None) -> Check:
+    name = "CUDA context"
+    if device.kind != "cuda":
+        return Check(name, "untested", "it needs a GPU")
+    if context_bytes is None:
+        return Check(name, "untested", "NVML has no figure for the worker, as in a container; try on an idle card")
+    return Check(name, "ok", f"{size(context_bytes)} after warm-up; the plan allowed {size(device.context_bytes)}")
+
+
+def _fast_path(name: str, outcome: Outcome) -> Check:
+    verdict = outcome.shortcuts.get(name)
+    if verdict and verdict.used:
+        return Check(name, "ok", verdict.detail)
+    cause = verdict.detail if verdict else "it was not tried"
+    return Check(name, "FAILED", f"{cause}; runs do without it, more slowly")
