@@ -1,11 +1,11 @@
-"""The same promises on real cards. Run them one at a time: pytest -m gpu -n 0"""
+"""The same promises on real cards. They download nothing. Run them with: pytest -m gpu -n 0"""
 
 import json
 
 import pytest
 import torch
 
-from tests.support.commands import SMOL, TableJob, as_in_csv, gpuplan
+from tests.support.commands import TableJob, as_in_csv, gpuplan
 from tests.support.models import Plain, sentences
 
 pytestmark = pytest.mark.gpu
@@ -35,13 +35,22 @@ def test_two_cards_give_one_cards_answers(flag, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("quantize", ["never", "int8", "nf4"])
-def test_a_real_model_answers_within_its_budget(quantize, tmp_path):
+def test_a_model_in_the_cards_own_dtype_answers_within_its_budget(quantize, tiny, tmp_path):
+    """benchmarks.gpu_check holds the values of these precisions to transformers'."""
     if quantize != "never":
         pytest.importorskip("bitsandbytes")
-    job = TableJob(tmp_path, SMOL, ["What is the capital of France?"] * 64, dtype="auto", quantize=quantize)
+    model = tiny("llama", hidden_size=512, intermediate_size=2048, initializer_range=0.05)
+    job = TableJob(tmp_path, model, sentences(64), dtype="auto", quantize=quantize)
     on_gpus(job, "--max-gpus", 1)
-    assert all("Paris" in answer for answer in job.answers)
-    assert job.recoveries == []
+    plan = job.report["plan"]
+    assert plan["dtype"] in ("bfloat16", "float16")
+    assert (plan["quantization"] or "never") == quantize
+    assert (job.report["rows"], job.report["rows_failed"]) == (64, 0)
+    assert len(set(job.answers)) > 32  # a kernel that writes nothing gives every row one answer
+    assert set(job.recoveries) <= {"neighbour"}  # such as another of these tests
+    assert "running without" not in job.log
+    budget_bytes = plan["devices"][0]["peak_bytes"] + plan["devices"][0]["margin_bytes"]
+    assert 0 < job.report["devices"][0]["measured_peak_bytes"] <= budget_bytes
 
 
 def test_the_doctor_finds_nothing_wrong():

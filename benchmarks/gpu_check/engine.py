@@ -1,0 +1,118 @@
+"""Run the job through real workers on one path, and hold it to transformers and to its plan."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+
+from benchmarks.gpu_check.findings import NO_VALUES, Finding, Setting
+from benchmarks.gpu_check.paths import EnginePath
+from benchmarks.gpu_check.reference import MAX_TOLERANCE, Reference, score_error
+from benchmarks.gpu_check.setup import Setup
+from benchmarks.gpu_check.sizes import SCORED_TOKENS
+from gpuplan.errors import GpuplanError
+from gpuplan.job.spec import read_job
+from gpuplan.launcher.doctor.check import status_of
+from gpuplan.launcher.doctor.memory import MemoryUse
+from gpuplan.launcher.doctor.trials import Trial
+from gpuplan.launcher.messages import Request, Result, Shortcut
+from gpuplan.launcher.model import Model
+from gpuplan.planner.plan import Workload
+
+FEW_ROWS = 8  # a batch that is small enough for CUDA graphs
+
+
+def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
+    setup = Setup.read(setting)
+    reference = Reference.read(setting, path.quantize)
+    lengths = [len(prompt) for prompt in reference.prompts]
+    workload = Workload(round(statistics.mean(lengths)), max(lengths), setup.size.new_tokens, rows=len(lengths))
+    limits = replace(path.limits, replicas=1, dtype=setup.dtype, quantize=path.quantize, offload=False)
+    model = Model.of(read_job({"model": setting.model_folder}))
+    with closing(Trial(model, setup.hardware(setting, limits.least_devices), workload, limits)) as trial:
+        plan = trial.plan
+        yield Finding("plan", "ok", f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}", plan.to_json())
+        yield _speed(trial, setup, reference)
+        yield _logits(trial, setup, reference, "prefill", len(lengths), n_tokens=1)
+        yield _logits(trial, setup, reference, "decode", len(lengths), SCORED_TOKENS)
+        yield _logits(trial, setup, reference, "decode, small batch", FEW_ROWS, SCORED_TOKENS)
+        yield from map(_memory, trial.memory())
+    for shortcut in trial.pool.shortcuts.values():
+        yield _fast_path(shortcut, setup)
+    recoveries = [recovery for recovery in trial.recoveries if recovery.kind != "neighbour"]
+    detail = "; ".join(recovery.text for recovery in recoveries) or "none"
+    yield Finding("recoveries", status_of(not recoveries), detail, {"recoveries": list(map(asdict, recoveries))})
+
+
+def _logits(trial: Trial, setup: Setup, reference: Reference, step: str, rows: int, n_tokens: int) -> Finding:
+    """Feed in transformers' answers, so that one near-tie cannot send the two down different texts."""
+    name = f"logits: {step}"
+    requests = [
+        Request(row, tuple(reference.prompts[row]), n_tokens, scored=tuple(reference.tokens[row][:n_tokens]))
+        for row in range(rows)
+    ]
+    results = _answers(trial, requests)
+    if not setup.computes:
+        return Finding(name, "untested", NO_VALUES)
+    error = score_error([result.score for result in results], reference.log_probabilities[:rows], n_tokens)
+    return judge_error(name, error, reference.tolerance(setup.dtype))
+
+
+def judge_error(name: str, error: float, tolerance: float) -> Finding:
+    detail = f"{error:.1e} nats from transformers' (at most {tolerance:.1e})"
+    figures = {"error": error, "tolerance": tolerance}
+    if error <= tolerance and tolerance > MAX_TOLERANCE:
+        return Finding(name, "untested", f"{detail}; transformers varies too much here to tell", figures)
+    return Finding(name, status_of(error <= tolerance), detail, figures)
+
+
+def _speed(trial: Trial, setup: Setup, reference: Reference) -> Finding:
+    """Time the whole job, prompts included. Other prompts warm it up, so that it finds none in its prefix cache."""
+    new_tokens = setup.size.new_tokens
+    warm_up = setup.size.prompts(seed=1)
+    _answers(trial, [Request(row, tuple(prompt), SCORED_TOKENS) for row, prompt in enumerate(warm_up)])
+    started = time.perf_counter()
+    results = _answers(trial, [Request(row, tuple(prompt), new_tokens) for row, prompt in enumerate(reference.prompts)])
+    measured = len(results) * new_tokens / (time.perf_counter() - started)
+    if not setup.computes:
+        return Finding("speed", "untested", NO_VALUES)
+    predicted = trial.plan.rows_per_second * new_tokens
+    equal = sum(list(result.tokens[:SCORED_TOKENS]) == reference.tokens[result.id] for result in results)
+    detail = (
+        f"predicted {predicted:,.0f} tokens/s, measured {measured:,.0f}, which is "
+        f"{measured / reference.tokens_per_second:.2f} times `generate`'s; "
+        f"{equal} of {len(results)} answers start with its {SCORED_TOKENS} tokens"
+    )
+    figures = {
+        "predicted_tokens_per_second": predicted,
+        "tokens_per_second": measured,
+        "generate_tokens_per_second": reference.tokens_per_second,
+        "equal_answers": equal,
+    }
+    return Finding("speed", "ok", detail, figures)
+
+
+def _memory(use: MemoryUse) -> Finding:
+    footprint = use.placement.footprint
+    figures = {
+        "predicted_peak_bytes": footprint.peak_bytes,
+        "budget_bytes": footprint.budget_bytes,
+        "measured_peak_bytes": use.peak_bytes,
+        "assumed_context_bytes": footprint.runtime_bytes,
+        "measured_context_bytes": use.context_bytes,
+    }
+    return Finding(f"memory: {use.placement.device.label}", status_of(use.within_budget), str(use), figures)
+
+
+def _fast_path(shortcut: Shortcut, setup: Setup) -> Finding:
+    if shortcut.used and not setup.computes:
+        return Finding(shortcut.name, "untested", NO_VALUES, {"used": True})
+    return Finding(shortcut.name, status_of(shortcut.used), shortcut.detail, {"used": shortcut.used})
+
+
+def _answers(trial: Trial, requests: list[Request]) -> list[Result]:
+    results = trial.answer(requests)
+    if errors := [result.error for result in results if result.error]:
+        raise GpuplanError(f"{len(errors)} of {len(results)} rows failed: {errors[0]}")
+    return results
