@@ -69,7 +69,9 @@ class Fitter:
             if not self.memory.limits.batch:
                 tokens = min(tokens, 16 * sizing.step_tokens)
             tokens = max(longest, tokens)
-            return Batch(sequences, tokens, tokens - workload.new_tokens)
+            # Prompts fill the largest share of those tokens when they are at their longest.
+            prompt_tokens = math.ceil(tokens * workload.longest_prompt_tokens / longest)
+            return Batch(sequences, tokens, prompt_tokens)
         own = workload.prompt_tokens - workload.shared_tokens
         kv_tokens = max(longest, workload.shared_tokens + sequences * (own + workload.new_tokens))
         if self.memory.path == "vllm":  # it rounds each row up to whole blocks, and keeps one spare

@@ -37,7 +37,9 @@ class BatchedEngine(Engine):
     def next_batch(self, alike: Callable[[Request, Request], bool]) -> list[Request]:
         """The longest request, and as many that are `alike` as the token budget has room for."""
         first, *others = sorted(self.waiting.values(), key=lambda request: -len(request.prompt))
-        most = max(1, min(self.batch.sequences, self.batch.kv_tokens // first.most_tokens))
+        batch = self.batch
+        room = min(batch.kv_tokens // first.most_tokens, batch.step_tokens // len(first.prompt))
+        most = max(1, min(batch.sequences, room))
         requests = [first, *(other for other in others if alike(first, other))][:most]
         self._usage = len(requests), min(1.0, len(requests) * first.most_tokens / self.batch.kv_tokens)
         return requests

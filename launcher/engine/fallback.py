@@ -1,12 +1,13 @@
 """transformers' `generate`, for models that the step loop does not cover."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList
 
 from gpuplan.launcher.engine.batched import BatchedEngine, padded
 from gpuplan.launcher.engine.sampler import decide
@@ -15,6 +16,10 @@ from gpuplan.launcher.messages import Request, Resized, Result
 from gpuplan.planner.plan import Batch
 
 LEAST_FILL = 0.5  # a batch ends before a prompt that would be mostly padding
+
+
+class _BatchEnded(Exception):
+    """Leaves `generate`. The host knows when every row has ended, so that need not be read back from the device."""
 
 
 @dataclass
@@ -71,21 +76,20 @@ class GenerateEngine(BatchedEngine):
         def decided(_: Tensor, scores: Tensor) -> Tensor:
             """Scores that leave `generate` no choice but the writers'."""
             self._extend(rows, scores)
+            if not any(row.active for row in rows):
+                raise _BatchEnded
             forced = [[row.writer.tokens[row.fed] if row.active else self.pad] for row in rows]
             for row in rows:
                 row.fed += 1
             return torch.full_like(scores, -torch.inf).scatter_(1, torch.tensor(forced, device=scores.device), 0.0)
 
-        def ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            return torch.tensor([not row.active for row in rows], device=ids.device)
-
-        self.model.generate(
-            input_ids=tokens,
-            attention_mask=mask,
-            max_new_tokens=requests[0].max_new_tokens + (requests[0].form is not None),
-            logits_processor=LogitsProcessorList([decided]),
-            stopping_criteria=StoppingCriteriaList([ended]),
-        )
+        with suppress(_BatchEnded):
+            self.model.generate(
+                input_ids=tokens,
+                attention_mask=mask,
+                max_new_tokens=requests[0].max_new_tokens + (requests[0].form is not None),
+                logits_processor=LogitsProcessorList([decided]),
+            )
         return []
 
     def _extend(self, rows: list[_Row], scores: Tensor) -> None:
