@@ -30,10 +30,11 @@ def encode_all(tokenizer: Any, texts: list[str]) -> list[list[int]]:
 
 
 def _hands_on(tokenizer: Any, *methods: str) -> bool:
-    """Whether it leaves these to the `tokenizers` library."""
+    """True if it leaves these to the `tokenizers` library. False too for a private name that transformers has lost."""
     import transformers
 
-    return all(getattr(type(tokenizer), name) is getattr(transformers.TokenizersBackend, name) for name in methods)
+    base = transformers.TokenizersBackend
+    return all(hasattr(base, name) and getattr(type(tokenizer), name, None) is getattr(base, name) for name in methods)
 
 
 def end_tokens(tokenizer: Any, configs: Iterable[Mapping[str, Any]], chat: bool) -> tuple[int, ...]:

@@ -1,15 +1,18 @@
 """What the supervisor and its workers say to each other. No message holds a tensor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gpuplan.job.form import Form
 from gpuplan.planner.checkpoint import Checkpoint
-from gpuplan.planner.plan import Batch, Path, Placement, Replica, Workload
+from gpuplan.planner.plan import Batch, Limits, Path, Placement, Replica, Workload
 from gpuplan.planner.shape import ModelShape, Precision
 
 FinishReason = Literal["stop", "length", "not_finite", "error"]
 GRAPHS, VARLEN, IN_PLACE = "CUDA graphs", "variable-length attention", "attention in place"
+PACKED = "packed matrix products"
+# How tensors cross between a replica's devices. A failed link test moves a pool on to the next.
+Route = Literal["direct", "nccl_without_p2p", "host"]
 FaultKind = Literal["memory", "link", "attention", "crash", "hang", "neighbour", "fatal"]
 
 
@@ -84,14 +87,21 @@ class Assignment:
     replica: Replica
     budgets_bytes: tuple[int, ...]  # for each of the replica's devices
     folder: str  # private to this start: the rendezvous file, offloaded weights
-    through_host: bool = False  # the direct links have failed their test
+    route: Route = "direct"
     halvings: int = 0  # of the batch, after running out of memory
     link_seconds: float = 60.0  # for the test of the links
+    limits: Limits = field(default_factory=Limits)  # what the worker may take, should its budget prove too small
 
     @property
     def ranks(self) -> int:
         """Under `generate` and vLLM, one process of ours has all the devices."""
         return len(self.replica.placements) if self.path == "tuned" else 1
+
+    @property
+    def uses_nccl(self) -> bool:
+        """True if the ranks are on cards of their own. NCCL refuses two ranks on one card."""
+        cards = {device.uuid for device in self.replica.devices if device.kind == "cuda"}
+        return self.ranks > 1 and len(cards) == self.ranks
 
     def placements(self, rank: int) -> tuple[Placement, ...]:
         return self.replica.placements[rank : rank + 1] if self.ranks > 1 else self.replica.placements
@@ -178,6 +188,14 @@ class Resized:
     before: int  # sequences
     after: int
     cause: str | None  # None: it grew back
+
+
+@dataclass(frozen=True)
+class BudgetRaised:
+    """A worker ran out of memory within its planned budget, and may now use what is on offer."""
+
+    before_bytes: int  # over all of its devices
+    after_bytes: int
 
 
 @dataclass(frozen=True)

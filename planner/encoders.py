@@ -9,7 +9,7 @@ from gpuplan.errors import BadInput, first_line
 from gpuplan.planner.architectures import head_counts
 from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.shape import Layer, ModelShape, Weight
-from gpuplan.planner.skeleton import read_config
+from gpuplan.planner.skeleton import read_config, uses_sdpa
 
 
 def encoder_config(checkpoint: Checkpoint, n_layers: int) -> Any:
@@ -55,6 +55,6 @@ def read_encoder_shape(checkpoint: Checkpoint, n_layers: int) -> ModelShape:
         context_tokens=positions and positions - (0 if padding is None else padding + 1),
         stored_dtype="float32",
         untuned_because="it is an encoder",
-        explicit_scores=not model._supports_sdpa,
+        explicit_scores=not uses_sdpa(model),
         encoder_only=True,
     )

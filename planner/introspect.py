@@ -17,7 +17,7 @@ from gpuplan.planner.caches import traced_cache_widths
 from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.headers import StoredTensor, stored_tensors
 from gpuplan.planner.shape import INT8, ITEMSIZE, DType, Layer, ModelShape, Quantization, Weight
-from gpuplan.planner.skeleton import build_skeleton, read_config
+from gpuplan.planner.skeleton import build_skeleton, float32_modules, read_config, uses_sdpa
 from gpuplan.planner.splits import read_splits, split_dimension
 
 _STORED_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
@@ -71,7 +71,7 @@ def read_shape(checkpoint: Checkpoint) -> ModelShape:
         stored_quantization=_quantization(packing),
         encoder_decoder=bool(config.is_encoder_decoder),
         untuned_because=untuned,
-        explicit_scores=bool(config.is_encoder_decoder or not model._supports_sdpa),
+        explicit_scores=bool(config.is_encoder_decoder or not uses_sdpa(model)),
         splits=splits,
         split_divisor=divisor,
         splits_heads=splits_heads,
@@ -113,10 +113,7 @@ class _WeightReader:
     def __init__(self, model: Any, splits: dict[str, str], packing: dict[str, Any], never_packed: str) -> None:
         self.model, self.splits = model, splits
         self.seen: set[int] = set()
-        self.float32 = {
-            "float16": [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())],
-            "bfloat16": list(model._keep_in_fp32_modules_strict or ()),
-        }
+        self.float32 = {dtype: float32_modules(model, dtype) for dtype in ("float16", "bfloat16")}
         skipped = packing.get("modules_to_not_convert") or packing.get("llm_int8_skip_modules") or ()
         self.unpacked = [*filter(None, [never_packed]), *skipped, *self.float32["float16"]]
 

@@ -46,6 +46,19 @@ def build_skeleton(checkpoint: Checkpoint, config: Any) -> Any:
         raise BadInput(f"cannot build {checkpoint.name} as a text generator: {first_line(error)}") from None
 
 
+def float32_modules(model: Any, dtype: str) -> list[str]:
+    """Names of the modules that transformers keeps in float32 under this dtype. It has no public way to ask."""
+    names = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == "float16":
+        names += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return names
+
+
+def uses_sdpa(model: Any) -> bool:
+    """True if the model's attention runs in a fused kernel. Where that cannot be told, the plan counts the scores."""
+    return bool(getattr(model, "_supports_sdpa", False))
+
+
 def _auto_class(config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM

@@ -23,6 +23,7 @@ def adapt(model: Any, layers: range, device: torch.device) -> None:
 
 def _forward(attention: Any, scores: Scores, hidden: Tensor, residual: Tensor, **_: Any) -> tuple[Tensor, None]:
     """The mask and the bias that the model passes describe one long row, and do not apply."""
-    query, key, value = attention._reshape(attention.query_key_value(hidden))
+    fused = attention.query_key_value(hidden).unflatten(-1, (attention.num_heads, 3, attention.head_dim))
+    query, key, value = fused.transpose(1, 2).unbind(3)
     context = hook.attend(attention.layer_idx, query, key, value, scores)
     return attention.dense(context.flatten(2)) + residual, None

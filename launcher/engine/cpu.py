@@ -21,13 +21,16 @@ HALVED_BLOCK = 512  # FBGEMM pads a matrix's inputs to a multiple of this
 SPARE_BYTES = SIZING["cpu"].margin_bytes // 2
 
 
+def can_quicken() -> bool:
+    """True on x86 with oneDNN. torch has no public way to prepack weights, so `quicken` must be checked too."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 def quicken(model: Any, layers: list[nn.Module], may_repack: bool, mostly_decoding: bool) -> None:
     """torch's default packs the weights again for every product, which for a few rows is most of its time.
 
     `may_repack`: the layers' weights are this process's own, not a file's pages that replicas share.
     """
-    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return
     own = {module for layer in layers for module in layer.modules()} if may_repack else set()
     room_bytes = SPARE_BYTES if own and mostly_decoding else None
     for module in model.modules():
@@ -44,7 +47,8 @@ def quicken(model: Any, layers: list[nn.Module], may_repack: bool, mostly_decodi
             if module in own:
                 module.weight = nn.Parameter(torch.empty(0), requires_grad=False)
         elif module in own:
-            weight = torch.ops.mkldnn._reorder_linear_weight(module._parameters.pop("weight"), USUAL_ROWS)
+            weight = torch.ops.mkldnn._reorder_linear_weight(module.weight, USUAL_ROWS)
+            del module.weight
             vars(module).update(weight=weight, forward=partial(_product, weight=weight, bias=module.bias))
         else:
             vars(module).update(forward=partial(_turned_round, weight=module.weight, bias=module.bias))

@@ -97,7 +97,8 @@ def cuda_capture() -> Capture:
                 torch.cuda.set_sync_debug_mode("default")
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream):
+        # The outer context restores the stream, which `torch.cuda.graph` does not do if a capture fails at either end.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool=pool, stream=stream):
             forward()
         return graph.replay
 

@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.attention import Scores, StepAttention
+from gpuplan.launcher.engine.cpu import quicken
 from gpuplan.launcher.engine.graphs import Capture, DecodeGraphs
 from gpuplan.launcher.engine.stage import Stage
 from gpuplan.launcher.engine.step import Segment, Step
-from gpuplan.launcher.messages import GRAPHS, Shortcut
+from gpuplan.launcher.messages import GRAPHS, PACKED, Shortcut
 
 # Of the difference to the result. Rounding stays far below it, and a wrong mask or a stale input far above.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
@@ -38,7 +39,7 @@ def try_attention(name: str, kind: type[StepAttention], stage: Stage) -> Shortcu
             pieces.append(attend(pool, query, key, value, Scores(2 * shape.head_dim**-0.5)).flatten(1))
         return torch.cat(pieces)
 
-    verdict = _compared(name, stage, lambda: (outputs(kind), outputs(StepAttention)))
+    verdict = _compared(name, stage.dtype, lambda: (outputs(kind), outputs(StepAttention)))
     if verdict.used:
         stage.attention = kind
     return verdict
@@ -65,16 +66,33 @@ def try_graphs(stage: Stage, new_capture: Callable[[], Capture]) -> tuple[Shortc
             plain.append(stage.forward(decoding))
         return torch.cat(replayed), torch.cat(plain)
 
-    verdict = _compared(GRAPHS, stage, both)
+    verdict = _compared(GRAPHS, stage.dtype, both)
     graphs.reset(0)
     return verdict, graphs if verdict.used else None
 
 
+def try_packed_products() -> Shortcut:
+    """Compare each way that `quicken` packs a matrix with the plain product, on a small random layer."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(1, 5, 64, generator=generator)
+
+    def both() -> tuple[Tensor, Tensor]:
+        packed, plain = [], []
+        for may_repack, mostly_decoding in ((False, False), (True, False), (True, True)):
+            layer = nn.Linear(64, 48).bfloat16().float().requires_grad_(False)  # as a 16-bit checkpoint's
+            plain.append(layer(inputs)[0])
+            quicken(layer, [layer], may_repack, mostly_decoding)
+            packed.append(layer(inputs)[0])
+        return torch.cat(packed), torch.cat(plain)
+
+    return _compared(PACKED, torch.float32, both)
+
+
 @torch.inference_mode()
-def _compared(name: str, stage: Stage, both: Callable[[], tuple[Tensor, Tensor]]) -> Shortcut:
+def _compared(name: str, dtype: torch.dtype, both: Callable[[], tuple[Tensor, Tensor]]) -> Shortcut:
     try:
         quick, portable = (tensor.float() for tensor in both())
         error = float(((quick - portable).norm(dim=1) / portable.norm(dim=1)).max())
     except Exception as failure:  # an older torch, a kernel that is not built in, a forward that waits for the device
         return Shortcut(name, False, f"{type(failure).__name__}: {first_line(failure)}")
-    return Shortcut(name, error <= TOLERANCE[stage.dtype], f"it differs from the portable path by {error:.1e}")
+    return Shortcut(name, error <= TOLERANCE[dtype], f"it differs from the portable path by {error:.1e}")

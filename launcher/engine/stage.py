@@ -11,6 +11,9 @@ from gpuplan.launcher.engine.attention import Scores, StepAttention
 from gpuplan.launcher.engine.step import Step
 from gpuplan.planner.shape import ModelShape
 
+# A layer that attends by itself would see the packed rows as one text, with no cache.
+_BYPASSED = "its layers do not each call the engine's attention once"
+
 
 class _Handoff(Exception):
     """Leaves the model's forward after this stage's last layer."""
@@ -45,8 +48,7 @@ class Stage:
             bloom.adapt(model, layers, device)
         # It reads the tokens back from the device, which waits for it and rules out a CUDA graph.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-        for config in (model.config, model.config.get_text_config()):
-            config._attn_implementation_internal = hook.NAME
+        model.set_attn_implementation(hook.NAME)
         for module in self.modules[: layers.start]:
             module.forward = lambda hidden, *_, **__: (hidden,) if in_tuples else hidden
         if not self.last:
@@ -75,7 +77,12 @@ class Stage:
         attention: StepAttention,
         hidden: Tensor | None = None,
     ) -> Tensor:
+        """Run the model's forward over this stage's layers, and prove that each used the engine's attention."""
+        expected = iter(self.layers)
+
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+            if layer != next(expected, None):
+                raise hook.UnknownAttention(_BYPASSED)
             pool = self.pool[layer - self.layers.start]
             if not key.shape[1:] == value.shape[1:] == pool.shape[2:]:
                 raise hook.UnknownAttention("its keys and values are not of the size that its config states")
@@ -94,9 +101,13 @@ class Stage:
                     self._last_mlp, logits_at if len(logits_at) else logits_at.new_zeros(1), tokens.shape[1], hooks
                 )
             try:
-                return self.model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=logits_at).logits[0]
+                result = self.model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=logits_at)
+                output = result.logits[0]
             except _Handoff as handoff:
-                return handoff.hidden
+                output = handoff.hidden
+        if next(expected, None) is not None:
+            raise hook.UnknownAttention(_BYPASSED)
+        return output
 
 
 def _only_at(mlp: Any, places: Tensor, n_tokens: int, hooks: ExitStack) -> None:

@@ -1,6 +1,9 @@
 """All of a step's rows in one call of the flash kernel, which needs CUDA, Ampere or later, and 16 bits."""
 
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +16,12 @@ from gpuplan.launcher.engine.step import Segment
 _Call = tuple[slice, Tensor, Tensor, Tensor, int, int]
 
 
+@functools.cache
+def _takes_enable_gqa(varlen_attn: Callable[..., Any]) -> bool:
+    """torch 2.11 has no such keyword, and takes grouped heads unasked."""
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
 class VarlenAttention(StepAttention):
     _calls: list[_Call] | None = None
 
@@ -23,11 +32,13 @@ class VarlenAttention(StepAttention):
             return super()._attend(pool, query, scores)
         if self._calls is None:
             self._calls = list(self._packed(self.most_keys(pool)))
+        # The kernel aligns its causal mask with each row's last key, as a cache needs.
+        options: dict[str, Any] = {"scale": scores.scale, "window_size": (-1, 0)}
+        if _takes_enable_gqa(varlen_attn):
+            options["enable_gqa"] = query.shape[1] != pool.shape[2]
         pieces = []
         for queries, slots, *bounds in self._calls:
             keys, values = self._gather(pool, slots).unbind(1)
-            # The kernel aligns its causal mask with each row's last key, as a cache needs.
-            options = {"scale": scores.scale, "window_size": (-1, 0), "enable_gqa": query.shape[1] != pool.shape[2]}
             pieces.append(varlen_attn(query[queries].contiguous(), keys, values, *bounds, **options))  # type: ignore[arg-type]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)  # type: ignore[arg-type,return-value]
 

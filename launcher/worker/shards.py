@@ -27,8 +27,13 @@ def part_class(whole: Any, shape: ModelShape, layers: range, tensor: int) -> Any
         for name in absent_modules(shape, layers):
             # Emptied rather than removed: the model's forward counts its layers and reads their attributes.
             module = model.get_submodule(name)
-            for members in (module._modules, module._parameters, module._buffers):
-                members.clear()
+            members = (
+                *module.named_children(),
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            )
+            for member, _ in members:
+                delattr(module, member)
             module.__class__ = _Absent
 
     # transformers finds a model's conversions and abilities by its class's name and module.

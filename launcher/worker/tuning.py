@@ -1,9 +1,11 @@
 """Which of the quicker paths a rank tries, by its device, its dtype and its part of the model."""
 
+from typing import Any
+
 import torch
 
-from gpuplan.launcher.engine import shortcuts
-from gpuplan.launcher.engine.cpu import CpuAttention, quicken
+from gpuplan.launcher.engine import lean_kernels, shortcuts
+from gpuplan.launcher.engine.cpu import CpuAttention, can_quicken, quicken
 from gpuplan.launcher.engine.graphs import cuda_capture
 from gpuplan.launcher.engine.rank import Rank
 from gpuplan.launcher.engine.varlen import VarlenAttention
@@ -12,15 +14,25 @@ from gpuplan.planner.footprint import suits_graphs
 from gpuplan.planner.plan import Placement
 
 
+def bound_memory(model: Any, assignment: Assignment) -> None:
+    """On CUDA, hold transformers to the kernels whose memory the plan counts."""
+    placements = assignment.replica.placements
+    if placements[0].device.kind != "cuda":
+        return
+    if not assignment.shape.stored_quantization:  # packed experts have implementations of their own
+        lean_kernels.use_grouped_experts(model)
+    if not all(_has_flash(placement, assignment) for placement in placements):
+        lean_kernels.use_ungrouped_sdpa()
+
+
 def tune(rank: Rank, assignment: Assignment, placement: Placement) -> None:
     stage, shape = rank.stage, assignment.shape
     if stage.device.type == "cpu":
         if stage.dtype == torch.float32:
-            widened, work = shape.stored_dtype in ("bfloat16", "float16"), assignment.workload
-            quicken(stage.model, stage.modules, widened, work.new_tokens > work.prompt_tokens - work.shared_tokens)
+            _pack_weights(rank, assignment)
             rank.report(shortcuts.try_attention(IN_PLACE, CpuAttention, stage))
         return
-    if stage.dtype != torch.float32 and (placement.device.capability or (0, 0)) >= (8, 0):
+    if _has_flash(placement, assignment):
         rank.report(shortcuts.try_attention(VARLEN, VarlenAttention, stage))
     # Having run out of memory once, it does without theirs.
     if (
@@ -31,3 +43,22 @@ def tune(rank: Rank, assignment: Assignment, placement: Placement) -> None:
     ):
         verdict, rank.graphs = shortcuts.try_graphs(stage, cuda_capture)
         rank.report(verdict)
+
+
+def _has_flash(placement: Placement, assignment: Assignment) -> bool:
+    return assignment.precision.dtype != "float32" and (placement.device.capability or (0, 0)) >= (8, 0)
+
+
+def _pack_weights(rank: Rank, assignment: Assignment) -> None:
+    if not can_quicken():
+        return
+    verdict = shortcuts.try_packed_products()
+    rank.report(verdict)
+    if verdict.used:
+        work = assignment.workload
+        quicken(
+            rank.stage.model,
+            rank.stage.modules,
+            may_repack=assignment.shape.stored_dtype in ("bfloat16", "float16"),
+            mostly_decoding=work.new_tokens > work.prompt_tokens - work.shared_tokens,
+        )

@@ -3,6 +3,9 @@ import torch
 from torch import nn
 
 from gpuplan.launcher.engine.cpu import quicken
+from gpuplan.launcher.engine.shortcuts import try_packed_products
+from tests.support.engines import Local, requests_for
+from tests.support.models import prompts
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="the packed products are for x86"
@@ -44,3 +47,23 @@ def test_a_step_that_needs_no_logits_passes_through_the_head():
     model = layer_and_head(torch.bfloat16)
     quicken(model, [model[0]], may_repack=True, mostly_decoding=True)
     assert model[1](torch.zeros(1, 0, 512)).shape == (1, 0, 300)
+
+
+def _removed(*_):
+    raise AttributeError("'_OpNamespace' 'mkldnn' object has no attribute '_linear_pointwise'")
+
+
+def _changed(inputs, weight, *_):
+    return inputs.new_ones((*inputs.shape[:-1], len(weight)))
+
+
+@pytest.mark.parametrize(("operator", "words"), [(_removed, "no attribute"), (_changed, "differs")])
+def test_a_torch_whose_private_product_has_gone_or_changed_gives_the_same_answers(operator, words, tiny, monkeypatch):
+    requests = requests_for(prompts(4), 6)
+    assert try_packed_products().used
+    expected = Local(tiny("llama")).run(requests)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", operator)
+    verdict = try_packed_products()
+    assert not verdict.used
+    assert words in verdict.detail
+    assert Local(tiny("llama")).run(requests) == expected

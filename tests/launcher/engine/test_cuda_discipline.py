@@ -1,8 +1,11 @@
 """What would go wrong on a GPU, caught without one."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -106,3 +109,19 @@ def test_an_unknown_attention_argument_is_never_ignored(argument, tiny):
     attention.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | argument), with_kwargs=True)
     with pytest.raises(UnknownAttention):
         local.run(requests_for(prompts(1), 2))
+
+
+@pytest.mark.parametrize("layer", [0, 3])
+def test_a_layer_that_attends_by_itself_is_found(layer, tiny):
+    local = Local(tiny("llama"))
+    attention = local.module.model.layers[layer].self_attn
+    attention.config = copy.deepcopy(attention.config)
+    attention.config._attn_implementation = "sdpa"
+    with pytest.raises(UnknownAttention, match="do not each call"):
+        local.run(requests_for(prompts(1), 2))
+
+
+def test_a_transformers_that_ignores_the_choice_of_attention_is_found(tiny, monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_attn_implementation", lambda *_: None)
+    with pytest.raises(UnknownAttention, match="do not each call"):
+        Local(tiny("llama")).run(requests_for(prompts(1), 2))

@@ -99,3 +99,14 @@ def test_a_kernel_that_is_missing_or_masks_otherwise_steps_aside(dtype, tiny, mo
     assert stage.attention is StepAttention
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", flash)
     assert try_attention(VARLEN, VarlenAttention, stage).used
+
+
+def test_a_varlen_attn_without_enable_gqa_is_used_too(tiny, monkeypatch):
+    """As torch 2.11's, which takes grouped heads unasked."""
+
+    def older(*tensors, scale, window_size):
+        return flash(*tensors, scale=scale, window_size=window_size, enable_gqa=True)
+
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", older)
+    verdict = try_attention(VARLEN, VarlenAttention, Local(tiny("llama"), tuned=False).stage)
+    assert verdict.used, verdict.detail
