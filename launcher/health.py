@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.launcher.messages import Fault
+from gpuplan.launcher.messages import Fault, Route
 from gpuplan.launcher.placer import Placer
 from gpuplan.launcher.replica import RunningReplica
+from gpuplan.planner.footprint import SIZING
 from gpuplan.planner.hardware import Device
+from gpuplan.planner.plan import Placement
 
 FAILURES_TO_DROP = 3  # in a row, with no row finished in between
 FAILURES_TO_GIVE_UP = 8  # the same, on the last devices that can hold the model: time to convict a few bad rows
@@ -25,7 +27,8 @@ RECOVERY_KINDS = {
 class Health:
     def __init__(self, placer: Placer) -> None:
         self.placer = placer
-        self.through_host = False
+        self.route: Route = "direct"
+        self._raised: set[str] = set()  # UUIDs of the devices whose planned budget has proved too small
         self._failures: Counter[str] = Counter()
         self._halvings: Counter[str] = Counter()
         self._dropped: dict[str, int | None] = {}  # by UUID, with the row that ran alone at the last failure
@@ -40,6 +43,24 @@ class Health:
     def halvings(self, devices: Sequence[Device]) -> int:
         return max(self._halvings[device.uuid] for device in devices)
 
+    def budget_bytes(self, placement: Placement) -> int:
+        """What the next worker on this device is held to: the plan's figure, or all on offer once that has failed."""
+        if placement.device.uuid in self._raised:
+            return self.placer.limits.offered_bytes(placement.device)
+        return placement.footprint.budget_bytes
+
+    def raise_budgets(self, replica: RunningReplica) -> bool:
+        """Let these devices' workers use all that is on offer. True if that is more than they were held to."""
+        placements = replica.assignment.replica.placements
+        before = list(map(self.budget_bytes, placements))
+        self._raised.update(device.uuid for device in replica.devices)
+        if replica.assignment.path == "vllm":  # it keeps to its own sizes, and has no budget
+            return False
+        return any(
+            self.budget_bytes(placement) > old + SIZING[placement.device.kind].margin_bytes
+            for placement, old in zip(placements, before, strict=True)
+        )
+
     def worked(self, devices: Iterable[Device]) -> None:
         for device in devices:
             self._failures[device.uuid] = 0
@@ -47,10 +68,7 @@ class Health:
     def respond(self, replica: RunningReplica, fault: Fault, culprit: str | None) -> str:
         """Changes what the next start does, and says so."""
         if fault.kind == "link":
-            if replica.assignment.through_host:
-                raise GpuplanError(f"{replica.label}: {fault.message}, even through host memory. Run `gpuplan doctor`.")
-            self.through_host = True
-            return f"{fault.message}; routing through host memory instead"
+            return self._reroute(replica, fault)
         if fault.kind == "attention":
             if self.placer.limits.engine == "tuned" or (self.placer.limits.tensor or 1) > 1:
                 raise BadInput(
@@ -64,6 +82,17 @@ class Health:
         if fault.kind == "neighbour":
             return f"{fault.message} while the model was loading; planning again"
         return f"{fault.message}; replacing it"
+
+    def _reroute(self, replica: RunningReplica, fault: Fault) -> str:
+        """Move on to the next slower route between devices."""
+        assignment = replica.assignment
+        if assignment.route == "host":
+            raise GpuplanError(f"{replica.label}: {fault.message}, even through host memory. Run `gpuplan doctor`.")
+        if assignment.route == "direct" and assignment.uses_nccl and self.route != "host":
+            self.route = "nccl_without_p2p"
+            return f"{fault.message}; trying again with NCCL_P2P_DISABLE=1"
+        self.route = "host"
+        return f"{fault.message}; routing through host memory instead"
 
     def failed(self, replica: RunningReplica, fault: Fault, lone_row: int | None, others_run: bool) -> Device | None:
         """The device that this failure gets dropped, if any. Raises if there is nowhere left to run."""

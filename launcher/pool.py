@@ -20,7 +20,7 @@ from gpuplan.launcher.scratch import Scratch
 from gpuplan.planner.checkpoint import Checkpoint
 from gpuplan.planner.hardware import Device
 from gpuplan.planner.plan import Placement, Plan, Replica
-from gpuplan.units import count
+from gpuplan.units import count, size
 
 STOP_SECONDS = 1.0
 GROW_GAIN = 2  # the work that is left must take this many times a load
@@ -120,25 +120,20 @@ class Pool:
         return self._results
 
     def _start(self, plan: Plan, replica: Replica) -> None:
-        halvings = self._health.halvings(replica.devices)
-        limits = self.placer.limits
-        # Having run out of memory within its planned budget, it may use all that the user allows.
-        budgets = tuple(
-            limits.offered_bytes(p.device) if halvings else p.footprint.budget_bytes for p in replica.placements
-        )
         scratch = Scratch()
         assignment = Assignment(
-            self.checkpoint,
-            plan.shape,
-            plan.precision,
-            plan.path,
-            plan.workload,
-            replica,
-            budgets,
-            scratch.path,
-            self._health.through_host,
-            halvings,
+            checkpoint=self.checkpoint,
+            shape=plan.shape,
+            precision=plan.precision,
+            path=plan.path,
+            workload=plan.workload,
+            replica=replica,
+            budgets_bytes=tuple(map(self._health.budget_bytes, replica.placements)),
+            folder=scratch.path,
+            route=self._health.route,
+            halvings=self._health.halvings(replica.devices),
             link_seconds=min(60.0, self.conduct.hang_seconds),
+            limits=self.placer.limits,
         )
         self._neighbours.planned_beside(replica.devices)
         self.replicas.append(RunningReplica(assignment, scratch, lambda *letter: self._inbox.put(letter)))
@@ -200,6 +195,10 @@ class Pool:
                 self._watch_neighbours()
                 why = self._culprit(replica) or f"{replica.label}: out of memory ({cause})"
                 self._tell("out_of_memory", replica.devices, f"{why}; batch {before} -> {after}")
+            case messages.BudgetRaised(before_bytes, after_bytes):
+                self._health.raise_budgets(replica)
+                text = f"out of memory within the planned {size(before_bytes)}; it may now use {size(after_bytes)}"
+                self._tell("budget_raised", replica.devices, f"{replica.label}: {text}")
             case messages.Shortcut(name, used, detail):
                 self.shortcuts[name] = message
                 if not used:
@@ -215,6 +214,14 @@ class Pool:
         self._retire(replica)
         if fault.kind == "fatal":
             raise (BadInput if fault.exit_status == BadInput.exit_status else GpuplanError)(fault.message)
+        self._look_at = 0
+        if fault.kind == "memory" and self._health.raise_budgets(replica):
+            # The plan is to blame, not the rows or the devices.
+            self.backlog.give_back(replica.held.values(), None)
+            text = (
+                f"out of memory ({self._culprit(replica) or fault.message}); starting again with all that is on offer"
+            )
+            return self._tell("budget_raised", replica.devices, f"{replica.label}: {text}")
         lone_row = next(iter(replica.held)) if self.backlog.isolating(replica.held) else None
         blamed = fault.kind in ("crash", "hang", "memory")
         failed = self.backlog.give_back(replica.held.values(), fault if blamed else None)
@@ -227,7 +234,6 @@ class Pool:
             self._tell("row_isolated", replica.devices, f"Giving up on one row: {result.error}{pardon}")
         if blamed and not failed and (suspect := self._health.failed(replica, fault, lone_row, bool(self.replicas))):
             self._tell("device_dropped", [suspect], f"{suspect.label} keeps failing, and is dropped")
-        self._look_at = 0
 
     def _retire(self, replica: RunningReplica) -> None:
         replica.kill()

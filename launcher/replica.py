@@ -157,7 +157,8 @@ class RunningReplica:
         context = torch.multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         ranks, driver = range(self.assignment.ranks), self.assignment.driver
         orders = _pipes(context.Pipe, [(driver, rank) for rank in ranks if rank != driver], len(ranks))
-        tensors = _pipes(context.Pipe, list(combinations(ranks, 2)) * self.assignment.through_host, len(ranks))
+        through_host = list(combinations(ranks, 2)) if self.assignment.route == "host" else []
+        tensors = _pipes(context.Pipe, through_host, len(ranks))
         self._processes, self._channels = [], []
         for rank in ranks:
             ours, theirs = context.Pipe()

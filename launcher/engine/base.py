@@ -46,8 +46,13 @@ class Engine(ABC):
             max(LEAST_STEP_TOKENS, self.planned.step_tokens >> self.halvings),
         )
 
-    def advance(self, check_memory: Callable[[], None] = lambda: None) -> list[Result]:
-        """One step. Out of memory, it halves the batch and keeps its rows; with none to halve, it raises."""
+    def advance(
+        self, check_memory: Callable[[], None] = lambda: None, raise_budget: Callable[[], bool] = lambda: False
+    ) -> list[Result]:
+        """Run one step, and keep the rows if memory runs out.
+
+        It first asks `raise_budget` for more. If there is none it halves the batch, and with none to halve it raises.
+        """
         try:
             if self.halvings and time.monotonic() >= self._grow_at:
                 self._grew = True
@@ -57,8 +62,12 @@ class Engine(ABC):
             self._just_resized = False
             return self.step()
         except Exception as error:
-            smallest = self.batch.sequences == 1 and self.batch.step_tokens == LEAST_STEP_TOKENS
-            if smallest or not is_out_of_memory(error) or not self.can_retry:
+            if not is_out_of_memory(error) or not self.can_retry:
+                raise
+            if raise_budget():
+                self.resized()  # the failed step may have left the cache half written
+                return []
+            if self.batch.sequences == 1 and self.batch.step_tokens == LEAST_STEP_TOKENS:
                 raise
             cause = first_line(error)
         self._patience_seconds *= 2 if self._grew else 1

@@ -45,37 +45,55 @@ class Links(ABC):
         """This stage's ranks' tensors, joined along the last dimension."""
 
     def test(self) -> None:
-        """A bad link reports success and delivers other numbers, so only a comparison shows it."""
+        """Send a pattern over each link in use. A bad link reports success, so only a comparison shows it."""
+        # NCCL connects two ranks at their first message. With even stages sending first and odd ones receiving
+        # first, that takes two rounds however long the pipeline is.
+        sends_first = (self.rank // self.tensor) % 2 == 0
         for size in PATTERN_SIZES:
-            if self.rank >= self.tensor:
-                self._expect(self.receive((size,), torch.float32), pattern(size, self.rank - self.tensor), "send")
-            if self.rank < self.ranks - self.tensor:
-                self.send(pattern(size, self.rank).to(self.device))
+            if sends_first:
+                self._test_send(size)
+                self._test_receive(size)
+            else:
+                self._test_receive(size)
+                self._test_send(size)
             if self.tensor > 1:
                 patterns = [pattern(size, peer) for peer in self.peers]
-                self._expect(self.gather(pattern(size, self.rank).to(self.device)), torch.cat(patterns), "gather")
-                self._expect(self.sum(pattern(size, self.rank).to(self.device)), torch.stack(patterns).sum(0), "sum")
+                expect_pattern(self.gather(pattern(size, self.rank).to(self.device)), torch.cat(patterns), "gather")
+                expect_pattern(self.sum(pattern(size, self.rank).to(self.device)), torch.stack(patterns).sum(0), "sum")
 
-    def _expect(self, got: Tensor, expected: Tensor, what: str) -> None:
-        if wrong := int((got.cpu() != expected).sum()):
-            raise LinkFault(f"a test pattern arrived corrupted ({wrong:,} of {len(expected):,} numbers in a {what})")
+    def _test_send(self, size: int) -> None:
+        if self.rank < self.ranks - self.tensor:
+            self.send(pattern(size, self.rank).to(self.device))
+
+    def _test_receive(self, size: int) -> None:
+        if self.rank >= self.tensor:
+            expect_pattern(self.receive((size,), torch.float32), pattern(size, self.rank - self.tensor), "send")
 
 
-def pattern(size: int, rank: int) -> Tensor:
+def pattern(size: int, seed: int) -> Tensor:
     """Whole numbers, so that their sums are exact in any order."""
-    return torch.randint(1, 2**16, (size,), generator=torch.Generator().manual_seed(rank), dtype=torch.float32)
+    return torch.randint(1, 2**16, (size,), generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+
+
+def expect_pattern(arrived: Tensor, expected: Tensor, operation: str) -> None:
+    """Raise `LinkFault` unless the two are equal."""
+    if wrong := int((arrived.cpu() != expected).sum()):
+        raise LinkFault(f"a test pattern arrived corrupted ({wrong:,} of {len(expected):,} numbers in a {operation})")
 
 
 class DirectLinks(Links):
-    """torch.distributed. The ranks meet through a file, so no port is fixed."""
+    """torch.distributed. The ranks meet through a file, so no port is fixed. Making one waits for all of them."""
 
     def __init__(self, rank: int, ranks: int, tensor: int, device: torch.device, backend: str, meeting: str) -> None:
         super().__init__(rank, ranks, tensor, device)
         # The supervisor watches for hangs; a first stage may rightly wait long for a last one to load.
         patience = timedelta(hours=12)
-        dist.init_process_group(
-            backend, store=dist.FileStore(meeting, ranks), rank=rank, world_size=ranks, timeout=patience
-        )
+        store = dist.FileStore(meeting, ranks)
+        # NCCL's group is made with no peer present. Without this, a rank whose imports are slow would look like a
+        # hung link to the others.
+        store.set(f"arrived {rank}", "")
+        store.wait([f"arrived {other}" for other in range(ranks)], patience)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=patience)
         self.group: Any = None
         if 1 < tensor < ranks:  # every rank must take part in making every group
             groups = [dist.new_group(list(range(at, at + tensor)), patience) for at in range(0, ranks, tensor)]

@@ -12,8 +12,10 @@ import psutil
 import torch
 
 from gpuplan.errors import GpuplanError
-from gpuplan.launcher.messages import Assignment
-from gpuplan.planner.plan import Placement
+from gpuplan.launcher.messages import Assignment, BudgetRaised
+from gpuplan.planner.footprint import SIZING
+from gpuplan.planner.host import read_host
+from gpuplan.planner.plan import Limits, Placement
 from gpuplan.planner.snapshot import snapshot
 from gpuplan.units import MIB, size
 
@@ -24,20 +26,23 @@ _UNTOUCHED_BYTES_A_THREAD = 32 * MIB
 
 
 class CudaHold:
-    def __init__(self, ordinals: Sequence[int], placements: Sequence[Placement], budgets_bytes: Sequence[int]) -> None:
+    """Caps torch's allocator on each of a worker's cards."""
+
+    def __init__(
+        self, ordinals: Sequence[int], placements: Sequence[Placement], budgets_bytes: Sequence[int], limits: Limits
+    ) -> None:
         if not torch.cuda.is_available():
             raise GpuplanError(
-                f"torch {torch.__version__} cannot start CUDA; the driver may be too old for it. "
-                "Install a build that suits the driver, or use `--devices cpu`."
+                f"torch {torch.__version__} cannot start CUDA. Run `gpuplan doctor`, or use `--devices cpu`."
             )
         self.devices = [torch.device("cuda", ordinal) for ordinal in ordinals]
         torch.cuda.set_device(self.devices[0])  # before anything opens a context on the first card
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
         # Context and NCCL buffers lie outside torch's allocator, which can neither cap nor count them.
         self.outside_bytes = [placement.footprint.runtime_bytes for placement in placements]
-        for device, budget, outside in zip(self.devices, budgets_bytes, self.outside_bytes, strict=True):
-            total_bytes = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, (budget - outside) / total_bytes), device)
+        self._offered_bytes = [limits.offered_bytes(placement.device) for placement in placements]
+        self._reserve_bytes = limits.reserve_bytes
+        self._cap(budgets_bytes)
 
     def loaded(self) -> None:
         torch.cuda.empty_cache()
@@ -45,17 +50,44 @@ class CudaHold:
     def check(self) -> None:
         """The allocator itself refuses to pass the budget."""
 
+    def raise_budget(self) -> BudgetRaised | None:
+        """Lift the caps to what is on offer now. None if that is no more, as when a neighbour has filled the card."""
+        before = self._budgets_bytes
+        budgets = []
+        for i, device in enumerate(self.devices):
+            held_bytes = torch.cuda.memory_reserved(device) + self.outside_bytes[i]
+            free_bytes, _ = torch.cuda.mem_get_info(device)
+            on_offer = min(self._offered_bytes[i], held_bytes + free_bytes - self._reserve_bytes)
+            worthwhile = on_offer > before[i] + SIZING["cuda"].margin_bytes
+            budgets.append(on_offer if worthwhile else before[i])
+        if budgets == before:
+            return None
+        self._cap(budgets)
+        return BudgetRaised(sum(before), sum(budgets))
+
     def peak_bytes(self) -> tuple[int, ...]:
         return tuple(
             torch.cuda.max_memory_reserved(d) + n for d, n in zip(self.devices, self.outside_bytes, strict=True)
         )
 
+    def reserved_bytes(self) -> tuple[int, ...]:
+        return tuple(map(torch.cuda.memory_reserved, self.devices))
+
+    def _cap(self, budgets_bytes: Sequence[int]) -> None:
+        self._budgets_bytes = list(budgets_bytes)
+        for device, budget, outside in zip(self.devices, budgets_bytes, self.outside_bytes, strict=True):
+            total_bytes = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, (budget - outside) / total_bytes), device)
+
 
 class CpuHold:
     """Counts what the process holds beyond what it held when this was made, mapped weights included."""
 
-    def __init__(self, placements: Sequence[Placement], budgets_bytes: Sequence[int]) -> None:
+    def __init__(self, placements: Sequence[Placement], budgets_bytes: Sequence[int], limits: Limits) -> None:
         self.devices = [torch.device("cpu")] * len(placements)
+        self._offered_bytes = sum(limits.offered_bytes(placement.device) for placement in placements)
+        self._reserve_bytes = limits.reserve_bytes
+        self._data_limit: int | None = None  # the address-space limit, where this has set it
         self.budget_bytes = sum(budgets_bytes)
         peaks = [placement.footprint.peak_bytes for placement in placements]
         self.predicted_bytes = sum(peaks)
@@ -80,6 +112,7 @@ class CpuHold:
             soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
             if soft == resource.RLIM_INFINITY or limit < soft:
                 resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+                self._data_limit = limit
 
     def check(self) -> None:
         """Between steps. Linux can cap address space but not resident memory, so the exact check is here."""
@@ -87,6 +120,23 @@ class CpuHold:
             _trim()
             if (held := self._held_bytes()) > self.budget_bytes:
                 raise MemoryError(f"the worker holds {size(held)} of a budget of {size(self.budget_bytes)}")
+
+    def raise_budget(self) -> BudgetRaised | None:
+        """Lift the budget to what is on offer now. None if that is no more, or if the limit is someone else's."""
+        before = self.budget_bytes
+        after = min(self._offered_bytes, self._held_bytes() + read_host().free_bytes - self._reserve_bytes)
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if after <= before + SIZING["cpu"].margin_bytes or soft != self._data_limit:
+            return None
+        self.budget_bytes = after
+        self._data_limit = soft + after - before
+        if hard != resource.RLIM_INFINITY:
+            self._data_limit = min(self._data_limit, hard)
+        resource.setrlimit(resource.RLIMIT_DATA, (self._data_limit, hard))
+        return BudgetRaised(before, after)
+
+    def reserved_bytes(self) -> tuple[int, ...]:
+        return ()
 
     def _held_bytes(self) -> int:
         return int(self._process.memory_info().rss) - self.idle_bytes
@@ -111,6 +161,12 @@ class VllmHold:
     def check(self) -> None:
         pass
 
+    def raise_budget(self) -> None:
+        pass
+
+    def reserved_bytes(self) -> tuple[int, ...]:
+        return ()
+
     def peak_bytes(self) -> tuple[int, ...]:
         if time.monotonic() >= self._look_at:
             self._look_at = time.monotonic() + 2
@@ -133,9 +189,10 @@ def hold(assignment: Assignment, rank: int) -> CudaHold | CpuHold | VllmHold:
         return VllmHold(placements)
     budgets = assignment.budgets_bytes[rank : rank + len(placements)]
     if placements[0].device.kind == "cpu":
-        return CpuHold(placements, budgets)
+        return CpuHold(placements, budgets, assignment.limits)
     visible = list(dict.fromkeys(device.uuid for device in assignment.replica.devices))
-    return CudaHold([visible.index(placement.device.uuid) for placement in placements], placements, budgets)
+    ordinals = [visible.index(placement.device.uuid) for placement in placements]
+    return CudaHold(ordinals, placements, budgets, assignment.limits)
 
 
 def _status(field: str) -> int | None:

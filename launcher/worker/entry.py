@@ -68,6 +68,8 @@ def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> d
         "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpus)),
         "OMP_NUM_THREADS": str(len(_cores(assignment, rank)) or 2),
     }
+    if assignment.route == "nccl_without_p2p":
+        fixed["NCCL_P2P_DISABLE"] = "1"
     if assignment.path == "vllm":
         defaults.pop("PYTORCH_CUDA_ALLOC_CONF", None)  # its ranks share buffers, which expandable segments forbid
         defaults |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

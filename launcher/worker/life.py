@@ -2,9 +2,10 @@
 
 import gc
 import os
-import threading
 import time
 import traceback
+from contextlib import nullcontext
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,7 +19,8 @@ from gpuplan.launcher.channel import Channel, Closed
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.fallback import GenerateEngine
 from gpuplan.launcher.engine.hook import UnknownAttention
-from gpuplan.launcher.engine.links import DirectLinks, HostLinks, LinkFault, Links
+from gpuplan.launcher.engine.links import LinkFault, Links
+from gpuplan.launcher.engine.peer_copies import CopiesThroughHost
 from gpuplan.launcher.engine.rank import Allocate, Rank
 from gpuplan.launcher.engine.similarity import SimilarityEngine
 from gpuplan.launcher.engine.stage import Stage
@@ -26,11 +28,12 @@ from gpuplan.launcher.engine.step import Step
 from gpuplan.launcher.engine.tuned import TunedEngine
 from gpuplan.launcher.engine.vllm import VllmEngine
 from gpuplan.launcher.messages import Assignment, Fault, Request, Result
+from gpuplan.launcher.worker.connecting import tested_links
 from gpuplan.launcher.worker.devices import hold
 from gpuplan.launcher.worker.entry import Wires
 from gpuplan.launcher.worker.loading import EncoderLoader, Loader
 from gpuplan.launcher.worker.shards import join_ranks
-from gpuplan.launcher.worker.tuning import tune
+from gpuplan.launcher.worker.tuning import bound_memory, tune
 from gpuplan.planner.footprint import SIZING
 
 PULSE_SECONDS = 0.25
@@ -96,12 +99,15 @@ class Worker:
     def run(self) -> None:
         if self.assignment.path == "vllm":
             return self._drive(VllmEngine(self.assignment, self.tokenizer.decode, self.supervisor.send))
-        links = self._tested_links() if self.assignment.ranks > 1 else None
-        model = self.loader.load(self.hold.devices, self._loading)
-        if self.drives:
-            self._drive(self._engine(model, links))
-        else:
-            self._follow(self._rank(model, links))
+        links = tested_links(self.assignment, self.rank, self.hold.devices, self.wires, self._link_hung)
+        spread_over_bad_links = self.assignment.route == "host" and len(set(self.hold.devices)) > 1
+        with CopiesThroughHost() if spread_over_bad_links else nullcontext():
+            model = self.loader.load(self.hold.devices, self._loading)
+            bound_memory(model, self.assignment)
+            if self.drives:
+                self._drive(self._engine(model, links))
+            else:
+                self._follow(self._rank(model, links))
 
     def _engine(self, model: Any, links: Links | None) -> Engine:
         shape, workload, report = self.assignment.shape, self.assignment.workload, self.supervisor.send
@@ -113,27 +119,6 @@ class Worker:
             return GenerateEngine(model, batch, decode, report, self._finished, self.scratch_bytes, halvings, recurrent)
         row_tokens = max(1, workload.prompt_tokens - workload.shared_tokens)
         return TunedEngine(self._rank(model, links), batch, decode, report, row_tokens, halvings)
-
-    def _tested_links(self) -> Links:
-        assignment, device = self.assignment, self.hold.devices[0]
-        place = (self.rank, assignment.ranks, assignment.replica.tensor, device)
-        if assignment.through_host:
-            links: Links = HostLinks(*place, self.wires.tensors)
-            links.test()
-            return links
-        own_cards = device.type == "cuda" and len({d.uuid for d in assignment.replica.devices}) == assignment.ranks
-        links = DirectLinks(*place, "nccl" if own_cards else "gloo", f"{assignment.folder}/meeting")
-        alarm = threading.Timer(assignment.link_seconds, self._link_hung)
-        alarm.start()
-        try:
-            links.test()
-        except RuntimeError as error:
-            if is_out_of_memory(error) or "by peer" in str(error):  # not the link's fault
-                raise
-            raise LinkFault(f"the link test failed ({first_line(error)})") from error
-        finally:
-            alarm.cancel()
-        return links
 
     def _link_hung(self) -> None:
         self.supervisor.send(
@@ -157,7 +142,7 @@ class Worker:
         self.engine = engine
         engine.add(WARM_UP)
         while engine.held():
-            engine.advance()
+            engine.advance(raise_budget=self._raise_budget)
         engine.new_tokens = 0
         self._pulse(now=True)
         self.supervisor.send(messages.Ready())
@@ -167,7 +152,7 @@ class Worker:
                 self.supervisor.send(messages.Want(wanted))
                 asked = True
             if engine.held() and self.inbox.empty():
-                self._finished(engine.advance(self.hold.check))
+                self._finished(engine.advance(self.hold.check, self._raise_budget))
                 continue
             match self.inbox.get():
                 case messages.Work(requests):
@@ -194,6 +179,12 @@ class Worker:
             self._pulse(now=isinstance(order, Allocate))
         self._pulse(now=True)
 
+    def _raise_budget(self) -> bool:
+        raised = self.hold.raise_budget()
+        if raised:
+            self.supervisor.send(raised)
+        return raised is not None
+
     def _loading(self, done_bytes: int, total_bytes: int) -> None:
         if self._due(now=done_bytes == total_bytes):
             self.supervisor.send(messages.Loaded(done_bytes, total_bytes))
@@ -208,14 +199,17 @@ class Worker:
     def _pulse(self, now: bool) -> None:
         if not self._due(now):
             return
-        if self.engine is None:
-            self.supervisor.send(messages.Pulse(self.hold.peak_bytes()))
-        else:
+        pulse = messages.Pulse(self.hold.peak_bytes(), reserved_bytes=self.hold.reserved_bytes())
+        if self.engine is not None:
             sequences, kv_share = self.engine.usage()
-            pulse = messages.Pulse(
-                self.hold.peak_bytes(), self.engine.new_tokens, sequences, self.engine.batch.sequences, kv_share
+            pulse = replace(
+                pulse,
+                new_tokens=self.engine.new_tokens,
+                sequences=sequences,
+                most_sequences=self.engine.batch.sequences,
+                kv_share=kv_share,
             )
-            self.supervisor.send(pulse)
+        self.supervisor.send(pulse)
 
     def _due(self, now: bool) -> bool:
         if not now and time.monotonic() < self._spoke_at + PULSE_SECONDS:

@@ -13,10 +13,11 @@ import transformers
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.launcher.engine.base import is_out_of_memory
 from gpuplan.launcher.messages import Assignment
+from gpuplan.launcher.worker.load_report import conversion_errors_raised
 from gpuplan.launcher.worker.shards import part_class
 from gpuplan.launcher.worker.tensors import LazyTensor, open_tensors
 from gpuplan.planner.encoders import encoder_config, encoder_skeleton
-from gpuplan.planner.skeleton import build_skeleton, read_config
+from gpuplan.planner.skeleton import build_skeleton, float32_modules, read_config
 from gpuplan.planner.splits import split_dimension
 from gpuplan.planner.weights import BITSANDBYTES
 
@@ -50,7 +51,8 @@ class Loader:
             else:
                 source, options["state_dict"] = None, self._tensors(options["device_map"], progress)
             part = part_class(whole, shape, self.layers, self.assignment.replica.tensor)
-            model, found = part.from_pretrained(source, **options)
+            with conversion_errors_raised():
+                model, found = part.from_pretrained(source, **options)
             if checkpoint.adapter:
                 model = _adapted(model, checkpoint.adapter.folder)
         except GpuplanError:
@@ -148,7 +150,7 @@ class Loader:
         dimension = split_dimension(style, parameter) if ranks > 1 else None
         if not isinstance(tensor, LazyTensor):
             return tensor if dimension is None else tensor.chunk(ranks, dimension)[self.rank % ranks].clone()
-        kept_wide = [*(self.skeleton._keep_in_fp32_modules or ()), *(self.skeleton._keep_in_fp32_modules_strict or ())]
+        kept_wide = float32_modules(self.skeleton, "float16")  # the longer of the two lists
         place = device_map.get("", "cpu")
         return replace(
             tensor,

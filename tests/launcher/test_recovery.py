@@ -145,6 +145,15 @@ def test_a_real_allocator_failure_is_survived():
         assert results == driven.answer(requests)
 
 
+def test_an_underestimate_takes_more_of_what_is_on_offer_and_keeps_its_batch(tiny, expected, fault):
+    fault("underestimate", mib=600, over_tokens=64)
+    with pool_of(tiny("llama"), devices="cpu:1x2GiB") as driven:
+        assert driven.answer(REQUESTS) == expected
+    (told,) = driven.told()
+    assert told.kind == "budget_raised"
+    assert "may now use 2.0 GiB" in told.text
+
+
 def test_a_neighbour_mid_run_is_named_and_the_batch_shrinks_then_grows(tiny, expected, nvml, fault, tmp_path):
     nvml.set(card())
     fault("short_of_memory", while_exists=tmp_path / "squeeze", tokens=70)

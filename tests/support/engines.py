@@ -59,7 +59,7 @@ class Local:
         results = self.run([asker.request(n, p, b"%d" % n, 0) for n, p in enumerate(prompts)], **batch or {})
         return [asker.answer(result, prompt) for result, prompt in zip(results, prompts, strict=True)]
 
-    def run(self, requests, **batch):
+    def run(self, requests, raise_budget=lambda: False, **batch):
         """Each request's result, in order."""
         results, batch = [], replace(self.plan.batch, **batch)
         decode = self.model.tokenizer.decode
@@ -70,7 +70,7 @@ class Local:
         for request in requests:
             self.engine.add(request)
         while self.engine.held():
-            results += self.engine.advance()
+            results += self.engine.advance(raise_budget=raise_budget)
         return sorted(results, key=lambda result: result.id)
 
 

@@ -39,6 +39,16 @@ def test_each_form_of_out_of_memory_shrinks_the_batch_and_changes_no_answer(erro
     assert [(resized.before, resized.after) for resized in local.resizes][:2] == [(16, 8), (8, 4)]
 
 
+def test_a_larger_budget_is_tried_before_a_smaller_batch(tiny):
+    local, requests = Local(tiny("llama")), requests_for(prompts(12), 8)
+    expected = local.run(requests)
+    for failures, sizes in ((1, []), (2, [8])):
+        squeeze(local, FORMS[0], 70, times=failures)
+        answers = iter([True, False])
+        assert local.run(requests, raise_budget=answers.__next__, sequences=16, step_tokens=256) == expected
+        assert [resized.after for resized in local.resizes][:1] == sizes
+
+
 def test_the_generate_path_shrinks_too(tiny):
     local, requests = Local(tiny("llama"), engine="generate"), requests_for(prompts(12), 8)
     expected = local.run(requests)

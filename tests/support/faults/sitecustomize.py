@@ -123,6 +123,89 @@ def nccl_rules(count_in):
     dist.send, dist.isend, dist.recv = isend, isend, recv
 
 
+def _torch_as_a_worker_imports_it():
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    import torch
+
+    return torch
+
+
+def zero_patterns():
+    """The CUDA stand-in's NCCL delivers zeros. With these for its patterns, a split passes its link test there."""
+    torch = _torch_as_a_worker_imports_it()
+    torch.randint = lambda _low, _high, size, dtype, **_: torch.zeros(size, dtype=dtype)
+
+
+def underestimate(mib, over_tokens):
+    """A step of more than so many tokens needs this much more memory than the plan knows of."""
+    torch = _torch_as_a_worker_imports_it()
+    if "NULL_MACHINE" in os.environ:
+        zero_patterns()
+
+    def hook(module, inputs):
+        if isinstance(module, torch.nn.Linear) and inputs[0].shape[:-1].numel() > int(over_tokens):
+            torch.ones(int(mib) * 2**20, dtype=torch.uint8, device=inputs[0].device)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(hook)
+
+
+def conversion_fails(how, once_in):
+    """The first worker fails while it fuses experts or quantizes a matrix, which transformers does as it loads."""
+    torch = _torch_as_a_worker_imports_it()
+    from bitsandbytes import functional
+
+    def failing(real):
+        def call(first, *args, **kwargs):
+            if not Path(once_in).exists():
+                Path(once_in).touch()
+                if how != "memory":
+                    raise ValueError(how)
+                torch.empty(2**50, dtype=torch.uint8, device=first[0].device)
+            return real(first, *args, **kwargs)
+
+        return call
+
+    functional.quantize_4bit = failing(functional.quantize_4bit)
+    torch.stack = failing(torch.stack)
+
+
+def first_rows_wait(flag):
+    """At its first step of real rows the worker makes this file, and waits until it is removed."""
+    torch = _torch_as_a_worker_imports_it()
+
+    def hook(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and inputs[0].numel() > 64:
+            handle.remove()
+            Path(flag).touch()
+            while Path(flag).exists():
+                time.sleep(0.02)
+
+    handle = torch.nn.modules.module.register_module_forward_pre_hook(hook)
+
+
+def nccl_setting(log):
+    """Note what NCCL_P2P_DISABLE is when each rank joins its group."""
+    dist = _torch_as_a_worker_imports_it().distributed
+    join = dist.init_process_group
+
+    def noted(*args, **kwargs):
+        with open(log, "a") as file:
+            print(os.environ.get("NCCL_P2P_DISABLE"), file=file)
+        join(*args, **kwargs)
+
+    dist.init_process_group = noted
+
+
+def slow_start(seconds, once_in):
+    """The first worker's imports take this long, as they can from a network mount."""
+    zero_patterns()
+    try:
+        Path(once_in).touch(exist_ok=False)
+    except FileExistsError:
+        return
+    time.sleep(float(seconds))
+
+
 if "--multiprocessing-fork" in sys.orig_argv and "FAULT" in os.environ:
     _name, _settings = json.loads(os.environ["FAULT"])
     globals()[_name](**_settings)
