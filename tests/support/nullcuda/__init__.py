@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
-MACHINE_BYTES = 2**16  # room for machine.h's `Machine`
+MACHINE_BYTES = 2**17  # room for machine.h's `Machine`
 
 
 class Card(NamedTuple):

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 enum { KERNELS, GEMMS, SYNCS, H2D, H2D_BYTES, D2H, REPLAYS, CAPTURES, D2D, PEER_COPIES, N_COUNTS };
-enum { MAX_CARDS = 16, MAX_PROCESSES = 256 };
+enum { MAX_CARDS = 16, MAX_PROCESSES = 256, MAX_COMMUNICATORS = 128 };
 
 typedef struct {
     long pid;
@@ -18,6 +18,8 @@ typedef struct {
     long counts[N_COUNTS];
     long n_processes;
     Process processes[MAX_PROCESSES];
+    long n_communicators;
+    volatile long posted[MAX_COMMUNICATORS][MAX_CARDS]; /* sends and collectives that each NCCL rank has begun */
 } Machine;
 
 static long env(const char *name) { return atol(getenv(name)); }
