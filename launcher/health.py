@@ -92,6 +92,7 @@ class Health:
             self.route = "nccl_without_p2p"
             return f"{fault.message}; trying again with NCCL_P2P_DISABLE=1"
         self.route = "host"
+        self.placer.links_through_host = True
         return f"{fault.message}; routing through host memory instead"
 
     def failed(self, replica: RunningReplica, fault: Fault, lone_row: int | None, others_run: bool) -> Device | None:

@@ -68,11 +68,12 @@ class Placer:
         self.shape, self.workload, self.limits, self._look, self.emit = shape, workload, limits, look, emit
         self._offer = {device.uuid for device in offered_devices(look(), limits.devices)}
         self.claims = Claims()
+        self.links_through_host = False
 
     def now(self) -> Hardware:
         """A card or a driver that has stopped answering is simply not on offer."""
         try:
-            return self._look()
+            return replace(self._look(), links_through_host=self.links_through_host)
         except GpuplanError:
             return Hardware(())
 

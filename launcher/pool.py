@@ -259,7 +259,7 @@ class Pool:
         plan = self.placer.more(usable, sizes, self.rows_left and max(1, self.rows_left), self._unclaimed())
         if plan is None:
             return self._go_short()
-        if plan.path != self.plan.path:
+        if plan.path != self.plan.path or (not used and plan.layout.tensor != self.plan.layout.tensor):
             self.plan = plan
             self.emit(Planned(plan))
         for replica in plan.replicas:

@@ -17,7 +17,7 @@ HOST_BYTES_PER_SECOND = 10e9  # host to card over PCIe, from pageable memory
 DISK_BYTES_PER_SECOND = 1e9
 START_SECONDS = 8.0  # a worker's imports and its CUDA context
 # Seconds for a message, and bytes a second.
-LINKS = {"nvlink": (40e-6, 100e9), "pcie": (100e-6, 6e9), "cpu": (300e-6, 1e9)}
+LINKS = {"nvlink": (40e-6, 100e9), "pcie": (100e-6, 6e9), "host": (300e-6, 1e9)}
 # How many times slower bitsandbytes is: reports run from 1x to 5x for int8, and about 1.3x for nf4.
 SLOWDOWN = {"int8": 2.5, "nf4": 1.3, "fp4": 1.3}
 
@@ -93,6 +93,6 @@ class TimeModel:
         return device.speed.flops / (8 if wide else 1)  # no tensor cores for float32
 
     def _link(self, stage: Sequence[Device]) -> tuple[float, float]:
-        if stage[0].kind == "cpu":
-            return LINKS["cpu"]
+        if stage[0].kind == "cpu" or self.hardware.links_through_host:
+            return LINKS["host"]
         return LINKS["nvlink" if self.hardware.nvlinked(stage) else "pcie"]

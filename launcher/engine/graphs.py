@@ -4,6 +4,7 @@ A graph's shapes and addresses are fixed. So a step is padded to the next powers
 that varies is copied into one tensor that the graph reads.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -90,7 +91,9 @@ def cuda_capture() -> Capture:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             forward()  # libraries set themselves up on first use, which cannot be recorded
-            torch.cuda.set_sync_debug_mode("error")  # a wait for the device is found now: a failed capture is costlier
+            # A wait for the device is found now: a failed capture is costlier.
+            with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+                torch.cuda.set_sync_debug_mode("error")
             try:
                 forward()
             finally:

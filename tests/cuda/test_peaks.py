@@ -4,7 +4,7 @@ import pytest
 
 from tests.cuda.jobs import CudaJob, assert_peaks_as_planned
 from tests.support import nullcuda
-from tests.support.commands import ROOT, SHARED, SMOL, TableJob, needs_shared, read_csv
+from tests.support.commands import ROOT, SHARED, SMOL, TableJob, needs_shared, read_csv, with_fault
 from tests.support.nullcuda.hollow import hollow as write_hollow
 
 pytestmark = pytest.mark.cuda_stand_in
@@ -72,12 +72,17 @@ def test_a_mixture_of_experts(card, hollow, tmp_path):
     [
         ("3090", "llama-3.2-3b", {}),
         ("a100", "llama-3.1-8b", {"tokens": (20, 30), "max_new_tokens": 100}),  # its peak is in decoding
-        ("t4", "llama-3.2-3b", {"rows": 16, "tokens": (2000, 2000)}),  # no padding, so no mask, and no flash kernel
         ("h100", "gpt-oss-20b", {}),  # experts, and eager attention
     ],
 )
 def test_the_generate_path(card, model, keys, hollow, tmp_path):
     check(CudaJob(tmp_path, hollow(model, 2), **keys).run_on(card, *GENERATE), path="generate")
+
+
+def test_the_generate_path_with_no_mask_and_no_flash_kernel(hollow, tmp_path):
+    """Before torch 2.14, SDPA would take its math kernel here, and six times the memory."""
+    job = CudaJob(tmp_path, hollow("llama-3.2-3b", 2), rows=16, tokens=(2000, 2000))
+    check(job.run_on("t4", *GENERATE, fault=with_fault("no_padding")), path="generate")
 
 
 def test_offload(hollow, tmp_path):

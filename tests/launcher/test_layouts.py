@@ -105,6 +105,7 @@ def test_a_bad_link_is_found_and_routed_round(name, layout, tiny, fault):
     (told,) = driven.told()
     assert told.kind == "link"
     assert "through host memory" in told.text
+    assert driven.pool.placer.now().links_through_host
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral", "phi3", "gpt2", "bloom", "gemma3"])

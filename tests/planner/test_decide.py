@@ -250,3 +250,9 @@ def test_a_wrong_profile_names_the_cause(text, words, tmp_path):
     (tmp_path / "p.yaml").write_text(text)
     with pytest.raises(BadInput, match=words):
         load_profile(str(tmp_path / "p.yaml"))
+
+
+def test_links_through_host_memory_turn_tensor_ranks_into_a_pipeline():
+    model, pair, workload = "meta-llama/Llama-3.1-8B-Instruct", load_profile("2xt4"), Workload(512, 512, 256)
+    assert plan(model, pair, workload).layout == Layout(1, 1, 2)
+    assert plan(model, replace(pair, links_through_host=True), workload).layout == Layout(1, 2, 1)

@@ -136,6 +136,15 @@ def zero_patterns():
     torch.randint = lambda _low, _high, size, dtype, **_: torch.zeros(size, dtype=dtype)
 
 
+def no_padding():
+    """On the CUDA stand-in a mask of ones reads as zeros. This lets transformers see that it can drop the mask."""
+    _torch_as_a_worker_imports_it()
+    from transformers import masking_utils
+
+    assert masking_utils.fast_all
+    masking_utils.fast_all = lambda _: True
+
+
 def underestimate(mib, over_tokens):
     """A step of more than so many tokens needs this much more memory than the plan knows of."""
     torch = _torch_as_a_worker_imports_it()

@@ -26,7 +26,8 @@ _KEYS = (
 
 
 def _config(model_type, *sizes, **others):
-    return {"model_type": model_type, "max_position_embeddings": 131072, **dict(zip(_KEYS, sizes, strict=True))} | others
+    settings = dict(zip(_KEYS, sizes, strict=True))
+    return {"model_type": model_type, "max_position_embeddings": 131072, **settings, **others}
 
 
 MODELS = {
