@@ -20,15 +20,16 @@ from unittest import mock
 
 from benchmarks.measure import EXAMPLES, measure, table
 from gpuplan.job.spec import read_job
-from gpuplan.launcher import site, tablerun
-from gpuplan.launcher.messages import Request, Result
-from gpuplan.launcher.orders import Data, RunOrder, folder_for
-from gpuplan.launcher.runfolder import RunFolder
-from gpuplan.launcher.spool import Spool
-from gpuplan.launcher.stopping import Stopping
+from gpuplan.launcher.ipc.commands import Data, RunOrder, folder_for
+from gpuplan.launcher.offline import runner
+from gpuplan.launcher.offline.row_store import Spool
+from gpuplan.launcher.pool import executor
+from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.run_dir import RunFolder
+from gpuplan.launcher.signals import Stopping
 from gpuplan.launcher.supervisor import GC_THRESHOLD
+from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Limits
-from gpuplan.planner.snapshot import snapshot
 
 WORDS = ("the", "patient", "has", "had", "a", "mild", "fever", "and", "cough", "since", "Tuesday", "no", "pain")
 
@@ -63,10 +64,10 @@ def supervise(data: str, report: Path) -> None:
     started = time.perf_counter()
     spool = Spool(order.job, order.data)
     reading = time.perf_counter() - started
-    here = site.Here(partial(snapshot, "cpu"))
-    run = tablerun.TableRun(order, spool, RunFolder(order.folder), here, Stopping(), lambda _: None)
+    here = executor.Here(partial(snapshot, "cpu"))
+    run = runner.TableRun(order, spool, RunFolder(order.folder), here, Stopping(), lambda _: None)
     started = time.perf_counter()  # the imports, in between, do not depend on the table
-    with mock.patch.object(site, "Pool", InstantPool):
+    with mock.patch.object(executor, "Pool", InstantPool):
         figures = run.run().report
     report.write_text(json.dumps(figures | {"reading": reading, "seconds": reading + time.perf_counter() - started}))
 

@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.measure import EXAMPLES, GPUPLAN, measure, table
 from gpuplan.job.spec import read_job
-from gpuplan.planner.checkpoint import find_checkpoint
+from gpuplan.planner.model.checkpoint import find_checkpoint
 
 JOB = EXAMPLES / "summarise.yaml"
 

@@ -8,11 +8,11 @@ import sys
 import time
 from dataclasses import replace
 
-from gpuplan.planner.checkpoint import find_checkpoint
-from gpuplan.planner.decide import decide
-from gpuplan.planner.introspect import read_shape
+from gpuplan.planner.hardware.profiles import load_profile
+from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.introspect import read_shape
 from gpuplan.planner.plan import Limits, Workload
-from gpuplan.planner.profile import load_profile
+from gpuplan.planner.planner import decide
 
 
 def main() -> None:

@@ -12,11 +12,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.measure import table
-from gpuplan.planner.checkpoint import find_checkpoint
-from gpuplan.planner.footprint import activation_bytes, kv_bytes
-from gpuplan.planner.introspect import read_shape
-from gpuplan.planner.shape import ModelShape, Precision, Quantization
-from gpuplan.planner.weights import weight_bytes
+from gpuplan.planner.cost.memory import activation_bytes, kv_bytes
+from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.introspect import read_shape
+from gpuplan.planner.model.spec import ModelShape, Precision, Quantization
+from gpuplan.planner.model.weights import weight_bytes
 
 
 def tsv(path: Path) -> list[dict[str, str]]:

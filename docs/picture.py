@@ -4,7 +4,7 @@ import asyncio
 import re
 from pathlib import Path
 
-from gpuplan.tui.dashboard.app import Dashboard
+from gpuplan.tui.app import Dashboard
 from tests.tui import scenes
 from tests.tui.driving import run_app, viewing
 

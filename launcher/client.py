@@ -10,11 +10,11 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import gpuplan.errors as errors
-from gpuplan.launcher.channel import Channel, Closed
-from gpuplan.launcher.events import Failed
-from gpuplan.launcher.orders import Order, RunOrder, ServeOrder
-from gpuplan.launcher.outer import own_environment
-from gpuplan.launcher.runfolder import LOG
+from gpuplan.launcher.ipc.channel import Channel, Closed
+from gpuplan.launcher.ipc.commands import Order, RunOrder, ServeOrder
+from gpuplan.launcher.ipc.events import Failed
+from gpuplan.launcher.run_dir import LOG
+from gpuplan.launcher.torchrun import own_environment
 
 
 class Client:

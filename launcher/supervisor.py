@@ -18,19 +18,19 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from gpuplan.errors import INTERRUPTED, GpuplanError, first_line
-from gpuplan.launcher import events
-from gpuplan.launcher.bench import bench
-from gpuplan.launcher.channel import Channel, Closed
-from gpuplan.launcher.orders import BenchOrder, RunOrder, ServeOrder, SessionOrder
-from gpuplan.launcher.paths import check_paths
-from gpuplan.launcher.runfolder import LOG, RunFolder
-from gpuplan.launcher.session import Session
-from gpuplan.launcher.site import Here, Site
-from gpuplan.launcher.spool import Spool
-from gpuplan.launcher.stopping import Stopped, Stopping
-from gpuplan.launcher.tablerun import TableRun
-from gpuplan.launcher.watching.broadcast import Broadcast
-from gpuplan.launcher.watching.state import RunState
+from gpuplan.launcher.doctor.bench import bench
+from gpuplan.launcher.interactive import Session
+from gpuplan.launcher.ipc import events
+from gpuplan.launcher.ipc.channel import Channel, Closed
+from gpuplan.launcher.ipc.commands import BenchOrder, RunOrder, ServeOrder, SessionOrder
+from gpuplan.launcher.monitor.publisher import Broadcast
+from gpuplan.launcher.monitor.run_state import RunState
+from gpuplan.launcher.offline.preflight import check_paths
+from gpuplan.launcher.offline.row_store import Spool
+from gpuplan.launcher.offline.runner import TableRun
+from gpuplan.launcher.pool.executor import Here, Site
+from gpuplan.launcher.run_dir import LOG, RunFolder
+from gpuplan.launcher.signals import Stopped, Stopping
 
 LOG_PROGRESS_SECONDS = 30
 GC_THRESHOLD = 100_000  # importing transformers makes millions of objects and no garbage
@@ -128,7 +128,7 @@ class Supervisor:
         with contextlib.ExitStack() as stack:
             site: Site
             if order.ray:
-                from gpuplan.launcher.cluster.joining import joined
+                from gpuplan.launcher.cluster.connect import joined
 
                 site = stack.enter_context(joined(order.ray, order.limits, self.stopping))
             else:
@@ -137,7 +137,7 @@ class Supervisor:
         self.emit(finished)
 
     def _serve(self, order: ServeOrder) -> None:
-        from gpuplan.launcher.server.serving import Serving
+        from gpuplan.launcher.server.launch import Serving
 
         os.set_inheritable(order.listener, False)
         with contextlib.closing(self._settle_in(order)):

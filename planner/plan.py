@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from gpuplan.planner.hardware import Device
-from gpuplan.planner.shape import ModelShape, Precision
-from gpuplan.planner.weights import weight_bytes
+from gpuplan.planner.hardware.types import Device
+from gpuplan.planner.model.spec import ModelShape, Precision
+from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.units import count
 
 Path = Literal["tuned", "generate", "vllm"]

@@ -31,7 +31,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path_factory, monkeypatch):
     """No test sees the user's calibration, or another test's claims. The model cache stays shared."""
-    from gpuplan.planner.host import cache_folder
+    from gpuplan.planner.hardware.host import cache_folder
 
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("HF_HUB_CACHE", str(cache_folder()))

@@ -34,7 +34,7 @@ def test_workers_whose_positions_are_wrong_fail_the_check(tmp_path):
 if "--multiprocessing-fork" in sys.orig_argv:
     from transformers.models.llama import modeling_llama
     rotate = modeling_llama.rotate_half
-    modeling_llama.rotate_half = lambda x: -rotate(x) if "gpuplan.launcher.worker.life" in sys.modules else rotate(x)
+    modeling_llama.rotate_half = lambda x: -rotate(x) if "gpuplan.launcher.worker.worker" in sys.modules else rotate(x)
 """
     done, report = gpu_check(tmp_path, "--devices", "cpu", "--only", "tuned", "generate", startup=startup)
     assert done.returncode == 1

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gpuplan.errors import GpuplanError, require_all
-from gpuplan.tui.text import summary_text
+from gpuplan.tui.plain.render import summary_text
 from tests.tui.scenes import report
 
 

@@ -14,8 +14,8 @@ from benchmarks.gpu_check.runner import run_section
 from benchmarks.gpu_check.sections import SELECTABLE, plan_sections
 from benchmarks.gpu_check.sizes import SIZES
 from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, require_all
-from gpuplan.planner.choices import offered_devices
-from gpuplan.planner.snapshot import snapshot
+from gpuplan.planner.hardware.detect import snapshot
+from gpuplan.planner.search.options import offered_devices
 
 ROOT = Path(__file__).parents[2]
 NEEDED = ("torch", "transformers", "accelerate", "pydantic")

@@ -15,9 +15,10 @@ from gpuplan.errors import GpuplanError
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.check import status_of
 from gpuplan.launcher.doctor.memory import MemoryUse
-from gpuplan.launcher.doctor.trials import Trial
-from gpuplan.launcher.messages import Request, Result, Shortcut
-from gpuplan.launcher.model import Model
+from gpuplan.launcher.doctor.smoke_tests import Trial
+from gpuplan.launcher.frontend.processor import Model
+from gpuplan.launcher.ipc.messages import Shortcut
+from gpuplan.launcher.request import Request, Result
 from gpuplan.planner.plan import Workload
 
 FEW_ROWS = 8  # a batch that is small enough for CUDA graphs

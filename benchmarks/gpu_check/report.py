@@ -8,8 +8,8 @@ from typing import Any
 
 from benchmarks.gpu_check.findings import ARITHMETIC
 from benchmarks.gpu_check.runner import SectionResult
-from gpuplan.launcher.software import package_version
-from gpuplan.planner.hardware import Device
+from gpuplan.launcher.pool.software import package_version
+from gpuplan.planner.hardware.types import Device
 
 VERSION = 1
 PACKAGES = ("gpuplan", "torch", "transformers", "accelerate", "triton", "bitsandbytes", "nvidia-ml-py")

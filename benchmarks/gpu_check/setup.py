@@ -12,11 +12,11 @@ import transformers
 from benchmarks.gpu_check.findings import ARITHMETIC, Finding, Setting
 from benchmarks.gpu_check.sizes import SIZES, Size, largest_fitting
 from gpuplan.errors import GpuplanError
-from gpuplan.launcher.doctor.tiny import byte_tokenizer
-from gpuplan.launcher.placer import live_hardware
-from gpuplan.planner.choices import offered_devices
-from gpuplan.planner.hardware import Device, Hardware
+from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
+from gpuplan.launcher.pool.placement import live_hardware
+from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.plan import Limits
+from gpuplan.planner.search.options import offered_devices
 from gpuplan.units import size
 
 

@@ -10,10 +10,10 @@ from xml.etree import ElementTree
 from benchmarks.gpu_check.findings import Finding, Setting
 from gpuplan.errors import GpuplanError, require_all
 from gpuplan.launcher.doctor.checks import examine
-from gpuplan.launcher.placer import live_hardware
-from gpuplan.planner.choices import offered_devices
-from gpuplan.planner.host import usable_cores
+from gpuplan.launcher.pool.placement import live_hardware
+from gpuplan.planner.hardware.host import usable_cores
 from gpuplan.planner.plan import Limits
+from gpuplan.planner.search.options import offered_devices
 
 ROOT = Path(__file__).parents[2]
 MAX_TEST_PROCESSES = 4  # the tests' models are tiny, and their time goes on imports

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from gpuplan.job.form import shared_length
-from gpuplan.planner.shape import ITEMSIZE, ModelShape
+from gpuplan.job.answer_format import shared_length
+from gpuplan.planner.model.spec import ITEMSIZE, ModelShape
 
 
 def rates(dtype: str) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """The Python API. See docs/python.md."""
 
-from gpuplan.api.loaded import load
-from gpuplan.api.planning import inspect, plan
-from gpuplan.api.running import run
+from gpuplan.api.llm import load
+from gpuplan.api.planner import inspect, plan
+from gpuplan.api.runner import run
 
 __all__ = ["inspect", "load", "plan", "run"]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from gpuplan.job.table import ReadOptions
-from gpuplan.launcher.orders import Conduct
+from gpuplan.launcher.ipc.commands import Conduct
 from gpuplan.planner.plan import Limits
 from gpuplan.units import parse_bytes
 from gpuplan.yamlfile import validate

@@ -10,8 +10,8 @@ from gpuplan.api.options import Options
 from gpuplan.errors import BadInput
 from gpuplan.job.spec import Job
 from gpuplan.job.table import cell_text, find_column
-from gpuplan.launcher.events import Finished
-from gpuplan.launcher.orders import Data, Rows
+from gpuplan.launcher.ipc.commands import Data, Rows
+from gpuplan.launcher.ipc.events import Finished
 
 # The supervisor could not unpickle a class from the caller's script, so others travel as their text.
 _PLAIN = (str, int, float, bool, type(None), bytes, decimal.Decimal, datetime.date, datetime.datetime)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from gpuplan.cli import bench, doctor, download, flags, inspect, plan, run, serve, submit, watch
 from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, nearest
+from gpuplan.tui.plain.render import printable
 from gpuplan.tui.terminal import has_terminal, print_in_any_locale
-from gpuplan.tui.text import printable
 
 COMMANDS = {
     command.__name__.rpartition(".")[2]: command
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments == ["--version"]:
-        from gpuplan.launcher.software import package_version
+        from gpuplan.launcher.pool.software import package_version
 
         print(f"gpuplan {package_version('gpuplan')}")
         return 0

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gpuplan.cli import flags
 
 if TYPE_CHECKING:
-    from gpuplan.launcher.orders import BenchOrder
+    from gpuplan.launcher.ipc.commands import BenchOrder
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -21,11 +21,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.api.running import Teller, follow
-    from gpuplan.cli.following import extra_rank
+    from gpuplan.api.runner import Teller, follow
+    from gpuplan.cli.attach import extra_rank
     from gpuplan.launcher.client import Client
-    from gpuplan.launcher.events import Benched
-    from gpuplan.tui.benchtext import bench_text
+    from gpuplan.launcher.ipc.events import Benched
+    from gpuplan.tui.plain.bench import bench_text
 
     if extra_rank():
         return 0
@@ -39,7 +39,7 @@ def main(arguments: Namespace) -> int:
 def order_of(arguments: Namespace) -> "BenchOrder":
     from gpuplan.api.options import Options
     from gpuplan.job.spec import read_model_job
-    from gpuplan.launcher.orders import BenchOrder
+    from gpuplan.launcher.ipc.commands import BenchOrder
 
     job = read_model_job(arguments.job).model_copy(update={"max_new_tokens": arguments.max_new_tokens})
     return BenchOrder(job, Options.of(flags.options_in(arguments)).limits, arguments.input_tokens, arguments.cycles)

@@ -13,8 +13,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from gpuplan.launcher.doctor.checks import examine
-    from gpuplan.planner.choices import offered_devices
-    from gpuplan.planner.snapshot import snapshot
+    from gpuplan.planner.hardware.detect import snapshot
+    from gpuplan.planner.search.options import offered_devices
 
     offered_devices(snapshot(arguments.devices), arguments.devices)  # a wrong flag is no fault of the machine
     checks = []

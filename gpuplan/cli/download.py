@@ -16,10 +16,10 @@ def main(arguments: Namespace) -> int:
     if arguments.cache_dir:
         os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(arguments.cache_dir))
     from gpuplan.job.spec import read_job_or_model
-    from gpuplan.launcher.download import fetch_weights
-    from gpuplan.launcher.model import Model
-    from gpuplan.launcher.scoring import encoders_of
-    from gpuplan.tui.plain import PlainView
+    from gpuplan.launcher.frontend.download import fetch_weights
+    from gpuplan.launcher.frontend.processor import Model
+    from gpuplan.launcher.offline.metrics import encoders_of
+    from gpuplan.tui.plain.progress import PlainView
 
     job, view = read_job_or_model(arguments.job), PlainView(sys.stderr, redraw=sys.stderr.isatty())
     checkpoints = [checkpoint for checkpoint, _ in encoders_of(job).values()]

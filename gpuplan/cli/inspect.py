@@ -20,15 +20,15 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.planner.snapshot import snapshot
-    from gpuplan.tui.text import hardware_text
+    from gpuplan.planner.hardware.detect import snapshot
+    from gpuplan.tui.plain.render import hardware_text
 
     if arguments.watch:
         return _watch(arguments)
     hardware = snapshot()
     print(json.dumps(hardware.to_json(), indent=2) if arguments.json else hardware_text(hardware))
     if arguments.save_profile:
-        from gpuplan.planner.profile import save_profile
+        from gpuplan.planner.hardware.profiles import save_profile
 
         save_profile(hardware, arguments.save_profile)
         print(f"Saved {arguments.save_profile}", file=sys.stderr)
@@ -36,13 +36,13 @@ def main(arguments: Namespace) -> int:
 
 
 def _watch(arguments: Namespace) -> int:
-    from gpuplan.planner.snapshot import snapshot
-    from gpuplan.tui.text import hardware_text
+    from gpuplan.planner.hardware.detect import snapshot
+    from gpuplan.tui.plain.render import hardware_text
 
     if arguments.save_profile:
         raise BadInput("--save-profile records one moment, so it cannot go with --watch.")
     if has_terminal() and not arguments.no_tui and not arguments.json:
-        from gpuplan.tui.dashboard.opening import show_machine
+        from gpuplan.tui.opening import show_machine
 
         return show_machine()
     while True:

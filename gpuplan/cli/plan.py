@@ -23,7 +23,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from gpuplan import api
-    from gpuplan.tui.text import plan_text
+    from gpuplan.tui.plain.render import plan_text
 
     plan = api.plan(
         arguments.job,

@@ -5,14 +5,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from gpuplan.api.options import Options
-from gpuplan.api.running import Teller, follow
+from gpuplan.api.runner import Teller, follow
 from gpuplan.cli import flags
 from gpuplan.errors import ROWS_FAILED
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.client import Client
-from gpuplan.launcher.events import Finished
-from gpuplan.launcher.orders import Data, RunOrder
-from gpuplan.tui.text import printable
+from gpuplan.launcher.ipc.commands import Data, RunOrder
+from gpuplan.launcher.ipc.events import Finished
+from gpuplan.tui.plain.render import printable
 
 
 def preview(arguments: Namespace) -> int:

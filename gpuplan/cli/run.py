@@ -9,7 +9,7 @@ from gpuplan.cli import flags
 from gpuplan.errors import INTERRUPTED
 
 if TYPE_CHECKING:
-    from gpuplan.launcher.orders import RunOrder
+    from gpuplan.launcher.ipc.commands import RunOrder
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -29,10 +29,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.cli.following import extra_rank, follow_to_the_end
+    from gpuplan.cli.attach import extra_rank, follow_to_the_end
     from gpuplan.launcher.client import Client
-    from gpuplan.launcher.events import Detached
-    from gpuplan.launcher.watching.state import exit_status_of
+    from gpuplan.launcher.ipc.events import Detached
+    from gpuplan.launcher.monitor.run_state import exit_status_of
 
     if extra_rank():
         return 0
@@ -55,7 +55,7 @@ def _order(arguments: Namespace) -> "RunOrder":
     from gpuplan.api.options import Options
     from gpuplan.job.spec import read_job
     from gpuplan.job.table import default_output
-    from gpuplan.launcher.orders import Data, RunOrder, folder_for
+    from gpuplan.launcher.ipc.commands import Data, RunOrder, folder_for
 
     options = Options.of(flags.options_in(arguments))
     output = arguments.output or default_output(arguments.data)

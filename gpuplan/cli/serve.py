@@ -11,7 +11,7 @@ from gpuplan.errors import INTERRUPTED, BadInput, require_all
 
 if TYPE_CHECKING:
     from gpuplan.job.spec import Job
-    from gpuplan.launcher.orders import Door
+    from gpuplan.launcher.ipc.commands import Door
 
 BLOOM_SETTINGS = ("MODEL_NAME", "DTYPE", "MAX_INPUT_LENGTH", "MAX_BATCH_SIZE", "ALLOWED_MAX_NEW_TOKENS")
 _PACKAGES = ("fastapi", "uvicorn", "prometheus-client")
@@ -37,8 +37,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.cli.following import extra_rank
-    from gpuplan.launcher.server.address import listen
+    from gpuplan.cli.attach import extra_rank
+    from gpuplan.launcher.server.network import listen
 
     if extra_rank():
         return 0
@@ -50,12 +50,12 @@ def main(arguments: Namespace) -> int:
 
 def _serve(arguments: Namespace, door: "Door", listener: socket.socket) -> int:
     from gpuplan.api.options import Options
-    from gpuplan.cli.following import follow_to_the_end
+    from gpuplan.cli.attach import follow_to_the_end
     from gpuplan.launcher.client import Client
-    from gpuplan.launcher.events import Detached
-    from gpuplan.launcher.orders import ServeOrder
-    from gpuplan.launcher.server.address import authority, is_loopback, tunnel_command
-    from gpuplan.planner.host import user_cache
+    from gpuplan.launcher.ipc.commands import ServeOrder
+    from gpuplan.launcher.ipc.events import Detached
+    from gpuplan.launcher.server.network import authority, is_loopback, tunnel_command
+    from gpuplan.planner.hardware.host import user_cache
 
     options, url = Options.of(flags.options_in(arguments)), f"http://{authority(listener)}"
     folder = user_cache() / "gpuplan" / "servers" / f"{socket.gethostname()}-{authority(listener)}"
@@ -92,7 +92,7 @@ def job_of(arguments: Namespace) -> "Job":
 
 
 def door_of(arguments: Namespace) -> "Door":
-    from gpuplan.launcher.orders import Door
+    from gpuplan.launcher.ipc.commands import Door
 
     key = arguments.api_key or os.environ.get("GPUPLAN_API_KEY") or None
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):

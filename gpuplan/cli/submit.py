@@ -42,9 +42,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.launcher.batchscript import RESOURCES, SCHEDULERS, Resources, batch_script, job_name
-    from gpuplan.planner.host import cache_folder
-    from gpuplan.tui.text import plan_text
+    from gpuplan.launcher.batch_script import RESOURCES, SCHEDULERS, Resources, batch_script, job_name
+    from gpuplan.planner.hardware.host import cache_folder
+    from gpuplan.tui.plain.render import plan_text
 
     words = arguments.inner[1:] if arguments.inner[:1] == ["--"] else arguments.inner
     scheduler, inner = SCHEDULERS[arguments.scheduler], _parsed(words)
@@ -92,11 +92,11 @@ def _parsed(words: list[str]) -> Namespace:
 def _planned(command: str, inner: Namespace, hardware: str) -> tuple["Plan", float]:
     from gpuplan import api
     from gpuplan.api.options import Options
-    from gpuplan.launcher.batchscript import SPARE_SECONDS, TIME_FACTOR
-    from gpuplan.launcher.model import Model
-    from gpuplan.launcher.workload import job_limits, served_workload
-    from gpuplan.planner.decide import decide
-    from gpuplan.planner.profile import load_profile
+    from gpuplan.launcher.batch_script import SPARE_SECONDS, TIME_FACTOR
+    from gpuplan.launcher.frontend.processor import Model
+    from gpuplan.launcher.frontend.workload import job_limits, served_workload
+    from gpuplan.planner.hardware.profiles import load_profile
+    from gpuplan.planner.planner import decide
 
     options = flags.options_in(inner)
     if command == "run":

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpuplan.launcher.watching.state import RunState
+    from gpuplan.launcher.monitor.run_state import RunState
 
 POLL_SECONDS = 0.25
 
@@ -18,8 +18,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.launcher.watching.registry import list_runs, named
-    from gpuplan.tui.runtext import NO_RUNS, runs_text
+    from gpuplan.launcher.monitor.registry import list_runs, named
+    from gpuplan.tui.plain.runs import NO_RUNS, runs_text
     from gpuplan.tui.terminal import has_terminal
 
     runs = named(list_runs(), arguments.run) if arguments.run else list_runs()
@@ -31,7 +31,7 @@ def main(arguments: Namespace) -> int:
     if len(likely) == 1 and not arguments.list:
         return _watch(likely[0], dashboard)
     if dashboard and not arguments.list:
-        from gpuplan.tui.dashboard.opening import show_runs
+        from gpuplan.tui.opening import show_runs
 
         return show_runs(runs)
     print(runs_text(runs))
@@ -41,13 +41,13 @@ def main(arguments: Namespace) -> int:
 
 
 def _watch(run: "RunState", dashboard: bool) -> int:
-    from gpuplan.launcher.watching.feeds import FoundRun
-    from gpuplan.tui.plain import PlainView
-    from gpuplan.tui.runtext import ending_text, show_changes
+    from gpuplan.launcher.monitor.subscriber import FoundRun
+    from gpuplan.tui.plain.progress import PlainView
+    from gpuplan.tui.plain.runs import ending_text, show_changes
 
     feed, view = FoundRun(run), PlainView(sys.stderr, redraw=False)
     if dashboard:
-        from gpuplan.tui.dashboard.opening import show_run
+        from gpuplan.tui.opening import show_run
 
         status = show_run(feed)
         if not feed.state.ended:

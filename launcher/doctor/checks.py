@@ -11,14 +11,14 @@ from gpuplan.launcher.doctor.check import Check
 from gpuplan.launcher.doctor.job_checks import JobChecks
 from gpuplan.launcher.doctor.link_checks import copy_checks, link_checks
 from gpuplan.launcher.doctor.probe import Findings, probe
-from gpuplan.launcher.doctor.trials import Trials
-from gpuplan.launcher.placer import live_hardware
-from gpuplan.launcher.software import installed_torch, package_version
-from gpuplan.planner.calibration import load_calibrations, save_calibrations
-from gpuplan.planner.choices import offered_devices
-from gpuplan.planner.hardware import Device, Hardware
+from gpuplan.launcher.doctor.smoke_tests import Trials
+from gpuplan.launcher.pool.placement import live_hardware
+from gpuplan.launcher.pool.software import installed_torch, package_version
+from gpuplan.planner.hardware.calibration import load_calibrations, save_calibrations
+from gpuplan.planner.hardware.detect import snapshot
+from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.plan import Limits
-from gpuplan.planner.snapshot import snapshot
+from gpuplan.planner.search.options import offered_devices
 from gpuplan.units import GIB, size
 
 LEAST_FREE_BYTES = 3 * GIB

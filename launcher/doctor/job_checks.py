@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.doctor.check import Check, status_of
-from gpuplan.launcher.doctor.trials import LAYERS, Alter, Outcome, Trials, unaltered
-from gpuplan.launcher.messages import GRAPHS, VARLEN
-from gpuplan.planner.hardware import Device
+from gpuplan.launcher.doctor.smoke_tests import LAYERS, Alter, Outcome, Trials, unaltered
+from gpuplan.launcher.ipc.messages import GRAPHS, VARLEN
+from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Limits, Placement
 from gpuplan.units import size
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuplan.launcher.doctor.check import Check
 from gpuplan.launcher.doctor.probe import Findings, Pair, all_pairs, probe, probe_copies
-from gpuplan.planner.hardware import Device
+from gpuplan.planner.hardware.types import Device
 
 THROUGH_HOST = "runs go through host memory"
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpuplan.planner.hardware import Device
+from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Placement
 from gpuplan.units import GIB, size
 

@@ -8,9 +8,9 @@ from itertools import permutations
 from typing import Any
 
 from gpuplan.launcher.doctor.processes import Member, run_processes
-from gpuplan.planner.calibration import Calibration
-from gpuplan.planner.hardware import Device
-from gpuplan.planner.timing import EFFICIENCY
+from gpuplan.planner.cost.throughput import EFFICIENCY
+from gpuplan.planner.hardware.calibration import Calibration
+from gpuplan.planner.hardware.types import Device
 from gpuplan.units import MIB
 
 Pair = tuple[int, int]  # source and target, as positions in the list of devices
@@ -52,7 +52,7 @@ def _measure_and_send(member: Member) -> None:
     import torch
     import torch.distributed as dist
 
-    from gpuplan.launcher.engine.links import PATTERN_SIZES, DirectLinks, pattern
+    from gpuplan.launcher.engine.distributed.communicator import PATTERN_SIZES, DirectLinks, pattern
 
     rank, devices = member.rank, member.devices
     on_gpu = devices[rank].kind == "cuda"
@@ -77,8 +77,8 @@ def _measure_and_send(member: Member) -> None:
 def _copy(member: Member, through_host: bool) -> None:
     import torch
 
-    from gpuplan.launcher.engine.links import LinkFault
-    from gpuplan.launcher.engine.peer_copies import check_copy
+    from gpuplan.launcher.engine.distributed.communicator import LinkFault
+    from gpuplan.launcher.engine.distributed.peer_copies import check_copy
 
     for source, target in all_pairs(member.devices):
         try:

@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from gpuplan.errors import first_line
-from gpuplan.launcher.worker.entry import die_with
-from gpuplan.planner.hardware import Device
+from gpuplan.launcher.worker.main import die_with
+from gpuplan.planner.hardware.types import Device
 
 START_SECONDS = 600.0  # imports from a network mount can take minutes
 SILENCE_SECONDS = 60.0  # between two reports, once every process has started

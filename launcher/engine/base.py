@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection
 import torch
 
 from gpuplan.errors import first_line
-from gpuplan.launcher.engine.writer import Writer
-from gpuplan.launcher.messages import Partial, Request, Resized, Result
+from gpuplan.launcher.engine.decoding import Writer
+from gpuplan.launcher.ipc.messages import Resized
+from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.plan import Batch
 
 LEAST_STEP_TOKENS = 16

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.messages import Sampling
+from gpuplan.launcher.request import Sampling
 
 NOT_FINITE = -1  # in place of a token: argmax would turn NaN into token 0, and so into text
 _BYTES_A_LOGIT = 32  # float32 copies, and sorted ones with their int64 order

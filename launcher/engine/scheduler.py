@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuplan.launcher.engine.slots import Indices, Slots
-from gpuplan.launcher.engine.step import Segment, Step
-from gpuplan.launcher.messages import Request
+from gpuplan.launcher.engine.forward_batch import Segment, Step
+from gpuplan.launcher.engine.kv_cache import Indices, Slots
+from gpuplan.launcher.request import Request
 from gpuplan.planner.plan import Batch
 
 HEADROOM_TOKENS = 24  # kept free for each running row when another is let in, so that preemption is rare

@@ -12,11 +12,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpuplan.errors import first_line
-from gpuplan.launcher.server import openai
-from gpuplan.launcher.server.bloom import Bloom
-from gpuplan.launcher.server.desk import Desk
+from gpuplan.launcher.server import openai_api
+from gpuplan.launcher.server.async_client import Desk
+from gpuplan.launcher.server.bloom_api import Bloom
+from gpuplan.launcher.server.errors import CLIENT_LEFT, Refusal
 from gpuplan.launcher.server.metrics import Metrics
-from gpuplan.launcher.server.refusals import CLIENT_LEFT, Refusal
 
 HEALTH = "/health"
 
@@ -24,7 +24,7 @@ HEALTH = "/health"
 def application(desk: Desk, metrics: Metrics, model: str) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     app.include_router(Bloom(desk).router)
-    app.include_router(openai.OpenAI(desk, model).router)
+    app.include_router(openai_api.OpenAI(desk, model).router)
     for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, _refused)
 
@@ -70,7 +70,7 @@ async def _refused(http: Request, error: Any) -> Response:
     elif not isinstance(error, Refusal):  # uvicorn logs the traceback
         error = Refusal(500, f"gpuplan failed: {type(error).__name__}: {first_line(error)}")
     if http.scope["path"].startswith("/v1/"):
-        body = openai.error_body(error)
+        body = openai_api.error_body(error)
     else:
         name = "Client Left" if error.status == CLIENT_LEFT else HTTPStatus(error.status).phrase
         body = {"error": name, "message": error.message, "query_id": getattr(http.state, "query_id", None)} | error.more

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gpuplan.launcher.events import WorkerStatus
-from gpuplan.launcher.server.desk import Desk
+from gpuplan.launcher.ipc.events import WorkerStatus
+from gpuplan.launcher.server.async_client import Desk
 
 BUCKETS_SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 

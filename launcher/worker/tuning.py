@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from gpuplan.launcher.engine import lean_kernels, shortcuts
-from gpuplan.launcher.engine.cpu import CpuAttention, can_quicken, quicken
-from gpuplan.launcher.engine.graphs import cuda_capture
-from gpuplan.launcher.engine.rank import Rank
-from gpuplan.launcher.engine.varlen import VarlenAttention
-from gpuplan.launcher.messages import IN_PLACE, VARLEN, Assignment
-from gpuplan.planner.footprint import suits_graphs
+from gpuplan.launcher.engine import fast_paths
+from gpuplan.launcher.engine.attention.cpu import CpuAttention, can_quicken, quicken
+from gpuplan.launcher.engine.attention.flash import VarlenAttention
+from gpuplan.launcher.engine.cuda_graphs import cuda_capture
+from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.hf import lean_kernels
+from gpuplan.launcher.ipc.messages import IN_PLACE, VARLEN, Assignment
+from gpuplan.planner.cost.memory import suits_graphs
 from gpuplan.planner.plan import Placement
 
 
@@ -30,10 +31,10 @@ def tune(rank: Rank, assignment: Assignment, placement: Placement) -> None:
     if stage.device.type == "cpu":
         if stage.dtype == torch.float32:
             _pack_weights(rank, assignment)
-            rank.report(shortcuts.try_attention(IN_PLACE, CpuAttention, stage))
+            rank.report(fast_paths.try_attention(IN_PLACE, CpuAttention, stage))
         return
     if _has_flash(placement, assignment):
-        rank.report(shortcuts.try_attention(VARLEN, VarlenAttention, stage))
+        rank.report(fast_paths.try_attention(VARLEN, VarlenAttention, stage))
     # Having run out of memory once, it does without theirs.
     if (
         assignment.ranks == 1
@@ -41,7 +42,7 @@ def tune(rank: Rank, assignment: Assignment, placement: Placement) -> None:
         and not placement.offloaded
         and not assignment.halvings
     ):
-        verdict, rank.graphs = shortcuts.try_graphs(stage, cuda_capture)
+        verdict, rank.graphs = fast_paths.try_graphs(stage, cuda_capture)
         rank.report(verdict)
 
 
@@ -52,7 +53,7 @@ def _has_flash(placement: Placement, assignment: Assignment) -> bool:
 def _pack_weights(rank: Rank, assignment: Assignment) -> None:
     if not can_quicken():
         return
-    verdict = shortcuts.try_packed_products()
+    verdict = fast_paths.try_packed_products()
     rank.report(verdict)
     if verdict.used:
         work = assignment.workload

@@ -9,9 +9,9 @@ from gpuplan.launcher.doctor.link_checks import link_checks
 from gpuplan.launcher.doctor.memory import MemoryUse, measure_context
 from gpuplan.launcher.doctor.probe import Findings, probe
 from gpuplan.launcher.doctor.processes import run_processes
-from gpuplan.planner.calibration import Calibration, load_calibrations
+from gpuplan.planner.hardware.calibration import Calibration, load_calibrations
+from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Footprint, Placement
-from gpuplan.planner.snapshot import snapshot
 from gpuplan.units import GIB, MIB
 from tests.support.commands import gpuplan, with_fault
 from tests.support.nvml import card

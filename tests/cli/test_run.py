@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from gpuplan.planner.snapshot import snapshot
+from gpuplan.planner.hardware.detect import snapshot
 from tests.support.commands import (
     ROOT,
     SHARED,

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from gpuplan.cli import main
-from gpuplan.launcher.doctor.tiny import byte_tokenizer
+from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
 from tests.support.commands import TableJob
 from tests.support.models import sentences
 

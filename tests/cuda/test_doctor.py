@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from gpuplan.launcher.doctor.link_checks import copy_checks
-from gpuplan.planner.calibration import load_calibrations
-from gpuplan.planner.profile import load_profile
+from gpuplan.planner.hardware.calibration import load_calibrations
+from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.units import MIB
 from tests.support.commands import gpuplan
 from tests.support.nullcuda import CARDS, environment

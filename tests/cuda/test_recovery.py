@@ -100,7 +100,7 @@ def test_a_run_does_without_graphs_whose_capture_fails(job):
 def test_a_failed_capture_leaves_the_stream_as_it_was():
     script = """
 import pytest, torch
-from gpuplan.launcher.engine.graphs import cuda_capture
+from gpuplan.launcher.engine.cuda_graphs import cuda_capture
 ones = torch.ones(4, device="cuda")
 with pytest.raises(RuntimeError, match="capture"):
     cuda_capture()(lambda: ones + 1)

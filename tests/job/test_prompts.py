@@ -4,8 +4,8 @@ from tokenizers import AddedToken
 from gpuplan.errors import BadInput
 from gpuplan.job.prompts import BadPrompt, Prompter
 from gpuplan.job.spec import Task
-from gpuplan.job.tokens import answer_text, end_tokens
-from gpuplan.launcher.doctor.tiny import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
+from gpuplan.job.tokenizer import answer_text, end_tokens
+from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
 
 BOS, END = 1, 6
 

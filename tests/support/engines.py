@@ -6,17 +6,18 @@ from dataclasses import replace
 import torch
 
 from gpuplan.job.spec import Task, read_job
-from gpuplan.launcher.engine.fallback import GenerateEngine
-from gpuplan.launcher.engine.rank import Rank
-from gpuplan.launcher.engine.stage import Stage
-from gpuplan.launcher.engine.tuned import TunedEngine
-from gpuplan.launcher.messages import Assignment, Request
-from gpuplan.launcher.model import Model
-from gpuplan.launcher.worker.loading import Loader
+from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
+from gpuplan.launcher.engine.backends.native import TunedEngine
+from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.model_runner import Stage
+from gpuplan.launcher.frontend.processor import Model
+from gpuplan.launcher.ipc.messages import Assignment
+from gpuplan.launcher.request import Request
+from gpuplan.launcher.worker.model_loader import Loader
 from gpuplan.launcher.worker.tuning import tune
-from gpuplan.planner.decide import decide
+from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Limits, Workload
-from gpuplan.planner.snapshot import snapshot
+from gpuplan.planner.planner import decide
 
 CPU = torch.device("cpu")
 SCRATCH_BYTES = 40_000  # small, so that attention and sampling work in several pieces

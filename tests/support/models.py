@@ -5,7 +5,7 @@ import random
 import torch
 import transformers
 
-from gpuplan.launcher.doctor.tiny import VOCAB_SIZE, byte_tokenizer
+from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
 
 WINDOW = 8
 SIZES = {

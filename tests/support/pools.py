@@ -5,13 +5,13 @@ import time
 from functools import partial
 
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.events import Recovery
-from gpuplan.launcher.model import Model
-from gpuplan.launcher.orders import Conduct
-from gpuplan.launcher.placer import Placer
-from gpuplan.launcher.pool import Pool
+from gpuplan.launcher.frontend.processor import Model
+from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.ipc.events import Recovery
+from gpuplan.launcher.pool.placement import Placer
+from gpuplan.launcher.pool.pool import Pool
+from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Limits, Workload
-from gpuplan.planner.snapshot import snapshot
 
 
 class Driven:

@@ -5,10 +5,10 @@ import contextlib
 import functools
 import time
 
-from gpuplan.launcher.watching.whatif import WhatIf
-from gpuplan.tui.dashboard.app import Dashboard
-from gpuplan.tui.dashboard.machine_screen import MachineScreen
-from gpuplan.tui.dashboard.run_screen import RunScreen
+from gpuplan.launcher.monitor.plan_preview import WhatIf
+from gpuplan.tui.app import Dashboard
+from gpuplan.tui.screens.machine import MachineScreen
+from gpuplan.tui.screens.run import RunScreen
 from tests.tui import scenes
 
 SMALL, LARGE = (80, 24), (200, 60)

@@ -5,13 +5,13 @@ import math
 import time
 from dataclasses import dataclass, field, replace
 
-from gpuplan.launcher import events
-from gpuplan.launcher.watching.machine import ForeignRun, MachineView
-from gpuplan.launcher.watching.state import RunState
-from gpuplan.planner.hardware import Host, Process
+from gpuplan.launcher.ipc import events
+from gpuplan.launcher.monitor.gpu_monitor import ForeignRun, MachineView
+from gpuplan.launcher.monitor.run_state import RunState
+from gpuplan.planner.hardware.profiles import load_profile
+from gpuplan.planner.hardware.types import Host, Process
+from gpuplan.planner.model.spec import Layer, ModelShape, Precision, Weight
 from gpuplan.planner.plan import Batch, Footprint, Placement, Plan, Replica, Workload
-from gpuplan.planner.profile import load_profile
-from gpuplan.planner.shape import Layer, ModelShape, Precision, Weight
 from gpuplan.units import GIB, MIB
 
 START = time.mktime((2026, 3, 9, 14, 0, 0, 0, 0, -1))  # local, so that it reads the same in every time zone

@@ -1,10 +1,11 @@
 from queue import SimpleQueue
 from types import SimpleNamespace
 
-from gpuplan.cli import following, main
-from gpuplan.launcher import client, events
-from gpuplan.launcher.watching import feeds
-from gpuplan.tui.dashboard import opening
+from gpuplan.cli import attach, main
+from gpuplan.launcher import client
+from gpuplan.launcher.ipc import events
+from gpuplan.launcher.monitor import subscriber
+from gpuplan.tui import opening
 from tests.support.commands import ROOT, until
 from tests.tui import scenes
 
@@ -34,10 +35,10 @@ def test_a_run_goes_on_in_plain_lines_when_its_dashboard_fails(monkeypatch, caps
 
     scripted = ScriptedClient(events.Planned(scenes.plan()), events.Recovery("neighbour", scenes.ALICE))
     monkeypatch.setattr(client, "Client", lambda _: scripted)
-    monkeypatch.setattr(following, "has_terminal", lambda: True)
+    monkeypatch.setattr(attach, "has_terminal", lambda: True)
     monkeypatch.setattr(opening, "show_run", fail)
-    monkeypatch.setattr(following.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(feeds, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(attach.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(subscriber, "RETRY_SECONDS", 0.01)
     assert main(["run", str(ROOT / "examples/summarise.yaml"), "in.csv"]) == 0
     said = capsys.readouterr()
     assert said.out == "out.csv\n"

@@ -2,11 +2,11 @@ import threading
 from dataclasses import replace
 
 from gpuplan.errors import BadInput
-from gpuplan.launcher.watching.machine import MachineView
-from gpuplan.planner.hardware import Host, Process
-from gpuplan.tui.dashboard.app import Dashboard
-from gpuplan.tui.dashboard.processes import Processes
-from gpuplan.tui.dashboard.runs_screen import RunsScreen
+from gpuplan.launcher.monitor.gpu_monitor import MachineView
+from gpuplan.planner.hardware.types import Host, Process
+from gpuplan.tui.app import Dashboard
+from gpuplan.tui.screens.runs import RunsScreen
+from gpuplan.tui.widgets.processes import Processes
 from gpuplan.units import GIB
 from tests.tui import scenes
 from tests.tui.driving import LARGE, driven, machine_app, viewing

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gpuplan.launcher.watching.registry import list_runs
+from gpuplan.launcher.monitor.registry import list_runs
 from tests.support.commands import GPUPLAN, TableJob, until, with_fault
 from tests.support.nvml import card
 from tests.tui.terminal import ALTERNATE_SCREEN, USUAL_SCREEN, Terminal

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpuplan.launcher import events
-from gpuplan.tui.dashboard.keys import HELP
+from gpuplan.launcher.ipc import events
+from gpuplan.tui.widgets.kit.keys import HELP
 from tests.tui import scenes
 from tests.tui.driving import LARGE, driven, run_app, viewing
 from tests.tui.scenes import StillFeed

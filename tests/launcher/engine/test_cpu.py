@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from gpuplan.launcher.engine.cpu import quicken
-from gpuplan.launcher.engine.shortcuts import try_packed_products
+from gpuplan.launcher.engine.attention.cpu import quicken
+from gpuplan.launcher.engine.fast_paths import try_packed_products
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
 

@@ -9,17 +9,17 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpuplan.launcher.engine.graphs import DecodeGraphs
-from gpuplan.launcher.engine.hook import UnknownAttention
+from gpuplan.launcher.engine.attention.flash import VarlenAttention
+from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
+from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
+from gpuplan.launcher.engine.model_runner import Stage
 from gpuplan.launcher.engine.sampler import Draw, choose
 from gpuplan.launcher.engine.scheduler import Scheduler
-from gpuplan.launcher.engine.stage import Stage
-from gpuplan.launcher.engine.varlen import VarlenAttention
-from gpuplan.launcher.messages import Sampling
-from gpuplan.planner.checkpoint import find_checkpoint
-from gpuplan.planner.introspect import read_shape
+from gpuplan.launcher.request import Sampling
+from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.introspect import read_shape
+from gpuplan.planner.model.meta_model import build_skeleton, read_config
 from gpuplan.planner.plan import Batch
-from gpuplan.planner.skeleton import build_skeleton, read_config
 from tests.support.commands import SHARED, needs_shared
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gpuplan.launcher.engine import sampler
-from gpuplan.launcher.engine.attention import StepAttention
-from gpuplan.launcher.engine.cpu import CpuAttention
-from gpuplan.planner.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
+from gpuplan.launcher.engine.attention.cpu import CpuAttention
+from gpuplan.launcher.engine.attention.sdpa import StepAttention
+from gpuplan.planner.model.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
 from tests.support.engines import Local, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
 
@@ -88,7 +88,7 @@ def test_a_preempted_row_is_redone_to_the_same_tokens(tiny):
 
 @pytest.mark.parametrize("engine", ["tuned", "generate"])
 def test_the_repetition_penalty_is_transformers_own(engine, tiny):
-    from gpuplan.launcher.messages import Sampling
+    from gpuplan.launcher.request import Sampling
 
     rows, plain = prompts(4), Plain(tiny("gpt2"))
     results = Local(tiny("gpt2"), engine=engine).run(requests_for(rows, 16, sampling=Sampling(repetition_penalty=1.7)))

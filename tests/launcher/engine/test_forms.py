@@ -9,7 +9,7 @@ import transformers
 from gpuplan.errors import BadInput
 from gpuplan.job.prompts import BadPrompt
 from gpuplan.job.spec import Task
-from gpuplan.launcher.doctor.tiny import CHAT_TEMPLATE, VOCAB_SIZE
+from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE
 from gpuplan.planner.plan import Workload
 from tests.support.commands import SMOL
 from tests.support.engines import Local

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from gpuplan.launcher.engine import lean_kernels
-from gpuplan.planner.skeleton import float32_modules, uses_sdpa
+from gpuplan.launcher.engine.hf import lean_kernels
+from gpuplan.planner.model.meta_model import float32_modules, uses_sdpa
 
 TOKENS = torch.arange(10, 50).view(2, 20)
 

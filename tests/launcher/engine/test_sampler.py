@@ -6,7 +6,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from gpuplan.launcher.engine.sampler import NOT_FINITE, Draw, choose
-from gpuplan.launcher.messages import Sampling
+from gpuplan.launcher.request import Sampling
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuplan.launcher.engine.scheduler import Scheduler
-from gpuplan.launcher.messages import Request
+from gpuplan.launcher.request import Request
 from gpuplan.planner.plan import Batch
 
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from gpuplan.launcher.doctor.tiny import byte_tokenizer
+from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
 
 # The sizes of published models. Hidden size, MLP width, layers, heads, KV heads and vocabulary.
 _KEYS = (

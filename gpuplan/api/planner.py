@@ -1,0 +1,61 @@
+"""`gpuplan.inspect` and `gpuplan.plan`."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from gpuplan.api.options import JobSource, Options
+from gpuplan.api.tables import as_records, to_data
+from gpuplan.errors import BadInput
+from gpuplan.job.spec import read_job, read_job_or_model
+from gpuplan.launcher.frontend.processor import Model
+from gpuplan.launcher.frontend.workload import assumed_workload, job_limits, with_vllm_hint
+from gpuplan.launcher.offline.row_store import Spool
+from gpuplan.launcher.offline.workload import measure_workload
+from gpuplan.planner.hardware.detect import names_cpu, snapshot
+from gpuplan.planner.hardware.profiles import load_profile
+from gpuplan.planner.hardware.types import Hardware
+from gpuplan.planner.plan import Plan
+from gpuplan.planner.planner import decide
+
+
+def inspect() -> Hardware:
+    """This machine's devices, their free memory, and who holds the rest."""
+    return snapshot()
+
+
+def plan(
+    job: JobSource,
+    data: Any = None,
+    *,
+    hardware: str | os.PathLike[str] | None = None,
+    input_tokens: int | None = None,
+    max_new_tokens: int | None = None,
+    rows: int | None = None,
+    **options: Any,
+) -> Plan:
+    """How a job file or a model would run. No weights are fetched. If nothing fits, `fits` is False."""
+    given = Options.of(options)
+    spec = read_job_or_model(job)
+    if max_new_tokens is not None:
+        spec = read_job(spec.model_dump(exclude_unset=True) | {"max_new_tokens": max_new_tokens})
+    if any(count is not None and count < 1 for count in (input_tokens, rows)):
+        raise BadInput("`input_tokens` and `rows` must be 1 or more.")
+    limits = job_limits(spec, given.limits)
+    if hardware and names_cpu(limits.devices or ""):
+        raise BadInput("--devices cpu means this machine's CPU, so it cannot go with --hardware.")
+    machine = load_profile(os.fspath(hardware)) if hardware else snapshot(limits.devices, limits.least_devices)
+    spool = None if data is None else Spool(spec, to_data(spec, as_records(spec, data), given))
+    if not spec.model:
+        raise BadInput("this job is metrics alone, so there is no model to plan for.")
+    model = Model.of(spec)
+    measured = spool and measure_workload(spool, [model.asker(task) for task in spool.tasks])
+    workload = assumed_workload(model.shape, input_tokens, spec.max_new_tokens, rows)
+    if measured:
+        workload = replace(workload if input_tokens else measured, rows=rows or measured.rows)
+    decided = with_vllm_hint(decide(model.shape, machine, workload, limits), model.checkpoint)
+    notes = [*filter(None, [machine.fault]), *machine.notes]
+    context = model.shape.context_tokens
+    if context and workload.longest_prompt_tokens >= context:
+        notes.append(f"The model's context holds {context:,} tokens, so prompts of this length would fail.")
+    return replace(decided, reasons=(*notes, *decided.reasons))

@@ -1,0 +1,102 @@
+"""`gpuplan.run`."""
+
+import hashlib
+import os
+import pickle
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpuplan.api.options import JobSource, Options
+from gpuplan.api.tables import as_records, to_data, with_answers
+from gpuplan.errors import GpuplanError
+from gpuplan.job.spec import read_job
+from gpuplan.launcher.client import Client, error_of
+from gpuplan.launcher.ipc.commands import RunOrder, folder_for
+from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned
+from gpuplan.launcher.torchrun import outer_launch
+from gpuplan.planner.hardware.host import user_cache
+from gpuplan.tui.plain.progress import PlainView
+
+Last = TypeVar("Last")
+
+
+def run(
+    job: JobSource,
+    data: Any,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+    ray: str | None = None,
+    **options: Any,
+) -> Any:
+    """Answer every row. Returns a DataFrame for a DataFrame, and otherwise a list of dicts.
+
+    A call that is interrupted keeps its finished rows, and the same call resumes.
+    """
+    refuse_extra_ranks()
+    given, spec = Options.of(options), read_job(job)
+    records = as_records(spec, data)
+    table = to_data(spec, records, given)
+    digest = hashlib.sha256(pickle.dumps((spec.model_dump_json(), repr(table), os.getcwd()))).hexdigest()[:24]
+    folder = folder_for(Path(output)) if output else user_cache() / "gpuplan" / "journals" / digest
+    order = RunOrder(
+        spec,
+        table,
+        given.limits,
+        folder,
+        Path(output) if output else None,
+        given.conduct,
+        Path(report) if report else None,
+        fresh,
+        overwrite,
+        return_rows=True,
+        ray=ray,
+    )
+    finished = follow(Client(order), Teller(quiet), Finished)
+    if finished.report["rows_not_reached"]:
+        raise GpuplanError("the run was stopped from outside. Finished rows are kept, and the same call resumes.")
+    if not output:
+        shutil.rmtree(folder, ignore_errors=True)
+    return with_answers(spec, records, finished)
+
+
+def refuse_extra_ranks() -> None:
+    if (launch := outer_launch()) and launch.rank:
+        print(launch, file=sys.stderr)
+        raise SystemExit(0)
+
+
+class Teller:
+    """Events on stderr. Even a quiet call says what changes its answers."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.view = PlainView(sys.stderr, redraw=sys.stderr.isatty() or "ipykernel" in sys.modules)
+        self.quiet = quiet
+
+    def show(self, event: object) -> None:
+        if not self.quiet or (isinstance(event, Notice) and event.warning):
+            self.view.show(event)
+        elif isinstance(event, Planned):
+            for warning in event.plan.warnings:
+                self.view.line(warning)
+
+
+def follow(client: Client, teller: Teller, last: type[Last]) -> Last:
+    try:
+        while not isinstance(event := client.next_event(), last | Failed):
+            teller.show(event)
+    except BaseException:
+        client.stop()
+        raise
+    finally:
+        teller.view.clear()
+        client.close()
+    if isinstance(event, Failed):
+        raise error_of(event)
+    teller.show(event)
+    return event

@@ -1,0 +1,74 @@
+"""Stay with a supervisor until it ends or detaches: in the dashboard, or in plain lines."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+
+from gpuplan.errors import INTERRUPTED, first_line
+from gpuplan.launcher.client import Client, error_of
+from gpuplan.launcher.ipc.commands import RunOrder, ServeOrder
+from gpuplan.launcher.ipc.events import Detached, Failed, Finished
+from gpuplan.launcher.monitor.subscriber import OwnedRun
+from gpuplan.launcher.torchrun import outer_launch
+from gpuplan.tui.plain.progress import PlainView
+from gpuplan.tui.terminal import has_terminal
+
+
+def extra_rank() -> bool:
+    """Whether torchrun or the like has started this copy beside the one that does the job."""
+    if launch := outer_launch():
+        print(launch, file=sys.stderr)
+    return bool(launch and launch.rank)
+
+
+def follow_to_the_end(client: Client, order: RunOrder | ServeOrder, plain: bool) -> Finished | Detached | None:
+    """None if it was stopped with nothing to report."""
+    view = PlainView(sys.stderr, redraw=sys.stderr.isatty() and not plain)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda *_: client.stop())
+    dashboard = has_terminal() and not (plain or order.detach or outer_launch())
+    events = _by_dashboard(client, order, view) if dashboard else iter(client.next_event, None)
+    while not isinstance(event := next(events), Finished | Failed | Detached):
+        view.show(event)
+    view.clear()
+    view.show(event)
+    if isinstance(event, Detached):
+        if dashboard:
+            view.line(f"`gpuplan watch {event.pid}` attaches to it.")
+        return event
+    client.close()
+    if isinstance(event, Finished):
+        return event
+    if event.exit_status != INTERRUPTED:
+        raise error_of(event)
+    return None
+
+
+def _by_dashboard(client: Client, order: RunOrder | ServeOrder, view: PlainView) -> Iterator[object]:
+    """The events that belong in the scrollback. The dashboard opens once there is a plan, or a wait for one."""
+
+    def hang_up(*_: object) -> None:
+        client.stop()
+        if not os.isatty(2):  # Textual would wait for ever to write to a terminal that has gone
+            os._exit(INTERRUPTED)
+
+    feed = OwnedRun(client, order)
+    while feed.state.phase == "planning":
+        feed.note(event := client.next_event())
+        yield event
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, hang_up)
+    feed.start()
+    try:
+        from gpuplan.tui.opening import show_run
+
+        show_run(feed)
+    except Exception as error:
+        view.line(f"{type(error).__name__}: {first_line(error)}")
+    feed.close()
+    if not feed.released:
+        view.line("The dashboard failed. The run goes on without it.")
+    yield from feed.unshown
+    yield from iter(client.next_event, None)

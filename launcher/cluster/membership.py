@@ -1,0 +1,111 @@
+"""Asking Ray for nodes, and giving them back."""
+
+import contextlib
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node  # there is no public view by node
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from gpuplan.launcher.cluster.node_actor import News, Node
+from gpuplan.launcher.request import Request
+from gpuplan.planner.hardware.detect import names_cpu
+from gpuplan.planner.plan import Limits
+
+REST_SECONDS = 15  # before a node that was given back is asked for again
+GRANT_SECONDS = 120  # another job may have taken the GPUs first
+FAILURES_TO_SHUN = 3
+
+
+@dataclass(eq=False)
+class Member:
+    id: str
+    name: str
+    actor: Any
+    gpus: int
+    call: Any  # the one under way
+    deadline: float | None  # for its first reply
+    running: bool = False
+    held: dict[int, Request] = field(default_factory=dict)
+    news: News = field(default_factory=News)
+
+    def reply(self) -> object | None:
+        """None while the call is under way."""
+        if not ray.wait([self.call], timeout=0)[0]:
+            late = self.deadline and time.monotonic() > self.deadline
+            return TimeoutError(f"Ray did not grant it within {GRANT_SECONDS} s") if late else None
+        self.deadline = None
+        try:
+            return ray.get(self.call)
+        except ray.exceptions.RayError as error:
+            return error
+
+
+class Roster:
+    def __init__(self, limits: Limits) -> None:
+        self.members: list[Member] = []
+        self._names: dict[str, str] = {}
+        self._resting: dict[str, float] = {}
+        self._failures: Counter[str] = Counter()
+        self._on_gpus = not names_cpu(limits.devices or "") and "GPU" in ray.cluster_resources()
+
+    def recruit(self, limits: Limits) -> None:
+        """Ask each node that has something free for a snapshot of it."""
+        free = available_resources_per_node()
+        for node in self._usable():
+            id, has = node["NodeID"], free.get(node["NodeID"], {})
+            if any(member.id == id for member in self.members) or time.monotonic() < self._resting.get(id, 0):
+                continue
+            allowed = (limits.max_gpus or 2**31) - sum(member.gpus for member in self.members)
+            gpus = min(int(has.get("GPU", 0)), allowed) if self._on_gpus else 0
+            cpus = min(int(has.get("CPU", 0)), gpus or 2**31)
+            if gpus if self._on_gpus else cpus:
+                place = NodeAffinitySchedulingStrategy(id, soft=False)
+                remote: Any = ray.remote(Node)
+                actor = remote.options(num_gpus=gpus, num_cpus=cpus, scheduling_strategy=place).remote(self._name(node))
+                deadline = time.monotonic() + GRANT_SECONDS
+                self.members.append(Member(id, self._name(node), actor, gpus, actor.survey.remote(limits), deadline))
+
+    def wait(self, seconds: float) -> None:
+        ray.wait([member.call for member in self.members], timeout=seconds) if self.members else time.sleep(seconds)
+
+    def release(self, member: Member, rest: bool = True, failed: bool = False) -> None:
+        """Its workers die with it."""
+        self.members.remove(member)
+        self._resting[member.id] = time.monotonic() + REST_SECONDS * rest
+        self._failures[member.id] += failed
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.kill(member.actor)
+
+    def worked(self, member: Member) -> None:
+        self._failures[member.id] = 0
+
+    def shun(self, member: Member) -> None:
+        self._failures[member.id] = FAILURES_TO_SHUN
+
+    def exhausted(self) -> bool:
+        """No node is left to try."""
+        return not self.members and not self._usable()
+
+    def _usable(self) -> list[dict[str, Any]]:
+        return [
+            node
+            for node in ray.nodes()
+            if node["Alive"]
+            and self._failures[node["NodeID"]] < FAILURES_TO_SHUN
+            and node["Resources"].get("GPU" if self._on_gpus else "CPU", 0) >= 1
+        ]
+
+    def _name(self, node: dict[str, Any]) -> str:
+        if (id := node["NodeID"]) not in self._names:
+            host = node["NodeManagerHostname"].split(".")[0]
+            self._names[id] = f"{host}-{id[:4]}" if host in self._names.values() else host
+        return self._names[id]
+
+
+def cause(error: BaseException) -> str:
+    """Ray puts the remote traceback in the message, so its last line says the most."""
+    return "".join(str(error).strip().splitlines()[-1:])[:300] or type(error).__name__

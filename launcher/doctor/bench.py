@@ -1,0 +1,96 @@
+"""Measure a model at each batch size up to the largest safe one, on one load."""
+
+import random
+import statistics
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.launcher.frontend.processor import Model
+from gpuplan.launcher.frontend.workload import assumed_workload, job_limits
+from gpuplan.launcher.ipc.commands import BenchOrder, Conduct
+from gpuplan.launcher.ipc.events import Benched, Emit, Event, Notice, Recovery
+from gpuplan.launcher.ipc.messages import Rebatch
+from gpuplan.launcher.pool.executor import Here, Need
+from gpuplan.launcher.pool.pool import Pool
+from gpuplan.launcher.request import Request
+from gpuplan.planner.plan import Replica
+from gpuplan.planner.search.layouts import Search
+
+SETTLE_SECONDS = 0.3  # for the workers' word on their memory
+
+
+def bench(order: BenchOrder, here: Here, emit: Emit) -> Benched:
+    """Sizes go upward, so that the peak so far is the peak of the latest."""
+    model, new_tokens = Model.of(order.job), order.job.max_new_tokens
+    if (context := model.shape.context_tokens) and order.input_tokens + new_tokens > context:
+        raise BadInput(f"the model's context holds {context:,} tokens. Lower --input-tokens or --max-new-tokens.")
+    workload = assumed_workload(model.shape, order.input_tokens, new_tokens, None)
+    limits = job_limits(order.job, replace(order.limits, replicas=order.limits.replicas or 1))
+    launch = here.prepare(Need(model.checkpoint, model.shape, workload, limits), False, emit)
+    plan, most = launch.plan, launch.plan.batch.sequences
+    fitter = Search(plan.shape, launch.hardware, workload, limits).fitter(plan.precision, plan.layout.tensor)
+    launch.plan = replace(plan, replicas=tuple(replace(r, batch=fitter.rebatched(r, 1).batch) for r in plan.replicas))
+    recoveries: list[Recovery] = []
+
+    def told(event: Event) -> None:
+        recoveries.extend([event] if isinstance(event, Recovery) else [])
+        emit(event)
+
+    started = time.monotonic()
+    pool, rng, batches = launch.start(Conduct(), told), random.Random(0), []
+    try:
+        pool.await_all()
+        load_seconds = time.monotonic() - started
+        for size in sorted({most, *(2**power for power in range(most.bit_length()))}):
+            emit(Notice(f"Measuring batch {size} of up to {most}"))
+            seconds = []
+            for _ in range(order.cycles):
+                predicted = [
+                    fitter.rebatched(replace(r.assignment.replica, batch=plan.batch), size) for r in pool.replicas
+                ]
+                for running, replica in zip(pool.replicas, predicted, strict=True):
+                    running.tell(Rebatch(replica.batch))
+                # Random tokens share no prefix, and with no end token every answer runs to its limit.
+                vocabulary = range(min(model.shape.vocab_size, len(model.tokenizer)))
+                prompts = [rng.choices(vocabulary, k=order.input_tokens) for _ in range(size * len(plan.replicas))]
+                seconds.append(_timed(pool, [Request(id, tuple(p), new_tokens) for id, p in enumerate(prompts)]))
+            settled = time.monotonic() + SETTLE_SECONDS
+            while time.monotonic() < settled:
+                pool.poll(0.05)
+            batches.append(_figures(pool, predicted, size, statistics.median(seconds), new_tokens))
+    finally:
+        pool.close()
+    return Benched(
+        {
+            "plan": plan.to_json(),
+            "input_tokens": order.input_tokens,
+            "new_tokens": new_tokens,
+            "cycles": order.cycles,
+            "load_seconds": load_seconds,
+            "predicted_load_seconds": plan.replicas[0].load_seconds,
+            "batches": batches,
+            "recoveries": [asdict(recovery) for recovery in recoveries],
+        }
+    )
+
+
+def _timed(pool: Pool, requests: list[Request]) -> float:
+    started = time.monotonic()
+    results = pool.answer(requests)
+    if error := next((result.error for result in results if result.error), None):
+        raise GpuplanError(f"the benchmark cannot go on: {error}. Try another --dtype, or run `gpuplan doctor`.")
+    return time.monotonic() - started
+
+
+def _figures(pool: Pool, predicted: list[Replica], size: int, seconds: float, new_tokens: int) -> dict[str, Any]:
+    """Memory is that of the fullest device."""
+    return {
+        "sequences": size,
+        "latency_seconds": seconds,
+        "tokens_per_second": size * len(predicted) * new_tokens / seconds,
+        "predicted_tokens_per_second": sum(replica.rows_per_second for replica in predicted) * new_tokens,
+        "measured_peak_bytes": max((peak for running in pool.replicas for peak in running.peaks_bytes), default=0),
+        "predicted_peak_bytes": max((p.footprint.peak_bytes for r in predicted for p in r.placements), default=0),
+    }

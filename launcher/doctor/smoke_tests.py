@@ -1,0 +1,149 @@
+"""Small jobs on a random model, through the same pool and workers as a real run."""
+
+import random
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpuplan.job.spec import read_job
+from gpuplan.launcher.doctor.memory import MemoryUse, measure_context
+from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
+from gpuplan.launcher.frontend.processor import Model
+from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.ipc.events import Recovery
+from gpuplan.launcher.ipc.messages import Shortcut
+from gpuplan.launcher.pool.placement import Placer
+from gpuplan.launcher.pool.pool import Pool
+from gpuplan.launcher.pool.replica import RunningReplica
+from gpuplan.launcher.request import Request, Result
+from gpuplan.planner.hardware.detect import snapshot
+from gpuplan.planner.hardware.types import Device, Hardware
+from gpuplan.planner.plan import Limits, Placement, Plan, Workload
+
+LAYERS = 16  # a stage on each card of the largest servers
+NEW_TOKENS = 8
+SETTLE_SECONDS = 0.3  # for the pulse that follows a worker's last answer
+Alter = Callable[[Placement], Placement]
+
+
+def unaltered(placement: Placement) -> Placement:
+    return placement
+
+
+class Trial:
+    """One start of a model on `hardware`, watched for its recoveries and its memory. The caller closes it."""
+
+    def __init__(
+        self, model: Model, hardware: Hardware, workload: Workload, limits: Limits, alter: Alter = unaltered
+    ) -> None:
+        self._events: list[object] = []
+        self._cards_before = _cards_now(hardware.devices)
+        placer = Placer(model.shape, workload, limits, lambda: hardware, self._events.append)
+        self.plan = _altered(placer.first(wait=False), alter)
+        self.pool = Pool(model.checkpoint, self.plan, placer, Conduct(hang_seconds=30), self._events.append)
+
+    @property
+    def recoveries(self) -> list[Recovery]:
+        return [event for event in self._events if isinstance(event, Recovery)]
+
+    def answer(self, requests: Collection[Request]) -> list[Result]:
+        self.pool.await_all()
+        return self.pool.answer(requests)
+
+    def memory(self) -> list[MemoryUse]:
+        """Each device's peak so far. The workers must be idle, so that NVML and their last pulses agree."""
+        settled = time.monotonic() + SETTLE_SECONDS
+        while time.monotonic() < settled:
+            self.pool.poll(0.05)
+        self.pool.await_all()  # a worker may have died meanwhile
+        uses = []
+        for replica in self.pool.replicas:
+            contexts = self._contexts(replica)
+            for placement, peak_bytes in zip(replica.assignment.replica.placements, replica.peaks_bytes, strict=True):
+                uses.append(MemoryUse(placement, peak_bytes, contexts.get(placement.device.uuid)))
+        return uses
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def _contexts(self, replica: RunningReplica) -> dict[str, int | None]:
+        """By UUID, for the cards of the driver rank: the pool keeps no other rank's pulse."""
+        rank = replica.assignment.driver
+        cards = [placement.device for placement in replica.assignment.placements(rank)]
+        before, after = self._cards_before, _cards_now(cards)
+        return {
+            card.uuid: measure_context(before[card.uuid], after[card.uuid], replica.pids[rank], reserved_bytes)
+            for card, reserved_bytes in zip(cards, replica.pulse.reserved_bytes, strict=False)  # none on a CPU
+            if card.uuid in before and card.uuid in after
+        }
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tokens: list[tuple[int, ...]]
+    recoveries: list[Recovery]
+    memory: list[MemoryUse]
+    shortcuts: dict[str, Shortcut]
+
+
+class Trials:
+    """The doctor's random model and its prompts."""
+
+    def __init__(self, folder: Path, hardware: Hardware) -> None:
+        import torch
+        import transformers
+
+        self.hardware = hardware
+        transformers.logging.disable_progress_bar()
+        config = transformers.LlamaConfig(
+            vocab_size=VOCAB_SIZE,
+            hidden_size=256,
+            intermediate_size=1024,
+            num_hidden_layers=LAYERS,
+            num_attention_heads=8,
+            num_key_value_heads=4,
+            initializer_range=0.05,
+        )
+        torch.manual_seed(0)
+        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
+        self.model = Model.of(read_job({"model": folder}))
+        rng = random.Random(0)
+        prompts = (tuple(rng.choices(range(8, VOCAB_SIZE), k=rng.randint(20, 200))) for _ in range(16))
+        self.requests = [Request(id, prompt, NEW_TOKENS) for id, prompt in enumerate(prompts)]
+
+    def run(
+        self, devices: Sequence[Device], limits: Limits, prompt_tokens: int = 200, alter: Alter = unaltered
+    ) -> Outcome:
+        """Answer the prompts. `prompt_tokens` is what the plan is told, and so sets the size of the KV pool."""
+        workload = Workload(prompt_tokens, prompt_tokens, NEW_TOKENS, rows=len(self.requests))
+        hardware = replace(self.hardware, devices=tuple(devices))
+        limits = replace(limits, quantize="never", offload=False)
+        with closing(Trial(self.model, hardware, workload, limits, alter)) as trial:
+            tokens = [result.tokens for result in trial.answer(self.requests)]
+            memory = trial.memory()
+        return Outcome(tokens, trial.recoveries, memory, trial.pool.shortcuts)
+
+    def plain_tokens(self) -> list[tuple[int, ...]]:
+        """transformers' own answers, on the CPU."""
+        import torch
+        import transformers
+
+        model = transformers.LlamaForCausalLM.from_pretrained(self.model.checkpoint.folder, use_kernels=False)
+        model.generation_config.eos_token_id = None
+        outputs = (
+            model.generate(torch.tensor([r.prompt]), max_new_tokens=NEW_TOKENS, do_sample=False) for r in self.requests
+        )
+        return [tuple(output[0, -NEW_TOKENS:].tolist()) for output in outputs]
+
+
+def _cards_now(devices: Sequence[Device]) -> dict[str, Device]:
+    if devices[0].kind != "cuda":
+        return {}
+    return {device.uuid: device for device in snapshot().devices}
+
+
+def _altered(plan: Plan, alter: Alter) -> Plan:
+    return replace(plan, replicas=tuple(replace(r, placements=tuple(map(alter, r.placements))) for r in plan.replicas))

@@ -1,0 +1,1 @@
+"""Pipeline and tensor parallelism within a replica."""

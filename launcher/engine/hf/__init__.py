@@ -1,0 +1,1 @@
+"""Every place where the engine hooks into, or patches, transformers' models."""

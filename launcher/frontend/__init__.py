@@ -1,0 +1,1 @@
+"""From a job to what workers need: text to requests, results to answers, and weights to disk."""

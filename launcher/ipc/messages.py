@@ -1,0 +1,145 @@
+"""What the supervisor and its workers say to each other. No message holds a tensor."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpuplan.launcher.request import Partial, Request, Result
+from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.spec import ModelShape, Precision
+from gpuplan.planner.plan import Batch, Limits, Path, Placement, Replica, Workload
+
+GRAPHS, VARLEN, IN_PLACE = "CUDA graphs", "variable-length attention", "attention in place"
+PACKED = "packed matrix products"
+# How tensors cross between a replica's devices. A failed link test moves a pool on to the next.
+Route = Literal["direct", "nccl_without_p2p", "host"]
+FaultKind = Literal["memory", "link", "attention", "crash", "hang", "neighbour", "fatal"]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a replica's processes need to start."""
+
+    checkpoint: Checkpoint
+    shape: ModelShape
+    precision: Precision
+    path: Path
+    workload: Workload
+    replica: Replica
+    budgets_bytes: tuple[int, ...]  # for each of the replica's devices
+    folder: str  # private to this start: the rendezvous file, offloaded weights
+    route: Route = "direct"
+    halvings: int = 0  # of the batch, after running out of memory
+    link_seconds: float = 60.0  # for the test of the links
+    limits: Limits = field(default_factory=Limits)  # what the worker may take, should its budget prove too small
+
+    @property
+    def ranks(self) -> int:
+        """Under `generate` and vLLM, one process of ours has all the devices."""
+        return len(self.replica.placements) if self.path == "tuned" else 1
+
+    @property
+    def uses_nccl(self) -> bool:
+        """True if the ranks are on cards of their own. NCCL refuses two ranks on one card."""
+        cards = {device.uuid for device in self.replica.devices if device.kind == "cuda"}
+        return self.ranks > 1 and len(cards) == self.ranks
+
+    def placements(self, rank: int) -> tuple[Placement, ...]:
+        return self.replica.placements[rank : rank + 1] if self.ranks > 1 else self.replica.placements
+
+    @property
+    def driver(self) -> int:
+        """The rank that schedules and samples: the first of the last stage, where the logits are."""
+        if self.ranks == 1:  # vLLM starts its own tensor ranks
+            return 0
+        return self.ranks - self.replica.tensor
+
+
+@dataclass(frozen=True)
+class Work:
+    requests: tuple[Request, ...]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Rebatch:
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+@dataclass(frozen=True)
+class Loaded:
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """What became of a path that only some devices can take."""
+
+    name: str
+    used: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    pass
+
+
+@dataclass(frozen=True)
+class Want:
+    """Answered by one `Work`, when there is any."""
+
+    requests: int
+
+
+@dataclass(frozen=True)
+class Done:
+    results: tuple[Result, ...]
+
+
+@dataclass(frozen=True)
+class Streamed:
+    partials: tuple[Partial, ...]
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A sign of life, from the loop that does the work."""
+
+    peak_bytes: tuple[int, ...]  # on each of this process's devices
+    new_tokens: int = 0  # since it started
+    sequences: int = 0
+    most_sequences: int = 0
+    kv_share: float = 0.0
+    reserved_bytes: tuple[int, ...] = ()  # what torch's CUDA allocator holds now, on each of those devices
+
+
+@dataclass(frozen=True)
+class Resized:
+    before: int  # sequences
+    after: int
+    cause: str | None  # None: it grew back
+
+
+@dataclass(frozen=True)
+class BudgetRaised:
+    """A worker ran out of memory within its planned budget, and may now use what is on offer."""
+
+    before_bytes: int  # over all of its devices
+    after_bytes: int
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: FaultKind
+    message: str
+    exit_status: int = 1

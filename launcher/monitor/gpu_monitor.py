@@ -1,0 +1,109 @@
+"""The machine as a viewer sees it: its devices, their recent past, and the gpuplan runs on it."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import psutil
+import pynvml
+
+from gpuplan.errors import GpuplanError, first_line
+from gpuplan.launcher.monitor.registry import list_runs
+from gpuplan.launcher.monitor.run_state import RunState
+from gpuplan.planner.hardware.detect import snapshot
+from gpuplan.planner.hardware.types import Device, Hardware
+
+SAMPLE_SECONDS = 2.0
+KEPT_READINGS = 200
+MOST_BUSY_SHARE = 0.05  # of a core; a machine that is costly to read is read less often
+
+
+@dataclass(frozen=True)
+class Reading:
+    used_bytes: int
+    load_percent: int | None
+    celsius: int | None
+    watts: float | None
+
+    @classmethod
+    def of(cls, device: Device) -> "Reading":
+        used_bytes = device.total_bytes - device.free_bytes
+        return cls(used_bytes, device.utilization_percent, device.temperature_celsius, device.power_watts)
+
+
+@dataclass(frozen=True)
+class ForeignRun:
+    """Another user's run. No more is known of it than `ps` shows."""
+
+    pid: int
+    user: str
+    devices: tuple[Device, ...]
+
+
+@dataclass(frozen=True)
+class MachineView:
+    host: str
+    hardware: Hardware | None = None  # until the driver has answered
+    history: dict[str, tuple[Reading, ...]] = field(default_factory=dict)  # by UUID
+    runs: tuple[RunState, ...] = ()
+    foreign_runs: tuple[ForeignRun, ...] = ()
+    trouble: str | None = None
+
+    def after(self, hardware: Hardware) -> "MachineView":
+        history = {d.uuid: (*self.history.get(d.uuid, ()), Reading.of(d))[-KEPT_READINGS:] for d in hardware.devices}
+        return replace(self, hardware=hardware, history=history)
+
+
+class Machine(Protocol):
+    view: MachineView
+    wants_runs: bool
+
+
+class LiveMachine:
+    """Samples on a thread of its own, since a sick driver can block for minutes."""
+
+    def __init__(self) -> None:
+        self.view = MachineView(socket.gethostname())
+        self.wants_runs = True
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep_sampling, daemon=True).start()
+
+    def sample(self) -> None:
+        try:
+            self.view = self.view.after(hardware := _with_cpu_load(snapshot()))
+            if self.wants_runs:
+                self.view = replace(self.view, runs=tuple(list_runs()), foreign_runs=foreign_runs(hardware))
+            self.view = replace(self.view, trouble=None)
+        except (GpuplanError, OSError) as error:
+            self.view = replace(self.view, trouble=first_line(error))
+
+    def _keep_sampling(self) -> None:
+        with contextlib.suppress(Exception):  # `snapshot` says what is wrong
+            pynvml.nvmlInit()  # held open: without persistence mode, each first call wakes every card
+        while True:
+            started = time.thread_time()
+            self.sample()
+            time.sleep(max(SAMPLE_SECONDS, min(10.0, (time.thread_time() - started) / MOST_BUSY_SHARE)))
+
+
+def foreign_runs(hardware: Hardware) -> tuple[ForeignRun, ...]:
+    found: dict[tuple[int, str], dict[str, Device]] = defaultdict(dict)
+    for device in hardware.devices:
+        for process in (process for process in device.processes if process.user and not process.ours):
+            with contextlib.suppress(psutil.Error):
+                parent = psutil.Process(process.pid).parent()
+                if parent and "gpuplan.launcher.supervisor" in parent.cmdline():
+                    found[parent.pid, process.user or ""][device.uuid] = device
+    return tuple(ForeignRun(pid, user, tuple(devices.values())) for (pid, user), devices in found.items())
+
+
+def _with_cpu_load(hardware: Hardware) -> Hardware:
+    if any(device.kind != "cpu" for device in hardware.devices):
+        return hardware
+    load = round(psutil.cpu_percent())
+    return replace(hardware, devices=tuple(replace(device, utilization_percent=load) for device in hardware.devices))

@@ -1,0 +1,49 @@
+"""A model's shape, read by a short-lived process: `python -m gpuplan.launcher.monitor.shape_subprocess MODEL`.
+
+A dashboard stays open for days, and should neither hold torch in memory nor stall while it is imported.
+"""
+
+import functools
+import json
+import subprocess
+import sys
+
+from gpuplan.errors import GpuplanError
+from gpuplan.launcher.client import child_environment
+from gpuplan.launcher.monitor.codec import decode, encode
+from gpuplan.planner.model.spec import ModelShape
+
+
+@functools.lru_cache(maxsize=16)
+def shape_of(model: str) -> ModelShape:
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, model],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=child_environment(),
+    )
+    if done.returncode:
+        last_words = "".join(done.stderr.strip().splitlines()[-1:])
+        raise GpuplanError(f"cannot read {model}: {last_words or f'status {done.returncode}'}")
+    answer = json.loads(done.stdout.splitlines()[-1])
+    if "error" in answer:
+        raise GpuplanError(answer["error"])
+    shape: ModelShape = decode(ModelShape, answer["shape"])
+    return shape
+
+
+def main(model: str) -> None:
+    from gpuplan.job.spec import read_job_or_model
+    from gpuplan.launcher.frontend.processor import Model
+
+    try:
+        answer = {"shape": encode(Model.of(read_job_or_model(model)).shape)}
+    except GpuplanError as error:
+        answer = {"error": str(error)}
+    print(f"\n{json.dumps(answer)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

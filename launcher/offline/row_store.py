@@ -1,0 +1,172 @@
+"""The table and its questions, in a scratch database: memory does not grow with the row count.
+
+Reading it all first also finds a broken line before any model loads, and frees the input file.
+"""
+
+import hashlib
+import json
+import pickle
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.job.outputs import Outputs
+from gpuplan.job.spec import Job, Task
+from gpuplan.job.table import cell_text, find_column, open_table
+from gpuplan.launcher.ipc.commands import Data, Rows
+
+Row = tuple[object, ...]
+_PAGE = 1000
+_OPEN = "SELECT q.id, q.row, q.task, q.key, q.size, r.cells FROM questions q JOIN rows r ON r.id = q.row WHERE q.open"
+
+
+@dataclass(frozen=True)
+class Question:
+    """One task's prompt for one row."""
+
+    id: int
+    row: int
+    task: int
+    key: bytes  # of its prompt, its settings, and how many equal ones came before
+    size: int  # of its cells, in bytes
+    cells: dict[str, str]
+
+
+class Spool:
+    def __init__(self, job: Job, data: Data) -> None:
+        self.tasks = tuple(job.questions.values())
+        if not all(task.columns for task in self.tasks):
+            raise BadInput("the job needs a `prompt` that names a column, such as: prompt: 'Summarise: {text}'")
+        self.db = sqlite3.connect("", isolation_level=None)  # a file that the system deletes, however we end
+        self.n_rows = self.rows_with_empty_cells = 0
+        wanted = list(dict.fromkeys(column for task in self.tasks for column in task.columns))
+        wanted = wanted or [metric.reference for metric in job.metrics]
+        with _opened(data, wanted) as table, scratch_errors():
+            self.columns, self.style, self.notes = (
+                table.columns,
+                getattr(table, "style", None),
+                getattr(table, "notes", ()),
+            )
+            self._places = [{name: find_column(self.columns, name) for name in task.columns} for task in self.tasks]
+            self.outputs = Outputs(job, self.columns)
+            self._fill(islice(table.rows, data.limit))
+
+    def cells(self, task: int, row: Row) -> dict[str, str]:
+        return {name: cell_text(row[at]) for name, at in self._places[task].items()}
+
+    def close_answered(self, answered: Callable[[bytes], bool]) -> int:
+        """Mark the questions that need no asking. Returns the rows that leaves with none open."""
+        self.db.create_function("answered", 1, answered)
+        self.db.execute("UPDATE questions SET open = NOT answered(key)")
+        return int(self._one("SELECT count(DISTINCT row) - count(DISTINCT CASE WHEN open THEN row END) FROM questions"))
+
+    def open_count(self) -> int:
+        return int(self._one("SELECT count(*) FROM questions WHERE open"))
+
+    def open_size(self) -> int:
+        return int(self._one("SELECT total(size) FROM questions WHERE open"))
+
+    def sample(self, count: int) -> list[Question]:
+        """Keys end in hashes, so those with the smallest are a fair sample, and the same one each time."""
+        smallest = "SELECT id FROM questions WHERE open ORDER BY substr(key, 9) LIMIT ?"
+        return self._questions(f"{_OPEN} AND q.id IN ({smallest})", count)
+
+    def longest(self, count: int) -> list[Question]:
+        return self._questions(f"{_OPEN} ORDER BY q.id LIMIT ?", count)
+
+    def longest_first(self) -> Iterator[Question]:
+        after = 0
+        while page := self._questions(f"{_OPEN} AND q.id > ? ORDER BY q.id LIMIT 64", after):
+            yield from page
+            after = page[-1].id
+
+    def in_order(self) -> Iterator[tuple[Row, dict[int, bytes]]]:
+        """Each row, with the keys of its questions by their place among the outputs."""
+        questions = self.db.execute("SELECT row, slot, key FROM questions ORDER BY row")
+        question = questions.fetchone()
+        for id, cells in self.db.execute("SELECT id, cells FROM rows ORDER BY id"):
+            keys = {}
+            while question and question[0] == id:
+                keys[question[1]] = question[2]
+                question = questions.fetchone()
+            yield pickle.loads(cells), keys
+
+    def _fill(self, rows: Iterator[Row]) -> None:
+        self.db.executescript(
+            """
+            PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE; PRAGMA cache_size = -8000;
+            CREATE TABLE rows (id INTEGER PRIMARY KEY, cells BLOB);
+            CREATE TABLE found (row INTEGER, slot INTEGER, task INTEGER, digest TEXT, size INTEGER);
+            CREATE TABLE questions (id INTEGER PRIMARY KEY, row, slot, task, key BLOB, size, open);
+            BEGIN;
+            """
+        )
+        settings = [_settings(task) for task in self.tasks]
+        while page := list(enumerate(islice(rows, _PAGE), self.n_rows)):
+            self.n_rows += len(page)
+            self.db.executemany("INSERT INTO rows VALUES (?, ?)", ((id, pickle.dumps(row)) for id, row in page))
+            self.db.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?)", self._found(page, settings))
+        self.db.executescript(
+            """
+            INSERT INTO questions (row, slot, task, key, size, open)
+            SELECT row, slot, task,
+                   CAST(digest || row_number() OVER (PARTITION BY digest ORDER BY row, slot) AS BLOB), size, 1
+            FROM found ORDER BY max(size) OVER (PARTITION BY row) DESC, row, slot;
+            DROP TABLE found;
+            CREATE INDEX by_row ON questions (row);
+            """
+        )
+
+    def _found(self, page: Iterable[tuple[int, Row]], settings: Sequence[bytes]) -> Iterator[tuple[Any, ...]]:
+        for id, row in page:
+            any_empty = False
+            for slot, (task, sample) in enumerate(self.outputs.slots):
+                cells = [cell.encode() for cell in self.cells(task, row).values()]
+                filled = [bool(cell.strip()) for cell in cells]
+                any_empty |= not all(filled)
+                if any(filled):
+                    text = b"\xff".join([settings[task], b"%d" % sample, *cells])  # 0xff is never UTF-8
+                    size = sum(map(len, cells))
+                    # Rows are asked in order of size, so with that in front their keys lie together in the journal.
+                    yield id, slot, task, f"{size:08x}{hashlib.blake2b(text, digest_size=16).hexdigest()}", size
+            self.rows_with_empty_cells += any_empty
+
+    def _questions(self, query: str, parameter: int) -> list[Question]:
+        return [
+            Question(id, row, task, key, size, self.cells(task, pickle.loads(cells)))
+            for id, row, task, key, size, cells in self.db.execute(query, (parameter,))
+        ]
+
+    def _one(self, query: str) -> Any:
+        return self.db.execute(query).fetchone()[0]
+
+
+def _settings(task: Task) -> bytes:
+    """Only what differs from its default, so that a key added in a later release changes no digest."""
+    settings = task.model_dump(mode="json", include=set(Task.model_fields) - {"n", "output"}, exclude_defaults=True)
+    if task.fields:
+        settings["fields"] = list(settings["fields"].items())  # their order matters
+    return json.dumps(settings, sort_keys=True).encode()
+
+
+@contextmanager
+def _opened(data: Data, wanted: Sequence[str]) -> Iterator[Any]:
+    if isinstance(data.source, Rows):
+        yield data.source
+    else:
+        with open_table(data.source, data.options, wanted) as table:
+            yield table
+
+
+@contextmanager
+def scratch_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise GpuplanError(
+            f"cannot write the scratch copy of the table ({error}). Point TMPDIR at a disk with room."
+        ) from None

@@ -1,0 +1,152 @@
+"""The routes of the BLOOM inference server (huggingface/transformers-bloom-inference, as of commit 556ccac)."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from gpuplan.launcher.server.async_client import Desk
+from gpuplan.launcher.server.errors import Body, Refusal, parsed
+from gpuplan.launcher.server.preprocess import Question
+
+INPUT_TOKENS = 512
+SAMPLING_TOP_K = 50  # transformers' default, which that server leaves in force
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "num_beams": (1,),
+    "num_beam_groups": (1,),
+    "typical_p": (1,),
+    "encoder_no_repeat_ngram_size": (0,),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"), ()),
+    **dict.fromkeys(("exponential_decay_length_penalty", "max_time"), ()),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids"), ([],)),
+}
+
+
+class Texts(Body):
+    text: list[str] = Field(min_length=1)
+
+
+class Tokenize(Texts):
+    padding: bool | None = None
+
+
+class Generate(Texts):
+    max_new_tokens: int | None = Field(None, ge=1)
+    min_length: int | None = Field(None, ge=0)
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0, le=1000)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=0, le=2**31)
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+    no_repeat_ngram_size: int | None = Field(None, ge=0, le=1000)
+    eos_token_id: int | None = Field(None, ge=0)
+    num_return_sequences: int | None = Field(None, ge=1, le=128)
+    remove_input_from_output: bool | None = None
+
+
+class Forward(Body):
+    conditioning_text: list[str] = Field(min_length=1)
+    response: list[str] = Field(min_length=1)
+
+
+class Bloom:
+    def __init__(self, desk: Desk) -> None:
+        self.desk, self.most = desk, desk.door.input_tokens or INPUT_TOKENS
+        self.counts = dict.fromkeys(("generate", "tokenize", "forward"), 0)
+        self.router = APIRouter()
+        for end in ("/", ""):  # a redirect would lose a plain curl's body
+            for name in self.counts:
+                self.router.add_api_route(f"/{name}{end}", getattr(self, name), methods=["POST"])
+            self.router.add_api_route(f"/query_id{end}", self.query_id)
+
+    async def query_id(self) -> dict[str, int]:
+        return {f"{name}_query_id": count for name, count in self.counts.items()}
+
+    async def generate(self, http: Request) -> dict[str, Any]:
+        self._begin(http, "generate")
+        body = await parsed(http, Generate)
+        body.refuse_unsupported(_UNSUPPORTED)
+        self._check_batch(body.text)
+        questions = await self.desk.wording.of(lambda: [q for text in body.text for q in self._questions(text, body)])
+        results = await self.desk.submit(questions, http).results()
+        repeats = not body.remove_input_from_output and not self.desk.wording.model.shape.encoder_decoder
+        texts = [
+            q.asker.text(q.request.prompt + result.tokens) if repeats else q.text(result.tokens)
+            for q, result in zip(questions, results, strict=True)
+        ]
+        return self._reply(http, "generate", text=texts, num_generated_tokens=[len(r.tokens) for r in results])
+
+    async def tokenize(self, http: Request) -> dict[str, Any]:
+        self._begin(http, "tokenize")
+        body, wording = await parsed(http, Tokenize), self.desk.wording
+        self._check_batch(body.text)
+        rows = await wording.of(lambda: [wording.tokens(text, 16 * self.most) for text in body.text])
+        gaps = [max(map(len, rows)) - len(row) if body.padding else 0 for row in rows]
+        pad = wording.model.tokenizer.pad_token_id or 0
+        return self._reply(
+            http,
+            "tokenize",
+            token_ids=[[pad] * gap + row for gap, row in zip(gaps, rows, strict=True)],
+            attention_mask=[[0] * gap + [1] * len(row) for gap, row in zip(gaps, rows, strict=True)],
+        )
+
+    async def forward(self, http: Request) -> dict[str, Any]:
+        """The mean negative log-likelihood, over all the responses' tokens."""
+        self._begin(http, "forward")
+        body = await parsed(http, Forward)
+        if len(body.conditioning_text) != len(body.response):
+            raise Refusal(400, "`conditioning_text` and `response` must be lists of the same length.")
+        self._check_batch(body.response)
+        questions = await self.desk.wording.of(lambda: list(map(self._scored, body.conditioning_text, body.response)))
+        results = await self.desk.submit(questions, http).results()
+        nll = -sum(max(result.score or 0, -1e30) for result in results) / sum(len(r.tokens) for r in results)
+        return self._reply(http, "forward", nll=nll)
+
+    def _questions(self, text: str, body: Generate) -> list[Question]:
+        allowed = self.desk.door.bloom_new_tokens
+        questions = self.desk.wording.completions(
+            text,
+            self.most,
+            body.num_return_sequences or 1,
+            max_new_tokens=min(body.max_new_tokens or allowed, allowed),
+            temperature=(1.0 if body.temperature is None else body.temperature) if body.do_sample else 0.0,
+            top_p=body.top_p or 1.0,
+            top_k=SAMPLING_TOP_K if body.top_k is None else body.top_k,
+            repetition_penalty=body.repetition_penalty or 1.0,
+            stop=(),
+        )
+        first = questions[0].request
+        counted = 1 if self.desk.wording.model.shape.encoder_decoder else len(first.prompt)  # in `min_length`
+        changes: dict[str, Any] = {
+            "end_tokens": first.end_tokens if body.eos_token_id is None else (body.eos_token_id,),
+            "least_tokens": (body.min_length or 0) - counted,
+            "no_repeat_tokens": body.no_repeat_ngram_size or 0,
+        }
+        return [replace(question, request=replace(question.request, **changes)) for question in questions]
+
+    def _scored(self, condition: str, response: str) -> Question:
+        wording = self.desk.wording
+        if not (scored := wording.tokens(response, self.most, framed=wording.model.shape.encoder_decoder)):
+            raise Refusal(400, "a `response` is empty.")
+        (question,) = wording.completions(condition, self.most, 1, max_new_tokens=len(scored), temperature=0.0)
+        return replace(question, request=replace(question.request, scored=tuple(scored)))
+
+    def _begin(self, http: Request, name: str) -> None:
+        http.state.query_id, http.state.started = self.counts[name], time.monotonic()
+        self.counts[name] += 1
+        self.desk.require_ready()
+
+    def _check_batch(self, texts: list[str]) -> None:
+        if len(texts) > (most := self.desk.door.bloom_texts):
+            raise Refusal(400, f"the request has {len(texts)} texts, and MAX_BATCH_SIZE is {most}. Divide it.")
+
+    def _reply(self, http: Request, method: str, **fields: Any) -> dict[str, Any]:
+        seconds = time.monotonic() - http.state.started
+        return fields | {
+            "query_id": http.state.query_id,
+            "total_time_taken": f"{seconds * 1000:.2f} msecs" if method == "tokenize" else f"{seconds:.2f} secs",
+            "is_encoder_decoder": self.desk.wording.model.shape.encoder_decoder,
+            "method": method,
+        }

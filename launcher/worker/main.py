@@ -1,0 +1,82 @@
+"""A worker's first moments. The environment must be right before torch is imported."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from gpuplan.launcher.ipc.messages import Assignment
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Wires:
+    supervisor: Connection
+    orders: dict[int, Connection]  # the driver's to each other rank; another rank's to the driver
+    tensors: dict[int, Connection]  # to every other rank, where the route is through host memory
+
+
+def main(rank: int, wires: Wires, supervisor_pid: int) -> None:
+    die_with(supervisor_pid)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    assignment = wires.supervisor.recv()
+    os.environ.update(environment(assignment, rank, dict(os.environ)))
+    if cores := _cores(assignment, rank):
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setaffinity(0, cores)
+    gc.disable()  # the imports make millions of objects and no garbage
+    from gpuplan.launcher.worker.worker import live
+
+    live(assignment, rank, wires)
+    os._exit(0)  # nothing is left to save, and NCCL's teardown waits for ranks that may be gone
+
+
+def die_with(supervisor_pid: int) -> None:
+    """Even when it is killed outright, and even if this process is stuck in a kernel."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != supervisor_pid:
+        os._exit(1)
+
+
+def _cores(assignment: Assignment, rank: int) -> set[int]:
+    return {core for placement in assignment.placements(rank) for core in placement.device.cores}
+
+
+def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> dict[str, str]:
+    gpus = [device.uuid for device in assignment.replica.devices if device.kind == "cuda"]
+    defaults = {
+        "HF_DEACTIVATE_ASYNC_LOAD": "1",  # one tensor at a time, which is what the plan allows for
+        "TOKENIZERS_PARALLELISM": "false",
+        # On shared cores, spinning threads starve each other. This is a tenth of the default; less slows idle ones.
+        "GOMP_SPINCOUNT": "30000",
+        # oneDNN keeps a compiled kernel for every batch size that it has met.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8",
+        "LRU_CACHE_CAPACITY": "8",
+    }
+    if "OMP_WAIT_POLICY" in current:
+        del defaults["GOMP_SPINCOUNT"]
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & current.keys():
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    fixed = {
+        # By UUID, as CUDA's numbers are not NVML's; and all of the replica's, or NCCL forgoes NVLink.
+        "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpus)),
+        "OMP_NUM_THREADS": str(len(_cores(assignment, rank)) or 2),
+    }
+    if assignment.route == "nccl_without_p2p":
+        fixed["NCCL_P2P_DISABLE"] = "1"
+    if assignment.path == "vllm":
+        defaults.pop("PYTORCH_CUDA_ALLOC_CONF", None)  # its ranks share buffers, which expandable segments forbid
+        defaults |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        fixed |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        if not gpus:
+            ranks = (",".join(map(str, device.cores)) for device in assignment.replica.devices)
+            fixed["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(ranks)
+    if sys.platform == "linux":  # a replica never spans machines
+        fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return {name: value for name, value in defaults.items() if name not in current} | fixed

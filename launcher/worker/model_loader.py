@@ -1,0 +1,194 @@
+"""Load one rank's part of a model onto its device."""
+
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from gpuplan.errors import BadInput, GpuplanError, first_line
+from gpuplan.launcher.engine.base import is_out_of_memory
+from gpuplan.launcher.engine.distributed.sharding import part_class
+from gpuplan.launcher.ipc.messages import Assignment
+from gpuplan.launcher.worker.load_report import conversion_errors_raised
+from gpuplan.launcher.worker.weight_reader import LazyTensor, open_tensors
+from gpuplan.planner.model.encoder import encoder_config, encoder_skeleton
+from gpuplan.planner.model.meta_model import build_skeleton, float32_modules, read_config
+from gpuplan.planner.model.tp_plan import split_dimension
+from gpuplan.planner.model.weights import BITSANDBYTES
+
+
+class Loader:
+    """Making one imports the model's code; `load` is what takes memory."""
+
+    def __init__(self, assignment: Assignment, rank: int) -> None:
+        self.assignment, self.rank = assignment, rank
+        self.placements = assignment.placements(rank)
+        self.layers = range(self.placements[0].layers.start, self.placements[-1].layers.stop)
+        self.config, self.skeleton = self._outline()
+        self.dtype: torch.dtype = getattr(torch, assignment.precision.dtype)
+        quantization = assignment.precision.quantization
+        if quantization and quantization.method in BITSANDBYTES:
+            import bitsandbytes  # noqa: F401
+        if assignment.checkpoint.adapter:
+            import peft  # noqa: F401
+
+    def _outline(self) -> tuple[Any, Any]:
+        config = read_config(self.assignment.checkpoint)
+        return config, build_skeleton(self.assignment.checkpoint, config)
+
+    def load(self, devices: Sequence[torch.device], progress: Callable[[int, int], None]) -> Any:
+        checkpoint, shape = self.assignment.checkpoint, self.assignment.shape
+        whole = type(self.skeleton)
+        options = self._options(devices)
+        try:
+            if shape.stored_quantization or not whole.__module__.startswith("transformers."):
+                source = checkpoint.folder  # these have their own ways with their files
+            else:
+                source, options["state_dict"] = None, self._tensors(options["device_map"], progress)
+            part = part_class(whole, shape, self.layers, self.assignment.replica.tensor)
+            with conversion_errors_raised():
+                model, found = part.from_pretrained(source, **options)
+            if checkpoint.adapter:
+                model = _adapted(model, checkpoint.adapter.folder)
+        except GpuplanError:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error) or "CUDA" in str(error):
+                raise
+            raise GpuplanError(f"cannot load {checkpoint.name}: {first_line(error)}") from error
+        wrong = sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])})
+        if wrong := [key for key in wrong if not key.startswith("pooler.")]:  # of an encoder, and never used
+            raise BadInput(
+                f"the weights of {checkpoint.name} do not match its config: {len(wrong)} tensors are missing or "
+                f"of another size, such as {wrong[0]}. Download or save the model again."
+            )
+        if model.can_generate() and (settings := checkpoint.json("generation_config.json")):
+            for name in ("pad_token_id", "bos_token_id", "decoder_start_token_id", "forced_bos_token_id"):
+                if settings.get(name) is not None:
+                    setattr(model.generation_config, name, settings[name])
+        return model.requires_grad_(False)
+
+    def _options(self, devices: Sequence[torch.device]) -> dict[str, Any]:
+        options = {
+            "config": self.config,
+            "dtype": self.dtype,
+            "device_map": self._device_map(devices),
+            "offload_folder": str(Path(self.assignment.folder) / f"offload-{self.rank}"),
+            "output_loading_info": True,
+            "ignore_mismatched_sizes": True,  # they are reported, and refused, above
+            "use_kernels": False,  # they would be fetched from the network
+        }
+        quantization = self.assignment.precision.quantization
+        if quantization and not self.assignment.shape.stored_quantization:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_8bit=quantization.bits == 8,
+                load_in_4bit=quantization.bits == 4,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=self.dtype,
+            )
+        elif quantization and quantization.method in ("nf4", "fp4"):
+            self.config.quantization_config["bnb_4bit_compute_dtype"] = self.assignment.precision.dtype
+        return options
+
+    def _device_map(self, devices: Sequence[torch.device]) -> dict[str, int | str]:
+        """accelerate moves activations between these, and streams in the layers that stay on the host."""
+        shape = self.assignment.shape
+        places = [device.index if device.type == "cuda" else "cpu" for device in devices]
+        host = "cpu" if devices[0].type == "cuda" else "disk"  # for a CPU, the host is the page cache
+        by_layer = {
+            shape.layers[at].name: host if at >= placement.layers.stop - placement.offloaded else place
+            for placement, place in zip(self.placements, places, strict=True)
+            for at in placement.layers
+        }
+        if set(by_layer.values()) == {places[0]} == set(places):
+            return {"": places[0]}
+        named = by_layer | {shape.head_name: places[0] if shape.tied else places[-1]}
+        return dict(_cover(self.skeleton, "", named, places[0]))
+
+    def _tensors(self, device_map: dict[str, int | str], progress: Callable[[int, int], None]) -> dict[str, Any]:
+        checkpoint = self.assignment.checkpoint
+        done_bytes = total_bytes = 0
+
+        def count(n_bytes: int) -> None:
+            nonlocal done_bytes
+            done_bytes += n_bytes
+            progress(done_bytes, max(done_bytes, total_bytes))
+
+        tensors: dict[str, Any] = {}
+        for name in checkpoint.weight_files:
+            tensors |= open_tensors(checkpoint.folder / name, count)
+        self._drop_tied_copy(tensors)
+        tensors = {key: self._prepared(key, t, device_map) for key, t in tensors.items() if self._may_need(key)}
+        total_bytes = sum(tensor.read_bytes for tensor in tensors.values() if isinstance(tensor, LazyTensor))
+        return tensors
+
+    def _may_need(self, key: str) -> bool:
+        """For the total to show. transformers decides, and skips what this rank's model has no place for."""
+        shape = self.assignment.shape
+        if len(self.layers) == len(shape.layers):
+            return True
+        number = re.search(rf"(?:^|\.){shape.layers[0].name.split('.')[-2]}\.(\d+)\.", key)
+        return not number or int(number[1]) in self.layers or len(shape.front) > 1
+
+    def _drop_tied_copy(self, tensors: dict[str, Any]) -> None:
+        """A .bin file lists a tied matrix under both of its names."""
+        key = f"{self.assignment.shape.head_name}.weight"
+        if self.assignment.shape.tied and isinstance(head := tensors.get(key), LazyTensor):
+            others = (t for name, t in tensors.items() if name != key and isinstance(t, LazyTensor))
+            if any(t.file is head.file and t.stored.offset == head.stored.offset for t in others):
+                del tensors[key]
+
+    def _prepared(self, key: str, tensor: Any, device_map: dict[str, int | str]) -> Any:
+        shape, ranks = self.assignment.shape, self.assignment.replica.tensor
+        module, _, parameter = key.rpartition(".")
+        style = shape.splits.get(module) or shape.splits.get(f"{self.skeleton.base_model_prefix}.{module}")
+        dimension = split_dimension(style, parameter) if ranks > 1 else None
+        if not isinstance(tensor, LazyTensor):
+            return tensor if dimension is None else tensor.chunk(ranks, dimension)[self.rank % ranks].clone()
+        kept_wide = float32_modules(self.skeleton, "float16")  # the longer of the two lists
+        place = device_map.get("", "cpu")
+        return replace(
+            tensor,
+            as_dtype=self.dtype
+            if len(tensor.stored.shape) > 1 and not any(name in key for name in kept_wide)
+            else None,
+            device=torch.device(place),
+            part=None if dimension is None else (dimension, self.rank % ranks, ranks),
+            # Whatever is converted after reading would leave its mapped pages behind as well.
+            may_map=device_map == {"": "cpu"} and not self.assignment.precision.quantization and ".experts." not in key,
+        )
+
+
+class EncoderLoader(Loader):
+    def _outline(self) -> tuple[Any, Any]:
+        config = encoder_config(self.assignment.checkpoint, len(self.assignment.shape.layers))
+        return config, encoder_skeleton(self.assignment.checkpoint, config)
+
+
+def _adapted(model: Any, folder: Path) -> Any:
+    """The same model, with peft's layers inside it. They are not merged: in 16 bits that changes answers."""
+    from peft import PeftModel
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
+    if any("missing adapter keys" in str(warning.message) for warning in caught):
+        raise BadInput(f"the adapter in {folder} has no weights for this model's layers. Was it trained on another?")
+    return adapted.get_base_model().eval()
+
+
+def _cover(module: Any, path: str, named: dict[str, int | str], default: int | str) -> Any:
+    """Entries that give every parameter a place, none inside another."""
+    if path and (path in named or not any(name.startswith(f"{path}.") for name in named)):
+        yield path, named.get(path, default)
+        return
+    prefix = f"{path}." if path else ""
+    for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        yield prefix + name, default
+    for name, child in module.named_children():
+        yield from _cover(child, prefix + name, named, default)

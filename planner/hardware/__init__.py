@@ -1,0 +1,1 @@
+"""What the machine has: devices, their free memory, and their links."""

@@ -1,0 +1,49 @@
+"""This machine as it is now: its GPUs, or else its CPU."""
+
+import re
+from dataclasses import replace
+
+from gpuplan.errors import BadInput
+from gpuplan.planner.hardware.calibration import load_calibrations
+from gpuplan.planner.hardware.host import CORE_SPEED, cpu_devices, cpu_model, read_host
+from gpuplan.planner.hardware.nvml import read_gpus
+from gpuplan.planner.hardware.types import Hardware
+from gpuplan.units import parse_bytes
+
+MAX_CPU_DEVICES = 256
+
+
+def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
+    """`devices` is the flag of that name. `cpu_count` splits the CPU where the flag does not say how."""
+    host = read_host()
+    calibrations = load_calibrations()
+    budget_bytes = None
+    if devices and names_cpu(devices):
+        cpu_count, budget_bytes = _cpu_setting(devices, cpu_count)
+        hardware = Hardware((), host)
+    else:
+        hardware = read_gpus(host)
+        if hardware.devices:
+            gpus = (calibrations[d.name].applied_to(d) if d.name in calibrations else d for d in hardware.devices)
+            return replace(hardware, devices=tuple(gpus))
+        if not hardware.fault:
+            hardware = replace(hardware, notes=(*hardware.notes, "No GPU found: using the CPU."))
+    core = calibrations.get(cpu_model()[0])
+    return replace(hardware, devices=cpu_devices(host, cpu_count, budget_bytes, core.speed if core else CORE_SPEED))
+
+
+def names_cpu(devices: str) -> bool:
+    return devices.strip().lower().startswith("cpu")
+
+
+def _cpu_setting(devices: str, default_count: int) -> tuple[int, int | None]:
+    match = re.fullmatch(r"cpu(?::(?:(\d+)(?:x(.+))?|(.+)))?", devices.strip(), re.IGNORECASE)
+    try:
+        if match:
+            count, budget = int(match[1] or default_count), match[2] or match[3]
+            budget_bytes = parse_bytes(budget) if budget else None
+            if 0 < count <= MAX_CPU_DEVICES and budget_bytes != 0:
+                return count, budget_bytes
+    except ValueError:
+        pass
+    raise BadInput(f"--devices {devices}: write cpu, cpu:2 or cpu:2x1GiB (two devices of 1 GiB each).")

@@ -1,0 +1,56 @@
+"""CUDA_VISIBLE_DEVICES, read as the CUDA driver reads it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpuplan.planner.hardware.types import Device
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of NVML's indices. A lost card keeps its index and has no devices; a MIG card has several."""
+
+    uuid: str | None
+    devices: tuple[Device, ...]
+    instances: tuple[str, ...] = ()  # "<gi>/<ci>" of each MIG slice
+
+
+def visible(slots: Sequence[Slot], setting: str | None) -> tuple[list[Device], str | None]:
+    """The devices that the setting leaves, and a note if part of it has no effect."""
+    if setting is None:
+        return [device for slot in slots for device in slot.devices], None
+    entries = [entry.strip() for entry in setting.split(",")] if setting.strip() else []
+    chosen: list[tuple[int, tuple[Device, ...]]] = []
+    note = None
+    for entry in entries:
+        found = _find(slots, entry) if _kind(entry) == _kind(entries[0]) else None
+        if found is None:
+            note = f"CUDA_VISIBLE_DEVICES={setting}: `{entry}` names no card, and CUDA ends the list there."
+            break
+        if found in chosen:
+            return [], f"CUDA_VISIBLE_DEVICES={setting} names a card twice, so CUDA sees none."
+        chosen.append(found)
+    return [device for _, devices in chosen for device in devices], note
+
+
+def _kind(entry: str) -> str:
+    return entry[:4] if entry.startswith(("GPU-", "MIG-")) else "number"
+
+
+def _find(slots: Sequence[Slot], entry: str) -> tuple[int, tuple[Device, ...]] | None:
+    if _kind(entry) == "number":
+        number = re.match(r"[+-]?\d+", entry)  # as strtoul: trailing letters are ignored
+        index = int(number[0]) if number else -1
+        return (index, slots[index].devices) if 0 <= index < len(slots) else None
+    if _kind(entry) == "GPU-":
+        matches = [(at, slot.devices) for at, slot in enumerate(slots) if (slot.uuid or "").startswith(entry)]
+    else:
+        card, _, instance = entry.removeprefix("MIG-").partition("/")
+        matches = [
+            (at, (device,))
+            for at, slot in enumerate(slots)
+            for device, ids in zip(slot.devices, slot.instances, strict=False)
+            if device.uuid.startswith(entry) or (ids == instance and (slot.uuid or "").startswith(card))
+        ]
+    return matches[0] if len(matches) == 1 else None

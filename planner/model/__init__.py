@@ -1,0 +1,1 @@
+"""What the model is: its files, its layers and their sizes."""

@@ -1,0 +1,135 @@
+"""Find a model's files, in a folder or on the Hub, and fetch all but the weights."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gpuplan.errors import BadInput, first_line
+from gpuplan.planner.hardware.host import cache_folder
+from gpuplan.planner.model.hub import fetch_settings
+
+# An index or a single file, in the order that transformers prefers them.
+WEIGHT_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
+_SAMPLE_BYTES = 65536
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    commit: str | None  # None for a local folder
+    sizes: dict[str, int]  # of every file that it has, fetched or not
+    trust_remote_code: bool = False
+    adapter: "Checkpoint | None" = None
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter may bring its own, with the chat template that it was trained on."""
+        return self.adapter.folder if self.adapter and "tokenizer.json" in self.adapter.sizes else self.folder
+
+    def json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        try:
+            content = json.loads((self.folder / file).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise BadInput(f"cannot read {self.folder / file}: {first_line(error)}") from None
+        if not isinstance(content, dict):
+            raise BadInput(f"{self.folder / file} does not hold a JSON object.")
+        return content
+
+    @property
+    def weight_files(self) -> list[str]:
+        """The files of one format only: many repositories hold the same weights several times."""
+        entry = next((name for name in WEIGHT_ENTRIES if name in self.sizes), None)
+        if entry and entry.endswith(".json"):
+            return sorted(set(self.json(entry).get("weight_map", {}).values()))
+        return [entry] if entry else []
+
+    @property
+    def weight_file_bytes(self) -> int:
+        return sum(self.sizes.get(name, 0) for name in self.weight_files)
+
+    def fingerprint(self) -> str:
+        """The commit, or a digest of a folder's settings and of samples spread over its weights.
+
+        It does not depend on paths or times, so a copied folder is the same model.
+        """
+        own = self.commit or self._digest()
+        return f"{own}+{self.adapter.fingerprint()}" if self.adapter else own
+
+    def _digest(self) -> str:
+        digest = hashlib.sha256()
+        settings = re.compile(r"config|token|template|vocab|merges|\.model$|^modeling.*\.py$")
+        for name in sorted({*filter(settings.search, self.sizes), *self.weight_files} & self.sizes.keys()):
+            total = self.sizes[name]
+            digest.update(f"{name}:{total}".encode())
+            with (self.folder / name).open("rb") as file:
+                for offset in range(0, total, max(_SAMPLE_BYTES, total // 256)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()[:40]
+
+
+def find_checkpoint(name: str, revision: str = "main", trust_remote_code: bool = False) -> Checkpoint:
+    folder = Path(os.path.expanduser(name))
+    if os.path.isdir(folder):
+        checkpoint = Checkpoint(name, folder.resolve(), None, _sizes(folder), trust_remote_code)
+    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or os.path.exists(folder):
+        raise BadInput(f"the model `{name}` is not a folder, nor a Hub id such as `owner/model`.")
+    else:
+        folder, sizes = fetch_settings(name, revision, trust_remote_code, cache_folder())
+        checkpoint = Checkpoint(name, folder, folder.name, sizes or _sizes(folder), trust_remote_code)
+    _refuse_foreign_formats(checkpoint)
+    return checkpoint
+
+
+def find_model(name: str, revision: str, trust_remote_code: bool, adapter_name: str | None) -> Checkpoint:
+    """`name` may itself be an adapter, which names its base."""
+    base = find_checkpoint(name, revision, trust_remote_code)
+    adapter = find_checkpoint(adapter_name) if adapter_name else None
+    if "config.json" not in base.sizes:
+        about = base.json("adapter_config.json")
+        if adapter or not about.get("base_model_name_or_path"):
+            raise BadInput(f"{name} is an adapter. Give its base as `model`, and one adapter as `adapter`.")
+        adapter = base
+        base = find_checkpoint(about["base_model_name_or_path"], about.get("revision") or "main", trust_remote_code)
+    if adapter and adapter.json("adapter_config.json").get("peft_type") != "LORA":
+        raise BadInput(f"{adapter.name} is not a LoRA adapter, the only kind that gpuplan runs.")
+    return replace(base, adapter=adapter)
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    try:
+        return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    except OSError as error:
+        raise BadInput(f"cannot read the model folder {folder}: {error.strerror}.") from None
+
+
+def _refuse_foreign_formats(checkpoint: Checkpoint) -> None:
+    name, files = checkpoint.name, checkpoint.sizes
+    deepspeed = "ds_inference_config.json" in files or any(re.search(r"tp_\d+_\d+\.pt$", f) for f in files)
+    if deepspeed and not checkpoint.weight_files:
+        original = "bigscience/bloom" if "bloom" in f"{name} {checkpoint.json('config.json')}".lower() else None
+        raise BadInput(
+            f"{name} is pre-sharded for DeepSpeed, and transformers cannot load it. Use "
+            f"{original or 'the model that it was made from'} instead; `--quantize int8` quantizes it at load."
+        )
+    if "config.json" not in files and "adapter_config.json" not in files:
+        gguf = " Its GGUF files are for llama.cpp; use the model they were made from."
+        raise BadInput(
+            f"{name} has no config.json, so it is not a transformers model."
+            + (gguf if any(file.endswith(".gguf") for file in files) else "")
+        )

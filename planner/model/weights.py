@@ -1,0 +1,73 @@
+"""Bytes of a model's weights, as the loader holds them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpuplan.planner.model.spec import ModelShape, Precision, Quantization, Weight
+
+BITSANDBYTES = ("int8", "nf4", "fp4")
+
+
+@dataclass(frozen=True)
+class WeightBytes:
+    """On one tensor-parallel rank."""
+
+    layers: tuple[int, ...]
+    front: int
+    head: int
+    tied: int  # the embedding, which a last stage needs again as its head
+    rest: int
+
+    def outside_layers(self, first: bool, last: bool) -> int:
+        return self.rest + first * self.front + last * self.head + (last and not first) * self.tied
+
+    @property
+    def total(self) -> int:
+        return sum(self.layers) + self.outside_layers(True, True)
+
+
+def weight_bytes(shape: ModelShape, precision: Precision, tensor: int = 1) -> WeightBytes:
+    def total(weights: Iterable[Weight]) -> int:
+        return sum(_bytes(weight, precision) // (tensor if weight.split else 1) for weight in weights)
+
+    return WeightBytes(
+        layers=tuple(layer.stored_bytes or total(layer.weights) for layer in shape.layers),
+        front=sum(map(total, shape.front.values())),
+        head=total(shape.head),
+        tied=total(shape.front[shape.embedding]) if shape.tied else 0,
+        rest=total(shape.rest),
+    )
+
+
+def _bytes(weight: Weight, precision: Precision) -> int:
+    quantization = precision.quantization
+    if quantization and _is_packed(weight, quantization):
+        return _packed_bytes(weight, quantization)
+    return weight.numel * (4 if precision.dtype in weight.float32_under else precision.itemsize)
+
+
+def _is_packed(weight: Weight, quantization: Quantization) -> bool:
+    # bitsandbytes replaces linear modules only, and fused experts are plain parameters.
+    return weight.kind == "linear" or (weight.kind == "experts" and quantization.method not in BITSANDBYTES)
+
+
+def _packed_bytes(weight: Weight, quantization: Quantization) -> int:
+    columns = weight.numel // weight.rows
+    group_size = quantization.group_size or columns
+    values = math.ceil(weight.numel * quantization.bits / 8)
+    groups = weight.rows * math.ceil(columns / group_size)
+    match quantization.method:
+        case "int8":
+            return values + 4 * weight.rows
+        case "nf4" | "fp4":
+            blocks = math.ceil(weight.numel / group_size)
+            return values + (blocks + 4 * math.ceil(blocks / 256) if quantization.double else 4 * blocks)
+        case "fp8":
+            squares = math.ceil(weight.rows / group_size) * math.ceil(columns / group_size)
+            return values + 4 * squares
+        case "gptq" | "awq":
+            scales, zero_points = 2 * groups, groups * quantization.bits // 8
+            group_index = 4 * columns if quantization.method == "gptq" else 0
+            return values + scales + zero_points + group_index
+    return values + 2 * groups

@@ -1,0 +1,46 @@
+"""The planner's one entry: a pure function from a model, a machine and a job to a plan."""
+
+from dataclasses import replace
+
+from gpuplan.planner.hardware.types import Hardware
+from gpuplan.planner.model.spec import ModelShape
+from gpuplan.planner.plan import Limits, Plan, Workload
+from gpuplan.planner.search import explain
+from gpuplan.planner.search.layouts import Search, best_of
+from gpuplan.planner.search.options import check_limits, offered_devices, precision_tiers, tensor_obstacle
+
+
+def decide(shape: ModelShape, hardware: Hardware, workload: Workload, limits: Limits) -> Plan:
+    offered = offered_devices(hardware, limits.devices)
+    search = Search(shape, hardware, workload, limits)
+    tiers = precision_tiers(shape, limits, offered)
+    check_limits(shape, limits, offered, tiers[0][0][0], search.path)
+    found = search.run(offered)
+    outliers: tuple[str, ...] = ()
+    if not found and workload.longest_prompt_tokens > 2 * workload.prompt_tokens:
+        # A few very long rows should fail alone, not keep the rest from running.
+        usual = Search(shape, hardware, replace(workload, longest_prompt_tokens=2 * workload.prompt_tokens), limits)
+        if found := usual.run(offered):
+            search = usual
+            outliers = (
+                f"The longest row ({workload.longest_prompt_tokens:,} tokens) may not fit, and then fails alone.",
+            )
+    if not found:
+        options = [
+            tier[0][0] for tier in tiers if not tensor_obstacle(shape, tier[0][0], search.path, limits.tensor or 1)
+        ]
+        rejected = tuple(explain.too_large(search, precision, offered) for precision in options)
+        refusal = explain.refusal(search, offered, options[-1])
+        return Plan(shape, workload, options[-1], search.path, (), rejected=rejected, refusal=refusal)
+    best = best_of(found)
+    return Plan(
+        shape,
+        search.workload,
+        best.precision,
+        search.path,
+        best.replicas,
+        best.seconds,
+        reasons=tuple(explain.reasons(search, offered, best)),
+        warnings=(*explain.warnings(search, offered, best), *outliers),
+        rejected=tuple(explain.rejected(search, offered, best, found)),
+    )

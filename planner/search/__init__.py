@@ -1,0 +1,1 @@
+"""The search over layouts, and the reasons for its choice."""

@@ -1,0 +1,125 @@
+"""What the search may choose from: devices, precisions and paths, given the user's limits."""
+
+import re
+from collections.abc import Sequence
+
+from gpuplan.errors import BadInput
+from gpuplan.planner.hardware.detect import names_cpu
+from gpuplan.planner.hardware.types import Device, Hardware
+from gpuplan.planner.model.spec import INT8, NF4, DType, ModelShape, Precision, Quantization
+from gpuplan.planner.model.weights import BITSANDBYTES
+from gpuplan.planner.plan import Limits, Path
+from gpuplan.units import count
+
+QUANTIZATIONS: dict[str, tuple[Quantization | None, ...]] = {
+    "auto": (None, INT8, NF4),
+    "never": (None,),
+    "int8": (INT8,),
+    "nf4": (NF4,),
+}
+Option = tuple[Precision, list[Device]]
+
+
+def offered_devices(hardware: Hardware, setting: str | None) -> list[Device]:
+    """Those that `--devices` names: indices as nvidia-smi shows them, ranges, or starts of UUIDs."""
+    if not setting or names_cpu(setting):
+        return list(hardware.devices)
+    offered: dict[str, Device] = {}
+    for entry in (entry.strip() for entry in setting.split(",")):
+        span = re.fullmatch(r"(?:cuda:|gpu:)?([0-9]{1,4})(?:-([0-9]{1,4}))?", entry)
+        gpus = [device for device in hardware.devices if device.kind == "cuda"]
+        if span:
+            found = [d for d in gpus if int(span[1]) <= d.index <= int(span[2] or span[1])]
+        else:
+            found = [d for d in gpus if entry and (d.number == entry or d.uuid.startswith(entry))]
+        if not found:
+            there = f"The visible GPUs are {','.join(d.number for d in gpus)}." if gpus else "There is no GPU."
+            raise BadInput(f"--devices: `{entry}` names no GPU. {there} `--devices cpu` uses the CPU.")
+        offered |= {device.uuid: device for device in found}
+    return list(offered.values())
+
+
+def choose_path(shape: ModelShape, limits: Limits) -> Path:
+    if limits.engine == "tuned" and shape.untuned_because:
+        raise BadInput(f"--engine tuned cannot run {shape.name}: {shape.untuned_because}. Leave the flag out.")
+    if limits.engine == "vllm":
+        if obstacle := vllm_obstacle(shape, limits):
+            raise BadInput(f"--engine vllm cannot run this job: {obstacle}. Leave the flag out.")
+        return "vllm"
+    return "generate" if shape.untuned_because or limits.engine == "generate" else "tuned"
+
+
+def vllm_obstacle(shape: ModelShape, limits: Limits) -> str | None:
+    if shape.encoder_decoder or shape.encoder_only:
+        return "the model is not a decoder alone"
+    if limits.quantize in ("int8", "nf4") and not shape.stored_quantization:
+        return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
+    return "it is not given layers to offload" if limits.offload else None
+
+
+def precision_tiers(shape: ModelShape, limits: Limits, devices: Sequence[Device]) -> list[list[Option]]:
+    """Best first. Within a tier the predicted time decides."""
+    quantizations = QUANTIZATIONS["never" if limits.engine == "vllm" else limits.quantize or "auto"]
+    if shape.stored_quantization:
+        if limits.quantize not in (None, "auto", "never", shape.stored_quantization.method):
+            raise BadInput(
+                f"{shape.name} is already quantized ({shape.stored_quantization.method}), and cannot be made "
+                f"{limits.quantize}. Leave `quantize` out, or use the model that it was made from."
+            )
+        quantizations = (shape.stored_quantization,)
+    return [
+        [(Precision(dtype, quantization), able) for dtype, able in tier]
+        for quantization in quantizations
+        for tier in _dtype_tiers(shape, limits, list(devices))
+    ]
+
+
+def _dtype_tiers(shape: ModelShape, limits: Limits, devices: list[Device]) -> list[list[tuple[DType, list[Device]]]]:
+    if limits.dtype not in (None, "auto"):
+        return [[(limits.dtype, devices)]]  # type: ignore[list-item]
+    native = [device for device in devices if device.bfloat16]
+    if devices and devices[0].kind == "cpu":
+        if shape.stored_dtype == "float16" and devices[0].float16:
+            return [[("float16", devices)]]
+        if not native:
+            return [[("float32", devices)]]
+        if shape.stored_dtype == "bfloat16":
+            return [[("bfloat16", devices)]]
+        return [[("float32", devices)], [("bfloat16", devices)]]
+    if shape.stored_dtype == "float16" or not native:
+        return [[("float16", devices)]]
+    if len(native) == len(devices):
+        return [[("bfloat16", devices)]]
+    return [[("bfloat16", native), ("float16", devices)]]
+
+
+def tensor_obstacle(shape: ModelShape, precision: Precision, path: Path, tensor: int) -> str | None:
+    if tensor == 1:
+        return None
+    if precision.quantization:
+        packed = "bitsandbytes" if precision.quantization.method in BITSANDBYTES else "quantized"
+        return f"{packed} weights cannot be split"
+    if path == "generate":
+        return "the `generate` path cannot split a layer"
+    if not shape.splits:
+        return "there is no tensor-parallel plan for this model (nor for any with an adapter or a vision tower)"
+    if shape.split_divisor % tensor:
+        sizes = [str(n) for n in range(2, 17) if shape.split_divisor % n == 0]
+        return f"its {shape.heads} heads, {shape.kv_heads} KV heads and matrices do not all divide by {tensor}" + (
+            f" (they do by {', '.join(sizes)})" if sizes else ""
+        )
+    return None
+
+
+def check_limits(shape: ModelShape, limits: Limits, devices: Sequence[Device], best: Precision, path: Path) -> None:
+    """Refuse a layout that no amount of memory would allow."""
+    available = min(len(devices), limits.max_gpus or len(devices))
+    if limits.least_devices > available:
+        raise BadInput(
+            f"that layout needs {count(limits.least_devices, 'device')}, and only {available} may be used. "
+            "Lower --replicas, --pipeline or --tensor, or offer more with --devices or --max-gpus."
+        )
+    if (limits.pipeline or 1) > len(shape.layers):
+        raise BadInput(f"--pipeline {limits.pipeline} is more than the {len(shape.layers)} layers of {shape.name}.")
+    if obstacle := tensor_obstacle(shape, best, path, limits.tensor or 1):
+        raise BadInput(f"--tensor {limits.tensor} is not possible for {shape.name}: {obstacle}. Try --pipeline.")

@@ -1,0 +1,1 @@
+"""Plain text, for pipes and for terminals with no dashboard."""

@@ -1,0 +1,62 @@
+"""Runs that were found, as plain text."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from gpuplan.launcher.ipc import events
+from gpuplan.launcher.monitor.run_state import RunState
+from gpuplan.tui.plain.progress import PlainView
+from gpuplan.tui.plain.render import printable, summary_text
+
+NO_RUNS = "You have no runs. Start one with `gpuplan run JOB DATA`."
+
+
+def rows_text(run: RunState) -> str:
+    return "{:,}/{:,}".format(*run.counts[:2]) if run.counts else "-"
+
+
+def started_text(run: RunState) -> str:
+    return time.strftime("%b %d %H:%M", time.localtime(run.started_at))
+
+
+def model_text(run: RunState) -> str:
+    return os.path.basename(run.model.rstrip("/")) or run.model
+
+
+def runs_text(runs: Sequence[RunState]) -> str:
+    table = [("ID", "STATE", "ROWS", "STARTED", "HOST", "MODEL", "OUTPUT")]
+    table += [(r.id, r.phase, rows_text(r), started_text(r), r.host, model_text(r), r.output or r.source) for r in runs]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+
+
+def ending_text(run: RunState) -> str:
+    """How it ended; nothing, if it has not."""
+    if run.report:
+        try:
+            return summary_text(run.report)
+        except KeyError:  # the record of a gpuplan whose reports had fewer fields
+            return f"Ended with {rows_text(run)} rows done."
+    if run.serves and (run.phase == "stopped" or run.lost):
+        return "The server has stopped."
+    if run.phase == "stopped":
+        return "Stopped. Run the same command to resume."
+    if run.failure:
+        return printable(f"error: {run.failure.message}")
+    if run.lost:
+        return "Its process has gone without a last word. Finished rows are kept, and the same command resumes."
+    return ""
+
+
+def show_changes(view: PlainView, before: RunState | None, run: RunState) -> None:
+    if run.plan and run.plan != (before and before.plan):
+        view.show(events.Planned(run.plan))
+    known = set(before.happenings if before else ())
+    for happening in run.happenings:
+        if happening not in known and not (run.plan and happening.text in run.plan.warnings):
+            view.line(happening.text)
+    if run.download and not run.ended:
+        view.show(run.download)
+    if run.progress and not run.ended:
+        view.show(run.progress)
