@@ -20,16 +20,16 @@ from unittest import mock
 
 from benchmarks.measure import EXAMPLES, measure, table
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.ipc.commands import Data, RunOrder, folder_for
+from gpuplan.launcher.ipc.commands import Data, RunConfig, folder_for
 from gpuplan.launcher.offline import runner
-from gpuplan.launcher.offline.row_store import Spool
+from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.pool import executor
 from gpuplan.launcher.request import Request, Result
-from gpuplan.launcher.run_dir import RunFolder
-from gpuplan.launcher.signals import Stopping
+from gpuplan.launcher.run_dir import RunDir
+from gpuplan.launcher.signals import RunControl
 from gpuplan.launcher.supervisor import GC_THRESHOLD
 from gpuplan.planner.hardware.detect import snapshot
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 
 WORDS = ("the", "patient", "has", "had", "a", "mild", "fever", "and", "cough", "since", "Tuesday", "no", "pain")
 
@@ -60,12 +60,12 @@ class InstantPool:
 def supervise(data: str, report: Path) -> None:
     gc.set_threshold(GC_THRESHOLD)  # as the supervisor's process does
     output = Path(data).with_name("out.csv")
-    order = RunOrder(read_job(EXAMPLES / "summarise.yaml"), Data(data), Limits(), folder_for(output), output)
+    order = RunConfig(read_job(EXAMPLES / "summarise.yaml"), Data(data), Constraints(), folder_for(output), output)
     started = time.perf_counter()
-    spool = Spool(order.job, order.data)
+    row_store = RowStore(order.job, order.data)
     reading = time.perf_counter() - started
-    here = executor.Here(partial(snapshot, "cpu"))
-    run = runner.TableRun(order, spool, RunFolder(order.folder), here, Stopping(), lambda _: None)
+    here = executor.LocalExecutor(partial(snapshot, "cpu"))
+    run = runner.OfflineRunner(order, row_store, RunDir(order.folder), here, RunControl(), lambda _: None)
     started = time.perf_counter()  # the imports, in between, do not depend on the table
     with mock.patch.object(executor, "Pool", InstantPool):
         figures = run.run().report

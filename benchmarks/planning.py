@@ -11,8 +11,8 @@ from dataclasses import replace
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.model.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
-from gpuplan.planner.plan import Limits, Workload
-from gpuplan.planner.planner import decide
+from gpuplan.planner.plan import Constraints, Workload
+from gpuplan.planner.planner import make_plan
 
 
 def main() -> None:
@@ -24,8 +24,11 @@ def main() -> None:
         most = rng.uniform(0.1, 1)
         devices = tuple(replace(d, free_bytes=int(d.free_bytes * rng.uniform(0.3, 1) * most)) for d in whole.devices)
         started = time.perf_counter()
-        decide(
-            shape, replace(whole, devices=devices), Workload(500, 2000, 100, rows=rng.choice([None, 5000])), Limits()
+        make_plan(
+            shape,
+            replace(whole, devices=devices),
+            Workload(500, 2000, 100, rows=rng.choice([None, 5000])),
+            Constraints(),
         )
         seconds.append(time.perf_counter() - started)
     print(f"over 20 machines: median {sorted(seconds)[10]:.2f} s, slowest {max(seconds):.2f} s")

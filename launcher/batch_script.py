@@ -73,7 +73,7 @@ def _filled(forms: Sequence[str], *values: object) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Scheduler:
+class BatchSystem:
     prefix: str
     program: str
     directives: Callable[[str, Resources], list[str]]
@@ -85,14 +85,14 @@ class Scheduler:
 
 
 SCHEDULERS = {
-    "slurm": Scheduler(
+    "slurm": BatchSystem(
         "#SBATCH",
         "sbatch",
         _slurm,
         (r"--gres[= ]\S*gpu|--gpus|(^| )-G", r"--cpus-per|(^| )-c", r"--mem(-per-.pu)?[= ]", r"--time[= ]|(^| )-t"),
     ),
-    "sge": Scheduler("#$", "qsub", _sge, (r"gpu\w*=", r"-pe ", r"mem\w*=", r"h_rt=")),
-    "pbs": Scheduler("#PBS", "qsub", _pbs, (*[r"(select|nodes)="] * 3, r"walltime=")),  # type: ignore[arg-type]
+    "sge": BatchSystem("#$", "qsub", _sge, (r"gpu\w*=", r"-pe ", r"mem\w*=", r"h_rt=")),
+    "pbs": BatchSystem("#PBS", "qsub", _pbs, (*[r"(select|nodes)="] * 3, r"walltime=")),  # type: ignore[arg-type]
 }
 
 
@@ -103,7 +103,7 @@ def job_name(text: str) -> str:
 
 
 def batch_script(
-    scheduler: Scheduler,
+    scheduler: BatchSystem,
     directives: Sequence[str],
     setup: Sequence[str],
     folder: str,

@@ -11,24 +11,24 @@ from queue import Empty, SimpleQueue
 
 import gpuplan.errors as errors
 from gpuplan.launcher.ipc.channel import Channel, Closed
-from gpuplan.launcher.ipc.commands import Order, RunOrder, ServeOrder
+from gpuplan.launcher.ipc.commands import Command, RunConfig, ServeConfig
 from gpuplan.launcher.ipc.events import Failed
 from gpuplan.launcher.run_dir import LOG
 from gpuplan.launcher.torchrun import own_environment
 
 
-class Client:
-    def __init__(self, order: Order) -> None:
+class SupervisorClient:
+    def __init__(self, order: Command) -> None:
         ours, theirs = Pipe()
         self._inbox: SimpleQueue[object] = SimpleQueue()
         self._noise = tempfile.TemporaryFile()  # noqa: SIM115
-        self._log = order.folder / LOG if isinstance(order, RunOrder) else None
+        self._log = order.folder / LOG if isinstance(order, RunConfig) else None
         self._stopped = False
-        reads_stdin = isinstance(order, RunOrder) and order.data.source == "-"
+        reads_stdin = isinstance(order, RunConfig) and order.data.source == "-"
         self.process = subprocess.Popen(
             # -P: a random.py in the user's folder must not shadow the standard library's.
             [sys.executable, "-P", "-m", "gpuplan.launcher.supervisor", str(theirs.fileno())],
-            pass_fds=[theirs.fileno(), *([order.listener] if isinstance(order, ServeOrder) else [])],
+            pass_fds=[theirs.fileno(), *([order.listener] if isinstance(order, ServeConfig) else [])],
             stdin=None if reads_stdin else subprocess.DEVNULL,
             stdout=self._noise,
             stderr=self._noise,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuplan.job.answer_format import Form
+from gpuplan.job.answer_format import AnswerFormat
 
 FinishReason = Literal["stop", "length", "not_finite", "error"]
 
@@ -22,18 +22,18 @@ class Request:
     id: int
     prompt: tuple[int, ...]
     max_new_tokens: int
-    end_tokens: tuple[int, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
     stop: tuple[str, ...] = ()
     sampling: Sampling = Sampling()
-    form: Form | None = None
+    form: AnswerFormat | None = None
     compare_at: int = 2  # for an encoder: where the second of its two texts begins
-    least_tokens: int = 0  # no end token comes sooner
+    min_tokens: int = 0  # no end token comes sooner
     no_repeat_tokens: int = 0  # no run of this many tokens comes twice
     scored: tuple[int, ...] = ()  # an answer to be fed in, for its log-probability
     stream: bool = False
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return len(self.prompt) + self.max_new_tokens
 
 

@@ -19,7 +19,7 @@ LOG = "log.txt"
 _WRITING = "writing"
 
 
-class RunFolder:
+class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal, self.log, self._written = path / "journal.sqlite", path / LOG, path / "written"

@@ -9,7 +9,7 @@ class Stopped(BaseException):
     pass
 
 
-class Stopping:
+class RunControl:
     def __init__(self) -> None:
         self.asked = False
         self.paused = False  # while set, no further row is begun; the model stays loaded

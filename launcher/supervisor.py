@@ -22,15 +22,15 @@ from gpuplan.launcher.doctor.bench import bench
 from gpuplan.launcher.interactive import Session
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.channel import Channel, Closed
-from gpuplan.launcher.ipc.commands import BenchOrder, RunOrder, ServeOrder, SessionOrder
-from gpuplan.launcher.monitor.publisher import Broadcast
+from gpuplan.launcher.ipc.commands import BenchConfig, RunConfig, ServeConfig, SessionConfig
+from gpuplan.launcher.monitor.publisher import Publisher
 from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.launcher.offline.preflight import check_paths
-from gpuplan.launcher.offline.row_store import Spool
-from gpuplan.launcher.offline.runner import TableRun
-from gpuplan.launcher.pool.executor import Here, Site
-from gpuplan.launcher.run_dir import LOG, RunFolder
-from gpuplan.launcher.signals import Stopped, Stopping
+from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.launcher.offline.runner import OfflineRunner
+from gpuplan.launcher.pool.executor import Executor, LocalExecutor
+from gpuplan.launcher.run_dir import LOG, RunDir
+from gpuplan.launcher.signals import RunControl, Stopped
 
 LOG_PROGRESS_SECONDS = 30
 GC_THRESHOLD = 100_000  # importing transformers makes millions of objects and no garbage
@@ -38,12 +38,12 @@ GC_THRESHOLD = 100_000  # importing transformers makes millions of objects and n
 
 class Supervisor:
     def __init__(self, connection: Connection) -> None:
-        self.stopping = Stopping()
+        self.control = RunControl()
         self.inbox: SimpleQueue[object] = SimpleQueue()
         self.wake: Callable[[], None] = lambda: None
         self.detached = False
         self.log: Path | None = None
-        self.broadcast: Broadcast | None = None
+        self.broadcast: Publisher | None = None
         self._logged_at = 0.0
         self._client_left = False
         self._connection = connection
@@ -52,14 +52,14 @@ class Supervisor:
 
     def main(self) -> None:
         try:
-            self.stopping.listen()
+            self.control.listen()
             match self.order:
-                case RunOrder():
+                case RunConfig():
                     self._run(self.order)
-                case ServeOrder():
+                case ServeConfig():
                     self._serve(self.order)
-                case BenchOrder():
-                    self.emit(bench(self.order, Here.live(self.order.limits), self.emit))
+                case BenchConfig():
+                    self.emit(bench(self.order, LocalExecutor.live(self.order.constraints), self.emit))
                 case _:
                     self._keep_loaded(self.order)
         except Stopped:
@@ -70,7 +70,7 @@ class Supervisor:
             traceback.print_exc()
             where = f" The traceback is in {self.log}." if self.log else ""
             self.emit(events.Failed(f"gpuplan failed: {type(error).__name__}: {first_line(error)}.{where}", 1))
-        with self.stopping.deferred():
+        with self.control.deferred():
             if self.broadcast:
                 self.broadcast.close()
             self.client.flush(60)
@@ -116,47 +116,47 @@ class Supervisor:
             os.kill(os.getpid(), signal.SIGTERM)
         elif action == "detach":
             self._detach()
-        elif action in ("pause", "continue") and self.stopping.paused != (action == "pause"):
-            self.stopping.paused = action == "pause"
+        elif action in ("pause", "continue") and self.control.paused != (action == "pause"):
+            self.control.paused = action == "pause"
             paused = "Paused: rows under way will finish, and the model stays loaded."
-            self.emit(events.Notice(paused if self.stopping.paused else "Continuing."))
+            self.emit(events.Notice(paused if self.control.paused else "Continuing."))
 
-    def _run(self, order: RunOrder) -> None:
+    def _run(self, order: RunConfig) -> None:
         check_paths(order)
-        spool = Spool(order.job, order.data)
+        row_store = RowStore(order.job, order.data)
         folder = self._settle_in(order)
         with contextlib.ExitStack() as stack:
-            site: Site
+            site: Executor
             if order.ray:
                 from gpuplan.launcher.cluster.connect import joined
 
-                site = stack.enter_context(joined(order.ray, order.limits, self.stopping))
+                site = stack.enter_context(joined(order.ray, order.constraints, self.control))
             else:
-                site = Here.live(order.limits)
-            finished = TableRun(order, spool, folder, site, self.stopping, self._tell, self._launched).run()
+                site = LocalExecutor.live(order.constraints)
+            finished = OfflineRunner(order, row_store, folder, site, self.control, self._tell, self._launched).run()
         self.emit(finished)
 
-    def _serve(self, order: ServeOrder) -> None:
+    def _serve(self, order: ServeConfig) -> None:
         from gpuplan.launcher.server.launch import Serving
 
         os.set_inheritable(order.listener, False)
         with contextlib.closing(self._settle_in(order)):
-            Serving(order, self.stopping, self._tell, self._launched).run()
+            Serving(order, self.control, self._tell, self._launched).run()
         self.emit(events.Failed("the server was stopped.", INTERRUPTED))
 
-    def _keep_loaded(self, order: SessionOrder) -> None:
-        session = Session(order, Here.live(order.limits), self.emit)
+    def _keep_loaded(self, order: SessionConfig) -> None:
+        session = Session(order, LocalExecutor.live(order.constraints), self.emit)
         self.wake = session.pool.wake
-        session.serve(self.inbox, self.stopping)
+        session.serve(self.inbox, self.control)
 
-    def _settle_in(self, order: RunOrder | ServeOrder) -> RunFolder:
+    def _settle_in(self, order: RunConfig | ServeConfig) -> RunDir:
         """Take the folder, log to it, and let viewers attach."""
-        folder = RunFolder(order.folder)
+        folder = RunDir(order.folder)
         with contextlib.suppress(OSError), folder.log.open("a") as log:
             os.dup2(log.fileno(), 1)  # workers inherit these, so libraries' noise never reaches the screen
             os.dup2(log.fileno(), 2)
             self.log = folder.log
-        self.broadcast = Broadcast(RunState.of(order, os.getpid()), self._obey, self.emit)
+        self.broadcast = Publisher(RunState.of(order, os.getpid()), self._obey, self.emit)
         self.broadcast.start()
         return folder
 

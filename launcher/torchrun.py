@@ -23,7 +23,7 @@ _INHERITED = (
 
 
 @dataclass(frozen=True)
-class OuterLaunch:
+class ExternalLaunch:
     launcher: str
     ranks: int
     rank: int
@@ -37,11 +37,11 @@ class OuterLaunch:
         return f"{self.launcher} started {self.ranks} copies, but gpuplan starts its own workers. {part}"
 
 
-def outer_launch(environment: Mapping[str, str] = os.environ) -> OuterLaunch | None:
+def detect_external_launcher(environment: Mapping[str, str] = os.environ) -> ExternalLaunch | None:
     for launcher, size, rank in _LAUNCHERS:
         ranks, own = environment.get(size, ""), environment.get(rank, "")
         if ranks.isdigit() and own.isdigit() and int(ranks) > 1:
-            return OuterLaunch(launcher, int(ranks), int(own))
+            return ExternalLaunch(launcher, int(ranks), int(own))
     return None
 
 

@@ -8,7 +8,7 @@ from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.units import count
 
-Path = Literal["tuned", "generate", "vllm"]
+BackendName = Literal["tuned", "generate", "vllm"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Limits:
+class Constraints:
     """What the user has fixed. The rest is planned."""
 
     devices: str | None = None
@@ -41,7 +41,7 @@ class Limits:
         return max(0, min(device.free_bytes - self.reserve_bytes, self.max_memory_bytes or device.free_bytes))
 
     @property
-    def least_devices(self) -> int:
+    def min_devices(self) -> int:
         return (self.replicas or 1) * (self.pipeline or 1) * (self.tensor or 1)
 
 
@@ -61,7 +61,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchLimits:
     sequences: int  # most at once
     kv_tokens: int  # the KV pool; on the `generate` path, most padded tokens in a batch
     step_tokens: int  # most in one forward pass
@@ -98,7 +98,7 @@ class Placement:
 class Replica:
     placements: tuple[Placement, ...]  # stage by stage; within a stage, rank by rank
     tensor: int
-    batch: Batch
+    batch: BatchLimits
     rows_per_second: float
     load_seconds: float
 
@@ -126,7 +126,7 @@ class Plan:
     shape: ModelShape = field(repr=False)
     workload: Workload
     precision: Precision
-    path: Path
+    path: BackendName
     replicas: tuple[Replica, ...]  # none, if nothing fits
     seconds: float = 0.0
     reasons: tuple[str, ...] = ()
@@ -145,9 +145,9 @@ class Plan:
         return Layout(len(self.replicas), self.replicas[0].pipeline, self.replicas[0].tensor)
 
     @property
-    def batch(self) -> Batch:
+    def batch(self) -> BatchLimits:
         """Of the replica with the least room."""
-        return min((r.batch for r in self.replicas), key=lambda b: b.sequences, default=Batch(0, 0, 0))
+        return min((r.batch for r in self.replicas), key=lambda b: b.sequences, default=BatchLimits(0, 0, 0))
 
     @property
     def placements(self) -> tuple[Placement, ...]:

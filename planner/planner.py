@@ -4,22 +4,24 @@ from dataclasses import replace
 
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import Limits, Plan, Workload
+from gpuplan.planner.plan import Constraints, Plan, Workload
 from gpuplan.planner.search import explain
 from gpuplan.planner.search.layouts import Search, best_of
-from gpuplan.planner.search.options import check_limits, offered_devices, precision_tiers, tensor_obstacle
+from gpuplan.planner.search.options import check_constraints, offered_devices, precision_tiers, tensor_obstacle
 
 
-def decide(shape: ModelShape, hardware: Hardware, workload: Workload, limits: Limits) -> Plan:
-    offered = offered_devices(hardware, limits.devices)
-    search = Search(shape, hardware, workload, limits)
-    tiers = precision_tiers(shape, limits, offered)
-    check_limits(shape, limits, offered, tiers[0][0][0], search.path)
+def make_plan(shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints) -> Plan:
+    offered = offered_devices(hardware, constraints.devices)
+    search = Search(shape, hardware, workload, constraints)
+    tiers = precision_tiers(shape, constraints, offered)
+    check_constraints(shape, constraints, offered, tiers[0][0][0], search.path)
     found = search.run(offered)
     outliers: tuple[str, ...] = ()
     if not found and workload.longest_prompt_tokens > 2 * workload.prompt_tokens:
         # A few very long rows should fail alone, not keep the rest from running.
-        usual = Search(shape, hardware, replace(workload, longest_prompt_tokens=2 * workload.prompt_tokens), limits)
+        usual = Search(
+            shape, hardware, replace(workload, longest_prompt_tokens=2 * workload.prompt_tokens), constraints
+        )
         if found := usual.run(offered):
             search = usual
             outliers = (
@@ -27,7 +29,7 @@ def decide(shape: ModelShape, hardware: Hardware, workload: Workload, limits: Li
             )
     if not found:
         options = [
-            tier[0][0] for tier in tiers if not tensor_obstacle(shape, tier[0][0], search.path, limits.tensor or 1)
+            tier[0][0] for tier in tiers if not tensor_obstacle(shape, tier[0][0], search.path, constraints.tensor or 1)
         ]
         rejected = tuple(explain.too_large(search, precision, offered) for precision in options)
         refusal = explain.refusal(search, offered, options[-1])

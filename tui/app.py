@@ -7,13 +7,13 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 
 from gpuplan.launcher.monitor.gpu_monitor import Machine
-from gpuplan.launcher.monitor.plan_preview import WhatIf
+from gpuplan.launcher.monitor.plan_preview import PlanPreview
 from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.launcher.monitor.subscriber import Feed, FoundRun
 from gpuplan.tui.screens.base import LiveScreen
 from gpuplan.tui.screens.fit import FitScreen
 from gpuplan.tui.screens.machine import MachineScreen
-from gpuplan.tui.screens.modals import Question
+from gpuplan.tui.screens.modals import ConfirmModal
 from gpuplan.tui.screens.run import RunScreen
 from gpuplan.tui.screens.runs import RunsScreen
 from gpuplan.tui.widgets.runs import Runs
@@ -35,12 +35,12 @@ class Dashboard(App[None]):
         self,
         first: LiveScreen,
         machine: Machine,
-        what_if: WhatIf | None = None,
+        what_if: PlanPreview | None = None,
         attach: Callable[[RunState], Feed] = FoundRun,
     ) -> None:
         super().__init__(ansi_color=True)  # the terminal's own colours, so that a light theme is legible too
         self.theme = "ansi-dark"
-        self._first, self._machine, self._what_if, self._attach_to = first, machine, what_if or WhatIf(), attach
+        self._first, self._machine, self._what_if, self._attach_to = first, machine, what_if or PlanPreview(), attach
         self._own = first if isinstance(first, RunScreen) and first.feed.owned else None
         self._on_top: object = None
         self._ticks = 0
@@ -84,7 +84,7 @@ class Dashboard(App[None]):
     async def action_quit(self) -> None:
         if not self._own:
             self.exit()
-        elif not isinstance(self.screen, Question):
+        elif not isinstance(self.screen, ConfirmModal):
             self._own.ask_how_to_leave()
 
     def action_interrupt(self) -> None:

@@ -16,8 +16,8 @@ from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.check import status_of
 from gpuplan.launcher.doctor.memory import MemoryUse
 from gpuplan.launcher.doctor.smoke_tests import Trial
-from gpuplan.launcher.frontend.processor import Model
-from gpuplan.launcher.ipc.messages import Shortcut
+from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import Request, Result
 from gpuplan.planner.plan import Workload
 
@@ -29,9 +29,9 @@ def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
     reference = Reference.read(setting, path.quantize)
     lengths = [len(prompt) for prompt in reference.prompts]
     workload = Workload(round(statistics.mean(lengths)), max(lengths), setup.size.new_tokens, rows=len(lengths))
-    limits = replace(path.limits, replicas=1, dtype=setup.dtype, quantize=path.quantize, offload=False)
-    model = Model.of(read_job({"model": setting.model_folder}))
-    with closing(Trial(model, setup.hardware(setting, limits.least_devices), workload, limits)) as trial:
+    constraints = replace(path.constraints, replicas=1, dtype=setup.dtype, quantize=path.quantize, offload=False)
+    model = ModelInfo.of(read_job({"model": setting.model_folder}))
+    with closing(Trial(model, setup.hardware(setting, constraints.min_devices), workload, constraints)) as trial:
         plan = trial.plan
         yield Finding("plan", "ok", f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}", plan.to_json())
         yield _speed(trial, setup, reference)
@@ -39,7 +39,7 @@ def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
         yield _logits(trial, setup, reference, "decode", len(lengths), SCORED_TOKENS)
         yield _logits(trial, setup, reference, "decode, small batch", FEW_ROWS, SCORED_TOKENS)
         yield from map(_memory, trial.memory())
-    for shortcut in trial.pool.shortcuts.values():
+    for shortcut in trial.pool.fast_paths.values():
         yield _fast_path(shortcut, setup)
     recoveries = [recovery for recovery in trial.recoveries if recovery.kind != "neighbour"]
     detail = "; ".join(recovery.text for recovery in recoveries) or "none"
@@ -106,7 +106,7 @@ def _memory(use: MemoryUse) -> Finding:
     return Finding(f"memory: {use.placement.device.label}", status_of(use.within_budget), str(use), figures)
 
 
-def _fast_path(shortcut: Shortcut, setup: Setup) -> Finding:
+def _fast_path(shortcut: FastPathStatus, setup: Setup) -> Finding:
     if shortcut.used and not setup.computes:
         return Finding(shortcut.name, "untested", NO_VALUES, {"used": True})
     return Finding(shortcut.name, status_of(shortcut.used), shortcut.detail, {"used": shortcut.used})

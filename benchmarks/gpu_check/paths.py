@@ -3,33 +3,33 @@
 import importlib.util
 from dataclasses import dataclass
 
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 
 
 @dataclass(frozen=True)
 class EnginePath:
     name: str
-    limits: Limits  # the flags that make the planner choose it
+    constraints: Constraints  # the flags that make the planner choose it
     needs: tuple[str, ...] = ()  # modules; it is untested without them
 
     @property
     def quantize(self) -> str:
-        return self.limits.quantize or "never"
+        return self.constraints.quantize or "never"
 
     def obstacle(self, devices: int) -> str | None:
         """Why it cannot run on a machine with this many devices, or None."""
         if missing := [module for module in self.needs if importlib.util.find_spec(module) is None]:
             return f"it needs {', '.join(missing)}"
-        if self.limits.least_devices > devices:
-            return f"it needs {self.limits.least_devices} devices"
+        if self.constraints.min_devices > devices:
+            return f"it needs {self.constraints.min_devices} devices"
         return None
 
 
 PATHS = (
-    EnginePath("tuned", Limits(engine="tuned")),
-    EnginePath("generate", Limits(engine="generate")),
-    EnginePath("nf4", Limits(engine="tuned", quantize="nf4"), needs=("bitsandbytes",)),
-    EnginePath("int8", Limits(engine="tuned", quantize="int8"), needs=("bitsandbytes",)),
-    EnginePath("pipeline", Limits(engine="tuned", pipeline=2)),
-    EnginePath("tensor", Limits(engine="tuned", tensor=2)),
+    EnginePath("tuned", Constraints(engine="tuned")),
+    EnginePath("generate", Constraints(engine="generate")),
+    EnginePath("nf4", Constraints(engine="tuned", quantize="nf4"), needs=("bitsandbytes",)),
+    EnginePath("int8", Constraints(engine="tuned", quantize="int8"), needs=("bitsandbytes",)),
+    EnginePath("pipeline", Constraints(engine="tuned", pipeline=2)),
+    EnginePath("tensor", Constraints(engine="tuned", tensor=2)),
 )

@@ -20,7 +20,7 @@ class Section:
 def plan_sections(chosen: list[str], devices: int) -> list[Section]:
     """The paths that every machine has come before the suites, and the optional ones take the time that is left."""
     paths = [path for path in PATHS if path.name in chosen]
-    usual = [path for path in paths if not path.needs and path.limits.least_devices == 1]
+    usual = [path for path in paths if not path.needs and path.constraints.min_devices == 1]
     sections = [Section("setup", "setup:run", 120)]
     for path in usual:
         sections += _path_sections(path, devices)

@@ -15,7 +15,7 @@ from gpuplan.errors import GpuplanError
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
 from gpuplan.launcher.pool.placement import live_hardware
 from gpuplan.planner.hardware.types import Device, Hardware
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 from gpuplan.planner.search.options import offered_devices
 from gpuplan.units import size
 
@@ -41,7 +41,7 @@ class Setup:
 
     def hardware(self, setting: Setting, devices: int = 1) -> Hardware:
         """The machine now, with only its first so many devices."""
-        hardware = live_hardware(Limits(devices=setting.devices))
+        hardware = live_hardware(Constraints(devices=setting.devices))
         by_uuid = {device.uuid: device for device in hardware.devices}
         return replace(hardware, devices=tuple(by_uuid[uuid] for uuid in self.uuids[:devices]))
 
@@ -54,7 +54,7 @@ def claim_device(device: Device) -> torch.device:
 
 
 def run(setting: Setting) -> Iterator[Finding]:
-    hardware = live_hardware(Limits(devices=setting.devices))
+    hardware = live_hardware(Constraints(devices=setting.devices))
     devices = sorted(offered_devices(hardware, setting.devices), key=lambda device: -device.free_bytes)
     first = devices[0]
     yield Finding("device", "ok", f"{first.label}, {first.name}, {size(first.free_bytes)} free", hardware.to_json())

@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 from benchmarks.gpu_check.findings import Finding, Setting
 from gpuplan.errors import GpuplanError, require_all
-from gpuplan.launcher.doctor.checks import examine
+from gpuplan.launcher.doctor.checks import run_checks
 from gpuplan.launcher.pool.placement import live_hardware
 from gpuplan.planner.hardware.host import usable_cores
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 from gpuplan.planner.search.options import offered_devices
 
 ROOT = Path(__file__).parents[2]
@@ -22,12 +22,12 @@ MAX_TEST_PROCESSES = 4  # the tests' models are tiny, and their time goes on imp
 def doctor(setting: Setting) -> Iterator[Finding]:
     # A cache of its own, so that the other sections test the built-in figures whatever their order.
     os.environ["XDG_CACHE_HOME"] = str(setting.folder / "doctor-cache")
-    for check in examine(setting.devices):
+    for check in run_checks(setting.devices):
         yield Finding(check.name, check.status, check.detail)
 
 
 def gpu_tests(setting: Setting) -> Iterator[Finding]:
-    devices = offered_devices(live_hardware(Limits(devices=setting.devices)), setting.devices)
+    devices = offered_devices(live_hardware(Constraints(devices=setting.devices)), setting.devices)
     if devices[0].kind != "cuda":
         yield Finding("pytest", "untested", "it needs a GPU")
         return

@@ -21,7 +21,7 @@ from benchmarks.measure import EXAMPLES, GPUPLAN, Measured, measure, table
 from benchmarks.peers.limit import rates, work
 from benchmarks.peers.others import ON_GPU, PEERS
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.processor import Model
+from gpuplan.launcher.frontend.processor import ModelInfo
 
 DISTANT = 1.25  # a peer that is this many times slower than the best of transformers' gets one round
 # As gpuplan's workers do: glibc otherwise returns freed activations to the system, and faults them in again.
@@ -48,8 +48,8 @@ class Race:
     def __init__(self, workload: Workload, arguments: argparse.Namespace, folder: Path) -> None:
         self.arguments, self.output, self.spec = arguments, folder / "out.csv", folder / "spec.json"
         self.job = read_job(EXAMPLES / workload.job).model_copy(update={"model": arguments.model})
-        self.model = Model.of(self.job)
-        prompter = self.model.asker(self.job).prompter
+        self.model = ModelInfo.of(self.job)
+        prompter = self.model.processor(self.job).prompter
         rows = _rows(arguments.folder / workload.data)[: workload.rows]
         self.prompts = [prompter.prompt(row).tokens for row in rows]
         self.fields = fields = self.job.answer_fields
@@ -58,7 +58,7 @@ class Race:
             "model": str(self.model.checkpoint.folder),
             "dtype": arguments.dtype,
             "prompts": [prompter.text(row) for row in rows],
-            "new_tokens": prompter.form.most_tokens + 8 * bool(fields),
+            "new_tokens": prompter.form.max_tokens + 8 * bool(fields),
             "script_new_tokens": 100 if fields else self.job.max_new_tokens,
             "script_batch": workload.script_batch,
             "sorted_batch": len(rows) if ON_GPU else workload.sorted_batch,

@@ -15,7 +15,7 @@ def rates(dtype: str) -> tuple[float, float]:
     side = 8192 if device == "cuda" else 1536
     square, long = torch.ones(side, side, dtype=getattr(torch, dtype), device=device), torch.ones(2**27, device=device)
 
-    def least_seconds(work: Callable[[], torch.Tensor]) -> float:
+    def min_seconds(work: Callable[[], torch.Tensor]) -> float:
         seconds = []
         for _ in range(40):
             started = time.perf_counter()
@@ -23,12 +23,12 @@ def rates(dtype: str) -> tuple[float, float]:
             seconds.append(time.perf_counter() - started)
         return min(seconds)
 
-    seconds = least_seconds(lambda: square @ square)
+    seconds = min_seconds(lambda: square @ square)
     if device == "cpu" and dtype == "float32" and torch.backends.mkldnn.is_available():
         onednn = torch.ops.mkldnn  # the default is MKL, which is far from an AMD processor's best
         packed = onednn._reorder_linear_weight(square, side)
-        seconds = min(seconds, least_seconds(lambda: onednn._linear_pointwise(square, packed, None, "none", [], "")))
-    return 2 * side**3 / seconds, long.nbytes / least_seconds(long.sum)
+        seconds = min(seconds, min_seconds(lambda: onednn._linear_pointwise(square, packed, None, "none", [], "")))
+    return 2 * side**3 / seconds, long.nbytes / min_seconds(long.sum)
 
 
 def work(

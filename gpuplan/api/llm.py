@@ -12,8 +12,8 @@ from gpuplan.api.runner import Teller, refuse_extra_ranks
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.spec import Job, Task, read_job, read_job_or_model
 from gpuplan.job.table import cell_text
-from gpuplan.launcher.client import Client, error_of
-from gpuplan.launcher.ipc.commands import Ask, Reply, SessionOrder, Withdraw
+from gpuplan.launcher.client import SupervisorClient, error_of
+from gpuplan.launcher.ipc.commands import AbortCall, CallResult, GenerateCall, SessionConfig
 from gpuplan.launcher.ipc.events import Failed, Planned
 from gpuplan.launcher.ipc.messages import Ready
 from gpuplan.planner.plan import Plan
@@ -25,9 +25,9 @@ Awaited = TypeVar("Awaited")
 class LoadedModel:
     plan: Plan
 
-    def __init__(self, order: SessionOrder, quiet: bool) -> None:
+    def __init__(self, order: SessionConfig, quiet: bool) -> None:
         self._job, self._teller = order.job, Teller(quiet)
-        self._client = Client(order)
+        self._client = SupervisorClient(order)
         self._finalizer = weakref.finalize(self, _end, self._client)
         self._ids, self._lock = itertools.count(), threading.Lock()
         try:
@@ -52,12 +52,12 @@ class LoadedModel:
         texts = (prompts,) if isinstance(prompts, str) else tuple(prompts)
         with self._lock:
             id = next(self._ids)
-            self._client.send(Ask(id, job, tuple(map(cell_text, texts))))
+            self._client.send(GenerateCall(id, job, tuple(map(cell_text, texts))))
             try:
-                while (reply := self._await(Reply)).id != id:
+                while (reply := self._await(CallResult)).id != id:
                     pass
             except KeyboardInterrupt:
-                self._client.send(Withdraw(id))
+                self._client.send(AbortCall(id))
                 raise
         for at, error in enumerate(reply.errors):
             if error:
@@ -90,13 +90,13 @@ def load(model: JobSource, *, input_tokens: int | None = None, quiet: bool = Fal
     keys = {name: options.pop(name) for name in list(options) if name in Job.model_fields}
     given, job = Options.of(options), read_job_or_model(model)
     job = _with(job, keys if job.prompt or job.messages or "messages" in keys else {"prompt": "{prompt}"} | keys)
-    return LoadedModel(SessionOrder(job, given.limits, given.conduct, input_tokens), quiet)
+    return LoadedModel(SessionConfig(job, given.constraints, given.pool_config, input_tokens), quiet)
 
 
 def _with(job: Job, settings: dict[str, Any]) -> Job:
     return read_job(job.model_dump(exclude_unset=True) | settings)
 
 
-def _end(client: Client) -> None:
+def _end(client: SupervisorClient) -> None:
     client.stop()
     client.close()

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from gpuplan.job.table import ReadOptions
-from gpuplan.launcher.ipc.commands import Conduct
-from gpuplan.planner.plan import Limits
+from gpuplan.launcher.ipc.commands import PoolConfig
+from gpuplan.planner.plan import Constraints
 from gpuplan.units import parse_bytes
 from gpuplan.yamlfile import validate
 
@@ -38,7 +38,7 @@ class Options(BaseModel):
     offload: bool | None = None
     wait: bool = False
     grow: bool = False
-    hang_seconds: float = Field(Conduct.hang_seconds, gt=0)
+    hang_seconds: float = Field(PoolConfig.hang_seconds, gt=0)
     delimiter: str | None = None
     encoding: str | None = None
     header_row: Count | None = None
@@ -50,13 +50,13 @@ class Options(BaseModel):
         return validate(cls, {name: value for name, value in given.items() if value is not None}, "the options")
 
     @property
-    def limits(self) -> Limits:
-        same = {name: getattr(self, name) for name in Limits.__dataclass_fields__ if not name.endswith("_bytes")}
-        return Limits(**same, max_memory_bytes=self.max_memory, reserve_bytes=self.reserve)
+    def constraints(self) -> Constraints:
+        same = {name: getattr(self, name) for name in Constraints.__dataclass_fields__ if not name.endswith("_bytes")}
+        return Constraints(**same, max_memory_bytes=self.max_memory, reserve_bytes=self.reserve)
 
     @property
-    def conduct(self) -> Conduct:
-        return Conduct(self.wait, self.grow, self.hang_seconds)
+    def pool_config(self) -> PoolConfig:
+        return PoolConfig(self.wait, self.grow, self.hang_seconds)
 
     @property
     def reading(self) -> ReadOptions:

@@ -8,15 +8,15 @@ from gpuplan.api.options import JobSource, Options
 from gpuplan.api.tables import as_records, to_data
 from gpuplan.errors import BadInput
 from gpuplan.job.spec import read_job, read_job_or_model
-from gpuplan.launcher.frontend.processor import Model
-from gpuplan.launcher.frontend.workload import assumed_workload, job_limits, with_vllm_hint
-from gpuplan.launcher.offline.row_store import Spool
+from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints, with_vllm_hint
+from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.workload import measure_workload
 from gpuplan.planner.hardware.detect import names_cpu, snapshot
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.plan import Plan
-from gpuplan.planner.planner import decide
+from gpuplan.planner.planner import make_plan
 
 
 def inspect() -> Hardware:
@@ -41,19 +41,19 @@ def plan(
         spec = read_job(spec.model_dump(exclude_unset=True) | {"max_new_tokens": max_new_tokens})
     if any(count is not None and count < 1 for count in (input_tokens, rows)):
         raise BadInput("`input_tokens` and `rows` must be 1 or more.")
-    limits = job_limits(spec, given.limits)
-    if hardware and names_cpu(limits.devices or ""):
+    constraints = job_constraints(spec, given.constraints)
+    if hardware and names_cpu(constraints.devices or ""):
         raise BadInput("--devices cpu means this machine's CPU, so it cannot go with --hardware.")
-    machine = load_profile(os.fspath(hardware)) if hardware else snapshot(limits.devices, limits.least_devices)
-    spool = None if data is None else Spool(spec, to_data(spec, as_records(spec, data), given))
+    machine = load_profile(os.fspath(hardware)) if hardware else snapshot(constraints.devices, constraints.min_devices)
+    row_store = None if data is None else RowStore(spec, to_data(spec, as_records(spec, data), given))
     if not spec.model:
         raise BadInput("this job is metrics alone, so there is no model to plan for.")
-    model = Model.of(spec)
-    measured = spool and measure_workload(spool, [model.asker(task) for task in spool.tasks])
+    model = ModelInfo.of(spec)
+    measured = row_store and measure_workload(row_store, [model.processor(task) for task in row_store.tasks])
     workload = assumed_workload(model.shape, input_tokens, spec.max_new_tokens, rows)
     if measured:
         workload = replace(workload if input_tokens else measured, rows=rows or measured.rows)
-    decided = with_vllm_hint(decide(model.shape, machine, workload, limits), model.checkpoint)
+    decided = with_vllm_hint(make_plan(model.shape, machine, workload, constraints), model.checkpoint)
     notes = [*filter(None, [machine.fault]), *machine.notes]
     context = model.shape.context_tokens
     if context and workload.longest_prompt_tokens >= context:

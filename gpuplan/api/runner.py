@@ -12,10 +12,10 @@ from gpuplan.api.options import JobSource, Options
 from gpuplan.api.tables import as_records, to_data, with_answers
 from gpuplan.errors import GpuplanError
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.client import Client, error_of
-from gpuplan.launcher.ipc.commands import RunOrder, folder_for
+from gpuplan.launcher.client import SupervisorClient, error_of
+from gpuplan.launcher.ipc.commands import RunConfig, folder_for
 from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned
-from gpuplan.launcher.torchrun import outer_launch
+from gpuplan.launcher.torchrun import detect_external_launcher
 from gpuplan.planner.hardware.host import user_cache
 from gpuplan.tui.plain.progress import PlainView
 
@@ -44,20 +44,20 @@ def run(
     table = to_data(spec, records, given)
     digest = hashlib.sha256(pickle.dumps((spec.model_dump_json(), repr(table), os.getcwd()))).hexdigest()[:24]
     folder = folder_for(Path(output)) if output else user_cache() / "gpuplan" / "journals" / digest
-    order = RunOrder(
+    order = RunConfig(
         spec,
         table,
-        given.limits,
+        given.constraints,
         folder,
         Path(output) if output else None,
-        given.conduct,
+        given.pool_config,
         Path(report) if report else None,
         fresh,
         overwrite,
         return_rows=True,
         ray=ray,
     )
-    finished = follow(Client(order), Teller(quiet), Finished)
+    finished = follow(SupervisorClient(order), Teller(quiet), Finished)
     if finished.report["rows_not_reached"]:
         raise GpuplanError("the run was stopped from outside. Finished rows are kept, and the same call resumes.")
     if not output:
@@ -66,7 +66,7 @@ def run(
 
 
 def refuse_extra_ranks() -> None:
-    if (launch := outer_launch()) and launch.rank:
+    if (launch := detect_external_launcher()) and launch.rank:
         print(launch, file=sys.stderr)
         raise SystemExit(0)
 
@@ -86,7 +86,7 @@ class Teller:
                 self.view.line(warning)
 
 
-def follow(client: Client, teller: Teller, last: type[Last]) -> Last:
+def follow(client: SupervisorClient, teller: Teller, last: type[Last]) -> Last:
     try:
         while not isinstance(event := client.next_event(), last | Failed):
             teller.show(event)

@@ -10,7 +10,7 @@ from gpuplan.api.options import Options
 from gpuplan.errors import BadInput
 from gpuplan.job.spec import Job
 from gpuplan.job.table import cell_text, find_column
-from gpuplan.launcher.ipc.commands import Data, Rows
+from gpuplan.launcher.ipc.commands import Data, InMemoryTable
 from gpuplan.launcher.ipc.events import Finished
 
 # The supervisor could not unpickle a class from the caller's script, so others travel as their text.
@@ -44,7 +44,7 @@ def to_data(job: Job, data: Any, options: Options) -> Data:
         columns = list(dict.fromkeys(key for record in data for key in record)) or [*job.columns, *(job.keep or ())]
         rows = (tuple(record.get(key) for key in columns) for record in data)
     cells = [tuple(cell if type(cell) in _PLAIN else cell_text(cell) for cell in row) for row in rows]
-    return Data(Rows(tuple(map(str, columns)), cells), limit=options.limit)
+    return Data(InMemoryTable(tuple(map(str, columns)), cells), limit=options.limit)
 
 
 def with_answers(job: Job, data: Any, finished: Finished) -> Any:

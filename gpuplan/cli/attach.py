@@ -6,29 +6,31 @@ import sys
 from collections.abc import Iterator
 
 from gpuplan.errors import INTERRUPTED, first_line
-from gpuplan.launcher.client import Client, error_of
-from gpuplan.launcher.ipc.commands import RunOrder, ServeOrder
+from gpuplan.launcher.client import SupervisorClient, error_of
+from gpuplan.launcher.ipc.commands import RunConfig, ServeConfig
 from gpuplan.launcher.ipc.events import Detached, Failed, Finished
 from gpuplan.launcher.monitor.subscriber import OwnedRun
-from gpuplan.launcher.torchrun import outer_launch
+from gpuplan.launcher.torchrun import detect_external_launcher
 from gpuplan.tui.plain.progress import PlainView
 from gpuplan.tui.terminal import has_terminal
 
 
 def extra_rank() -> bool:
     """Whether torchrun or the like has started this copy beside the one that does the job."""
-    if launch := outer_launch():
+    if launch := detect_external_launcher():
         print(launch, file=sys.stderr)
     return bool(launch and launch.rank)
 
 
-def follow_to_the_end(client: Client, order: RunOrder | ServeOrder, plain: bool) -> Finished | Detached | None:
+def follow_to_the_end(
+    client: SupervisorClient, order: RunConfig | ServeConfig, plain: bool
+) -> Finished | Detached | None:
     """None if it was stopped with nothing to report."""
     view = PlainView(sys.stderr, redraw=sys.stderr.isatty() and not plain)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: client.stop())
-    dashboard = has_terminal() and not (plain or order.detach or outer_launch())
+    dashboard = has_terminal() and not (plain or order.detach or detect_external_launcher())
     events = _by_dashboard(client, order, view) if dashboard else iter(client.next_event, None)
     while not isinstance(event := next(events), Finished | Failed | Detached):
         view.show(event)
@@ -46,7 +48,7 @@ def follow_to_the_end(client: Client, order: RunOrder | ServeOrder, plain: bool)
     return None
 
 
-def _by_dashboard(client: Client, order: RunOrder | ServeOrder, view: PlainView) -> Iterator[object]:
+def _by_dashboard(client: SupervisorClient, order: RunConfig | ServeConfig, view: PlainView) -> Iterator[object]:
     """The events that belong in the scrollback. The dashboard opens once there is a plan, or a wait for one."""
 
     def hang_up(*_: object) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gpuplan.cli import flags
 
 if TYPE_CHECKING:
-    from gpuplan.launcher.ipc.commands import BenchOrder
+    from gpuplan.launcher.ipc.commands import BenchConfig
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -23,23 +23,25 @@ def configure(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> int:
     from gpuplan.api.runner import Teller, follow
     from gpuplan.cli.attach import extra_rank
-    from gpuplan.launcher.client import Client
+    from gpuplan.launcher.client import SupervisorClient
     from gpuplan.launcher.ipc.events import Benched
     from gpuplan.tui.plain.bench import bench_text
 
     if extra_rank():
         return 0
-    report = follow(Client(order_of(arguments)), Teller(quiet=False), Benched).report
+    report = follow(SupervisorClient(order_of(arguments)), Teller(quiet=False), Benched).report
     print(bench_text(report), file=sys.stderr if arguments.json else sys.stdout)
     if arguments.json:
         print(json.dumps(report, indent=2))
     return 0
 
 
-def order_of(arguments: Namespace) -> "BenchOrder":
+def order_of(arguments: Namespace) -> "BenchConfig":
     from gpuplan.api.options import Options
     from gpuplan.job.spec import read_model_job
-    from gpuplan.launcher.ipc.commands import BenchOrder
+    from gpuplan.launcher.ipc.commands import BenchConfig
 
     job = read_model_job(arguments.job).model_copy(update={"max_new_tokens": arguments.max_new_tokens})
-    return BenchOrder(job, Options.of(flags.options_in(arguments)).limits, arguments.input_tokens, arguments.cycles)
+    return BenchConfig(
+        job, Options.of(flags.options_in(arguments)).constraints, arguments.input_tokens, arguments.cycles
+    )

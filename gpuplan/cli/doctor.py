@@ -12,13 +12,13 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.launcher.doctor.checks import examine
+    from gpuplan.launcher.doctor.checks import run_checks
     from gpuplan.planner.hardware.detect import snapshot
     from gpuplan.planner.search.options import offered_devices
 
     offered_devices(snapshot(arguments.devices), arguments.devices)  # a wrong flag is no fault of the machine
     checks = []
-    for check in examine(arguments.devices):
+    for check in run_checks(arguments.devices):
         checks.append(check)
         if not arguments.json:
             print(_lines(check.name, check.status, check.detail), flush=True)

@@ -17,15 +17,15 @@ def main(arguments: Namespace) -> int:
         os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(arguments.cache_dir))
     from gpuplan.job.spec import read_job_or_model
     from gpuplan.launcher.frontend.download import fetch_weights
-    from gpuplan.launcher.frontend.processor import Model
+    from gpuplan.launcher.frontend.processor import ModelInfo
     from gpuplan.launcher.offline.metrics import encoders_of
     from gpuplan.tui.plain.progress import PlainView
 
     job, view = read_job_or_model(arguments.job), PlainView(sys.stderr, redraw=sys.stderr.isatty())
     checkpoints = [checkpoint for checkpoint, _ in encoders_of(job).values()]
     if job.model:
-        model = Model.of(job, arguments.revision)
-        model.asker(job)  # transformers can build the model and load the tokenizer
+        model = ModelInfo.of(job, arguments.revision)
+        model.processor(job)  # transformers can build the model and load the tokenizer
         checkpoints.insert(0, model.checkpoint)
     for checkpoint in checkpoints:
         fetched = fetch_weights(checkpoint, view.show)

@@ -17,7 +17,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_conduct(parser: ArgumentParser) -> None:
+def add_pool_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--no-tui", action="store_true", help="plain progress lines, as in a pipe")
     parser.add_argument("--wait", action="store_true", help="queue until the job fits at its full precision")
     parser.add_argument("--grow", action="store_true", help="add replicas on cards that free up")

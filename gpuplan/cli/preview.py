@@ -9,8 +9,8 @@ from gpuplan.api.runner import Teller, follow
 from gpuplan.cli import flags
 from gpuplan.errors import ROWS_FAILED
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.client import Client
-from gpuplan.launcher.ipc.commands import Data, RunOrder
+from gpuplan.launcher.client import SupervisorClient
+from gpuplan.launcher.ipc.commands import Data, RunConfig
 from gpuplan.launcher.ipc.events import Finished
 from gpuplan.tui.plain.render import printable
 
@@ -21,10 +21,10 @@ def preview(arguments: Namespace) -> int:
     job = job.model_copy(update={"keep": (), "include": ("prompt", *job.include)})
     data = Data(arguments.data, options.reading, options.limit)
     with tempfile.TemporaryDirectory() as folder:
-        order = RunOrder(
-            job, data, options.limits, Path(folder), None, options.conduct, return_rows=True, ray=arguments.ray
+        order = RunConfig(
+            job, data, options.constraints, Path(folder), None, options.pool_config, return_rows=True, ray=arguments.ray
         )
-        finished = follow(Client(order), Teller(quiet=False), Finished)
+        finished = follow(SupervisorClient(order), Teller(quiet=False), Finished)
     for number, row in enumerate(finished.rows, 1):
         cells = [(name, cell) for name, cell in zip(finished.columns, row, strict=True) if cell is not None]
         print(f"===== row {number}")

@@ -9,7 +9,7 @@ from gpuplan.cli import flags
 from gpuplan.errors import INTERRUPTED
 
 if TYPE_CHECKING:
-    from gpuplan.launcher.ipc.commands import RunOrder
+    from gpuplan.launcher.ipc.commands import RunConfig
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -23,14 +23,14 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--fresh", action="store_true", help="forget the answers of earlier runs")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that gpuplan did not write")
     parser.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: HOST:PORT, auto or local")
-    flags.add_conduct(parser)
+    flags.add_pool_flags(parser)
     flags.add_layout(parser)
     flags.add_reading(parser)
 
 
 def main(arguments: Namespace) -> int:
     from gpuplan.cli.attach import extra_rank, follow_to_the_end
-    from gpuplan.launcher.client import Client
+    from gpuplan.launcher.client import SupervisorClient
     from gpuplan.launcher.ipc.events import Detached
     from gpuplan.launcher.monitor.run_state import exit_status_of
 
@@ -41,7 +41,7 @@ def main(arguments: Namespace) -> int:
 
         return preview(arguments)
     order = _order(arguments)
-    ending = follow_to_the_end(Client(order), order, arguments.no_tui)
+    ending = follow_to_the_end(SupervisorClient(order), order, arguments.no_tui)
     if isinstance(ending, Detached):
         return 0
     if ending is None:
@@ -51,21 +51,21 @@ def main(arguments: Namespace) -> int:
     return exit_status_of(ending.report)
 
 
-def _order(arguments: Namespace) -> "RunOrder":
+def _order(arguments: Namespace) -> "RunConfig":
     from gpuplan.api.options import Options
     from gpuplan.job.spec import read_job
     from gpuplan.job.table import default_output
-    from gpuplan.launcher.ipc.commands import Data, RunOrder, folder_for
+    from gpuplan.launcher.ipc.commands import Data, RunConfig, folder_for
 
     options = Options.of(flags.options_in(arguments))
     output = arguments.output or default_output(arguments.data)
-    return RunOrder(
+    return RunConfig(
         read_job(arguments.job),
         Data(arguments.data, options.reading, options.limit),
-        options.limits,
+        options.constraints,
         folder_for(output),
         output,
-        options.conduct,
+        options.pool_config,
         arguments.report,
         arguments.fresh,
         arguments.overwrite,

@@ -11,7 +11,7 @@ from gpuplan.errors import INTERRUPTED, BadInput, require_all
 
 if TYPE_CHECKING:
     from gpuplan.job.spec import Job
-    from gpuplan.launcher.ipc.commands import Door
+    from gpuplan.launcher.ipc.commands import ServerLimits
 
 BLOOM_SETTINGS = ("MODEL_NAME", "DTYPE", "MAX_INPUT_LENGTH", "MAX_BATCH_SIZE", "ALLOWED_MAX_NEW_TOKENS")
 _PACKAGES = ("fastapi", "uvicorn", "prometheus-client")
@@ -32,7 +32,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--login-node", metavar="HOST", help="for the tunnel; default: where the job was submitted")
     parser.add_argument("--input-tokens", metavar="N", type=flags.positive, help="the longest prompt that is taken")
     parser.add_argument("--max-queue", metavar="N", type=flags.positive, default=1024, help="prompts that may wait")
-    flags.add_conduct(parser)
+    flags.add_pool_flags(parser)
     flags.add_layout(parser)
 
 
@@ -43,16 +43,16 @@ def main(arguments: Namespace) -> int:
     if extra_rank():
         return 0
     require_all("`gpuplan serve`", [(name.replace("-", "_"), name) for name in _PACKAGES])
-    door = door_of(arguments)
-    with listen(arguments.host, arguments.port, bool(door.api_key) or arguments.no_auth) as listener:
-        return _serve(arguments, door, listener)
+    server_limits = door_of(arguments)
+    with listen(arguments.host, arguments.port, bool(server_limits.api_key) or arguments.no_auth) as listener:
+        return _serve(arguments, server_limits, listener)
 
 
-def _serve(arguments: Namespace, door: "Door", listener: socket.socket) -> int:
+def _serve(arguments: Namespace, server_limits: "ServerLimits", listener: socket.socket) -> int:
     from gpuplan.api.options import Options
     from gpuplan.cli.attach import follow_to_the_end
-    from gpuplan.launcher.client import Client
-    from gpuplan.launcher.ipc.commands import ServeOrder
+    from gpuplan.launcher.client import SupervisorClient
+    from gpuplan.launcher.ipc.commands import ServeConfig
     from gpuplan.launcher.ipc.events import Detached
     from gpuplan.launcher.server.network import authority, is_loopback, tunnel_command
     from gpuplan.planner.hardware.host import user_cache
@@ -60,18 +60,18 @@ def _serve(arguments: Namespace, door: "Door", listener: socket.socket) -> int:
     options, url = Options.of(flags.options_in(arguments)), f"http://{authority(listener)}"
     folder = user_cache() / "gpuplan" / "servers" / f"{socket.gethostname()}-{authority(listener)}"
     tunnel = tunnel_command(listener, arguments.login_node) if is_loopback(listener.getsockname()[0]) else None
-    order = ServeOrder(
+    order = ServeConfig(
         job_of(arguments),
-        options.limits,
+        options.constraints,
         folder,
         url,
         listener.fileno(),
         tunnel,
-        door,
-        options.conduct,
+        server_limits,
+        options.pool_config,
         arguments.detach,
     )
-    client = Client(order)
+    client = SupervisorClient(order)
     listener.close()  # or the port would take connections after the supervisor has gone
     print(url, flush=True)
     if isinstance(follow_to_the_end(client, order, arguments.no_tui), Detached):
@@ -91,18 +91,18 @@ def job_of(arguments: Namespace) -> "Job":
     return read_model_job(source).model_copy(update=_DTYPES[dtype] if dtype else None)
 
 
-def door_of(arguments: Namespace) -> "Door":
-    from gpuplan.launcher.ipc.commands import Door
+def door_of(arguments: Namespace) -> "ServerLimits":
+    from gpuplan.launcher.ipc.commands import ServerLimits
 
     key = arguments.api_key or os.environ.get("GPUPLAN_API_KEY") or None
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
         raise BadInput("the API key must be printable ASCII, with no space at its ends, to go in a header.")
-    return Door(
+    return ServerLimits(
         key,
         arguments.input_tokens or _count("MAX_INPUT_LENGTH"),
         arguments.max_queue,
-        _count("MAX_BATCH_SIZE") or Door.bloom_texts,
-        _count("ALLOWED_MAX_NEW_TOKENS") or Door.bloom_new_tokens,
+        _count("MAX_BATCH_SIZE") or ServerLimits.bloom_texts,
+        _count("ALLOWED_MAX_NEW_TOKENS") or ServerLimits.bloom_new_tokens,
     )
 
 

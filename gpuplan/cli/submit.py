@@ -93,10 +93,10 @@ def _planned(command: str, inner: Namespace, hardware: str) -> tuple["Plan", flo
     from gpuplan import api
     from gpuplan.api.options import Options
     from gpuplan.launcher.batch_script import SPARE_SECONDS, TIME_FACTOR
-    from gpuplan.launcher.frontend.processor import Model
-    from gpuplan.launcher.frontend.workload import job_limits, served_workload
+    from gpuplan.launcher.frontend.processor import ModelInfo
+    from gpuplan.launcher.frontend.workload import job_constraints, served_workload
     from gpuplan.planner.hardware.profiles import load_profile
-    from gpuplan.planner.planner import decide
+    from gpuplan.planner.planner import make_plan
 
     options = flags.options_in(inner)
     if command == "run":
@@ -110,9 +110,9 @@ def _planned(command: str, inner: Namespace, hardware: str) -> tuple["Plan", flo
         seconds = plan.fits and plan.replicas[0].load_seconds + batches * plan.batch.sequences / plan.rows_per_second
     else:
         job = serve.job_of(inner)
-        shape = Model.of(job).shape
+        shape = ModelInfo.of(job).shape
         workload = served_workload(shape, serve.door_of(inner).input_tokens, job.max_new_tokens)
-        plan = decide(shape, load_profile(hardware), workload, job_limits(job, Options.of(options).limits))
+        plan = make_plan(shape, load_profile(hardware), workload, job_constraints(job, Options.of(options).constraints))
     if not plan.fits:
         raise DoesNotFit(plan.refusal)
     return plan, SERVING_SECONDS if command == "serve" else TIME_FACTOR * seconds + SPARE_SECONDS

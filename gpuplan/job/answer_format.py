@@ -15,7 +15,7 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
-class Blank:
+class FieldFormat:
     """One field. Its `lead` is fed in; then one of `options` follows, or else free text."""
 
     lead: Tokens
@@ -23,7 +23,7 @@ class Blank:
     text_tokens: int = 0
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return len(self.lead) + max(map(len, self.options), default=self.text_tokens)
 
 
@@ -37,9 +37,9 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Form:
+class AnswerFormat:
     answer_tokens: int
-    blanks: tuple[Blank, ...] = ()
+    blanks: tuple[FieldFormat, ...] = ()
     thinking: Thinking | None = None
     line_ends: frozenset[int] = frozenset()  # tokens that end a text field
     spaces: frozenset[int] = frozenset()  # and those that may not begin one
@@ -50,32 +50,32 @@ class Form:
         return 1 + len(self.thinking.cut) + len(self.thinking.after) if self.thinking else 0
 
     @property
-    def least_tokens(self) -> int:
+    def min_tokens(self) -> int:
         return self.frame_tokens + (self.answer_tokens if self.blanks else 1)
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return self.frame_tokens + self.answer_tokens + (self.thinking.budget if self.thinking else 0)
 
 
-def build_form(task: Task, tokenizer: Any) -> Form:
+def build_form(task: Task, tokenizer: Any) -> AnswerFormat:
     fields = task.answer_fields
     blanks = tuple(_blank(tokenizer, field, first=at == 0) for at, field in enumerate(fields))
     line_ends, spaces = _breaks(tokenizer) if any(field.kind == "text" for field in fields) else (frozenset(),) * 2
-    answer_tokens = sum(blank.most_tokens for blank in blanks) or task.max_new_tokens
-    return Form(answer_tokens, blanks, _thinking(task, tokenizer), line_ends, spaces)
+    answer_tokens = sum(blank.max_tokens for blank in blanks) or task.max_new_tokens
+    return AnswerFormat(answer_tokens, blanks, _thinking(task, tokenizer), line_ends, spaces)
 
 
-def _blank(tokenizer: Any, field: AnswerField, first: bool) -> Blank:
+def _blank(tokenizer: Any, field: AnswerField, first: bool) -> FieldFormat:
     """Each line is tokenized whole, since a tokenizer may join a value to what comes before it."""
     context, lead = ("\n", f"{field.name}:") if first else ("1", f"\n{field.name}:")
     if field.kind == "text":
-        return Blank(_following(tokenizer, context, lead), text_tokens=field.most_tokens)
+        return FieldFormat(_following(tokenizer, context, lead), text_tokens=field.max_tokens)
     lines = [_following(tokenizer, context, f"{lead} {option}") for option in field.options]
     if len(set(lines)) < len(lines):
         raise BadInput(f"the model's tokenizer cannot tell the choices of `{field.name}` apart. Reword them.")
     shared = shared_length(lines)
-    return Blank(lines[0][:shared], tuple(line[shared:] for line in lines))
+    return FieldFormat(lines[0][:shared], tuple(line[shared:] for line in lines))
 
 
 def shared_length(sequences: Sequence[Tokens]) -> int:

@@ -14,7 +14,7 @@ class AnswerField:
     name: str
     kind: Literal["integer", "choice", "text"]
     options: tuple[str, ...] = ()  # an integer's too, in order
-    most_tokens: int = 0  # of a text
+    max_tokens: int = 0  # of a text
 
     @property
     def hint(self) -> str:
@@ -38,7 +38,7 @@ def parse_field(name: str, kind: Any) -> AnswerField:
             raise ValueError(f"`{name}` must run upward, over 2 to {MAX_OPTIONS} numbers, such as 1..5.")
         return AnswerField(name, "integer", tuple(map(str, numbers)))
     if text := re.fullmatch(r"text(?:\s+([1-9][0-9]{0,5}))?", str(kind).strip()):
-        return AnswerField(name, "text", most_tokens=int(text[1] or TEXT_TOKENS))
+        return AnswerField(name, "text", max_tokens=int(text[1] or TEXT_TOKENS))
     raise ValueError(f"`{name}: {kind}` is no field. Write a range (1..5), choices ([yes, no]), text, or text 200.")
 
 

@@ -64,14 +64,14 @@ class Prompter:
 
     def prompt(self, cells: Cells, encoded: list[int] | None = None) -> Prompt:
         tokens = self.encode([cells])[0] if encoded is None else encoded
-        wanted, context = self.form.most_tokens, self.context_tokens
+        wanted, context = self.form.max_tokens, self.context_tokens
         if not tokens:
             raise BadPrompt("the prompt has no tokens")
         if max(tokens) >= self.vocab_size:  # on a GPU this would be a device-side assert
             raise BadPrompt(f"the tokenizer gives token {max(tokens)}, but the model has only {self.vocab_size}")
         if context is None:
             return Prompt(tuple(tokens), wanted)
-        least = self.form.least_tokens
+        least = self.form.min_tokens
         room = context if self.encoder_decoder else context - max(min(wanted, context // 2), least)
         truncated = self.task.too_long == "truncate" and len(tokens) > room
         if truncated:

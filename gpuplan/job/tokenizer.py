@@ -37,7 +37,7 @@ def _hands_on(tokenizer: Any, *methods: str) -> bool:
     return all(hasattr(base, name) and getattr(type(tokenizer), name, None) is getattr(base, name) for name in methods)
 
 
-def end_tokens(tokenizer: Any, configs: Iterable[Mapping[str, Any]], chat: bool) -> tuple[int, ...]:
+def stop_token_ids(tokenizer: Any, configs: Iterable[Mapping[str, Any]], chat: bool) -> tuple[int, ...]:
     """Those of the first config that names any; for a chat, the tokenizer's own too."""
     named: Any = next((ids for config in configs if (ids := config.get("eos_token_id")) not in (None, [])), [])
     ends = list(named) if isinstance(named, list) else [named]

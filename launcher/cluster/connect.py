@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError, first_line, require
-from gpuplan.launcher.pool.executor import Site
-from gpuplan.launcher.signals import Stopping
+from gpuplan.launcher.pool.executor import Executor
+from gpuplan.launcher.signals import RunControl
 from gpuplan.planner.hardware.detect import names_cpu
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 from gpuplan.units import MIB
 
 CONNECT_SECONDS = 5
 
 
 @contextlib.contextmanager
-def joined(address: str, limits: Limits, stopping: Stopping) -> Iterator[Site]:
+def joined(address: str, constraints: Constraints, control: RunControl) -> Iterator[Executor]:
     require("ray", "--ray")
-    if limits.devices and not names_cpu(limits.devices):
+    if constraints.devices and not names_cpu(constraints.devices):
         raise BadInput(
             "with --ray it is Ray that grants the GPUs. Leave --devices out; --max-gpus limits their number."
         )
@@ -38,17 +38,17 @@ def joined(address: str, limits: Limits, stopping: Stopping) -> Iterator[Site]:
         _knock(address)
     import ray
 
-    from gpuplan.launcher.cluster.ray_executor import Cluster
+    from gpuplan.launcher.cluster.ray_executor import RayExecutor
 
     try:
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             raise GpuplanError(f"cannot join Ray at {address}: {first_line(error)} See `ray status`.") from None
-        stopping.listen()  # Ray has put in handlers of its own
-        yield Cluster()
+        control.listen()  # Ray has put in handlers of its own
+        yield RayExecutor()
     finally:
-        with stopping.deferred():
+        with control.deferred():
             ray.shutdown()
 
 

@@ -10,10 +10,10 @@ import ray
 from ray._private.state import available_resources_per_node  # there is no public view by node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gpuplan.launcher.cluster.node_actor import News, Node
+from gpuplan.launcher.cluster.node_actor import NodeActor, NodeUpdate
 from gpuplan.launcher.request import Request
 from gpuplan.planner.hardware.detect import names_cpu
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 
 REST_SECONDS = 15  # before a node that was given back is asked for again
 GRANT_SECONDS = 120  # another job may have taken the GPUs first
@@ -30,7 +30,7 @@ class Member:
     deadline: float | None  # for its first reply
     running: bool = False
     held: dict[int, Request] = field(default_factory=dict)
-    news: News = field(default_factory=News)
+    update: NodeUpdate = field(default_factory=NodeUpdate)
 
     def reply(self) -> object | None:
         """None while the call is under way."""
@@ -44,30 +44,32 @@ class Member:
             return error
 
 
-class Roster:
-    def __init__(self, limits: Limits) -> None:
+class Membership:
+    def __init__(self, constraints: Constraints) -> None:
         self.members: list[Member] = []
         self._names: dict[str, str] = {}
         self._resting: dict[str, float] = {}
         self._failures: Counter[str] = Counter()
-        self._on_gpus = not names_cpu(limits.devices or "") and "GPU" in ray.cluster_resources()
+        self._on_gpus = not names_cpu(constraints.devices or "") and "GPU" in ray.cluster_resources()
 
-    def recruit(self, limits: Limits) -> None:
+    def recruit(self, constraints: Constraints) -> None:
         """Ask each node that has something free for a snapshot of it."""
         free = available_resources_per_node()
         for node in self._usable():
             id, has = node["NodeID"], free.get(node["NodeID"], {})
             if any(member.id == id for member in self.members) or time.monotonic() < self._resting.get(id, 0):
                 continue
-            allowed = (limits.max_gpus or 2**31) - sum(member.gpus for member in self.members)
+            allowed = (constraints.max_gpus or 2**31) - sum(member.gpus for member in self.members)
             gpus = min(int(has.get("GPU", 0)), allowed) if self._on_gpus else 0
             cpus = min(int(has.get("CPU", 0)), gpus or 2**31)
             if gpus if self._on_gpus else cpus:
                 place = NodeAffinitySchedulingStrategy(id, soft=False)
-                remote: Any = ray.remote(Node)
+                remote: Any = ray.remote(NodeActor)
                 actor = remote.options(num_gpus=gpus, num_cpus=cpus, scheduling_strategy=place).remote(self._name(node))
                 deadline = time.monotonic() + GRANT_SECONDS
-                self.members.append(Member(id, self._name(node), actor, gpus, actor.survey.remote(limits), deadline))
+                self.members.append(
+                    Member(id, self._name(node), actor, gpus, actor.survey.remote(constraints), deadline)
+                )
 
     def wait(self, seconds: float) -> None:
         ray.wait([member.call for member in self.members], timeout=seconds) if self.members else time.sleep(seconds)

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass, replace
 
 from gpuplan.errors import GpuplanError
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Event, WorkerStatus
-from gpuplan.launcher.pool.executor import Here, Need
+from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
 from gpuplan.launcher.pool.placement import live_hardware
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.request import Request, Result
@@ -14,13 +14,13 @@ from gpuplan.launcher.torchrun import own_environment
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.checkpoint import Checkpoint, find_checkpoint
-from gpuplan.planner.plan import Limits, Placement, Plan
+from gpuplan.planner.plan import Constraints, Placement, Plan
 
 TURN_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class News:
+class NodeUpdate:
     results: tuple[Result, ...] = ()
     events: tuple[Event, ...] = ()
     returned: tuple[int, ...] = ()  # requests that it has no replica for now
@@ -31,7 +31,7 @@ class News:
     peaks: tuple[tuple[Placement, int], ...] = ()
 
 
-class Node:
+class NodeActor:
     """Errors are returned, not raised, as Ray would wrap them in a traceback."""
 
     pool: Pool
@@ -46,21 +46,21 @@ class Node:
         os.environ.clear()
         os.environ.update(environment)
 
-    def survey(self, limits: Limits) -> Hardware:
-        return self._named(snapshot(limits.devices, limits.least_devices))
+    def survey(self, constraints: Constraints) -> Hardware:
+        return self._named(snapshot(constraints.devices, constraints.min_devices))
 
-    def start(self, need: Need, fingerprint: str, conduct: Conduct) -> Plan | GpuplanError:
+    def start(self, need: DeploymentSpec, fingerprint: str, pool_config: PoolConfig) -> Plan | GpuplanError:
         try:
             if (checkpoint := _found_here(need.checkpoint)).fingerprint() != fingerprint:
                 raise GpuplanError(f"its copy of {checkpoint.name} differs from the one that the run began with.")
-            here = Here(lambda: self._named(live_hardware(need.limits)))
+            here = LocalExecutor(lambda: self._named(live_hardware(need.constraints)))
             launch = here.prepare(replace(need, checkpoint=checkpoint), False, lambda _: None)
-            self.pool = launch.start(conduct, self._events.append)
+            self.pool = launch.start(pool_config, self._events.append)
         except GpuplanError as error:
             return error
         return launch.plan
 
-    def turn(self, requests: list[Request], rows_left: int | None) -> News | GpuplanError:
+    def turn(self, requests: list[Request], rows_left: int | None) -> NodeUpdate | GpuplanError:
         pool = self.pool
         pool.submit(requests)
         pool.rows_left = rows_left
@@ -69,14 +69,18 @@ class Node:
         except GpuplanError as error:
             pool.close()
             return error
-        returned = () if pool.replicas else tuple(pool.backlog.drain())
-        wanted = sum(replica.wanted for replica in pool.replicas) - len(pool.backlog)
+        returned = () if pool.replicas else tuple(pool.queue.drain())
+        wanted = sum(replica.wanted for replica in pool.replicas) - len(pool.queue)
         events = tuple(self._events)
         self._events.clear()
-        return News(tuple(results), events, returned, max(0, wanted), pool.ready, pool.new_tokens, pool.statuses())
+        return NodeUpdate(
+            tuple(results), events, returned, max(0, wanted), pool.ready, pool.new_tokens, pool.statuses()
+        )
 
-    def close(self) -> News:
-        return News(tuple(self.pool.close()), new_tokens=self.pool.new_tokens, peaks=tuple(self.pool.peaks.values()))
+    def close(self) -> NodeUpdate:
+        return NodeUpdate(
+            tuple(self.pool.close()), new_tokens=self.pool.new_tokens, peaks=tuple(self.pool.peaks.values())
+        )
 
     def _named(self, hardware: Hardware) -> Hardware:
         return replace(hardware, devices=tuple(replace(device, node=self.name) for device in hardware.devices))

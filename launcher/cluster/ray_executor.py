@@ -4,44 +4,46 @@ import time
 from dataclasses import dataclass, replace
 
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
-from gpuplan.launcher.cluster.membership import Member, Roster, cause
-from gpuplan.launcher.cluster.ray_pool import Nodes
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.cluster.membership import Member, Membership, cause
+from gpuplan.launcher.cluster.ray_pool import RayPool
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Notice, Planned
-from gpuplan.launcher.pool.executor import Need
+from gpuplan.launcher.pool.executor import DeploymentSpec
 from gpuplan.launcher.pool.placement import LOOK_SECONDS, pinned_as
 from gpuplan.planner.hardware.types import Hardware
-from gpuplan.planner.plan import Limits, Plan
-from gpuplan.planner.planner import decide
+from gpuplan.planner.plan import Constraints, Plan
+from gpuplan.planner.planner import make_plan
 
 SETTLE_SECONDS = 10  # Ray's count of what is free lags, as after an earlier stage of this run
 
 
 @dataclass
-class ClusterLaunch:
-    roster: Roster
-    need: Need
+class RayLaunch:
+    membership: Membership
+    need: DeploymentSpec
     plan: Plan
     machines: list[Hardware]
 
-    def start(self, conduct: Conduct, emit: Emit) -> Nodes:
-        return Nodes(self.roster, self.need, self.plan, conduct, emit)
+    def start(self, pool_config: PoolConfig, emit: Emit) -> RayPool:
+        return RayPool(self.membership, self.need, self.plan, pool_config, emit)
 
-    def would_fit(self, limits: Limits) -> bool:
-        return any(decide(self.need.shape, machine, self.need.workload, limits).fits for machine in self.machines)
+    def would_fit(self, constraints: Constraints) -> bool:
+        return any(
+            make_plan(self.need.shape, machine, self.need.workload, constraints).fits for machine in self.machines
+        )
 
 
-class Cluster:
-    def prepare(self, need: Need, wait: bool, emit: Emit, why: str = "") -> ClusterLaunch:
-        roster, said, patient_until = Roster(need.limits), False, time.monotonic() + SETTLE_SECONDS
+class RayExecutor:
+    def prepare(self, need: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> RayLaunch:
+        membership, said, patient_until = Membership(need.constraints), False, time.monotonic() + SETTLE_SECONDS
         while True:
-            machines = survey(roster, need.limits, emit)
+            machines = survey(membership, need.constraints, emit)
             if (ideal := _best(need, [_emptied(machine) for machine in machines.values()] * wait)) is not None:
                 need = _pinned(need, ideal)
             if (best := _best(need, list(machines.values()))) is not None:
                 break
-            for member in list(roster.members):
-                roster.release(member, rest=False)
+            for member in list(membership.members):
+                membership.release(member, rest=False)
             refusals = [f"{member.name}: {_refusal(need, machine)}" for member, machine in machines.items()]
             refusal = "\n".join(refusals) or "Ray has no free GPU or core to grant. `ray status` shows who holds them."
             if not wait and (machines or time.monotonic() > patient_until):
@@ -56,17 +58,17 @@ class Cluster:
                 plans.append(plan)
             else:
                 emit(Notice(f"{member.name} has no room for the model in {best.precision}, and is left out for now."))
-                roster.release(member)
+                membership.release(member)
         plan = replace(best, replicas=tuple(replica for plan in plans for replica in plan.replicas), rejected=())
         plan = replace(plan, seconds=plan.replicas[0].load_seconds + (need.workload.rows or 0) / plan.rows_per_second)
         emit(Planned(plan))
-        return ClusterLaunch(roster, need, plan, list(machines.values()))
+        return RayLaunch(membership, need, plan, list(machines.values()))
 
 
-def survey(roster: Roster, limits: Limits, emit: Emit) -> dict[Member, Hardware]:
-    roster.recruit(limits)
+def survey(membership: Membership, constraints: Constraints, emit: Emit) -> dict[Member, Hardware]:
+    membership.recruit(constraints)
     machines, trouble = {}, None
-    for member in list(roster.members):
+    for member in list(membership.members):
         while (reply := member.reply()) is None:
             time.sleep(0.05)
         if isinstance(reply, Hardware) and not reply.fault:
@@ -74,32 +76,32 @@ def survey(roster: Roster, limits: Limits, emit: Emit) -> dict[Member, Hardware]
             continue
         why = cause(reply) if isinstance(reply, BaseException) else getattr(reply, "fault", "")
         emit(Notice(trouble := f"{member.name} cannot be used: {why}"))
-        roster.release(member, failed=True)
+        membership.release(member, failed=True)
     if trouble and not machines:
         raise GpuplanError(f"{trouble}\n  Each node needs the same gpuplan and Python as this one.")
     return machines
 
 
-def _fitting(need: Need, machine: Hardware) -> Plan | None:
+def _fitting(need: DeploymentSpec, machine: Hardware) -> Plan | None:
     try:
-        plan = decide(need.shape, machine, need.workload, need.limits)
+        plan = make_plan(need.shape, machine, need.workload, need.constraints)
     except BadInput:  # the layout that was asked for may suit another node
         return None
     return plan if plan.fits else None
 
 
-def _refusal(need: Need, machine: Hardware) -> str | None:
-    return decide(need.shape, machine, need.workload, need.limits).refusal
+def _refusal(need: DeploymentSpec, machine: Hardware) -> str | None:
+    return make_plan(need.shape, machine, need.workload, need.constraints).refusal
 
 
-def _best(need: Need, machines: list[Hardware]) -> Plan | None:
+def _best(need: DeploymentSpec, machines: list[Hardware]) -> Plan | None:
     """The least quantized, and then the quickest."""
     plans = filter(None, (_fitting(need, machine) for machine in machines))
     return max(plans, key=lambda p: (getattr(p.precision.quantization, "bits", 16), p.rows_per_second), default=None)
 
 
-def _pinned(need: Need, plan: Plan) -> Need:
-    return replace(need, limits=pinned_as(need.limits, plan))
+def _pinned(need: DeploymentSpec, plan: Plan) -> DeploymentSpec:
+    return replace(need, constraints=pinned_as(need.constraints, plan))
 
 
 def _emptied(machine: Hardware) -> Hardware:

@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.launcher.frontend.processor import Model
-from gpuplan.launcher.frontend.workload import assumed_workload, job_limits
-from gpuplan.launcher.ipc.commands import BenchOrder, Conduct
+from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints
+from gpuplan.launcher.ipc.commands import BenchConfig, PoolConfig
 from gpuplan.launcher.ipc.events import Benched, Emit, Event, Notice, Recovery
 from gpuplan.launcher.ipc.messages import Rebatch
-from gpuplan.launcher.pool.executor import Here, Need
+from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.request import Request
 from gpuplan.planner.plan import Replica
@@ -21,16 +21,16 @@ from gpuplan.planner.search.layouts import Search
 SETTLE_SECONDS = 0.3  # for the workers' word on their memory
 
 
-def bench(order: BenchOrder, here: Here, emit: Emit) -> Benched:
+def bench(order: BenchConfig, here: LocalExecutor, emit: Emit) -> Benched:
     """Sizes go upward, so that the peak so far is the peak of the latest."""
-    model, new_tokens = Model.of(order.job), order.job.max_new_tokens
+    model, new_tokens = ModelInfo.of(order.job), order.job.max_new_tokens
     if (context := model.shape.context_tokens) and order.input_tokens + new_tokens > context:
         raise BadInput(f"the model's context holds {context:,} tokens. Lower --input-tokens or --max-new-tokens.")
     workload = assumed_workload(model.shape, order.input_tokens, new_tokens, None)
-    limits = job_limits(order.job, replace(order.limits, replicas=order.limits.replicas or 1))
-    launch = here.prepare(Need(model.checkpoint, model.shape, workload, limits), False, emit)
+    constraints = job_constraints(order.job, replace(order.constraints, replicas=order.constraints.replicas or 1))
+    launch = here.prepare(DeploymentSpec(model.checkpoint, model.shape, workload, constraints), False, emit)
     plan, most = launch.plan, launch.plan.batch.sequences
-    fitter = Search(plan.shape, launch.hardware, workload, limits).fitter(plan.precision, plan.layout.tensor)
+    fitter = Search(plan.shape, launch.hardware, workload, constraints).fitter(plan.precision, plan.layout.tensor)
     launch.plan = replace(plan, replicas=tuple(replace(r, batch=fitter.rebatched(r, 1).batch) for r in plan.replicas))
     recoveries: list[Recovery] = []
 
@@ -39,7 +39,7 @@ def bench(order: BenchOrder, here: Here, emit: Emit) -> Benched:
         emit(event)
 
     started = time.monotonic()
-    pool, rng, batches = launch.start(Conduct(), told), random.Random(0), []
+    pool, rng, batches = launch.start(PoolConfig(), told), random.Random(0), []
     try:
         pool.await_all()
         load_seconds = time.monotonic() - started

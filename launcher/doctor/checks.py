@@ -17,20 +17,20 @@ from gpuplan.launcher.pool.software import installed_torch, package_version
 from gpuplan.planner.hardware.calibration import load_calibrations, save_calibrations
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Device, Hardware
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 from gpuplan.planner.search.options import offered_devices
 from gpuplan.units import GIB, size
 
-LEAST_FREE_BYTES = 3 * GIB
+MIN_FREE_BYTES = 3 * GIB
 PACKAGES = ("gpuplan", "torch", "transformers", "accelerate")
 
 
-def examine(setting: str | None) -> Iterator[Check]:
+def run_checks(setting: str | None) -> Iterator[Check]:
     """Run every check on the devices that `setting`, the `--devices` flag, names."""
     versions = ", ".join(f"{name} {package_version(name)}" for name in PACKAGES)
     yield Check("software", "ok", f"Python {platform.python_version()}, {versions}")
     try:
-        hardware = live_hardware(Limits(devices=setting))
+        hardware = live_hardware(Constraints(devices=setting))
     except GpuplanError as error:
         yield Check("driver and torch", "FAILED", str(error))
         return
@@ -39,7 +39,7 @@ def examine(setting: str | None) -> Iterator[Check]:
         hardware = snapshot("cpu:2")
     free = []
     for device in offered_devices(hardware, setting):
-        if device.closed or (device.kind == "cuda" and device.free_bytes < LEAST_FREE_BYTES):
+        if device.closed or (device.kind == "cuda" and device.free_bytes < MIN_FREE_BYTES):
             yield Check(device.label, "untested", f"it is in use, with {size(device.free_bytes)} free")
         else:
             free.append(device)

@@ -8,10 +8,10 @@ from gpuplan.launcher.doctor.check import Check, status_of
 from gpuplan.launcher.doctor.smoke_tests import LAYERS, Alter, Outcome, Trials, unaltered
 from gpuplan.launcher.ipc.messages import GRAPHS, VARLEN
 from gpuplan.planner.hardware.types import Device
-from gpuplan.planner.plan import Limits, Placement
+from gpuplan.planner.plan import Constraints, Placement
 from gpuplan.units import size
 
-EXACT = Limits(dtype="float32", replicas=1)
+EXACT = Constraints(dtype="float32", replicas=1)
 STARVED_PROMPT_TOKENS = 2000  # a KV pool of 0.5 GiB
 TWIN = "twin"
 
@@ -47,8 +47,8 @@ class JobChecks:
             layouts["replicas 2 x pipeline 2"] = replace(EXACT, replicas=2, pipeline=2, tensor=1)
         if len(self.devices) > 1 and self.devices[0].kind == "cuda":
             layouts[f"`generate` on {n} cards"] = replace(EXACT, pipeline=n, engine="generate")
-        for name, limits in layouts.items():
-            yield self._answers(name, several, limits, alter=untwinned)
+        for name, constraints in layouts.items():
+            yield self._answers(name, several, constraints, alter=untwinned)
 
     def recovery(self) -> Iterator[Check]:
         first = self.devices[:1]
@@ -73,7 +73,7 @@ class JobChecks:
 
     def _usual_job(self, device: Device) -> Iterator[Check]:
         try:
-            outcome = self.trials.run([device], Limits(replicas=1), prompt_tokens=1000)
+            outcome = self.trials.run([device], Constraints(replicas=1), prompt_tokens=1000)
         except GpuplanError as error:
             for name in ("memory prediction", GRAPHS, VARLEN):
                 yield Check(name, "FAILED", str(error))
@@ -100,14 +100,14 @@ class JobChecks:
         self,
         name: str,
         devices: Sequence[Device],
-        limits: Limits,
+        constraints: Constraints,
         prompt_tokens: int = 200,
         alter: Alter = unaltered,
         recovery_kind: str | None = None,
     ) -> Check:
         """Pass if every answer is transformers' own, and a recovery of `recovery_kind`, if given, took place."""
         try:
-            outcome = self.trials.run(devices, limits, prompt_tokens, alter)
+            outcome = self.trials.run(devices, constraints, prompt_tokens, alter)
         except GpuplanError as error:
             return Check(name, "FAILED", str(error))
         equal = sum(got == expected for got, expected in zip(outcome.tokens, self._expected, strict=True))
@@ -145,7 +145,7 @@ def _context(device: Device, context_bytes: int | None) -> Check:
 
 
 def _fast_path(name: str, outcome: Outcome) -> Check:
-    verdict = outcome.shortcuts.get(name)
+    verdict = outcome.fast_paths.get(name)
     if verdict and verdict.used:
         return Check(name, "ok", verdict.detail)
     cause = verdict.detail if verdict else "it was not tried"

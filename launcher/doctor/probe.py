@@ -52,7 +52,7 @@ def _measure_and_send(member: Member) -> None:
     import torch
     import torch.distributed as dist
 
-    from gpuplan.launcher.engine.distributed.communicator import PATTERN_SIZES, DirectLinks, pattern
+    from gpuplan.launcher.engine.distributed.communicator import PATTERN_SIZES, DistCommunicator, pattern
 
     rank, devices = member.rank, member.devices
     on_gpu = devices[rank].kind == "cuda"
@@ -60,7 +60,7 @@ def _measure_and_send(member: Member) -> None:
     member.report((rank, _measure(place)))
     if len(devices) == 1:
         return
-    DirectLinks(rank, len(devices), 1, place, "nccl" if on_gpu else "gloo", member.store_path)
+    DistCommunicator(rank, len(devices), 1, place, "nccl" if on_gpu else "gloo", member.store_path)
     for source, target in all_pairs(devices):
         patterns = [pattern(size, source) for size in PATTERN_SIZES]
         if rank == source:

@@ -10,17 +10,17 @@ from pathlib import Path
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.memory import MemoryUse, measure_context
 from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
-from gpuplan.launcher.frontend.processor import Model
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
-from gpuplan.launcher.ipc.messages import Shortcut
+from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.pool.placement import Placer
 from gpuplan.launcher.pool.pool import Pool
-from gpuplan.launcher.pool.replica import RunningReplica
+from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.launcher.request import Request, Result
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Device, Hardware
-from gpuplan.planner.plan import Limits, Placement, Plan, Workload
+from gpuplan.planner.plan import Constraints, Placement, Plan, Workload
 
 LAYERS = 16  # a stage on each card of the largest servers
 NEW_TOKENS = 8
@@ -36,13 +36,18 @@ class Trial:
     """One start of a model on `hardware`, watched for its recoveries and its memory. The caller closes it."""
 
     def __init__(
-        self, model: Model, hardware: Hardware, workload: Workload, limits: Limits, alter: Alter = unaltered
+        self,
+        model: ModelInfo,
+        hardware: Hardware,
+        workload: Workload,
+        constraints: Constraints,
+        alter: Alter = unaltered,
     ) -> None:
         self._events: list[object] = []
         self._cards_before = _cards_now(hardware.devices)
-        placer = Placer(model.shape, workload, limits, lambda: hardware, self._events.append)
+        placer = Placer(model.shape, workload, constraints, lambda: hardware, self._events.append)
         self.plan = _altered(placer.first(wait=False), alter)
-        self.pool = Pool(model.checkpoint, self.plan, placer, Conduct(hang_seconds=30), self._events.append)
+        self.pool = Pool(model.checkpoint, self.plan, placer, PoolConfig(hang_seconds=30), self._events.append)
 
     @property
     def recoveries(self) -> list[Recovery]:
@@ -68,14 +73,14 @@ class Trial:
     def close(self) -> None:
         self.pool.close()
 
-    def _contexts(self, replica: RunningReplica) -> dict[str, int | None]:
+    def _contexts(self, replica: ReplicaHandle) -> dict[str, int | None]:
         """By UUID, for the cards of the driver rank: the pool keeps no other rank's pulse."""
         rank = replica.assignment.driver
         cards = [placement.device for placement in replica.assignment.placements(rank)]
         before, after = self._cards_before, _cards_now(cards)
         return {
             card.uuid: measure_context(before[card.uuid], after[card.uuid], replica.pids[rank], reserved_bytes)
-            for card, reserved_bytes in zip(cards, replica.pulse.reserved_bytes, strict=False)  # none on a CPU
+            for card, reserved_bytes in zip(cards, replica.heartbeat.reserved_bytes, strict=False)  # none on a CPU
             if card.uuid in before and card.uuid in after
         }
 
@@ -85,7 +90,7 @@ class Outcome:
     tokens: list[tuple[int, ...]]
     recoveries: list[Recovery]
     memory: list[MemoryUse]
-    shortcuts: dict[str, Shortcut]
+    fast_paths: dict[str, FastPathStatus]
 
 
 class Trials:
@@ -109,22 +114,22 @@ class Trials:
         torch.manual_seed(0)
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
-        self.model = Model.of(read_job({"model": folder}))
+        self.model = ModelInfo.of(read_job({"model": folder}))
         rng = random.Random(0)
         prompts = (tuple(rng.choices(range(8, VOCAB_SIZE), k=rng.randint(20, 200))) for _ in range(16))
         self.requests = [Request(id, prompt, NEW_TOKENS) for id, prompt in enumerate(prompts)]
 
     def run(
-        self, devices: Sequence[Device], limits: Limits, prompt_tokens: int = 200, alter: Alter = unaltered
+        self, devices: Sequence[Device], constraints: Constraints, prompt_tokens: int = 200, alter: Alter = unaltered
     ) -> Outcome:
         """Answer the prompts. `prompt_tokens` is what the plan is told, and so sets the size of the KV pool."""
         workload = Workload(prompt_tokens, prompt_tokens, NEW_TOKENS, rows=len(self.requests))
         hardware = replace(self.hardware, devices=tuple(devices))
-        limits = replace(limits, quantize="never", offload=False)
-        with closing(Trial(self.model, hardware, workload, limits, alter)) as trial:
+        constraints = replace(constraints, quantize="never", offload=False)
+        with closing(Trial(self.model, hardware, workload, constraints, alter)) as trial:
             tokens = [result.tokens for result in trial.answer(self.requests)]
             memory = trial.memory()
-        return Outcome(tokens, trial.recoveries, memory, trial.pool.shortcuts)
+        return Outcome(tokens, trial.recoveries, memory, trial.pool.fast_paths)
 
     def plain_tokens(self) -> list[tuple[int, ...]]:
         """transformers' own answers, on the CPU."""

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection
 import torch
 
 from gpuplan.errors import first_line
-from gpuplan.launcher.engine.decoding import Writer
+from gpuplan.launcher.engine.decoding import DecodeState
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import Partial, Request, Result
-from gpuplan.planner.plan import Batch
+from gpuplan.planner.plan import BatchLimits
 
-LEAST_STEP_TOKENS = 16
+MIN_STEP_TOKENS = 16
 GROW_AFTER_SECONDS = 5.0  # doubled each time that growing proves too much
 
 _OUT_OF_MEMORY = re.compile(
@@ -31,20 +31,20 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Engine(ABC):
-    def __init__(self, planned: Batch, report: Callable[[Resized], None], halvings: int = 0) -> None:
-        self.planned, self.report, self.halvings = planned, report, halvings
+    def __init__(self, planned: BatchLimits, report: Callable[[Resized], None], oom_backoff: int = 0) -> None:
+        self.planned, self.report, self.oom_backoff = planned, report, oom_backoff
         self.new_tokens = 0
-        self.writers: dict[int, Writer] = {}
+        self.writers: dict[int, DecodeState] = {}
         self._patience_seconds = GROW_AFTER_SECONDS
         self._grow_at = time.monotonic() + self._patience_seconds
         self._grew = self._just_resized = False
 
     @property
-    def batch(self) -> Batch:
-        return Batch(
-            max(1, self.planned.sequences >> self.halvings),
-            max(LEAST_STEP_TOKENS, self.planned.kv_tokens >> self.halvings),
-            max(LEAST_STEP_TOKENS, self.planned.step_tokens >> self.halvings),
+    def batch(self) -> BatchLimits:
+        return BatchLimits(
+            max(1, self.planned.sequences >> self.oom_backoff),
+            max(MIN_STEP_TOKENS, self.planned.kv_tokens >> self.oom_backoff),
+            max(MIN_STEP_TOKENS, self.planned.step_tokens >> self.oom_backoff),
         )
 
     def advance(
@@ -55,7 +55,7 @@ class Engine(ABC):
         It first asks `raise_budget` for more. If there is none it halves the batch, and with none to halve it raises.
         """
         try:
-            if self.halvings and time.monotonic() >= self._grow_at:
+            if self.oom_backoff and time.monotonic() >= self._grow_at:
                 self._grew = True
                 self._resize(-1, None)
             if not self._just_resized:  # the old batch's memory goes with the next step
@@ -68,7 +68,7 @@ class Engine(ABC):
             if raise_budget():
                 self.resized()  # the failed step may have left the cache half written
                 return []
-            if self.batch.sequences == 1 and self.batch.step_tokens == LEAST_STEP_TOKENS:
+            if self.batch.sequences == 1 and self.batch.step_tokens == MIN_STEP_TOKENS:
                 raise
             cause = first_line(error)
         self._patience_seconds *= 2 if self._grew else 1
@@ -79,14 +79,14 @@ class Engine(ABC):
     def partials(self) -> list[Partial]:
         return [partial for writer in self.writers.values() if writer.request.stream and (partial := writer.partial())]
 
-    def rebatch(self, planned: Batch) -> None:
+    def rebatch(self, planned: BatchLimits) -> None:
         if planned != self.planned:
             self.planned = planned
             self.resized()
 
-    def _resize(self, halvings: int, cause: str | None) -> None:
+    def _resize(self, oom_backoff: int, cause: str | None) -> None:
         before = self.batch.sequences
-        self.halvings += halvings
+        self.oom_backoff += oom_backoff
         self._grow_at = time.monotonic() + self._patience_seconds
         self._just_resized = True
         self.resized()

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.attention.sdpa import Group, StepAttention, causal_mask, slot_table
-from gpuplan.launcher.engine.forward_batch import Step
-from gpuplan.launcher.engine.model_runner import Stage
+from gpuplan.launcher.engine.forward_batch import ForwardBatch
+from gpuplan.launcher.engine.model_runner import ModelRunner
 
-LEAST_KEYS = 128
-MOST_GRAPHS = 24  # each holds a few MiB of the driver's; the one least lately used makes way
+MIN_KEYS = 128
+MAX_GRAPHS = 24  # each holds a few MiB of the driver's; the one least lately used makes way
 # Records a function's work on the device, without doing it, and returns what replays that.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
@@ -30,13 +30,13 @@ class _FixedAttention(StepAttention):
         self.new_slots = table.gather(1, positions)[:, 0]
         self._groups = {}
 
-    def _group(self, window: int | None, most_keys: int, dtype: torch.dtype) -> Iterator[Group]:
+    def _group(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
         mask = causal_mask(self.positions, self.table.shape[1], window, dtype)
         yield Group(slice(None), self.table.flatten(), self.positions, mask)
 
 
 class DecodeGraphs:
-    def __init__(self, stage: Stage, sequences: int, new_capture: Callable[[], Capture]) -> None:
+    def __init__(self, stage: ModelRunner, sequences: int, new_capture: Callable[[], Capture]) -> None:
         self.stage, self.new_capture = stage, new_capture
         self.reset(sequences)
 
@@ -48,12 +48,12 @@ class DecodeGraphs:
         self._capture = self.new_capture()
 
     @torch.inference_mode()
-    def run(self, step: Step) -> Tensor | None:
+    def run(self, step: ForwardBatch) -> Tensor | None:
         """The logits, good until the next call. None for a step that no graph takes."""
         n_rows = len(step.segments)
         if not len(step.tokens) == len(step.logits_at) == n_rows <= self.sequences:
             return None
-        rows, keys = min(_round_up(n_rows), self.sequences), _round_up(max(step.longest, LEAST_KEYS))
+        rows, keys = min(_round_up(n_rows), self.sequences), _round_up(max(step.longest, MIN_KEYS))
         if rows * keys * self.stage.pool[0][0].nbytes > self.stage.scratch_bytes:
             return None  # reading that much takes longer than Python does, and the padding would add to it
         given = np.column_stack((step.tokens, step.positions, slot_table([s.slots for s in step.segments], keys)))
@@ -61,7 +61,7 @@ class DecodeGraphs:
         padded = torch.from_numpy(given[np.minimum(np.arange(rows), n_rows - 1)])
         inputs, replay = self._graphs.pop((rows, keys)) if (rows, keys) in self._graphs else self._record(padded)
         self._graphs[rows, keys] = inputs, replay
-        if len(self._graphs) > MOST_GRAPHS:
+        if len(self._graphs) > MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         inputs.copy_(padded)
         replay()

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from gpuplan.job.answer_format import Blank, Thinking
-from gpuplan.launcher.engine.sampler import NOT_FINITE, Draw
+from gpuplan.job.answer_format import FieldFormat, Thinking
+from gpuplan.launcher.engine.sampler import NOT_FINITE, SamplingMetadata
 from gpuplan.launcher.request import Filled, FinishReason, Partial, Request, Result
 
 Decode = Callable[[Sequence[int]], str]
@@ -28,7 +28,7 @@ Value = TypeVar("Value")
 Writing = Generator[_Need, tuple[int, Sequence[float]], Value]
 
 
-class Writer:
+class DecodeState:
     def __init__(self, request: Request, decode: Decode) -> None:
         self.request, self.decode = request, decode
         self.tokens = list(request.prompt)
@@ -40,8 +40,10 @@ class Writer:
         self._need = next(self._script)
 
     @property
-    def draw(self) -> Draw:
-        return Draw(self.request.sampling, self.tokens, self._draws, self._need.candidates, self._need.banned)
+    def draw(self) -> SamplingMetadata:
+        return SamplingMetadata(
+            self.request.sampling, self.tokens, self._draws, self._need.candidates, self._need.banned
+        )
 
     def take(self, token: int, log_probabilities: Sequence[float]) -> Result | None:
         if token == NOT_FINITE:
@@ -74,7 +76,7 @@ class Writer:
             thought, first = yield from self._think(form.thinking)
         start = len(self.tokens)
         if not form or not form.blanks:
-            most = min(form.answer_tokens if form else request.max_new_tokens, request.most_tokens - start)
+            most = min(form.answer_tokens if form else request.max_new_tokens, request.max_tokens - start)
             self._answer_at, self._thought = start, thought
             reason = yield from self._free(most, first)
             return Result(request.id, tuple(self.tokens[start:]), reason, thinking=thought)
@@ -97,7 +99,7 @@ class Writer:
 
     def _banned(self, written: int) -> list[int]:
         request, tokens = self.request, self.tokens
-        banned = list(request.end_tokens) if written < request.least_tokens else []
+        banned = list(request.stop_token_ids) if written < request.min_tokens else []
         if n := request.no_repeat_tokens:
             tail = tokens[len(tokens) - n + 1 :]
             banned += [tokens[at + n - 1] for at in range(len(tokens) - n + 1) if tokens[at : at + n - 1] == tail]
@@ -110,7 +112,7 @@ class Writer:
         while (written := len(self.tokens) - start) < most:
             self.tokens.append((yield from self._next(self._banned(written))) if token is None else token)
             token = None
-            if self.tokens[-1] in self.request.end_tokens:
+            if self.tokens[-1] in self.request.stop_token_ids:
                 return "stop"
             if stops and any(map(self.decode(self.tokens[max(start, len(self.tokens) - tail) :]).__contains__, stops)):
                 return "stop"
@@ -133,17 +135,19 @@ class Writer:
             thinking.budget, room - (form.answer_tokens if form.blanks else min(form.answer_tokens, -(-room // 2)))
         )
         thought: list[int] = []
-        while len(thought) < budget and (token := (yield from self._next(self.request.end_tokens))) != thinking.close:
+        while (
+            len(thought) < budget and (token := (yield from self._next(self.request.stop_token_ids))) != thinking.close
+        ):
             thought.append(token)
             self.tokens.append(token)
         cut = len(thought) >= budget
         self.tokens += (*(thinking.cut if cut else [thinking.close]), *(thinking.after if cut or form.blanks else ()))
         return tuple(thought), None
 
-    def _line(self, blank: Blank) -> Writing[Filled]:
+    def _line(self, blank: FieldFormat) -> Writing[Filled]:
         form = self.request.form
         assert form is not None
-        ends = form.line_ends.union(self.request.end_tokens)
+        ends = form.line_ends.union(self.request.stop_token_ids)
         text: list[int] = []
         while len(text) < blank.text_tokens:
             text.append((yield from self._next(() if text else ends | form.spaces)))
@@ -152,7 +156,7 @@ class Writer:
             self.tokens.append(text[-1])
         return Filled(text=tuple(text))
 
-    def _choose(self, blank: Blank) -> Writing[Filled]:
+    def _choose(self, blank: FieldFormat) -> Writing[Filled]:
         start = len(self.tokens)
         shares = [0.0] * len(blank.options)
         yield from self._weigh(blank, start, (), list(range(len(shares))), 1.0, shares)
@@ -164,7 +168,13 @@ class Writer:
         return Filled(chosen, tuple(shares))
 
     def _weigh(
-        self, blank: Blank, start: int, path: tuple[int, ...], options: list[int], share: float, shares: list[float]
+        self,
+        blank: FieldFormat,
+        start: int,
+        path: tuple[int, ...],
+        options: list[int],
+        share: float,
+        shares: list[float],
     ) -> Writing[None]:
         """Divide `share` among the options that begin with `path`, asking the model wherever they part."""
         if len(options) == 1 or share < NEGLIGIBLE:

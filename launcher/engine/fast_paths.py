@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.attention.cpu import quicken
-from gpuplan.launcher.engine.attention.sdpa import Scores, StepAttention
+from gpuplan.launcher.engine.attention.sdpa import AttentionParams, StepAttention
 from gpuplan.launcher.engine.cuda_graphs import Capture, DecodeGraphs
-from gpuplan.launcher.engine.forward_batch import Segment, Step
-from gpuplan.launcher.engine.model_runner import Stage
-from gpuplan.launcher.ipc.messages import GRAPHS, PACKED, Shortcut
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
+from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.ipc.messages import GRAPHS, PACKED, FastPathStatus
 
 # Of the difference to the result. Rounding stays far below it, and a wrong mask or a stale input far above.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 TRIAL_SLOTS = 256
 
 
-def try_attention(name: str, kind: type[StepAttention], stage: Stage) -> Shortcut:
+def try_attention(name: str, kind: type[StepAttention], stage: ModelRunner) -> FastPathStatus:
     """On random numbers of the model's sizes: a prompt, then the rest of it beside another, then a token of each."""
     shape, generator = stage.shape, torch.Generator().manual_seed(0)
     heads = shape.heads * stage.kv_heads // shape.kv_heads
@@ -32,11 +32,13 @@ def try_attention(name: str, kind: type[StepAttention], stage: Stage) -> Shortcu
         pieces = []
         for rows in ([(80, one[:80])], [(70, one[:150]), (5, other[:5])], [(1, one[:151]), (1, other[:6])]):
             n = sum(count for count, _ in rows)
-            step = Step(np.zeros(n, dtype=np.int64), tuple(Segment(*row) for row in rows), np.zeros(0, dtype=np.int64))
+            step = ForwardBatch(
+                np.zeros(n, dtype=np.int64), tuple(Segment(*row) for row in rows), np.zeros(0, dtype=np.int64)
+            )
             sizes = ((n, width, shape.head_dim) for width in (heads, stage.kv_heads, stage.kv_heads))
             query, key, value = (torch.randn(size, generator=generator).to(pool) for size in sizes)
             attend = attention(step, stage.device, stage.scratch_bytes)
-            pieces.append(attend(pool, query, key, value, Scores(2 * shape.head_dim**-0.5)).flatten(1))
+            pieces.append(attend(pool, query, key, value, AttentionParams(2 * shape.head_dim**-0.5)).flatten(1))
         return torch.cat(pieces)
 
     verdict = _compared(name, stage.dtype, lambda: (outputs(kind), outputs(StepAttention)))
@@ -45,13 +47,13 @@ def try_attention(name: str, kind: type[StepAttention], stage: Stage) -> Shortcu
     return verdict
 
 
-def try_graphs(stage: Stage, new_capture: Callable[[], Capture]) -> tuple[Shortcut, DecodeGraphs | None]:
+def try_graphs(stage: ModelRunner, new_capture: Callable[[], Capture]) -> tuple[FastPathStatus, DecodeGraphs | None]:
     """One graph is replayed with other tokens, lengths and slots than it was recorded with."""
     graphs, rng = DecodeGraphs(stage, 4, new_capture), random.Random(0)
 
-    def step(rows: list[Segment]) -> Step:
+    def step(rows: list[Segment]) -> ForwardBatch:
         ends = np.cumsum([row.n_tokens for row in rows])
-        return Step(np.array(rng.choices(range(stage.shape.vocab_size), k=ends[-1])), tuple(rows), ends - 1)
+        return ForwardBatch(np.array(rng.choices(range(stage.shape.vocab_size), k=ends[-1])), tuple(rows), ends - 1)
 
     def both() -> tuple[Tensor, Tensor]:
         stage.allocate(TRIAL_SLOTS)
@@ -71,7 +73,7 @@ def try_graphs(stage: Stage, new_capture: Callable[[], Capture]) -> tuple[Shortc
     return verdict, graphs if verdict.used else None
 
 
-def try_packed_products() -> Shortcut:
+def try_packed_products() -> FastPathStatus:
     """Compare each way that `quicken` packs a matrix with the plain product, on a small random layer."""
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(1, 5, 64, generator=generator)
@@ -89,10 +91,10 @@ def try_packed_products() -> Shortcut:
 
 
 @torch.inference_mode()
-def _compared(name: str, dtype: torch.dtype, both: Callable[[], tuple[Tensor, Tensor]]) -> Shortcut:
+def _compared(name: str, dtype: torch.dtype, both: Callable[[], tuple[Tensor, Tensor]]) -> FastPathStatus:
     try:
         quick, portable = (tensor.float() for tensor in both())
         error = float(((quick - portable).norm(dim=1) / portable.norm(dim=1)).max())
     except Exception as failure:  # an older torch, a kernel that is not built in, a forward that waits for the device
-        return Shortcut(name, False, f"{type(failure).__name__}: {first_line(failure)}")
-    return Shortcut(name, error <= TOLERANCE[dtype], f"it differs from the portable path by {error:.1e}")
+        return FastPathStatus(name, False, f"{type(failure).__name__}: {first_line(failure)}")
+    return FastPathStatus(name, error <= TOLERANCE[dtype], f"it differs from the portable path by {error:.1e}")

@@ -17,7 +17,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardBatch:
     tokens: Indices  # the segments' tokens end to end, with no padding
     segments: tuple[Segment, ...]
     logits_at: Indices  # the places in `tokens` after which a token is to be chosen

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 
-class Slots:
+class SlotAllocator:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.free = capacity

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.attention.sdpa import Scores, StepAttention
-from gpuplan.launcher.engine.forward_batch import Step
+from gpuplan.launcher.engine.attention.sdpa import AttentionParams, StepAttention
+from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.hf import attention_interface
 from gpuplan.planner.model.spec import ModelShape
 
@@ -22,7 +22,7 @@ class _Handoff(Exception):
         self.hidden = hidden
 
 
-class Stage:
+class ModelRunner:
     """Runs the model's own forward, so that its embedding scale, norms and soft caps all apply.
 
     Layers before this stage's pass their input on untouched, and the first of its own is given the
@@ -61,7 +61,7 @@ class Stage:
         self.pool = [torch.zeros(size, dtype=self.dtype, device=self.device) for _ in self.layers]
 
     @torch.inference_mode()
-    def forward(self, step: Step, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, step: ForwardBatch, hidden: Tensor | None = None) -> Tensor:
         """Hidden states [1, tokens, size] for the next stage or, from the last, logits [rows, vocabulary]."""
         tokens, positions, logits_at = (
             torch.from_numpy(array).to(self.device, non_blocking=True)
@@ -80,7 +80,7 @@ class Stage:
         """Run the model's forward over this stage's layers, and prove that each used the engine's attention."""
         expected = iter(self.layers)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
             if layer != next(expected, None):
                 raise attention_interface.UnknownAttention(_BYPASSED)
             pool = self.pool[layer - self.layers.start]

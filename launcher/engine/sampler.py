@@ -15,7 +15,7 @@ _BYTES_A_LOGIT = 32  # float32 copies, and sorted ones with their int64 order
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingMetadata:
     sampling: Sampling
     seen: Sequence[int]  # for the repetition penalty
     position: int  # in the answer
@@ -24,7 +24,7 @@ class Draw:
 
 
 @torch.inference_mode()
-def decide(logits: Tensor, draws: Sequence[Draw], scratch_bytes: int) -> list[tuple[int, list[float]]]:
+def sample(logits: Tensor, draws: Sequence[SamplingMetadata], scratch_bytes: int) -> list[tuple[int, list[float]]]:
     """On the host: each row's token, and its candidates' log-probabilities."""
     tokens = choose(logits, draws, scratch_bytes).tolist()
     if not (width := max(len(draw.candidates) for draw in draws)):
@@ -37,14 +37,14 @@ def decide(logits: Tensor, draws: Sequence[Draw], scratch_bytes: int) -> list[tu
 
 
 @torch.inference_mode()
-def choose(logits: Tensor, draws: Sequence[Draw], scratch_bytes: int) -> Tensor:
+def choose(logits: Tensor, draws: Sequence[SamplingMetadata], scratch_bytes: int) -> Tensor:
     """A token for each row of `logits`, or NOT_FINITE."""
     plain = all(not draw.sampling.temperature and draw.sampling.repetition_penalty == 1 for draw in draws)
     rows = max(1, scratch_bytes // (logits.shape[1] * (4 if plain else _BYTES_A_LOGIT)))
     return torch.cat([_choose(logits[at : at + rows], draws[at : at + rows]) for at in range(0, len(draws), rows)])
 
 
-def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _choose(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     logits = _penalized(logits.float(), draws)
     if bans := [(row, token) for row, draw in enumerate(draws) for token in draw.banned if token < logits.shape[1]]:
         rows, columns = torch.tensor(bans).to(logits.device, non_blocking=True).T
@@ -56,7 +56,7 @@ def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return torch.where(best.isfinite(), tokens, NOT_FINITE)
 
 
-def _penalized(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _penalized(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     if all(draw.sampling.repetition_penalty == 1 for draw in draws):
         return logits
     seen = [list(set(draw.seen)) for draw in draws]
@@ -67,7 +67,7 @@ def _penalized(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return logits.scatter(1, places, torch.where(scores < 0, scores * penalty, scores / penalty))
 
 
-def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     """Temperature, then top-k, then top-p, as in transformers."""
     settings = [draw.sampling for draw in draws]
     vocabulary = logits.shape[1]
@@ -86,7 +86,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return (weights / _clocks(draws, logits)).argmax(dim=-1)
 
 
-def _clocks(draws: Sequence[Draw], like: Tensor) -> Tensor:
+def _clocks(draws: Sequence[SamplingMetadata], like: Tensor) -> Tensor:
     """An exponential variate for each row and token, hashed from the row's seed and position."""
     keys = [_key(draw.sampling.seed, draw.position) for draw in draws]
     mixed = torch.arange(like.shape[1], device=like.device, dtype=torch.int32)[None]

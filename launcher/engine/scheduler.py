@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuplan.launcher.engine.forward_batch import Segment, Step
-from gpuplan.launcher.engine.kv_cache import Indices, Slots
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
+from gpuplan.launcher.engine.kv_cache import Indices, SlotAllocator
 from gpuplan.launcher.request import Request
-from gpuplan.planner.plan import Batch
+from gpuplan.planner.plan import BatchLimits
 
 HEADROOM_TOKENS = 24  # kept free for each running row when another is let in, so that preemption is rare
 RUN_TOKENS = 32  # while slots are plentiful an answer takes this many at a time, so that its keys lie together
@@ -32,7 +32,7 @@ class Sequence:
     @property
     def headroom(self) -> int:
         """Slots that it will soon want, beyond those it has."""
-        soon = min(len(self.tokens) + HEADROOM_TOKENS, self.request.most_tokens)
+        soon = min(len(self.tokens) + HEADROOM_TOKENS, self.request.max_tokens)
         return max(0, soon - len(self.slots))
 
     @property
@@ -42,14 +42,14 @@ class Sequence:
 
 
 class Scheduler:
-    def __init__(self, batch: Batch, stages: int = 1) -> None:
+    def __init__(self, batch: BatchLimits, stages: int = 1) -> None:
         self.batch = batch
         self.stages = stages
-        self.slots = Slots(batch.kv_tokens)
+        self.slots = SlotAllocator(batch.kv_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
-        self.least_seats = 0  # new rows wait for this many, where a step of decoding alone is much the quicker kind
+        self.min_free_seqs = 0  # new rows wait for this many, where a step of decoding alone is much the quicker kind
         # In the order of their prompts, so that the longest shared prefix is with a neighbour.
         self._by_prompt: list[Sequence] = []
         self._kept: Sequence | None = None  # the last to finish: its prompt may begin the next one
@@ -64,24 +64,28 @@ class Scheduler:
             self.slots.release(sequence.slots[valid:])
             sequence.slots, sequence.cached = sequence.slots[:valid], valid
 
-    def schedule(self) -> tuple[Step, list[Sequence]] | None:
+    def schedule(self) -> tuple[ForwardBatch, list[Sequence]] | None:
         """The next step, and the sequences that get a token from it, in the order of `logits_at`."""
         chosen: list[tuple[Sequence, int]] = []
         budget = self.batch.step_tokens
         # Each stage of a pipeline should be at work on its own share of the rows.
-        seats = math.ceil(len(self.running) / self.stages)
+        max_num_seqs = math.ceil(len(self.running) / self.stages)
         at = 0
         while at < len(self.running) and budget:
             sequence = self.running[at]
             at += 1
             count = min(sequence.due, budget)
-            if count and (seats > 0 or sequence.due > 1 or not sequence.answer_tokens) and self._reserve(sequence):
+            if (
+                count
+                and (max_num_seqs > 0 or sequence.due > 1 or not sequence.answer_tokens)
+                and self._reserve(sequence)
+            ):
                 chosen.append((sequence, count))
                 sequence.cached += count
                 budget -= count
-                seats -= 1
+                max_num_seqs -= 1
         decoding = all(count == 1 for _, count in chosen)
-        if self.running and decoding and self.batch.sequences - len(self.running) < self.least_seats:
+        if self.running and decoding and self.batch.sequences - len(self.running) < self.min_free_seqs:
             budget = 0
         while budget and (admitted := self._admit()):
             count = min(admitted.due, budget)
@@ -104,19 +108,19 @@ class Scheduler:
         for sequence in [sequence for sequence in self.running if sequence.request.id in ids]:
             self.finish(sequence, reusable=False)
 
-    def restart(self, batch: Batch) -> None:
+    def restart(self, batch: BatchLimits) -> None:
         """On an empty pool. Every row keeps its answer so far, and is computed again."""
         self._drop_kept()
         while self.running:
             self._preempt()
-        self.batch, self.slots = batch, Slots(batch.kv_tokens)
+        self.batch, self.slots = batch, SlotAllocator(batch.kv_tokens)
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Slots for all its tokens, at the cost of younger rows. False if it must wait for older ones."""
         if (needed := len(sequence.tokens) - len(sequence.slots)) <= 0:
             return True
         if self.slots.free >= RUN_TOKENS * len(self.running):
-            needed = max(needed, min(RUN_TOKENS, sequence.request.most_tokens - len(sequence.slots)))
+            needed = max(needed, min(RUN_TOKENS, sequence.request.max_tokens - len(sequence.slots)))
         if needed > self.slots.free:
             self._drop_kept()
         while needed > self.slots.free:
@@ -177,7 +181,7 @@ class Scheduler:
         self.slots.release(sequence.slots)
 
     @staticmethod
-    def _step(chosen: list[tuple[Sequence, int]]) -> tuple[Step, list[Sequence]]:
+    def _step(chosen: list[tuple[Sequence, int]]) -> tuple[ForwardBatch, list[Sequence]]:
         tokens: list[int] = []
         logits_at = []
         for sequence, count in chosen:
@@ -185,7 +189,7 @@ class Scheduler:
             if not sequence.due:
                 logits_at.append(len(tokens) - 1)
         segments = tuple(Segment(count, sequence.slots[: sequence.cached]) for sequence, count in chosen)
-        step = Step(np.array(tokens, dtype=np.int64), segments, np.array(logits_at, dtype=np.int64))
+        step = ForwardBatch(np.array(tokens, dtype=np.int64), segments, np.array(logits_at, dtype=np.int64))
         return step, [sequence for sequence, _ in chosen if not sequence.due]
 
 

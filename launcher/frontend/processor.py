@@ -10,7 +10,7 @@ from gpuplan.job.fields import AnswerField
 from gpuplan.job.outputs import Answer
 from gpuplan.job.prompts import Prompt, Prompter
 from gpuplan.job.spec import Job, Task
-from gpuplan.job.tokenizer import answer_text, end_tokens, load_tokenizer
+from gpuplan.job.tokenizer import answer_text, load_tokenizer, stop_token_ids
 from gpuplan.launcher.request import Filled, Request, Result, Sampling
 from gpuplan.planner.model.checkpoint import Checkpoint, find_model
 from gpuplan.planner.model.spec import ModelShape
@@ -19,12 +19,12 @@ DECIMALS = 6  # of a mean or a probability; float32 holds no more
 
 
 @dataclass
-class Model:
+class ModelInfo:
     checkpoint: Checkpoint
     shape: ModelShape
 
     @classmethod
-    def of(cls, job: Job, revision: str | None = None) -> "Model":
+    def of(cls, job: Job, revision: str | None = None) -> "ModelInfo":
         checkpoint = find_model(job.model, revision or job.revision, job.trust_remote_code, job.adapter)
         import transformers
 
@@ -37,15 +37,15 @@ class Model:
     def tokenizer(self) -> Any:
         return load_tokenizer(self.checkpoint.tokenizer_folder, self.checkpoint.trust_remote_code)
 
-    def asker(self, task: Task) -> "Asker":
+    def processor(self, task: Task) -> "RequestProcessor":
         shape, config = self.shape, self.checkpoint.json("config.json")
         prompter = Prompter(task, self.tokenizer, shape.context_tokens, shape.vocab_size, shape.encoder_decoder)
         configs = (self.checkpoint.json("generation_config.json"), config, config.get("text_config") or {})
-        return Asker(prompter, end_tokens(self.tokenizer, configs, prompter.chat), task.answer_fields)
+        return RequestProcessor(prompter, stop_token_ids(self.tokenizer, configs, prompter.chat), task.answer_fields)
 
 
 @dataclass(frozen=True)
-class Asker:
+class RequestProcessor:
     """Turns a task's prompts into requests, and the tokens that come back into text."""
 
     prompter: Prompter

@@ -7,7 +7,7 @@ from gpuplan.job.spec import Job
 from gpuplan.launcher.engine.backends.vllm_limits import check_job
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import Limits, Plan, Workload
+from gpuplan.planner.plan import Constraints, Plan, Workload
 from gpuplan.planner.search.options import vllm_obstacle
 
 ASSUMED_PROMPT_TOKENS = 512
@@ -27,11 +27,11 @@ def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int
 
 
 def with_vllm_hint(plan: Plan, checkpoint: Checkpoint) -> Plan:
-    limits = Limits(
+    constraints = Constraints(
         quantize=plan.precision.method,
         offload=any(p.offloaded for p in plan.placements),
     )
-    suits = plan.path != "vllm" and not checkpoint.adapter and not vllm_obstacle(plan.shape, limits)
+    suits = plan.path != "vllm" and not checkpoint.adapter and not vllm_obstacle(plan.shape, constraints)
     long = plan.workload.rows is None or plan.seconds > REPAYS_VLLM_SECONDS
     if not (
         plan.fits and suits and long and plan.placements[0].device.kind == "cuda" and importlib.util.find_spec("vllm")
@@ -41,7 +41,7 @@ def with_vllm_hint(plan: Plan, checkpoint: Checkpoint) -> Plan:
     return replace(plan, reasons=(*plan.reasons, hint))
 
 
-def job_limits(job: Job, flags: Limits) -> Limits:
+def job_constraints(job: Job, flags: Constraints) -> Constraints:
     """The limits to plan with, in which a flag overrules the job file. BadInput if the engine cannot run the job."""
     if flags.engine == "vllm":
         check_job(job)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from gpuplan.job.spec import Job
 from gpuplan.job.table import ReadOptions
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 
 
 @dataclass(frozen=True)
-class Conduct:
+class PoolConfig:
     """How a pool behaves while it runs."""
 
     wait: bool = False
@@ -18,7 +18,7 @@ class Conduct:
 
 
 @dataclass(frozen=True)
-class Rows:
+class InMemoryTable:
     """A table that the client holds in memory."""
 
     columns: tuple[str, ...]
@@ -27,19 +27,19 @@ class Rows:
 
 @dataclass(frozen=True)
 class Data:
-    source: str | Rows
+    source: str | InMemoryTable
     options: ReadOptions = field(default_factory=ReadOptions)
     limit: int | None = None
 
 
 @dataclass(frozen=True)
-class RunOrder:
+class RunConfig:
     job: Job
     data: Data
-    limits: Limits
+    constraints: Constraints
     folder: Path  # for the journal and the log
     output: Path | None
-    conduct: Conduct = Conduct()
+    pool_config: PoolConfig = PoolConfig()
     report: Path | None = None
     fresh: bool = False
     overwrite: bool = False
@@ -49,17 +49,17 @@ class RunOrder:
 
 
 @dataclass(frozen=True)
-class SessionOrder:
-    """Keep a model loaded, and answer `Ask`s until the client leaves."""
+class SessionConfig:
+    """Keep a model loaded, and answer `GenerateCall`s until the client leaves."""
 
     job: Job
-    limits: Limits
-    conduct: Conduct = Conduct()
+    constraints: Constraints
+    pool_config: PoolConfig = PoolConfig()
     input_tokens: int | None = None
 
 
 @dataclass(frozen=True)
-class Door:
+class ServerLimits:
     """What a server lets in."""
 
     api_key: str | None = field(default=None, repr=False)
@@ -70,43 +70,43 @@ class Door:
 
 
 @dataclass(frozen=True)
-class ServeOrder:
+class ServeConfig:
     job: Job
-    limits: Limits
+    constraints: Constraints
     folder: Path  # for the log
     url: str
     listener: int  # a socket that listens already, and that the supervisor inherits
     tunnel: str | None = None  # the command that reaches it from elsewhere
-    door: Door = Door()
-    conduct: Conduct = Conduct()
+    server_limits: ServerLimits = ServerLimits()
+    pool_config: PoolConfig = PoolConfig()
     detach: bool = False
 
 
 @dataclass(frozen=True)
-class BenchOrder:
+class BenchConfig:
     job: Job
-    limits: Limits
+    constraints: Constraints
     input_tokens: int
     cycles: int
 
 
-Order = RunOrder | SessionOrder | ServeOrder | BenchOrder
+Command = RunConfig | SessionConfig | ServeConfig | BenchConfig
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerateCall:
     id: int
     job: Job  # the session's, with this call's settings
     prompts: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Withdraw:
+class AbortCall:
     id: int
 
 
 @dataclass(frozen=True)
-class Reply:
+class CallResult:
     id: int
     answers: tuple[object, ...]  # text, or the fields by name
     errors: tuple[str | None, ...]

@@ -6,7 +6,7 @@ from typing import Literal
 from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape, Precision
-from gpuplan.planner.plan import Batch, Limits, Path, Placement, Replica, Workload
+from gpuplan.planner.plan import BackendName, BatchLimits, Constraints, Placement, Replica, Workload
 
 GRAPHS, VARLEN, IN_PLACE = "CUDA graphs", "variable-length attention", "attention in place"
 PACKED = "packed matrix products"
@@ -22,15 +22,17 @@ class Assignment:
     checkpoint: Checkpoint
     shape: ModelShape
     precision: Precision
-    path: Path
+    path: BackendName
     workload: Workload
     replica: Replica
     budgets_bytes: tuple[int, ...]  # for each of the replica's devices
     folder: str  # private to this start: the rendezvous file, offloaded weights
     route: Route = "direct"
-    halvings: int = 0  # of the batch, after running out of memory
+    oom_backoff: int = 0  # of the batch, after running out of memory
     link_seconds: float = 60.0  # for the test of the links
-    limits: Limits = field(default_factory=Limits)  # what the worker may take, should its budget prove too small
+    constraints: Constraints = field(
+        default_factory=Constraints
+    )  # what the worker may take, should its budget prove too small
 
     @property
     def ranks(self) -> int:
@@ -66,7 +68,7 @@ class Cancel:
 
 @dataclass(frozen=True)
 class Rebatch:
-    batch: Batch
+    batch: BatchLimits
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Shortcut:
+class FastPathStatus:
     """What became of a path that only some devices can take."""
 
     name: str
@@ -95,7 +97,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Want:
+class Credit:
     """Answered by one `Work`, when there is any."""
 
     requests: int
@@ -112,7 +114,7 @@ class Streamed:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """A sign of life, from the loop that does the work."""
 
     peak_bytes: tuple[int, ...]  # on each of this process's devices

@@ -19,7 +19,7 @@ from gpuplan.planner.hardware.types import Device, Hardware
 
 SAMPLE_SECONDS = 2.0
 KEPT_READINGS = 200
-MOST_BUSY_SHARE = 0.05  # of a core; a machine that is costly to read is read less often
+MAX_BUSY_SHARE = 0.05  # of a core; a machine that is costly to read is read less often
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class LiveMachine:
         while True:
             started = time.thread_time()
             self.sample()
-            time.sleep(max(SAMPLE_SECONDS, min(10.0, (time.thread_time() - started) / MOST_BUSY_SHARE)))
+            time.sleep(max(SAMPLE_SECONDS, min(10.0, (time.thread_time() - started) / MAX_BUSY_SHARE)))
 
 
 def foreign_runs(hardware: Hardware) -> tuple[ForeignRun, ...]:

@@ -10,8 +10,8 @@ from gpuplan.launcher.monitor.shape_subprocess import shape_of
 from gpuplan.planner.hardware.detect import names_cpu, snapshot
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import Limits, Plan, Workload
-from gpuplan.planner.planner import decide
+from gpuplan.planner.plan import Constraints, Plan, Workload
+from gpuplan.planner.planner import make_plan
 from gpuplan.units import MIB
 
 PRECISIONS: dict[str, dict[str, Any]] = {
@@ -19,12 +19,12 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     **{dtype: {"dtype": dtype, "quantize": "never"} for dtype in ("bfloat16", "float16", "float32")},
     **{method: {"quantize": method} for method in ("int8", "nf4")},
 }
-MOST_TOKENS = 10_000_000
+MAX_TOKENS = 10_000_000
 NOTABLE_BYTES = 256 * MIB  # free memory that moves by less is not worth a new plan
 
 
 @dataclass(frozen=True)
-class Supposition:
+class PreviewQuery:
     """Each as it was typed."""
 
     model: str
@@ -35,24 +35,24 @@ class Supposition:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    supposition: Supposition
+class PreviewResult:
+    supposition: PreviewQuery
     plan: Plan | None = None
     remark: str | None = None  # with no plan, why there is none
 
 
-class WhatIf:
+class PlanPreview:
     """Plans off the caller's thread. Of the questions that come meanwhile, only the last is answered."""
 
     def __init__(self, read_shape: Callable[[str], ModelShape] = shape_of) -> None:
-        self.verdict: Verdict | None = None
+        self.verdict: PreviewResult | None = None
         self._read_shape = read_shape
         self._asked: object = None
-        self._next: tuple[Supposition, Hardware, Callable[[], object]] | None = None
+        self._next: tuple[PreviewQuery, Hardware, Callable[[], object]] | None = None
         self._lock = threading.Lock()
         self._working = False
 
-    def ask(self, supposition: Supposition, hardware: Hardware, answered: Callable[[], object]) -> None:
+    def ask(self, supposition: PreviewQuery, hardware: Hardware, answered: Callable[[], object]) -> None:
         asked = supposition, [(d.uuid, d.free_bytes // NOTABLE_BYTES, d.closed) for d in hardware.devices]
         with self._lock:
             if asked != self._asked:
@@ -77,25 +77,25 @@ class WhatIf:
                 self.verdict = judge(supposition, self._read_shape(supposition.model), hardware)
             except Exception as error:
                 known = isinstance(error, GpuplanError)
-                self.verdict = Verdict(supposition, remark=str(error) if known else first_line(error))
+                self.verdict = PreviewResult(supposition, remark=str(error) if known else first_line(error))
             answered()
 
 
-def judge(supposition: Supposition, shape: ModelShape, hardware: Hardware) -> Verdict:
+def judge(supposition: PreviewQuery, shape: ModelShape, hardware: Hardware) -> PreviewResult:
     prompt_tokens = _tokens(supposition.input_tokens, "Tokens in")
     workload = Workload(prompt_tokens, prompt_tokens, _tokens(supposition.new_tokens, "Tokens out"))
     devices = supposition.devices.strip(" ,") or None
-    limits = Limits(devices=devices, **PRECISIONS[supposition.precision])
-    plan = decide(shape, snapshot(devices) if names_cpu(devices or "") else hardware, workload, limits)
+    constraints = Constraints(devices=devices, **PRECISIONS[supposition.precision])
+    plan = make_plan(shape, snapshot(devices) if names_cpu(devices or "") else hardware, workload, constraints)
     if shape.context_tokens and prompt_tokens >= shape.context_tokens:
-        return Verdict(
+        return PreviewResult(
             supposition, plan, f"The context holds {shape.context_tokens:,} tokens: such prompts would fail."
         )
-    return Verdict(supposition, plan)
+    return PreviewResult(supposition, plan)
 
 
 def _tokens(typed: str, what: str) -> int:
     digits = typed.strip().replace(",", "")
-    if not (digits.isascii() and digits.isdigit() and len(digits) < 10 and 1 <= int(digits) <= MOST_TOKENS):
-        raise BadInput(f"{what} must be a whole number from 1 to {MOST_TOKENS:,}.")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 10 and 1 <= int(digits) <= MAX_TOKENS):
+        raise BadInput(f"{what} must be a whole number from 1 to {MAX_TOKENS:,}.")
     return int(digits)

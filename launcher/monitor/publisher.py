@@ -19,7 +19,7 @@ from gpuplan.launcher.monitor import registry
 from gpuplan.launcher.monitor.run_state import VERSION, RunState
 from gpuplan.launcher.monitor.wire import is_own_user
 
-MOST_VIEWERS = 32
+MAX_VIEWERS = 32
 SEND_SECONDS = 0.5
 RECORD_SECONDS = 3
 RECORDS_TO_DETAILS = 10
@@ -27,7 +27,7 @@ CLOSE_SECONDS = 2  # for a cache on a network mount
 FAREWELL_SECONDS = 0.2
 
 
-class Broadcast:
+class Publisher:
     def __init__(self, state: RunState, obey: Callable[[str], None], tell: Callable[[Notice], None]) -> None:
         self.state, self._obey, self._tell = state, obey, tell
         self._lock = threading.Lock()
@@ -93,7 +93,7 @@ class Broadcast:
             while True:
                 connection, _ = listener.accept()
                 self._senders = [sender for sender in self._senders if sender.is_alive()]
-                if len(self._senders) >= MOST_VIEWERS or not is_own_user(connection):
+                if len(self._senders) >= MAX_VIEWERS or not is_own_user(connection):
                     connection.close()
                     continue
                 gone = threading.Event()

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from gpuplan.errors import INTERRUPTED, ROWS_FAILED
 from gpuplan.launcher.ipc import events
-from gpuplan.launcher.ipc.commands import RunOrder, ServeOrder
+from gpuplan.launcher.ipc.commands import RunConfig, ServeConfig
 from gpuplan.launcher.ipc.events import Answered, Downloading, Failed, Progress
 from gpuplan.launcher.monitor.codec import decode_fields, encode
 from gpuplan.planner.hardware.types import Device
@@ -18,14 +18,14 @@ from gpuplan.planner.plan import Plan
 VERSION = 1  # of the files, and of what goes over the socket
 KEPT = {"answers": 60, "failures": 60, "happenings": 200}
 KEPT_RATES = 400
-MOST_CHARACTERS = 100_000  # of one prompt or answer
+MAX_CHARACTERS = 100_000  # of one prompt or answer
 
 Action = Literal["pause", "continue", "stop", "detach"]
 Phase = Literal["planning", "waiting", "loading", "running", "scoring", "paused", "done", "stopped", "failed", "lost"]
 
 
 @dataclass(frozen=True)
-class Happening:
+class LogEntry:
     at: float
     text: str
     warning: bool = False
@@ -47,7 +47,7 @@ class RunState:
     rates: tuple[float, ...] = ()  # tokens a second
     answers: tuple[Answered, ...] = ()
     failures: tuple[Answered, ...] = ()
-    happenings: tuple[Happening, ...] = ()
+    happenings: tuple[LogEntry, ...] = ()
     report: dict[str, Any] | None = None
     failure: Failed | None = None
     lost: bool = False  # its process has gone without a last word
@@ -55,11 +55,11 @@ class RunState:
     serves: bool = False  # then `source` is its URL
 
     @classmethod
-    def of(cls, order: RunOrder | ServeOrder, pid: int) -> "RunState":
+    def of(cls, order: RunConfig | ServeConfig, pid: int) -> "RunState":
         """The id follows the output, so a run that resumes takes the place of the one before it."""
         host, folder, now = socket.gethostname(), os.path.abspath(order.folder), time.time()
         name = blake2b(os.fsencode(f"{host}:{folder}"), digest_size=4).hexdigest()
-        if isinstance(order, ServeOrder):
+        if isinstance(order, ServeConfig):
             return cls(name, pid, host, order.job.model, order.url, None, folder, now, now, serves=True)
         source = order.data.source if isinstance(order.data.source, str) else "rows from Python"
         output = os.path.abspath(order.output) if order.output else None
@@ -129,13 +129,13 @@ class RunState:
     def _changed_by(self, event: object, now: float) -> dict[str, Any]:
         match event:
             case events.Planned(plan):
-                return {"plan": plan} | self._extended(happenings=[Happening(now, w, True) for w in plan.warnings])
+                return {"plan": plan} | self._extended(happenings=[LogEntry(now, w, True) for w in plan.warnings])
             case events.Notice(text, warning):
-                return self._extended(happenings=[Happening(now, text, warning)])
+                return self._extended(happenings=[LogEntry(now, text, warning)])
             case events.Downloading(done_bytes, total_bytes):
                 return {"download": event if done_bytes < total_bytes else None}
             case events.Recovery(_, text):
-                return self._extended(happenings=[Happening(now, text, True)])
+                return self._extended(happenings=[LogEntry(now, text, True)])
             case events.Progress():
                 shown = [_clipped(row) for row in event.latest]
                 loaded = any(worker.state != "loading" for worker in event.workers)
@@ -163,7 +163,7 @@ def _clipped(row: Answered) -> Answered:
 
 
 def _ends(text: str) -> str:
-    if len(text) <= MOST_CHARACTERS:
+    if len(text) <= MAX_CHARACTERS:
         return text
-    half = MOST_CHARACTERS // 2
+    half = MAX_CHARACTERS // 2
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters are not shown]\n{text[-half:]}"

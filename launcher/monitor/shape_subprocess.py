@@ -36,10 +36,10 @@ def shape_of(model: str) -> ModelShape:
 
 def main(model: str) -> None:
     from gpuplan.job.spec import read_job_or_model
-    from gpuplan.launcher.frontend.processor import Model
+    from gpuplan.launcher.frontend.processor import ModelInfo
 
     try:
-        answer = {"shape": encode(Model.of(read_job_or_model(model)).shape)}
+        answer = {"shape": encode(ModelInfo.of(read_job_or_model(model)).shape)}
     except GpuplanError as error:
         answer = {"error": str(error)}
     print(f"\n{json.dumps(answer)}")

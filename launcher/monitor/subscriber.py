@@ -8,8 +8,8 @@ import time
 from collections import deque
 from typing import Protocol
 
-from gpuplan.launcher.client import Client
-from gpuplan.launcher.ipc.commands import RunOrder, ServeOrder
+from gpuplan.launcher.client import SupervisorClient
+from gpuplan.launcher.ipc.commands import RunConfig, ServeConfig
 from gpuplan.launcher.ipc.events import Detached, Downloading, Failed, Finished, Progress
 from gpuplan.launcher.monitor import registry
 from gpuplan.launcher.monitor.codec import MALFORMED, decode
@@ -37,7 +37,7 @@ class OwnedRun:
 
     owned = connected = True
 
-    def __init__(self, client: Client, order: RunOrder | ServeOrder) -> None:
+    def __init__(self, client: SupervisorClient, order: RunConfig | ServeConfig) -> None:
         self.state = RunState.of(order, client.process.pid)
         self.released = False
         self.unshown: deque[object] = deque(maxlen=KEPT_EVENTS)

@@ -9,9 +9,9 @@ from gpuplan.job.metrics.spec import COLUMNS
 from gpuplan.job.outputs import EMPTY, NOT_REACHED, Answer, Comparison
 from gpuplan.job.summary import Summary
 from gpuplan.job.table import cell_text
-from gpuplan.launcher.frontend.processor import Asker
+from gpuplan.launcher.frontend.processor import RequestProcessor
 from gpuplan.launcher.offline.journal import METRICS, Journal
-from gpuplan.launcher.offline.row_store import Row, Spool
+from gpuplan.launcher.offline.row_store import Row, RowStore
 
 ERRORS_SHOWN = 3
 
@@ -50,9 +50,9 @@ class Pair:
         ).digest()
 
 
-class Results:
-    def __init__(self, spool: Spool, journal: Journal, askers: Sequence[Asker]) -> None:
-        self.spool, self.journal, self.askers = spool, journal, askers
+class OutputRows:
+    def __init__(self, row_store: RowStore, journal: Journal, processors: Sequence[RequestProcessor]) -> None:
+        self.row_store, self.journal, self.processors = row_store, journal, processors
 
     def pairs(self) -> Iterator[tuple[int, Pair]]:
         """What there is to score, with each row's number."""
@@ -60,7 +60,7 @@ class Results:
             yield from ((number, pair) for pair in self._pairs(row, cells) if pair)
 
     def rows(self, tally: Tally) -> Iterator[Row]:
-        outputs = self.spool.outputs
+        outputs = self.row_store.outputs
         tally.scores = {name: Summary() for name in outputs.summarised}
         summaries = [(outputs.names.index(name), summary) for name, summary in tally.scores.items()]
         for number, (row, answers, cells) in enumerate(self._answered(), 1):
@@ -77,19 +77,19 @@ class Results:
 
     def _answered(self) -> Iterator[tuple[Row, list[Answer], Row]]:
         empty, not_reached = Answer(error=EMPTY), Answer(error=NOT_REACHED)
-        slots = range(len(self.spool.outputs.slots))
-        for row, keys in self.spool.in_order():
+        slots = range(len(self.row_store.outputs.slots))
+        for row, keys in self.row_store.in_order():
             answers = [self.journal.answer(keys[at]) or not_reached if at in keys else empty for at in slots]
 
             def prompt(task: int, row: Row = row) -> str:
-                return self.askers[task].prompter.shown(self.spool.cells(task, row))
+                return self.processors[task].prompter.shown(self.row_store.cells(task, row))
 
-            yield row, answers, self.spool.outputs.cells(answers, prompt)
+            yield row, answers, self.row_store.outputs.cells(answers, prompt)
 
     def _pairs(self, row: Row, cells: Row) -> Iterator[Pair | None]:
         """None where a side is an answer that is missing. An empty input cell is scored, as the libraries do."""
         both = (*row, *cells)
-        for comparison in self.spool.outputs.comparisons:
+        for comparison in self.row_store.outputs.comparisons:
             sides = comparison.reference, comparison.prediction
             missing = any(at >= len(row) and both[at] is None for at in sides)
             yield None if missing else Pair(comparison, *(cell_text(both[at]) for at in sides))

@@ -4,10 +4,10 @@ import os
 
 from gpuplan.errors import BadInput
 from gpuplan.job.table import check_output
-from gpuplan.launcher.ipc.commands import RunOrder
+from gpuplan.launcher.ipc.commands import RunConfig
 
 
-def check_paths(order: RunOrder) -> None:
+def check_paths(order: RunConfig) -> None:
     source = order.data.source
     if order.output:
         check_output(order.output)

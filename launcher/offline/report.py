@@ -7,22 +7,22 @@ from typing import Any
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.offline.feeder import Answering
 from gpuplan.launcher.offline.output_rows import Tally
-from gpuplan.launcher.offline.row_store import Spool
-from gpuplan.launcher.pool.executor import Workers
+from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.launcher.pool.executor import WorkerPool
 
 
-def row_figures(spool: Spool, tally: Tally, rows_resumed: int) -> dict[str, Any]:
+def row_figures(row_store: RowStore, tally: Tally, rows_resumed: int) -> dict[str, Any]:
     return {
-        "rows": spool.n_rows,  # first, which is how an old report is told from a file of the user's
+        "rows": row_store.n_rows,  # first, which is how an old report is told from a file of the user's
         **{f"rows_{name}": tally.rows[name] for name in ("failed", "not_reached", "empty", "cut_off", "truncated")},
         "rows_resumed": rows_resumed,
-        "rows_with_empty_cells": spool.rows_with_empty_cells,
+        "rows_with_empty_cells": row_store.rows_with_empty_cells,
         "errors": tally.errors,
         "scores": {name: summary.to_json() for name, summary in tally.scores.items()},
     }
 
 
-def work_figures(done: Answering | None, pool: Workers | None) -> dict[str, Any]:
+def work_figures(done: Answering | None, pool: WorkerPool | None) -> dict[str, Any]:
     if done is None or pool is None:
         return {"prompt_tokens": 0, "new_tokens": 0, "load_seconds": 0.0, "generate_seconds": 0.0, "devices": []}
     ready_at = done.ready_at or done.ended_at

@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass
 
 from gpuplan.job.spec import Job
 from gpuplan.launcher.offline.journal import Journal
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 
 
 @dataclass(frozen=True)
-class Experiment:
+class RunFingerprint:
     model: str
     revision: str
     commit: str | None
@@ -29,25 +29,25 @@ class Experiment:
         """`main` may have moved on the Hub since the run began."""
         return self.commit if (self.model, self.revision) == (job.model, job.revision) else None
 
-    def change(self, fingerprint: str, limits: Limits, stored_quantized: bool) -> str | None:
+    def change(self, fingerprint: str, constraints: Constraints, stored_quantized: bool) -> str | None:
         """What the user has changed, if anything."""
         if fingerprint != self.fingerprint:
             return "the model has changed"
-        if limits.dtype not in ("auto", self.dtype):
+        if constraints.dtype not in ("auto", self.dtype):
             return f"the dtype was {self.dtype}"
-        if not stored_quantized and limits.quantize not in ("auto", self.quantization or "never"):
+        if not stored_quantized and constraints.quantize not in ("auto", self.quantization or "never"):
             return f"they were made in {self.precision}"
         return None
 
 
-def pinned(journal: Journal) -> Experiment | None:
+def pinned(journal: Journal) -> RunFingerprint | None:
     """Nothing is pinned until there is an answer to keep."""
     note = journal.note("experiment")
-    experiment = Experiment(**note) if note else None
+    experiment = RunFingerprint(**note) if note else None
     return experiment if experiment and journal.has_answers(experiment.id) else None
 
 
-def pin(journal: Journal, experiment: Experiment) -> None:
+def pin(journal: Journal, experiment: RunFingerprint) -> None:
     journal.set_note("experiment", asdict(experiment))
     journal.experiment = experiment.id
 

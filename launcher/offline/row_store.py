@@ -17,7 +17,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.outputs import Outputs
 from gpuplan.job.spec import Job, Task
 from gpuplan.job.table import cell_text, find_column, open_table
-from gpuplan.launcher.ipc.commands import Data, Rows
+from gpuplan.launcher.ipc.commands import Data, InMemoryTable
 
 Row = tuple[object, ...]
 _PAGE = 1000
@@ -25,7 +25,7 @@ _OPEN = "SELECT q.id, q.row, q.task, q.key, q.size, r.cells FROM questions q JOI
 
 
 @dataclass(frozen=True)
-class Question:
+class WorkItem:
     """One task's prompt for one row."""
 
     id: int
@@ -36,7 +36,7 @@ class Question:
     cells: dict[str, str]
 
 
-class Spool:
+class RowStore:
     def __init__(self, job: Job, data: Data) -> None:
         self.tasks = tuple(job.questions.values())
         if not all(task.columns for task in self.tasks):
@@ -70,15 +70,15 @@ class Spool:
     def open_size(self) -> int:
         return int(self._one("SELECT total(size) FROM questions WHERE open"))
 
-    def sample(self, count: int) -> list[Question]:
+    def sample(self, count: int) -> list[WorkItem]:
         """Keys end in hashes, so those with the smallest are a fair sample, and the same one each time."""
         smallest = "SELECT id FROM questions WHERE open ORDER BY substr(key, 9) LIMIT ?"
         return self._questions(f"{_OPEN} AND q.id IN ({smallest})", count)
 
-    def longest(self, count: int) -> list[Question]:
+    def longest(self, count: int) -> list[WorkItem]:
         return self._questions(f"{_OPEN} ORDER BY q.id LIMIT ?", count)
 
-    def longest_first(self) -> Iterator[Question]:
+    def longest_first(self) -> Iterator[WorkItem]:
         after = 0
         while page := self._questions(f"{_OPEN} AND q.id > ? ORDER BY q.id LIMIT 64", after):
             yield from page
@@ -135,9 +135,9 @@ class Spool:
                     yield id, slot, task, f"{size:08x}{hashlib.blake2b(text, digest_size=16).hexdigest()}", size
             self.rows_with_empty_cells += any_empty
 
-    def _questions(self, query: str, parameter: int) -> list[Question]:
+    def _questions(self, query: str, parameter: int) -> list[WorkItem]:
         return [
-            Question(id, row, task, key, size, self.cells(task, pickle.loads(cells)))
+            WorkItem(id, row, task, key, size, self.cells(task, pickle.loads(cells)))
             for id, row, task, key, size, cells in self.db.execute(query, (parameter,))
         ]
 
@@ -155,7 +155,7 @@ def _settings(task: Task) -> bytes:
 
 @contextmanager
 def _opened(data: Data, wanted: Sequence[str]) -> Iterator[Any]:
-    if isinstance(data.source, Rows):
+    if isinstance(data.source, InMemoryTable):
         yield data.source
     else:
         with open_table(data.source, data.options, wanted) as table:

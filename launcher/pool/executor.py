@@ -7,7 +7,7 @@ from typing import Protocol
 
 from gpuplan.launcher.frontend.download import fetch_weights, require_packages
 from gpuplan.launcher.frontend.workload import with_vllm_hint
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Notice, Planned, WorkerStatus
 from gpuplan.launcher.pool.placement import Look, Placer, live_hardware
 from gpuplan.launcher.pool.pool import Pool
@@ -15,19 +15,19 @@ from gpuplan.launcher.request import Request, Result
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import Limits, Placement, Plan, Workload
-from gpuplan.planner.planner import decide
+from gpuplan.planner.plan import Constraints, Placement, Plan, Workload
+from gpuplan.planner.planner import make_plan
 
 
 @dataclass(frozen=True)
-class Need:
+class DeploymentSpec:
     checkpoint: Checkpoint
     shape: ModelShape
     workload: Workload
-    limits: Limits
+    constraints: Constraints
 
 
-class Workers(Protocol):
+class WorkerPool(Protocol):
     """What a table's run uses of a `Pool`. A cluster's nodes together offer the same."""
 
     plan: Plan
@@ -57,32 +57,32 @@ class Launch(Protocol):
 
     plan: Plan
 
-    def start(self, conduct: Conduct, emit: Emit) -> Workers: ...
+    def start(self, pool_config: PoolConfig, emit: Emit) -> WorkerPool: ...
 
-    def would_fit(self, limits: Limits) -> bool:
+    def would_fit(self, constraints: Constraints) -> bool:
         """On the devices as they were before the start."""
 
 
-class Site(Protocol):
-    def prepare(self, need: Need, wait: bool, emit: Emit, why: str = "") -> Launch:
+class Executor(Protocol):
+    def prepare(self, need: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> Launch:
         """`why` is added to a refusal, or to the notice of a wait."""
 
 
 @dataclass
 class LocalLaunch:
-    need: Need
+    need: DeploymentSpec
     plan: Plan
     placer: Placer
     hardware: Hardware
 
-    def start(self, conduct: Conduct, emit: Emit) -> Pool:
-        return Pool(self.need.checkpoint, self.plan, self.placer, conduct, emit)
+    def start(self, pool_config: PoolConfig, emit: Emit) -> Pool:
+        return Pool(self.need.checkpoint, self.plan, self.placer, pool_config, emit)
 
-    def would_fit(self, limits: Limits) -> bool:
-        return decide(self.need.shape, self.hardware, self.plan.workload, limits).fits
+    def would_fit(self, constraints: Constraints) -> bool:
+        return make_plan(self.need.shape, self.hardware, self.plan.workload, constraints).fits
 
 
-class Here:
+class LocalExecutor:
     """This machine."""
 
     def __init__(self, look: Look) -> None:
@@ -90,13 +90,13 @@ class Here:
         self._notes = list(look().notes)
 
     @classmethod
-    def live(cls, limits: Limits) -> "Here":
-        return cls(partial(live_hardware, limits))
+    def live(cls, constraints: Constraints) -> "LocalExecutor":
+        return cls(partial(live_hardware, constraints))
 
-    def prepare(self, need: Need, wait: bool, emit: Emit, why: str = "") -> LocalLaunch:
+    def prepare(self, need: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> LocalLaunch:
         while self._notes:
             emit(Notice(self._notes.pop(0)))
-        placer = Placer(need.shape, need.workload, need.limits, self.look, emit)
+        placer = Placer(need.shape, need.workload, need.constraints, self.look, emit)
         try:
             plan = placer.first(wait, why)
             require_packages(plan, need.checkpoint)
@@ -106,6 +106,6 @@ class Here:
                 if (plan.layout, plan.batch) != (before.layout, before.batch):
                     emit(Planned(plan))
         except BaseException:
-            placer.claims.release()
+            placer.reservations.release()
             raise
         return LocalLaunch(need, plan, placer, placer.now())

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.ipc.events import Emit, Notice
-from gpuplan.launcher.pool.reservations import Claims, claim_key
+from gpuplan.launcher.pool.reservations import Reservations, claim_key
 from gpuplan.launcher.pool.software import installed_torch
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.torch_build import TorchBuild, find_mismatch
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import Limits, Plan, Workload
-from gpuplan.planner.planner import decide
+from gpuplan.planner.plan import Constraints, Plan, Workload
+from gpuplan.planner.planner import make_plan
 from gpuplan.planner.search.explain import holders
 from gpuplan.planner.search.options import offered_devices
 
@@ -22,16 +22,16 @@ Look = Callable[[], Hardware]
 LOOK_SECONDS = 2.0
 
 
-def live_hardware(limits: Limits) -> Hardware:
+def live_hardware(constraints: Constraints) -> Hardware:
     """A snapshot to run on. Cards that cannot be used stop the run: the CPU is never a silent stand-in."""
-    hardware = snapshot(limits.devices, limits.least_devices)
+    hardware = snapshot(constraints.devices, constraints.min_devices)
     if hardware.fault:
         raise GpuplanError(
             " ".join([hardware.fault, *hardware.notes, "To run on the CPU instead, pass `--devices cpu`."])
         )
     if hardware.devices[0].kind == "cpu":
         return hardware
-    return runnable_hardware(installed_torch(), hardware, limits.devices)
+    return runnable_hardware(installed_torch(), hardware, constraints.devices)
 
 
 def runnable_hardware(build: TorchBuild, hardware: Hardware, setting: str | None) -> Hardware:
@@ -50,20 +50,20 @@ def runnable_hardware(build: TorchBuild, hardware: Hardware, setting: str | None
     raise GpuplanError(f"{mismatch.cause}\n  {mismatch.fix}\n  Or pass `--devices {numbers or 'cpu'}`.")
 
 
-def pinned_to(limits: Limits, shape: ModelShape, dtype: str, quantization: str | None) -> Limits:
+def pinned_to(constraints: Constraints, shape: ModelShape, dtype: str, quantization: str | None) -> Constraints:
     at_load = quantization if quantization and not shape.stored_quantization else "never"
-    return replace(limits, dtype=dtype, quantize=at_load)
+    return replace(constraints, dtype=dtype, quantize=at_load)
 
 
-def pinned_as(limits: Limits, plan: Plan) -> Limits:
-    return pinned_to(limits, plan.shape, plan.precision.dtype, plan.precision.method)
+def pinned_as(constraints: Constraints, plan: Plan) -> Constraints:
+    return pinned_to(constraints, plan.shape, plan.precision.dtype, plan.precision.method)
 
 
 class Placer:
-    def __init__(self, shape: ModelShape, workload: Workload, limits: Limits, look: Look, emit: Emit) -> None:
-        self.shape, self.workload, self.limits, self._look, self.emit = shape, workload, limits, look, emit
-        self._offer = {device.uuid for device in offered_devices(look(), limits.devices)}
-        self.claims = Claims()
+    def __init__(self, shape: ModelShape, workload: Workload, constraints: Constraints, look: Look, emit: Emit) -> None:
+        self.shape, self.workload, self.constraints, self._look, self.emit = shape, workload, constraints, look, emit
+        self._offer = {device.uuid for device in offered_devices(look(), constraints.devices)}
+        self.reservations = Reservations()
         self.links_through_host = False
 
     def now(self) -> Hardware:
@@ -81,9 +81,9 @@ class Placer:
             wait = False
         said = False
         while True:
-            with self.claims.turn():
-                hardware = self.claims.subtracted_from(self._look())
-                plan = decide(self.shape, hardware, self.workload, self.limits)
+            with self.reservations.turn():
+                hardware = self.reservations.subtracted_from(self._look())
+                plan = make_plan(self.shape, hardware, self.workload, self.constraints)
                 self.claim((p.device, p.footprint.budget_bytes) for p in plan.placements)
             if plan.fits:
                 self._pin(plan)
@@ -103,18 +103,21 @@ class Placer:
         held: Iterable[tuple[Device, int]],
     ) -> Plan | None:
         """Further replicas in the same precision. `running` is the sizes of those there are; `held`, their claims."""
-        limits = replace(self.limits, devices=None)
-        if limits.max_gpus:
-            limits = replace(limits, max_gpus=limits.max_gpus - sum(running))
-        counts = range(limits.replicas - len(running), 0, -1) if limits.replicas else [None]
-        with self.claims.turn():
-            hardware = self.claims.subtracted_from(self.now())
+        constraints = replace(self.constraints, devices=None)
+        if constraints.max_gpus:
+            constraints = replace(constraints, max_gpus=constraints.max_gpus - sum(running))
+        counts = range(constraints.replicas - len(running), 0, -1) if constraints.replicas else [None]
+        with self.reservations.turn():
+            hardware = self.reservations.subtracted_from(self.now())
             devices = tuple(filter(usable, self._offered(hardware)))
-            for replicas in counts if devices and limits.max_gpus != 0 else ():
+            for replicas in counts if devices and constraints.max_gpus != 0 else ():
                 try:
                     workload = replace(self.workload, rows=rows)
-                    plan = decide(
-                        self.shape, replace(hardware, devices=devices), workload, replace(limits, replicas=replicas)
+                    plan = make_plan(
+                        self.shape,
+                        replace(hardware, devices=devices),
+                        workload,
+                        replace(constraints, replicas=replicas),
                     )
                 except BadInput:  # too few devices are left for the layout
                     continue
@@ -127,7 +130,7 @@ class Placer:
         claimed: Counter[str] = Counter()
         for device, n_bytes in amounts:
             claimed[claim_key(device)] += n_bytes
-        self.claims.set(claimed)
+        self.reservations.set(claimed)
 
     def could_ever_fit(self, without: Collection[str]) -> bool:
         try:
@@ -136,7 +139,7 @@ class Placer:
             return False
 
     def waiting_text(self, hardware: Hardware, why: str = "") -> str:
-        precision = self.limits.dtype if self.limits.quantize == "never" else self.limits.quantize
+        precision = self.constraints.dtype if self.constraints.quantize == "never" else self.constraints.quantize
         lines = [
             f"Waiting until {self.shape.name} fits in {precision}. {why}".rstrip(),
             *holders(self._offered(hardware)),
@@ -146,8 +149,8 @@ class Placer:
     def _if_empty(self, without: Collection[str] = ()) -> Plan:
         hardware = self.now()
         devices = tuple(d.emptied() for d in self._offered(hardware) if d.uuid not in without)
-        limits = replace(self.limits, devices=None, replicas=None if without else self.limits.replicas)
-        return decide(self.shape, replace(hardware, devices=devices), self.workload, limits)
+        constraints = replace(self.constraints, devices=None, replicas=None if without else self.constraints.replicas)
+        return make_plan(self.shape, replace(hardware, devices=devices), self.workload, constraints)
 
     def _offered(self, hardware: Hardware) -> list[Device]:
         return [device for device in hardware.devices if device.uuid in self._offer]
@@ -155,4 +158,4 @@ class Placer:
     def _pin(self, plan: Plan) -> None:
         """From here on, a neighbour can make the job wait, but never change its precision."""
         offloads = any(placement.offloaded for placement in plan.placements)
-        self.limits = replace(pinned_as(self.limits, plan), offload=self.limits.offload or offloads)
+        self.constraints = replace(pinned_as(self.constraints, plan), offload=self.constraints.offload or offloads)

@@ -8,15 +8,15 @@ from queue import Empty, SimpleQueue
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher.ipc import messages
 from gpuplan.launcher.ipc.channel import Closed
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Notice, Planned, Recovery, WorkerStatus
 from gpuplan.launcher.ipc.messages import Assignment, Fault
 from gpuplan.launcher.pool.contention import Neighbours
 from gpuplan.launcher.pool.placement import LOOK_SECONDS, Placer
-from gpuplan.launcher.pool.recovery import RECOVERY_KINDS, Health
-from gpuplan.launcher.pool.replica import RunningReplica
-from gpuplan.launcher.pool.request_queue import Backlog
-from gpuplan.launcher.pool.tempdir import Scratch
+from gpuplan.launcher.pool.recovery import RECOVERY_KINDS, RecoveryPolicy
+from gpuplan.launcher.pool.replica import ReplicaHandle
+from gpuplan.launcher.pool.request_queue import RequestQueue
+from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.checkpoint import Checkpoint
@@ -28,20 +28,26 @@ GROW_GAIN = 2  # the work that is left must take this many times a load
 
 
 class Pool:
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, placer: Placer, conduct: Conduct, emit: Emit) -> None:
-        self.checkpoint, self.plan, self.placer, self.conduct, self.emit = (checkpoint, plan, placer, conduct, emit)
-        self.replicas: list[RunningReplica] = []
-        self.backlog = Backlog()
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, placer: Placer, pool_config: PoolConfig, emit: Emit) -> None:
+        self.checkpoint, self.plan, self.placer, self.pool_config, self.emit = (
+            checkpoint,
+            plan,
+            placer,
+            pool_config,
+            emit,
+        )
+        self.replicas: list[ReplicaHandle] = []
+        self.queue = RequestQueue()
         self.paused = False
         self.rows_left: int | None = plan.workload.rows  # kept up by the owner, for later plans
         self.peaks: dict[str, tuple[Placement, int]] = {}
-        self.shortcuts: dict[str, messages.Shortcut] = {}
+        self.fast_paths: dict[str, messages.FastPathStatus] = {}
         self.on_partial: Callable[[Partial], None] = lambda _: None
-        self._inbox: SimpleQueue[tuple[RunningReplica, int, object] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[ReplicaHandle, int, object] | None] = SimpleQueue()
         self._results: list[Result] = []
         self._neighbours = Neighbours()
         self._planned = {placement.device.uuid for placement in plan.placements}
-        self._health = Health(placer)
+        self._recovery = RecoveryPolicy(placer)
         self._waiting = False
         self._past_tokens = 0
         self._look_at = time.monotonic() + LOOK_SECONDS
@@ -54,20 +60,20 @@ class Pool:
 
     @property
     def new_tokens(self) -> int:
-        return self._past_tokens + sum(replica.pulse.new_tokens for replica in self.replicas)
+        return self._past_tokens + sum(replica.heartbeat.new_tokens for replica in self.replicas)
 
     def room(self) -> int:
         """How many requests to submit now, so that a replica never waits for its next ones."""
-        return max(0, sum(r.assignment.replica.batch.sequences + 8 for r in self.replicas) - len(self.backlog))
+        return max(0, sum(r.assignment.replica.batch.sequences + 8 for r in self.replicas) - len(self.queue))
 
     def statuses(self) -> tuple[WorkerStatus, ...]:
         return tuple(status for replica in self.replicas for status in replica.statuses())
 
     def submit(self, requests: Iterable[Request]) -> None:
-        self.backlog.add(requests)
+        self.queue.add(requests)
 
     def cancel(self, ids: Collection[int]) -> None:
-        self.backlog.cancel(ids)
+        self.queue.cancel(ids)
         for replica in self.replicas:
             if there := frozenset(id for id in ids if replica.held.pop(id, None)):
                 replica.tell(messages.Cancel(there))
@@ -83,7 +89,7 @@ class Pool:
             if replica.closed or replica.faults:
                 self._drain(0.1)  # the rank that failed first may not be the first to be heard
                 self._lose(replica, replica.cause_of_death())
-            elif fault := replica.hang(self.conduct.hang_seconds):
+            elif fault := replica.hang(self.pool_config.hang_seconds):
                 self._lose(replica, fault)
         if time.monotonic() >= self._look_at:
             self._look_at = time.monotonic() + LOOK_SECONDS
@@ -117,11 +123,11 @@ class Pool:
             self._drain(0.02)
         for replica in list(self.replicas):
             self._retire(replica)
-        self.placer.claims.release()
+        self.placer.reservations.release()
         return self._results
 
     def _start(self, plan: Plan, replica: Replica) -> None:
-        scratch = Scratch()
+        scratch = ReplicaTempDir()
         assignment = Assignment(
             checkpoint=self.checkpoint,
             shape=plan.shape,
@@ -129,43 +135,43 @@ class Pool:
             path=plan.path,
             workload=plan.workload,
             replica=replica,
-            budgets_bytes=tuple(map(self._health.budget_bytes, replica.placements)),
+            budgets_bytes=tuple(map(self._recovery.budget_bytes, replica.placements)),
             folder=scratch.path,
-            route=self._health.route,
-            halvings=self._health.halvings(replica.devices),
-            link_seconds=min(60.0, self.conduct.hang_seconds),
-            limits=self.placer.limits,
+            route=self._recovery.route,
+            oom_backoff=self._recovery.oom_backoff(replica.devices),
+            link_seconds=min(60.0, self.pool_config.hang_seconds),
+            constraints=self.placer.constraints,
         )
         self._neighbours.planned_beside(replica.devices)
-        self.replicas.append(RunningReplica(assignment, scratch, lambda *letter: self._inbox.put(letter)))
+        self.replicas.append(ReplicaHandle(assignment, scratch, lambda *letter: self._inbox.put(letter)))
 
     def _feed(self) -> None:
         if self.paused:
             return
         trusted = min(
-            (r for r in self.replicas if r.ready), key=lambda r: self._health.failures(r.devices), default=None
+            (r for r in self.replicas if r.ready), key=lambda r: self._recovery.failures(r.devices), default=None
         )
         for replica in self.replicas:
-            if replica.wanted and (requests := self.backlog.take(replica.wanted, replica.held, replica is trusted)):
+            if replica.wanted and (requests := self.queue.take(replica.wanted, replica.held, replica is trusted)):
                 room = replica.assignment.replica.batch.kv_tokens
-                self._too_long([request for request in requests if request.most_tokens > room])
-                if fitting := [request for request in requests if request.most_tokens <= room]:
+                self._too_long([request for request in requests if request.max_tokens > room])
+                if fitting := [request for request in requests if request.max_tokens <= room]:
                     replica.give(fitting)
 
     def _too_long(self, requests: list[Request]) -> None:
         """Another replica may have a larger pool. If none has, the row fails alone."""
         most = max(other.assignment.replica.batch.kv_tokens for other in self.replicas)
-        self.backlog.add(request for request in requests if request.most_tokens <= most)
+        self.queue.add(request for request in requests if request.max_tokens <= most)
         self._results += [
             Result(
                 request.id,
                 (),
                 "error",
-                f"this row needs {request.most_tokens} tokens of KV cache ({len(request.prompt)} for its prompt), "
+                f"this row needs {request.max_tokens} tokens of KV cache ({len(request.prompt)} for its prompt), "
                 f"and the plan has room for {most}",
             )
             for request in requests
-            if request.most_tokens > most
+            if request.max_tokens > most
         ]
 
     def _drain(self, timeout_seconds: float) -> None:
@@ -176,13 +182,13 @@ class Pool:
                     self._hear(*letter)
                 letter = self._inbox.get_nowait()
 
-    def _hear(self, replica: RunningReplica, rank: int, message: object) -> None:
+    def _hear(self, replica: ReplicaHandle, rank: int, message: object) -> None:
         replica.heard(rank, message)
         match message:
             case messages.Done(results):
                 self._results += [result for result in results if replica.held.pop(result.id, None)]
-                self.backlog.forget(result.id for result in results)
-                self._health.worked(replica.devices)
+                self.queue.forget(result.id for result in results)
+                self._recovery.worked(replica.devices)
             case messages.Streamed(partials):
                 for partial in partials:
                     self.on_partial(partial)
@@ -197,11 +203,11 @@ class Pool:
                 why = self._culprit(replica) or f"{replica.label}: out of memory ({cause})"
                 self._tell("out_of_memory", replica.devices, f"{why}; batch {before} -> {after}")
             case messages.BudgetRaised(before_bytes, after_bytes):
-                self._health.raise_budgets(replica)
+                self._recovery.raise_budgets(replica)
                 text = f"out of memory within the planned {size(before_bytes)}; it may now use {size(after_bytes)}"
                 self._tell("budget_raised", replica.devices, f"{replica.label}: {text}")
-            case messages.Shortcut(name, used, detail):
-                self.shortcuts[name] = message
+            case messages.FastPathStatus(name, used, detail):
+                self.fast_paths[name] = message
                 if not used:
                     self.emit(Notice(f"{replica.label}: running without {name} ({detail})."))
             case messages.Ready():
@@ -209,37 +215,37 @@ class Pool:
             case Closed():
                 replica.closed.append(rank)
 
-    def _lose(self, replica: RunningReplica, fault: Fault) -> None:
+    def _lose(self, replica: ReplicaHandle, fault: Fault) -> None:
         if replica not in self.replicas:
             return
         self._retire(replica)
         if fault.kind == "fatal":
             raise (BadInput if fault.exit_status == BadInput.exit_status else GpuplanError)(fault.message)
         self._look_at = 0
-        if fault.kind == "memory" and self._health.raise_budgets(replica):
+        if fault.kind == "memory" and self._recovery.raise_budgets(replica):
             # The plan is to blame, not the rows or the devices.
-            self.backlog.give_back(replica.held.values(), None)
+            self.queue.give_back(replica.held.values(), None)
             text = (
                 f"out of memory ({self._culprit(replica) or fault.message}); starting again with all that is on offer"
             )
             return self._tell("budget_raised", replica.devices, f"{replica.label}: {text}")
-        lone_row = next(iter(replica.held)) if self.backlog.isolating(replica.held) else None
+        lone_row = next(iter(replica.held)) if self.queue.isolating(replica.held) else None
         blamed = fault.kind in ("crash", "hang", "memory")
-        failed = self.backlog.give_back(replica.held.values(), fault if blamed else None)
+        failed = self.queue.give_back(replica.held.values(), fault if blamed else None)
         self._results += failed
         redone = f", and redoing {count(len(replica.held), 'row')}" if replica.held and not failed else ""
-        response = self._health.respond(replica, fault, self._culprit(replica))
+        response = self._recovery.respond(replica, fault, self._culprit(replica))
         self._tell(RECOVERY_KINDS[fault.kind], replica.devices, f"{replica.label}: {response}{redone}")
         for result in failed:
-            pardon = "; the device that was dropped over it is taken back" * self._health.convict(result.id)
+            pardon = "; the device that was dropped over it is taken back" * self._recovery.convict(result.id)
             self._tell("row_isolated", replica.devices, f"Giving up on one row: {result.error}{pardon}")
-        if blamed and not failed and (suspect := self._health.failed(replica, fault, lone_row, bool(self.replicas))):
+        if blamed and not failed and (suspect := self._recovery.failed(replica, fault, lone_row, bool(self.replicas))):
             self._tell("device_dropped", [suspect], f"{suspect.label} keeps failing, and is dropped")
 
-    def _retire(self, replica: RunningReplica) -> None:
+    def _retire(self, replica: ReplicaHandle) -> None:
         replica.kill()
         self.replicas.remove(replica)
-        self._past_tokens += replica.pulse.new_tokens
+        self._past_tokens += replica.heartbeat.new_tokens
         for placement, peak in zip(replica.assignment.replica.placements, replica.peaks_bytes, strict=True):
             if peak >= self.peaks.get(placement.device.uuid, (placement, 0))[1]:
                 self.peaks[placement.device.uuid] = placement, peak
@@ -247,12 +253,12 @@ class Pool:
     def _refill(self) -> None:
         """Put replicas on the planned devices that have none; with no replica left, or to grow, on any."""
         used = {device.uuid for replica in self.replicas for device in replica.devices}
-        anywhere = not self.replicas or (self.conduct.grow and self._repays_a_load())
-        if not anywhere and not self._planned - used - self._health.dropped:
+        anywhere = not self.replicas or (self.pool_config.grow and self._repays_a_load())
+        if not anywhere and not self._planned - used - self._recovery.dropped:
             return self._claim()
 
         def usable(device: Device) -> bool:
-            if device.uuid in used | self._health.dropped:
+            if device.uuid in used | self._recovery.dropped:
                 return False
             return not self.replicas or device.uuid in self._planned or (anywhere and not device.busy)
 
@@ -278,7 +284,7 @@ class Pool:
     def _go_short(self) -> None:
         self._claim()
         if not self.replicas and not self._waiting:
-            if not self.placer.could_ever_fit(self._health.dropped):
+            if not self.placer.could_ever_fit(self._recovery.dropped):
                 raise GpuplanError(f"the devices that are left cannot hold {self.checkpoint.name}.")
             self._waiting = True
             self._tell("waiting", (), self.placer.waiting_text(self.placer.now()))
@@ -299,7 +305,7 @@ class Pool:
                     if arrival.device.free_bytes < wanted_bytes - device.context_bytes:
                         replica.faults[0] = Fault("neighbour", f"{arrival.process.label} took the memory")
 
-    def _culprit(self, replica: RunningReplica) -> str | None:
+    def _culprit(self, replica: ReplicaHandle) -> str | None:
         arrivals = (self._neighbours.latest.get(device.uuid) for device in replica.devices)
         return next((str(arrival) for arrival in arrivals if arrival), None)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher.ipc.messages import Fault, Route
 from gpuplan.launcher.pool.placement import Placer
-from gpuplan.launcher.pool.replica import RunningReplica
+from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.planner.cost.memory import SIZING
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Placement
@@ -24,13 +24,13 @@ RECOVERY_KINDS = {
 }
 
 
-class Health:
+class RecoveryPolicy:
     def __init__(self, placer: Placer) -> None:
         self.placer = placer
         self.route: Route = "direct"
         self._raised: set[str] = set()  # UUIDs of the devices whose planned budget has proved too small
         self._failures: Counter[str] = Counter()
-        self._halvings: Counter[str] = Counter()
+        self._oom_backoff: Counter[str] = Counter()
         self._dropped: dict[str, int | None] = {}  # by UUID, with the row that ran alone at the last failure
 
     @property
@@ -40,16 +40,16 @@ class Health:
     def failures(self, devices: Sequence[Device]) -> int:
         return max(self._failures[device.uuid] for device in devices)
 
-    def halvings(self, devices: Sequence[Device]) -> int:
-        return max(self._halvings[device.uuid] for device in devices)
+    def oom_backoff(self, devices: Sequence[Device]) -> int:
+        return max(self._oom_backoff[device.uuid] for device in devices)
 
     def budget_bytes(self, placement: Placement) -> int:
         """What the next worker on this device is held to: the plan's figure, or all on offer once that has failed."""
         if placement.device.uuid in self._raised:
-            return self.placer.limits.offered_bytes(placement.device)
+            return self.placer.constraints.offered_bytes(placement.device)
         return placement.footprint.budget_bytes
 
-    def raise_budgets(self, replica: RunningReplica) -> bool:
+    def raise_budgets(self, replica: ReplicaHandle) -> bool:
         """Let these devices' workers use all that is on offer. True if that is more than they were held to."""
         placements = replica.assignment.replica.placements
         before = list(map(self.budget_bytes, placements))
@@ -65,25 +65,25 @@ class Health:
         for device in devices:
             self._failures[device.uuid] = 0
 
-    def respond(self, replica: RunningReplica, fault: Fault, culprit: str | None) -> str:
+    def respond(self, replica: ReplicaHandle, fault: Fault, culprit: str | None) -> str:
         """Changes what the next start does, and says so."""
         if fault.kind == "link":
             return self._reroute(replica, fault)
         if fault.kind == "attention":
-            if self.placer.limits.engine == "tuned" or (self.placer.limits.tensor or 1) > 1:
+            if self.placer.constraints.engine == "tuned" or (self.placer.constraints.tensor or 1) > 1:
                 raise BadInput(
                     f"this model cannot take the tuned path: {fault.message}. Leave out --engine and --tensor."
                 )
-            self.placer.limits = replace(self.placer.limits, engine="generate")
+            self.placer.constraints = replace(self.placer.constraints, engine="generate")
             return f"{fault.message}; running it through `generate` instead"
         if fault.kind == "memory":
-            self._halvings.update(device.uuid for device in replica.devices)
+            self._oom_backoff.update(device.uuid for device in replica.devices)
             return f"out of memory ({culprit or fault.message}); planning again with a smaller batch"
         if fault.kind == "neighbour":
             return f"{fault.message} while the model was loading; planning again"
         return f"{fault.message}; replacing it"
 
-    def _reroute(self, replica: RunningReplica, fault: Fault) -> str:
+    def _reroute(self, replica: ReplicaHandle, fault: Fault) -> str:
         """Move on to the next slower route between devices."""
         assignment = replica.assignment
         if assignment.route == "host":
@@ -95,7 +95,7 @@ class Health:
         self.placer.links_through_host = True
         return f"{fault.message}; routing through host memory instead"
 
-    def failed(self, replica: RunningReplica, fault: Fault, lone_row: int | None, others_run: bool) -> Device | None:
+    def failed(self, replica: ReplicaHandle, fault: Fault, lone_row: int | None, others_run: bool) -> Device | None:
         """The device that this failure gets dropped, if any. Raises if there is nowhere left to run."""
         self._failures.update(device.uuid for device in replica.devices)
         if (failures := self.failures(replica.devices)) < FAILURES_TO_DROP:

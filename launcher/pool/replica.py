@@ -14,8 +14,8 @@ import psutil
 from gpuplan.launcher.ipc import messages
 from gpuplan.launcher.ipc.channel import Channel
 from gpuplan.launcher.ipc.events import WorkerStatus
-from gpuplan.launcher.ipc.messages import Assignment, Fault, Pulse
-from gpuplan.launcher.pool.tempdir import Scratch
+from gpuplan.launcher.ipc.messages import Assignment, Fault, Heartbeat
+from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import Request
 from gpuplan.launcher.worker import main
 from gpuplan.planner.hardware.types import Device
@@ -23,11 +23,11 @@ from gpuplan.planner.plan import devices_label
 
 LOAD_PATIENCE = 5  # times the hang limit: imports from a network mount say nothing for minutes
 STEP_PATIENCE = 10  # times the longest step so far
-Deliver = Callable[["RunningReplica", int, object], None]  # a message, and the rank that sent it
+Deliver = Callable[["ReplicaHandle", int, object], None]  # a message, and the rank that sent it
 
 
-class RunningReplica:
-    def __init__(self, assignment: Assignment, scratch: Scratch, deliver: Deliver) -> None:
+class ReplicaHandle:
+    def __init__(self, assignment: Assignment, scratch: ReplicaTempDir, deliver: Deliver) -> None:
         self.assignment, self._scratch = assignment, scratch
         self.label = assignment.replica.label
         self.devices = assignment.replica.devices
@@ -36,7 +36,7 @@ class RunningReplica:
         self.held: dict[int, Request] = {}
         self.faults: dict[int, Fault] = {}
         self.closed: list[int] = []  # ranks whose processes have gone, first to last
-        self.pulse = Pulse(())
+        self.heartbeat = Heartbeat(())
         self.peaks_bytes = [0] * len(self.devices)
         self._loaded: dict[int, messages.Loaded] = {}
         self._heard_at = time.monotonic()
@@ -63,12 +63,12 @@ class RunningReplica:
                 self._loaded[rank] = message
             case messages.Ready():
                 self.ready = True
-            case messages.Want(requests):
+            case messages.Credit(requests):
                 self.wanted = requests
-            case Pulse(peaks):
+            case Heartbeat(peaks):
                 self.peaks_bytes[rank : rank + len(peaks)] = peaks
                 if rank == self.assignment.driver:
-                    self.pulse = message
+                    self.heartbeat = message
             case Fault():
                 self.faults[rank] = message
 
@@ -130,9 +130,9 @@ class RunningReplica:
                 "loading" if not self.ready else "working" if self.held else "idle",
                 loaded.done_bytes,
                 loaded.total_bytes,
-                self.pulse.sequences,
-                self.pulse.most_sequences or self.assignment.replica.batch.sequences,
-                self.pulse.kv_share,
+                self.heartbeat.sequences,
+                self.heartbeat.most_sequences or self.assignment.replica.batch.sequences,
+                self.heartbeat.kv_share,
                 sum(placement.footprint.peak_bytes for placement in placements),
                 sum(self.peaks_bytes[rank : rank + len(placements)]),
                 (pid,),
@@ -163,9 +163,9 @@ class RunningReplica:
         self._processes, self._channels = [], []
         for rank in ranks:
             ours, theirs = context.Pipe()
-            wires = main.Wires(theirs, orders[rank], tensors[rank])
+            pipes = main.WorkerPipes(theirs, orders[rank], tensors[rank])
             childless = self.assignment.path != "vllm"  # as a daemon must be
-            process = context.Process(target=main.main, args=(rank, wires, os.getpid()), daemon=childless)
+            process = context.Process(target=main.main, args=(rank, pipes, os.getpid()), daemon=childless)
             process.start()
             for end in (theirs, *orders[rank].values(), *tensors[rank].values()):
                 end.close()  # or the other end would never see this process go

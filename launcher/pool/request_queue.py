@@ -10,7 +10,7 @@ DEATHS_TO_ISOLATE = 2  # in company; one may be chance
 DEATHS_TO_FAIL = 4  # so two more, alone
 
 
-class Backlog:
+class RequestQueue:
     def __init__(self) -> None:
         self._ordinary: deque[Request] = deque()
         self._suspects: deque[Request] = deque()

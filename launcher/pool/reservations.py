@@ -26,7 +26,7 @@ def claim_key(device: Device) -> str:
     return device.uuid if device.kind == "cuda" else HOST
 
 
-class Claims:
+class Reservations:
     def __init__(self) -> None:
         self.folder = Path(os.environ.get("GPUPLAN_CLAIMS_DIR") or "/tmp/gpuplan-claims")
         self._own: tuple[int, str] | None = None

@@ -13,7 +13,7 @@ PREFIX = f"gpuplan-{socket.gethostname()}@"  # on a shared disk, another host's 
 YOUNG_SECONDS = 60  # it may be about to be locked
 
 
-class Scratch:
+class ReplicaTempDir:
     """Locked while its supervisor lives, so that the next run can remove what a killed one has left."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 RATE_SECONDS = 20
 
 
-class Rate:
+class ThroughputMeter:
     def __init__(self) -> None:
         self._history: deque[tuple[float, int]] = deque()
 

@@ -13,24 +13,24 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpuplan.errors import first_line
 from gpuplan.launcher.server import openai_api
-from gpuplan.launcher.server.async_client import Desk
+from gpuplan.launcher.server.async_client import AsyncPoolClient
 from gpuplan.launcher.server.bloom_api import Bloom
-from gpuplan.launcher.server.errors import CLIENT_LEFT, Refusal
+from gpuplan.launcher.server.errors import CLIENT_LEFT, ApiError
 from gpuplan.launcher.server.metrics import Metrics
 
 HEALTH = "/health"
 
 
-def application(desk: Desk, metrics: Metrics, model: str) -> ASGIApp:
+def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    app.include_router(Bloom(desk).router)
-    app.include_router(openai_api.OpenAI(desk, model).router)
-    for kind in (Refusal, HTTPException, Exception):
+    app.include_router(Bloom(pool_client).router)
+    app.include_router(openai_api.OpenAI(pool_client, model).router)
+    for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _refused)
 
     @app.get(HEALTH)
     async def health() -> dict[str, str]:
-        desk.require_ready()
+        pool_client.require_ready()
         return {"state": "ready"}
 
     @app.get("/metrics")
@@ -46,10 +46,10 @@ def application(desk: Desk, metrics: Metrics, model: str) -> ASGIApp:
             await send(message)
 
         try:
-            if scope["path"] == HEALTH or _has_key(http, desk.door.api_key):
+            if scope["path"] == HEALTH or _has_key(http, pool_client.server_limits.api_key):
                 await app(scope, receive, noted)
             else:
-                refusal = Refusal(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+                refusal = ApiError(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.")
                 await (await _refused(http, refusal))(scope, receive, noted)
         finally:
             route = getattr(scope.get("route"), "path", "other")  # never a client's own text: labels are kept for ever
@@ -66,9 +66,9 @@ def _has_key(http: Request, key: str | None) -> bool:
 
 async def _refused(http: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{error.detail}. Try POST /generate/ or POST /v1/chat/completions.")
-    elif not isinstance(error, Refusal):  # uvicorn logs the traceback
-        error = Refusal(500, f"gpuplan failed: {type(error).__name__}: {first_line(error)}")
+        error = ApiError(error.status_code, f"{error.detail}. Try POST /generate/ or POST /v1/chat/completions.")
+    elif not isinstance(error, ApiError):  # uvicorn logs the traceback
+        error = ApiError(500, f"gpuplan failed: {type(error).__name__}: {first_line(error)}")
     if http.scope["path"].startswith("/v1/"):
         body = openai_api.error_body(error)
     else:

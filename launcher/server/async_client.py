@@ -7,33 +7,33 @@ from queue import SimpleQueue
 
 from starlette.requests import Request as Http
 
-from gpuplan.launcher.ipc.commands import Door
+from gpuplan.launcher.ipc.commands import ServerLimits
 from gpuplan.launcher.ipc.messages import Cancel, Work
 from gpuplan.launcher.request import Partial, Result
-from gpuplan.launcher.server.errors import CLIENT_LEFT, Refusal
-from gpuplan.launcher.server.preprocess import Question, Wording
+from gpuplan.launcher.server.errors import CLIENT_LEFT, ApiError
+from gpuplan.launcher.server.preprocess import PreparedRequest, Preprocessor
 from gpuplan.units import size
 
 RETRY_SECONDS = 5
 SHOWN_ROWS = 4
-Letter = Partial | Result | Refusal
+Output = Partial | Result | ApiError
 
 
-class Ticket:
+class RequestStream:
     """One HTTP request's questions."""
 
-    def __init__(self, questions: Sequence[Question]) -> None:
+    def __init__(self, questions: Sequence[PreparedRequest]) -> None:
         self.questions = questions
         self.places = {question.request.id: at for at, question in enumerate(questions)}
-        self.letters: asyncio.Queue[Letter] = asyncio.Queue()
+        self.letters: asyncio.Queue[Output] = asyncio.Queue()
 
     async def follow(self) -> AsyncIterator[tuple[int, Partial | Result]]:
         left = len(self.questions)
         while left:
-            if isinstance(letter := await self.letters.get(), Refusal):
+            if isinstance(letter := await self.letters.get(), ApiError):
                 raise letter
             if isinstance(letter, Result) and letter.error:
-                raise Refusal(500, f"there is no answer: {letter.error}.")
+                raise ApiError(500, f"there is no answer: {letter.error}.")
             left -= isinstance(letter, Result)
             yield self.places[letter.id], letter
 
@@ -42,22 +42,22 @@ class Ticket:
         return [found[at] for at in range(len(found))]
 
 
-class Desk:
-    wording: Wording  # from the time that `state` is first "ready"
+class AsyncPoolClient:
+    preprocessor: Preprocessor  # from the time that `state` is first "ready"
 
-    def __init__(self, door: Door) -> None:
-        self.door = door
+    def __init__(self, server_limits: ServerLimits) -> None:
+        self.server_limits = server_limits
         self.loop = asyncio.new_event_loop()
         self.orders: SimpleQueue[Work | Cancel] = SimpleQueue()
         self.wake: Callable[[], None] = lambda: None
         # Set by the pool's thread.
         self.state = "planning"
         self.progress_bytes = (0, 0)
-        self.seats = 0
+        self.max_num_seqs = 0
         # Read by it.
         self.answered = self.failed = self.prompt_tokens = self.new_tokens = 0
-        self.latest: deque[tuple[int, Question, Result]] = deque(maxlen=SHOWN_ROWS)
-        self.open: dict[int, Ticket] = {}
+        self.latest: deque[tuple[int, PreparedRequest, Result]] = deque(maxlen=SHOWN_ROWS)
+        self.open: dict[int, RequestStream] = {}
         self._watchers: set[asyncio.Task[None]] = set()
 
     def require_ready(self) -> None:
@@ -66,18 +66,18 @@ class Desk:
             how_far = f", {size(done)} of {size(total)}" if total else ""
             progress = {"done_bytes": done, "total_bytes": total}
             message = f"the model is not ready ({state}{how_far}). Try again shortly."
-            raise Refusal(503, message, RETRY_SECONDS, state=state, progress=progress)
+            raise ApiError(503, message, RETRY_SECONDS, state=state, progress=progress)
 
     def require_room(self, prompts: int) -> None:
-        if prompts > (most := self.seats + self.door.queue):
-            raise Refusal(400, f"the request asks for {prompts:,} answers, and this server holds {most:,}. Divide it.")
+        if prompts > (most := self.max_num_seqs + self.server_limits.queue):
+            raise ApiError(400, f"the request asks for {prompts:,} answers, and this server holds {most:,}. Divide it.")
         if len(self.open) + prompts > most:
-            raise Refusal(429, f"the queue is full ({len(self.open):,} prompts). Try again shortly.", 1)
+            raise ApiError(429, f"the queue is full ({len(self.open):,} prompts). Try again shortly.", 1)
 
-    def submit(self, questions: Sequence[Question], http: Http) -> Ticket:
+    def submit(self, questions: Sequence[PreparedRequest], http: Http) -> RequestStream:
         self.require_ready()
         self.require_room(len(questions))
-        ticket = Ticket(questions)
+        ticket = RequestStream(questions)
         self.open |= dict.fromkeys(ticket.places, ticket)
         self._order(Work(tuple(question.request for question in questions)))
         self._watchers.add(watcher := asyncio.create_task(self._watch(ticket, http)))
@@ -94,13 +94,13 @@ class Desk:
         self.state = "stopping"
         self.loop.call_soon_threadsafe(self._turn_away)
 
-    async def _watch(self, ticket: Ticket, http: Http) -> None:
+    async def _watch(self, ticket: RequestStream, http: Http) -> None:
         """The server says `disconnect` when the client has left, and also once any reply is complete."""
         while (await http.receive())["type"] != "http.disconnect":
             pass
         if unanswered := frozenset(id for id in ticket.places if self.open.pop(id, None)):
             self._order(Cancel(unanswered))
-        ticket.letters.put_nowait(Refusal(CLIENT_LEFT, "the client has left."))
+        ticket.letters.put_nowait(ApiError(CLIENT_LEFT, "the client has left."))
 
     def _order(self, order: Work | Cancel) -> None:
         self.orders.put(order)
@@ -122,4 +122,4 @@ class Desk:
 
     def _turn_away(self) -> None:
         for ticket in set(self.open.values()):
-            ticket.letters.put_nowait(Refusal(503, "the server is stopping.", RETRY_SECONDS))
+            ticket.letters.put_nowait(ApiError(503, "the server is stopping.", RETRY_SECONDS))

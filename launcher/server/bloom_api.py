@@ -7,9 +7,9 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import Field
 
-from gpuplan.launcher.server.async_client import Desk
-from gpuplan.launcher.server.errors import Body, Refusal, parsed
-from gpuplan.launcher.server.preprocess import Question
+from gpuplan.launcher.server.async_client import AsyncPoolClient
+from gpuplan.launcher.server.errors import ApiError, Body, parsed
+from gpuplan.launcher.server.preprocess import PreparedRequest
 
 INPUT_TOKENS = 512
 SAMPLING_TOP_K = 50  # transformers' default, which that server leaves in force
@@ -52,8 +52,8 @@ class Forward(Body):
 
 
 class Bloom:
-    def __init__(self, desk: Desk) -> None:
-        self.desk, self.most = desk, desk.door.input_tokens or INPUT_TOKENS
+    def __init__(self, pool_client: AsyncPoolClient) -> None:
+        self.pool_client, self.most = pool_client, pool_client.server_limits.input_tokens or INPUT_TOKENS
         self.counts = dict.fromkeys(("generate", "tokenize", "forward"), 0)
         self.router = APIRouter()
         for end in ("/", ""):  # a redirect would lose a plain curl's body
@@ -69,22 +69,24 @@ class Bloom:
         body = await parsed(http, Generate)
         body.refuse_unsupported(_UNSUPPORTED)
         self._check_batch(body.text)
-        questions = await self.desk.wording.of(lambda: [q for text in body.text for q in self._questions(text, body)])
-        results = await self.desk.submit(questions, http).results()
-        repeats = not body.remove_input_from_output and not self.desk.wording.model.shape.encoder_decoder
+        questions = await self.pool_client.preprocessor.of(
+            lambda: [q for text in body.text for q in self._questions(text, body)]
+        )
+        results = await self.pool_client.submit(questions, http).results()
+        repeats = not body.remove_input_from_output and not self.pool_client.preprocessor.model.shape.encoder_decoder
         texts = [
-            q.asker.text(q.request.prompt + result.tokens) if repeats else q.text(result.tokens)
+            q.processor.text(q.request.prompt + result.tokens) if repeats else q.text(result.tokens)
             for q, result in zip(questions, results, strict=True)
         ]
         return self._reply(http, "generate", text=texts, num_generated_tokens=[len(r.tokens) for r in results])
 
     async def tokenize(self, http: Request) -> dict[str, Any]:
         self._begin(http, "tokenize")
-        body, wording = await parsed(http, Tokenize), self.desk.wording
+        body, preprocessor = await parsed(http, Tokenize), self.pool_client.preprocessor
         self._check_batch(body.text)
-        rows = await wording.of(lambda: [wording.tokens(text, 16 * self.most) for text in body.text])
+        rows = await preprocessor.of(lambda: [preprocessor.tokens(text, 16 * self.most) for text in body.text])
         gaps = [max(map(len, rows)) - len(row) if body.padding else 0 for row in rows]
-        pad = wording.model.tokenizer.pad_token_id or 0
+        pad = preprocessor.model.tokenizer.pad_token_id or 0
         return self._reply(
             http,
             "tokenize",
@@ -97,16 +99,18 @@ class Bloom:
         self._begin(http, "forward")
         body = await parsed(http, Forward)
         if len(body.conditioning_text) != len(body.response):
-            raise Refusal(400, "`conditioning_text` and `response` must be lists of the same length.")
+            raise ApiError(400, "`conditioning_text` and `response` must be lists of the same length.")
         self._check_batch(body.response)
-        questions = await self.desk.wording.of(lambda: list(map(self._scored, body.conditioning_text, body.response)))
-        results = await self.desk.submit(questions, http).results()
+        questions = await self.pool_client.preprocessor.of(
+            lambda: list(map(self._scored, body.conditioning_text, body.response))
+        )
+        results = await self.pool_client.submit(questions, http).results()
         nll = -sum(max(result.score or 0, -1e30) for result in results) / sum(len(r.tokens) for r in results)
         return self._reply(http, "forward", nll=nll)
 
-    def _questions(self, text: str, body: Generate) -> list[Question]:
-        allowed = self.desk.door.bloom_new_tokens
-        questions = self.desk.wording.completions(
+    def _questions(self, text: str, body: Generate) -> list[PreparedRequest]:
+        allowed = self.pool_client.server_limits.bloom_new_tokens
+        questions = self.pool_client.preprocessor.completions(
             text,
             self.most,
             body.num_return_sequences or 1,
@@ -118,35 +122,37 @@ class Bloom:
             stop=(),
         )
         first = questions[0].request
-        counted = 1 if self.desk.wording.model.shape.encoder_decoder else len(first.prompt)  # in `min_length`
+        counted = (
+            1 if self.pool_client.preprocessor.model.shape.encoder_decoder else len(first.prompt)
+        )  # in `min_length`
         changes: dict[str, Any] = {
-            "end_tokens": first.end_tokens if body.eos_token_id is None else (body.eos_token_id,),
-            "least_tokens": (body.min_length or 0) - counted,
+            "stop_token_ids": first.stop_token_ids if body.eos_token_id is None else (body.eos_token_id,),
+            "min_tokens": (body.min_length or 0) - counted,
             "no_repeat_tokens": body.no_repeat_ngram_size or 0,
         }
         return [replace(question, request=replace(question.request, **changes)) for question in questions]
 
-    def _scored(self, condition: str, response: str) -> Question:
-        wording = self.desk.wording
-        if not (scored := wording.tokens(response, self.most, framed=wording.model.shape.encoder_decoder)):
-            raise Refusal(400, "a `response` is empty.")
-        (question,) = wording.completions(condition, self.most, 1, max_new_tokens=len(scored), temperature=0.0)
+    def _scored(self, condition: str, response: str) -> PreparedRequest:
+        preprocessor = self.pool_client.preprocessor
+        if not (scored := preprocessor.tokens(response, self.most, framed=preprocessor.model.shape.encoder_decoder)):
+            raise ApiError(400, "a `response` is empty.")
+        (question,) = preprocessor.completions(condition, self.most, 1, max_new_tokens=len(scored), temperature=0.0)
         return replace(question, request=replace(question.request, scored=tuple(scored)))
 
     def _begin(self, http: Request, name: str) -> None:
         http.state.query_id, http.state.started = self.counts[name], time.monotonic()
         self.counts[name] += 1
-        self.desk.require_ready()
+        self.pool_client.require_ready()
 
     def _check_batch(self, texts: list[str]) -> None:
-        if len(texts) > (most := self.desk.door.bloom_texts):
-            raise Refusal(400, f"the request has {len(texts)} texts, and MAX_BATCH_SIZE is {most}. Divide it.")
+        if len(texts) > (most := self.pool_client.server_limits.bloom_texts):
+            raise ApiError(400, f"the request has {len(texts)} texts, and MAX_BATCH_SIZE is {most}. Divide it.")
 
     def _reply(self, http: Request, method: str, **fields: Any) -> dict[str, Any]:
         seconds = time.monotonic() - http.state.started
         return fields | {
             "query_id": http.state.query_id,
             "total_time_taken": f"{seconds * 1000:.2f} msecs" if method == "tokenize" else f"{seconds:.2f} secs",
-            "is_encoder_decoder": self.desk.wording.model.shape.encoder_decoder,
+            "is_encoder_decoder": self.pool_client.preprocessor.model.shape.encoder_decoder,
             "method": method,
         }

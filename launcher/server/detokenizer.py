@@ -1,12 +1,12 @@
 """An answer's text, a piece at a time, such that the pieces add up to the whole."""
 
 from gpuplan.launcher.request import Partial, Result
-from gpuplan.launcher.server.errors import Refusal
-from gpuplan.launcher.server.preprocess import Question
+from gpuplan.launcher.server.errors import ApiError
+from gpuplan.launcher.server.preprocess import PreparedRequest
 
 
-class TextStream:
-    def __init__(self, question: Question, stripped: bool) -> None:
+class IncrementalDetokenizer:
+    def __init__(self, question: PreparedRequest, stripped: bool) -> None:
         self.question, self.stripped = question, stripped
         self._tokens: list[int] = []
         self._sent = ""
@@ -26,6 +26,6 @@ class TextStream:
         if not text.startswith(self._sent):
             if not done and self._sent.startswith(text):  # it is being redone, and has not caught up
                 return ""
-            raise Refusal(503, "a worker was lost, and the answer came out differently when redone. Ask again.", 1)
+            raise ApiError(503, "a worker was lost, and the answer came out differently when redone. Ask again.", 1)
         new, self._sent = text[len(self._sent) :], text
         return new

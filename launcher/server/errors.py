@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-MOST_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
 CLIENT_LEFT = 499  # nginx's status; it shows only in the metrics
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, retry_seconds: int | None = None, **more: Any) -> None:
         super().__init__(message)
         self.status, self.message, self.retry_seconds, self.more = status, message, retry_seconds, more
@@ -26,7 +26,7 @@ class Body(BaseModel):
         """These fields would change the answer, unless they have one of these values."""
         for name, value in (self.model_extra or {}).items():
             if name in harmless and value is not None and value not in harmless[name]:
-                raise Refusal(400, f"`{name}` is not supported. Leave it out.")
+                raise ApiError(400, f"`{name}` is not supported. Leave it out.")
 
 
 Parsed = TypeVar("Parsed", bound=Body)
@@ -34,22 +34,22 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 async def parsed(http: Request, kind: type[Parsed]) -> Parsed:
     """As JSON, whatever type it declares: `curl -d` declares a form."""
-    too_large = Refusal(413, f"the request is larger than {MOST_BODY_BYTES >> 20} MiB. Send fewer or shorter prompts.")
-    if int(http.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = ApiError(413, f"the request is larger than {MAX_BODY_BYTES >> 20} MiB. Send fewer or shorter prompts.")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in http.stream():
                 body += chunk
-                if len(body) > MOST_BODY_BYTES:
+                if len(body) > MAX_BODY_BYTES:
                     raise too_large
         return kind.model_validate_json(body)
     except TimeoutError:
-        raise Refusal(408, f"the request's body did not arrive within {BODY_SECONDS} s.") from None
+        raise ApiError(408, f"the request's body did not arrive within {BODY_SECONDS} s.") from None
     except ClientDisconnect:
-        raise Refusal(CLIENT_LEFT, "the client has left.") from None
+        raise ApiError(CLIENT_LEFT, "the client has left.") from None
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         field = str(first["loc"][0])[:60] if first["loc"] else None
-        raise Refusal(400, f"{f'`{field}`' if field else 'the body'}: {first['msg']}.") from None
+        raise ApiError(400, f"{f'`{field}`' if field else 'the body'}: {first['msg']}.") from None

@@ -6,14 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from gpuplan.launcher.ipc.events import WorkerStatus
-from gpuplan.launcher.server.async_client import Desk
+from gpuplan.launcher.server.async_client import AsyncPoolClient
 
 BUCKETS_SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
+    def __init__(self, pool_client: AsyncPoolClient) -> None:
+        self.pool_client = pool_client
         self.workers: tuple[WorkerStatus, ...] = ()
         self.registry = own = CollectorRegistry()
         self.requests = Counter("gpuplan_requests", "HTTP requests", ["route", "status"], registry=own)
@@ -24,11 +24,11 @@ class Metrics:
         own.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        desk = self.desk
-        yield GaugeMetricFamily("gpuplan_ready", "1 while requests are taken", desk.state == "ready")
-        yield GaugeMetricFamily("gpuplan_open_prompts", "Prompts that wait or run", len(desk.open))
-        yield CounterMetricFamily("gpuplan_prompt_tokens", "Tokens of the prompts answered", desk.prompt_tokens)
-        yield CounterMetricFamily("gpuplan_new_tokens", "Tokens of the answers", desk.new_tokens)
+        pool_client = self.pool_client
+        yield GaugeMetricFamily("gpuplan_ready", "1 while requests are taken", pool_client.state == "ready")
+        yield GaugeMetricFamily("gpuplan_open_prompts", "Prompts that wait or run", len(pool_client.open))
+        yield CounterMetricFamily("gpuplan_prompt_tokens", "Tokens of the prompts answered", pool_client.prompt_tokens)
+        yield CounterMetricFamily("gpuplan_new_tokens", "Tokens of the answers", pool_client.new_tokens)
         for name, about in (
             ("sequences", "Sequences running"),
             ("kv_share", "Share of the KV cache in use"),

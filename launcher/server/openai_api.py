@@ -15,10 +15,10 @@ from pydantic import BeforeValidator, Field, StrictInt
 from gpuplan.job.base_model import listed
 from gpuplan.launcher.frontend.workload import SERVED_PROMPT_TOKENS
 from gpuplan.launcher.request import Result
-from gpuplan.launcher.server.async_client import Desk, Ticket
-from gpuplan.launcher.server.detokenizer import TextStream
-from gpuplan.launcher.server.errors import Body, Refusal, parsed
-from gpuplan.launcher.server.preprocess import Question
+from gpuplan.launcher.server.async_client import AsyncPoolClient, RequestStream
+from gpuplan.launcher.server.detokenizer import IncrementalDetokenizer
+from gpuplan.launcher.server.errors import ApiError, Body, parsed
+from gpuplan.launcher.server.preprocess import PreparedRequest
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs", "logprobs", "echo"), (0,)),
@@ -36,7 +36,7 @@ class StreamOptions(Body):
     include_usage: bool | None = None
 
 
-class Asking(Body):
+class SamplingFields(Body):
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -59,7 +59,7 @@ class Asking(Body):
         }
 
 
-class Completion(Asking):
+class Completion(SamplingFields):
     prompt: str | Tokens | Annotated[list[str | Tokens], Field(min_length=1)]
 
 
@@ -78,14 +78,18 @@ class Turn(Body):
         return self.role.replace("developer", "system"), text
 
 
-class Chat(Asking):
+class Chat(SamplingFields):
     messages: list[Turn] = Field(min_length=1, max_length=1000)
     chat_template_kwargs: dict[str, bool | int | str] | None = None
 
 
 class OpenAI:
-    def __init__(self, desk: Desk, model: str) -> None:
-        self.desk, self.model, self.most = desk, model, desk.door.input_tokens or SERVED_PROMPT_TOKENS
+    def __init__(self, pool_client: AsyncPoolClient, model: str) -> None:
+        self.pool_client, self.model, self.most = (
+            pool_client,
+            model,
+            pool_client.server_limits.input_tokens or SERVED_PROMPT_TOKENS,
+        )
         self.card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "gpuplan"}
         self.router = APIRouter(prefix="/v1")
         self.router.add_api_route("/models", self.models)
@@ -94,45 +98,47 @@ class OpenAI:
         self.router.add_api_route("/chat/completions", self.chat, methods=["POST"])
 
     async def models(self) -> dict[str, Any]:
-        self.desk.require_ready()
+        self.pool_client.require_ready()
         return {"object": "list", "data": [self.card]}
 
     async def one_model(self, name: str) -> dict[str, Any]:
-        self.desk.require_ready()
+        self.pool_client.require_ready()
         self._check_name(name)
         return self.card
 
     async def complete(self, http: Request) -> Response:
-        self.desk.require_ready()
-        body, wording = await parsed(http, Completion), self.desk.wording
+        self.pool_client.require_ready()
+        body, preprocessor = await parsed(http, Completion), self.pool_client.preprocessor
         given: Any = body.prompt
         prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         self._admit(body, len(prompts))
-        questions = await wording.of(
-            lambda: [q for p in prompts for q in wording.completions(p, self.most, body.n or 1, **body.settings)]
+        questions = await preprocessor.of(
+            lambda: [q for p in prompts for q in preprocessor.completions(p, self.most, body.n or 1, **body.settings)]
         )
         return await self._answer(http, body, questions)
 
     async def chat(self, http: Request) -> Response:
-        self.desk.require_ready()
-        body, wording = await parsed(http, Chat), self.desk.wording
+        self.pool_client.require_ready()
+        body, preprocessor = await parsed(http, Chat), self.pool_client.preprocessor
         self._admit(body, 1)
         if body.messages[-1].role != "user":
-            raise Refusal(400, "the last of `messages` must be the user's, for the model to answer.")
+            raise ApiError(400, "the last of `messages` must be the user's, for the model to answer.")
         turns, arguments = [turn.plain for turn in body.messages], body.chat_template_kwargs or {}
-        questions = await wording.of(lambda: wording.chats(turns, arguments, self.most, body.n or 1, **body.settings))
+        questions = await preprocessor.of(
+            lambda: preprocessor.chats(turns, arguments, self.most, body.n or 1, **body.settings)
+        )
         return await self._answer(http, body, questions)
 
     def _check_name(self, name: str | None) -> None:
         if name and name not in (self.model, os.path.basename(self.model.rstrip("/"))):
-            raise Refusal(404, f"this server has the model `{self.model}`, and no other.")
+            raise ApiError(404, f"this server has the model `{self.model}`, and no other.")
 
-    def _admit(self, body: Asking, prompts: int) -> None:
+    def _admit(self, body: SamplingFields, prompts: int) -> None:
         self._check_name(body.model)
         body.refuse_unsupported(_UNSUPPORTED)
-        self.desk.require_room(prompts * (body.n or 1))
+        self.pool_client.require_room(prompts * (body.n or 1))
 
-    async def _answer(self, http: Request, body: Asking, questions: list[Question]) -> Response:
+    async def _answer(self, http: Request, body: SamplingFields, questions: list[PreparedRequest]) -> Response:
         chat = isinstance(body, Chat)
         head = {
             "id": f"{'chat' * chat}cmpl-{secrets.token_hex(12)}",
@@ -141,25 +147,27 @@ class OpenAI:
             "model": self.model,
         }
         if body.stream:
-            ticket = self.desk.submit([replace(q, request=replace(q.request, stream=True)) for q in questions], http)
+            ticket = self.pool_client.submit(
+                [replace(q, request=replace(q.request, stream=True)) for q in questions], http
+            )
             return StreamingResponse(_events(ticket, body, head), media_type="text/event-stream")
-        results = await self.desk.submit(questions, http).results()
+        results = await self.pool_client.submit(questions, http).results()
         choices = []
         for at, (question, result) in enumerate(zip(questions, results, strict=True)):
-            text = TextStream(question, stripped=chat).take(result)
+            text = IncrementalDetokenizer(question, stripped=chat).take(result)
             said = {"message": _opening(question, result.thinking) | {"content": text}} if chat else {"text": text}
             choices.append({"index": at, **said, "logprobs": None, "finish_reason": result.finish_reason})
         return JSONResponse(head | {"choices": choices, "usage": _usage(questions, results, body)})
 
 
-def error_body(refusal: Refusal) -> dict[str, Any]:
+def error_body(refusal: ApiError) -> dict[str, Any]:
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
     return {"error": {"message": refusal.message, "type": kind, "param": None, "code": refusal.status, **refusal.more}}
 
 
-async def _events(ticket: Ticket, body: Asking, head: dict[str, Any]) -> AsyncIterator[str]:
+async def _events(ticket: RequestStream, body: SamplingFields, head: dict[str, Any]) -> AsyncIterator[str]:
     chat = isinstance(body, Chat)
-    streams = [TextStream(question, stripped=chat) for question in ticket.questions]
+    streams = [IncrementalDetokenizer(question, stripped=chat) for question in ticket.questions]
     unopened, results = set(range(len(streams))), []
     try:
         async for at, letter in ticket.follow():
@@ -173,7 +181,7 @@ async def _events(ticket: Ticket, body: Asking, head: dict[str, Any]) -> AsyncIt
             unopened.discard(at)
             said = {"delta": opening | {"content": text}} if chat else {"text": text}
             yield _event(head | {"choices": [{"index": at, **said, "logprobs": None, "finish_reason": reason}]})
-    except Refusal as refusal:
+    except ApiError as refusal:
         yield _event(error_body(refusal))
         return
     if body.stream_options and body.stream_options.include_usage:
@@ -185,11 +193,13 @@ def _event(data: dict[str, Any]) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-def _opening(question: Question, thinking: Sequence[int]) -> dict[str, str]:
-    return {"role": "assistant"} | ({"reasoning_content": question.asker.text(thinking).strip()} if thinking else {})
+def _opening(question: PreparedRequest, thinking: Sequence[int]) -> dict[str, str]:
+    return {"role": "assistant"} | (
+        {"reasoning_content": question.processor.text(thinking).strip()} if thinking else {}
+    )
 
 
-def _usage(questions: Sequence[Question], results: Sequence[Result], body: Asking) -> dict[str, int]:
+def _usage(questions: Sequence[PreparedRequest], results: Sequence[Result], body: SamplingFields) -> dict[str, int]:
     read = sum(len(question.request.prompt) for question in questions) // (body.n or 1)
     written = sum(len(result.thinking) + len(result.tokens) for result in results)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -9,15 +9,15 @@ import torch
 
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.base import is_out_of_memory
-from gpuplan.launcher.engine.distributed.communicator import DirectLinks, HostLinks, LinkFault, Links
+from gpuplan.launcher.engine.distributed.communicator import Communicator, DistCommunicator, HostCommunicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import check_copy
 from gpuplan.launcher.ipc.messages import Assignment
-from gpuplan.launcher.worker.main import Wires
+from gpuplan.launcher.worker.main import WorkerPipes
 
 
 def tested_links(
-    assignment: Assignment, rank: int, devices: Sequence[torch.device], wires: Wires, on_hang: Callable[[], None]
-) -> Links | None:
+    assignment: Assignment, rank: int, devices: Sequence[torch.device], pipes: WorkerPipes, on_hang: Callable[[], None]
+) -> Communicator | None:
     """This rank's links to the others, or None if it is the only one. Raises `LinkFault` if a pattern is corrupted.
 
     `on_hang` is called, on another thread, if the test takes longer than the assignment allows.
@@ -32,11 +32,11 @@ def tested_links(
 
     place = (rank, assignment.ranks, assignment.replica.tensor, devices[0])
     if through_host:
-        links: Links = HostLinks(*place, wires.tensors)
+        links: Communicator = HostCommunicator(*place, pipes.tensors)
         links.test()
         return links
     backend = "nccl" if assignment.uses_nccl else "gloo"
-    links = DirectLinks(*place, backend, f"{assignment.folder}/meeting")
+    links = DistCommunicator(*place, backend, f"{assignment.folder}/meeting")
     with _deadline(assignment.link_seconds, on_hang):
         links.test()
     return links

@@ -15,24 +15,24 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Wires:
+class WorkerPipes:
     supervisor: Connection
     orders: dict[int, Connection]  # the driver's to each other rank; another rank's to the driver
     tensors: dict[int, Connection]  # to every other rank, where the route is through host memory
 
 
-def main(rank: int, wires: Wires, supervisor_pid: int) -> None:
+def main(rank: int, pipes: WorkerPipes, supervisor_pid: int) -> None:
     die_with(supervisor_pid)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    assignment = wires.supervisor.recv()
+    assignment = pipes.supervisor.recv()
     os.environ.update(environment(assignment, rank, dict(os.environ)))
     if cores := _cores(assignment, rank):
         with contextlib.suppress(AttributeError, OSError):
             os.sched_setaffinity(0, cores)
     gc.disable()  # the imports make millions of objects and no garbage
-    from gpuplan.launcher.worker.worker import live
+    from gpuplan.launcher.worker.worker import run_worker
 
-    live(assignment, rank, wires)
+    run_worker(assignment, rank, pipes)
     os._exit(0)  # nothing is left to save, and NCCL's teardown waits for ranks that may be gone
 
 

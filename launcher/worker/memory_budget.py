@@ -16,7 +16,7 @@ from gpuplan.launcher.ipc.messages import Assignment, BudgetRaised
 from gpuplan.planner.cost.memory import SIZING
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.host import read_host
-from gpuplan.planner.plan import Limits, Placement
+from gpuplan.planner.plan import Constraints, Placement
 from gpuplan.units import MIB, size
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -25,11 +25,15 @@ _UNTOUCHED_BYTES = 192 * MIB
 _UNTOUCHED_BYTES_A_THREAD = 32 * MIB
 
 
-class CudaHold:
+class CudaBudget:
     """Caps torch's allocator on each of a worker's cards."""
 
     def __init__(
-        self, ordinals: Sequence[int], placements: Sequence[Placement], budgets_bytes: Sequence[int], limits: Limits
+        self,
+        ordinals: Sequence[int],
+        placements: Sequence[Placement],
+        budgets_bytes: Sequence[int],
+        constraints: Constraints,
     ) -> None:
         if not torch.cuda.is_available():
             raise GpuplanError(
@@ -40,8 +44,8 @@ class CudaHold:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
         # Context and NCCL buffers lie outside torch's allocator, which can neither cap nor count them.
         self.outside_bytes = [placement.footprint.runtime_bytes for placement in placements]
-        self._offered_bytes = [limits.offered_bytes(placement.device) for placement in placements]
-        self._reserve_bytes = limits.reserve_bytes
+        self._offered_bytes = [constraints.offered_bytes(placement.device) for placement in placements]
+        self._reserve_bytes = constraints.reserve_bytes
         self._cap(budgets_bytes)
 
     def loaded(self) -> None:
@@ -80,13 +84,13 @@ class CudaHold:
             torch.cuda.set_per_process_memory_fraction(min(1.0, (budget - outside) / total_bytes), device)
 
 
-class CpuHold:
+class CpuBudget:
     """Counts what the process holds beyond what it held when this was made, mapped weights included."""
 
-    def __init__(self, placements: Sequence[Placement], budgets_bytes: Sequence[int], limits: Limits) -> None:
+    def __init__(self, placements: Sequence[Placement], budgets_bytes: Sequence[int], constraints: Constraints) -> None:
         self.devices = [torch.device("cpu")] * len(placements)
-        self._offered_bytes = sum(limits.offered_bytes(placement.device) for placement in placements)
-        self._reserve_bytes = limits.reserve_bytes
+        self._offered_bytes = sum(constraints.offered_bytes(placement.device) for placement in placements)
+        self._reserve_bytes = constraints.reserve_bytes
         self._data_limit: int | None = None  # the address-space limit, where this has set it
         self.budget_bytes = sum(budgets_bytes)
         peaks = [placement.footprint.peak_bytes for placement in placements]
@@ -146,7 +150,7 @@ class CpuHold:
         return tuple(int(peak * share) for share in self.shares)
 
 
-class VllmHold:
+class VllmBudget:
     """vLLM keeps to the sizes that it is given, partly in processes of its own. So its memory is only watched."""
 
     def __init__(self, placements: Sequence[Placement]) -> None:
@@ -183,16 +187,16 @@ class VllmHold:
         return [sum(p.used_bytes or 0 for p in cards.get(d.uuid, ()) if p.pid in pids) for d in self._planned]
 
 
-def hold(assignment: Assignment, rank: int) -> CudaHold | CpuHold | VllmHold:
+def hold(assignment: Assignment, rank: int) -> CudaBudget | CpuBudget | VllmBudget:
     placements = assignment.placements(rank)
     if assignment.path == "vllm":
-        return VllmHold(placements)
+        return VllmBudget(placements)
     budgets = assignment.budgets_bytes[rank : rank + len(placements)]
     if placements[0].device.kind == "cpu":
-        return CpuHold(placements, budgets, assignment.limits)
+        return CpuBudget(placements, budgets, assignment.constraints)
     visible = list(dict.fromkeys(device.uuid for device in assignment.replica.devices))
     ordinals = [visible.index(placement.device.uuid) for placement in placements]
-    return CudaHold(ordinals, placements, budgets, assignment.limits)
+    return CudaBudget(ordinals, placements, budgets, assignment.constraints)
 
 
 def _status(field: str) -> int | None:

@@ -16,8 +16,8 @@ from gpuplan.launcher.engine.distributed.sharding import part_class
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.worker.load_report import conversion_errors_raised
 from gpuplan.launcher.worker.weight_reader import LazyTensor, open_tensors
-from gpuplan.planner.model.encoder import encoder_config, encoder_skeleton
-from gpuplan.planner.model.meta_model import build_skeleton, float32_modules, read_config
+from gpuplan.planner.model.encoder import encoder_config, encoder_meta_model
+from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config
 from gpuplan.planner.model.tp_plan import split_dimension
 from gpuplan.planner.model.weights import BITSANDBYTES
 
@@ -29,7 +29,7 @@ class Loader:
         self.assignment, self.rank = assignment, rank
         self.placements = assignment.placements(rank)
         self.layers = range(self.placements[0].layers.start, self.placements[-1].layers.stop)
-        self.config, self.skeleton = self._outline()
+        self.config, self.meta_model = self._outline()
         self.dtype: torch.dtype = getattr(torch, assignment.precision.dtype)
         quantization = assignment.precision.quantization
         if quantization and quantization.method in BITSANDBYTES:
@@ -39,11 +39,11 @@ class Loader:
 
     def _outline(self) -> tuple[Any, Any]:
         config = read_config(self.assignment.checkpoint)
-        return config, build_skeleton(self.assignment.checkpoint, config)
+        return config, build_meta_model(self.assignment.checkpoint, config)
 
     def load(self, devices: Sequence[torch.device], progress: Callable[[int, int], None]) -> Any:
         checkpoint, shape = self.assignment.checkpoint, self.assignment.shape
-        whole = type(self.skeleton)
+        whole = type(self.meta_model)
         options = self._options(devices)
         try:
             if shape.stored_quantization or not whole.__module__.startswith("transformers."):
@@ -108,7 +108,7 @@ class Loader:
         if set(by_layer.values()) == {places[0]} == set(places):
             return {"": places[0]}
         named = by_layer | {shape.head_name: places[0] if shape.tied else places[-1]}
-        return dict(_cover(self.skeleton, "", named, places[0]))
+        return dict(_cover(self.meta_model, "", named, places[0]))
 
     def _tensors(self, device_map: dict[str, int | str], progress: Callable[[int, int], None]) -> dict[str, Any]:
         checkpoint = self.assignment.checkpoint
@@ -146,11 +146,11 @@ class Loader:
     def _prepared(self, key: str, tensor: Any, device_map: dict[str, int | str]) -> Any:
         shape, ranks = self.assignment.shape, self.assignment.replica.tensor
         module, _, parameter = key.rpartition(".")
-        style = shape.splits.get(module) or shape.splits.get(f"{self.skeleton.base_model_prefix}.{module}")
+        style = shape.splits.get(module) or shape.splits.get(f"{self.meta_model.base_model_prefix}.{module}")
         dimension = split_dimension(style, parameter) if ranks > 1 else None
         if not isinstance(tensor, LazyTensor):
             return tensor if dimension is None else tensor.chunk(ranks, dimension)[self.rank % ranks].clone()
-        kept_wide = float32_modules(self.skeleton, "float16")  # the longer of the two lists
+        kept_wide = float32_modules(self.meta_model, "float16")  # the longer of the two lists
         place = device_map.get("", "cpu")
         return replace(
             tensor,
@@ -167,7 +167,7 @@ class Loader:
 class EncoderLoader(Loader):
     def _outline(self) -> tuple[Any, Any]:
         config = encoder_config(self.assignment.checkpoint, len(self.assignment.shape.layers))
-        return config, encoder_skeleton(self.assignment.checkpoint, config)
+        return config, encoder_meta_model(self.assignment.checkpoint, config)
 
 
 def _adapted(model: Any, folder: Path) -> Any:

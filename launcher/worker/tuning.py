@@ -40,7 +40,7 @@ def tune(rank: Rank, assignment: Assignment, placement: Placement) -> None:
         assignment.ranks == 1
         and suits_graphs(shape, assignment.precision)
         and not placement.offloaded
-        and not assignment.halvings
+        and not assignment.oom_backoff
     ):
         verdict, rank.graphs = fast_paths.try_graphs(stage, cuda_capture)
         rank.report(verdict)

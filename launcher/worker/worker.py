@@ -15,37 +15,37 @@ import transformers
 from gpuplan.errors import GpuplanError, first_line
 from gpuplan.job.tokenizer import load_tokenizer
 from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
-from gpuplan.launcher.engine.backends.native import TunedEngine
+from gpuplan.launcher.engine.backends.native import NativeEngine
 from gpuplan.launcher.engine.backends.pooling import SimilarityEngine
 from gpuplan.launcher.engine.backends.vllm import VllmEngine
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
-from gpuplan.launcher.engine.distributed.communicator import LinkFault, Links
+from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import CopiesThroughHost
 from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank
 from gpuplan.launcher.engine.distributed.sharding import join_ranks
-from gpuplan.launcher.engine.forward_batch import Step
+from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
-from gpuplan.launcher.engine.model_runner import Stage
+from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.ipc import messages
 from gpuplan.launcher.ipc.channel import Channel, Closed
 from gpuplan.launcher.ipc.messages import Assignment, Fault
 from gpuplan.launcher.request import Request, Result
 from gpuplan.launcher.worker.link_test import tested_links
-from gpuplan.launcher.worker.main import Wires
+from gpuplan.launcher.worker.main import WorkerPipes
 from gpuplan.launcher.worker.memory_budget import hold
 from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
 from gpuplan.launcher.worker.tuning import bound_memory, tune
 from gpuplan.planner.cost.memory import SIZING
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 WARM_UP = Request(-1, (0,) * 4, 2)
 
 
-def live(assignment: Assignment, rank: int, wires: Wires) -> None:
+def run_worker(assignment: Assignment, rank: int, pipes: WorkerPipes) -> None:
     inbox: SimpleQueue[object] = SimpleQueue()
-    supervisor = Channel(wires.supervisor, inbox.put)
+    supervisor = Channel(pipes.supervisor, inbox.put)
     try:
-        Worker(assignment, rank, wires, supervisor, inbox).run()
+        Worker(assignment, rank, pipes, supervisor, inbox).run()
     except Exception as error:
         fault = fault_of(error)
         if fault.kind in ("crash", "fatal"):
@@ -68,12 +68,12 @@ def fault_of(error: Exception) -> Fault:
 
 class Worker:
     def __init__(
-        self, assignment: Assignment, rank: int, wires: Wires, supervisor: Channel, inbox: SimpleQueue[object]
+        self, assignment: Assignment, rank: int, pipes: WorkerPipes, supervisor: Channel, inbox: SimpleQueue[object]
     ) -> None:
-        self.assignment, self.rank, self.wires, self.supervisor, self.inbox = (
+        self.assignment, self.rank, self.pipes, self.supervisor, self.inbox = (
             assignment,
             rank,
-            wires,
+            pipes,
             supervisor,
             inbox,
         )
@@ -90,7 +90,7 @@ class Worker:
         )
         # Before the hold is taken: these threads' stacks belong to the idle runtime.
         self.orders = [
-            Channel(wire, inbox.put if not self.drives else lambda _: None) for wire in wires.orders.values()
+            Channel(wire, inbox.put if not self.drives else lambda _: None) for wire in pipes.orders.values()
         ]
         gc.freeze()
         gc.enable()
@@ -100,7 +100,7 @@ class Worker:
     def run(self) -> None:
         if self.assignment.path == "vllm":
             return self._drive(VllmEngine(self.assignment, self.tokenizer.decode, self.supervisor.send))
-        links = tested_links(self.assignment, self.rank, self.hold.devices, self.wires, self._link_hung)
+        links = tested_links(self.assignment, self.rank, self.hold.devices, self.pipes, self._link_hung)
         spread_over_bad_links = self.assignment.route == "host" and len(set(self.hold.devices)) > 1
         with CopiesThroughHost() if spread_over_bad_links else nullcontext():
             model = self.loader.load(self.hold.devices, self._loading)
@@ -110,16 +110,18 @@ class Worker:
             else:
                 self._follow(self._rank(model, links))
 
-    def _engine(self, model: Any, links: Links | None) -> Engine:
+    def _engine(self, model: Any, links: Communicator | None) -> Engine:
         shape, workload, report = self.assignment.shape, self.assignment.workload, self.supervisor.send
-        batch, halvings, decode = self.assignment.replica.batch, self.assignment.halvings, self.tokenizer.decode
+        batch, oom_backoff, decode = self.assignment.replica.batch, self.assignment.oom_backoff, self.tokenizer.decode
         if shape.encoder_only:
-            return SimilarityEngine(model, batch, report, halvings)
+            return SimilarityEngine(model, batch, report, oom_backoff)
         if self.assignment.path == "generate":
             recurrent = any(layer.state_width for layer in shape.layers)
-            return GenerateEngine(model, batch, decode, report, self._finished, self.scratch_bytes, halvings, recurrent)
+            return GenerateEngine(
+                model, batch, decode, report, self._finished, self.scratch_bytes, oom_backoff, recurrent
+            )
         row_tokens = max(1, workload.prompt_tokens - workload.shared_tokens)
-        return TunedEngine(self._rank(model, links), batch, decode, report, row_tokens, halvings)
+        return NativeEngine(self._rank(model, links), batch, decode, report, row_tokens, oom_backoff)
 
     def _link_hung(self) -> None:
         self.supervisor.send(
@@ -128,11 +130,11 @@ class Worker:
         self.supervisor.flush()
         os._exit(1)
 
-    def _rank(self, model: Any, links: Links | None) -> Rank:
+    def _rank(self, model: Any, links: Communicator | None) -> Rank:
         shape, replica = self.assignment.shape, self.assignment.replica
         if links and replica.tensor > 1:
             join_ranks(model, shape, links)
-        stage = Stage(model, shape, self.loader.layers, self.hold.devices[0], self.scratch_bytes, replica.tensor)
+        stage = ModelRunner(model, shape, self.loader.layers, self.hold.devices[0], self.scratch_bytes, replica.tensor)
         followers = [channel.send for channel in self.orders] if self.drives else ()
         rank = Rank(stage, links, followers, replica.pipeline, report=self.supervisor.send)
         tune(rank, self.assignment, self.assignment.placements(self.rank)[0])
@@ -145,12 +147,12 @@ class Worker:
         while engine.held():
             engine.advance(raise_budget=self._raise_budget)
         engine.new_tokens = 0
-        self._pulse(now=True)
+        self._heartbeat(now=True)
         self.supervisor.send(messages.Ready())
         asked = False
         while True:
             if not asked and (wanted := engine.wanted()) > 0:
-                self.supervisor.send(messages.Want(wanted))
+                self.supervisor.send(messages.Credit(wanted))
                 asked = True
             if engine.held() and self.inbox.empty():
                 self._finished(engine.advance(self.hold.check, self._raise_budget))
@@ -162,23 +164,23 @@ class Worker:
                         engine.add(request)
                 case messages.Cancel(ids):
                     engine.cancel(ids)
-                    self._pulse(now=not engine.held())
+                    self._heartbeat(now=not engine.held())
                 case messages.Rebatch(batch):
                     engine.rebatch(batch)
                 case _:
-                    return self._pulse(now=True)
+                    return self._heartbeat(now=True)
 
     def _follow(self, rank: Rank) -> None:
         self.hold.loaded()
         while not isinstance(order := self.inbox.get(), messages.Stop | Closed):
             if isinstance(order, Allocate):
                 rank.allocate(order.kv_tokens)
-            elif isinstance(order, Step):
+            elif isinstance(order, ForwardBatch):
                 with torch.inference_mode():
                     rank.run(order)
             self.hold.check()
-            self._pulse(now=isinstance(order, Allocate))
-        self._pulse(now=True)
+            self._heartbeat(now=isinstance(order, Allocate))
+        self._heartbeat(now=True)
 
     def _raise_budget(self) -> bool:
         raised = self.hold.raise_budget()
@@ -195,25 +197,25 @@ class Worker:
             self.supervisor.send(messages.Done(tuple(results)))
         if self.engine and (partials := self.engine.partials()):
             self.supervisor.send(messages.Streamed(tuple(partials)))
-        self._pulse(now=self.engine is not None and not self.engine.held())
+        self._heartbeat(now=self.engine is not None and not self.engine.held())
 
-    def _pulse(self, now: bool) -> None:
+    def _heartbeat(self, now: bool) -> None:
         if not self._due(now):
             return
-        pulse = messages.Pulse(self.hold.peak_bytes(), reserved_bytes=self.hold.reserved_bytes())
+        heartbeat = messages.Heartbeat(self.hold.peak_bytes(), reserved_bytes=self.hold.reserved_bytes())
         if self.engine is not None:
             sequences, kv_share = self.engine.usage()
-            pulse = replace(
-                pulse,
+            heartbeat = replace(
+                heartbeat,
                 new_tokens=self.engine.new_tokens,
                 sequences=sequences,
                 most_sequences=self.engine.batch.sequences,
                 kv_share=kv_share,
             )
-        self.supervisor.send(pulse)
+        self.supervisor.send(heartbeat)
 
     def _due(self, now: bool) -> bool:
-        if not now and time.monotonic() < self._spoke_at + PULSE_SECONDS:
+        if not now and time.monotonic() < self._spoke_at + HEARTBEAT_SECONDS:
             return False
         self._spoke_at = time.monotonic()
         return True

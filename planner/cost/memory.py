@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Layer, ModelShape, Precision
 from gpuplan.planner.model.weights import BITSANDBYTES, weight_bytes
-from gpuplan.planner.plan import Batch, Footprint, Limits, Path, Workload
+from gpuplan.planner.plan import BackendName, BatchLimits, Constraints, Footprint, Workload
 from gpuplan.units import MIB
 
 
@@ -98,9 +98,15 @@ class MemoryModel:
     """Footprints for one model, precision, path and tensor-parallel size."""
 
     def __init__(
-        self, shape: ModelShape, workload: Workload, limits: Limits, precision: Precision, path: Path, tensor: int
+        self,
+        shape: ModelShape,
+        workload: Workload,
+        constraints: Constraints,
+        precision: Precision,
+        path: BackendName,
+        tensor: int,
     ) -> None:
-        self.shape, self.workload, self.limits = shape, workload, limits
+        self.shape, self.workload, self.constraints = shape, workload, constraints
         self.precision, self.path, self.tensor = precision, path, tensor
         self.weights = weight_bytes(shape, precision, tensor)
         self.layer_sums = [0, *accumulate(self.weights.layers)]
@@ -117,9 +123,9 @@ class MemoryModel:
     def room_bytes(self, device: Device) -> int:
         """The largest peak that leaves its margin free."""
         sizing = SIZING[device.kind]
-        return int((self.limits.offered_bytes(device) - sizing.margin_bytes) / (1 + sizing.margin_share))
+        return int((self.constraints.offered_bytes(device) - sizing.margin_bytes) / (1 + sizing.margin_share))
 
-    def footprint(self, device: Device, layers: range, batch: Batch, offloaded: int = 0) -> Footprint:
+    def footprint(self, device: Device, layers: range, batch: BatchLimits, offloaded: int = 0) -> Footprint:
         sizing = SIZING[device.kind]
         first, last = layers.start == 0, layers.stop == len(self.shape.layers)
         held = self.layer_sums[layers.stop - offloaded] - self.layer_sums[layers.start]
@@ -148,7 +154,7 @@ class MemoryModel:
             margin_bytes=sizing.margin_bytes + int(peak * sizing.margin_share),
         )
 
-    def reach(self, device: Device, batch: Batch, start: int, first: bool, last: bool) -> int:
+    def reach(self, device: Device, batch: BatchLimits, start: int, first: bool, last: bool) -> int:
         """Where the layers that fit on `device` end, if they begin at `start`. The inverse of `footprint`."""
         room = self.room_bytes(device) - self._outside_bytes(first, last) - self._fixed_bytes(device, first and last)
         ends = [bisect_right(self.layer_sums, self.layer_sums[start] + room - self._load_scratch_bytes(device))]
@@ -180,7 +186,7 @@ class MemoryModel:
         linked, sizing = self.path != "generate" and (self.tensor > 1 or not whole), SIZING[device.kind]
         return device.context_bytes + linked * sizing.link_bytes + (self.path == "vllm") * sizing.vllm_bytes
 
-    def _phases(self, device: Device, batch: Batch, first: bool, last: bool, offloads: bool) -> list[Phase]:
+    def _phases(self, device: Device, batch: BatchLimits, first: bool, last: bool, offloads: bool) -> list[Phase]:
         streamed = self._streamed_bytes(device) if offloads else 0
         if self.path == "generate":  # its cache grows, so the prefill meets only the prompts' share of it
             return [
@@ -194,7 +200,7 @@ class MemoryModel:
             activations += SIZING[device.kind].scratch_bytes + 2 * logits
         return [Phase(batch.kv_tokens, activations)]
 
-    def _step_bytes(self, device: Device, batch: Batch, last: bool) -> int:
+    def _step_bytes(self, device: Device, batch: BatchLimits, last: bool) -> int:
         """Activations of a step of continuous batching."""
         shape, itemsize = self.shape, self.precision.itemsize
         scratch = SIZING[device.kind].scratch_bytes
@@ -207,7 +213,7 @@ class MemoryModel:
         copies = 1 if self.tensor == 1 else 2  # gathered, then joined
         return max(body, batch.sequences * shape.vocab_size * itemsize * copies + scratch)
 
-    def _generate_prefill_bytes(self, batch: Batch) -> int:
+    def _generate_prefill_bytes(self, batch: BatchLimits) -> int:
         """Activations of all of a batch's prompts at once."""
         shape, itemsize = self.shape, self.precision.itemsize
         pairs = batch.step_tokens * self.workload.longest_prompt_tokens  # of a query and a key
@@ -222,7 +228,7 @@ class MemoryModel:
             widest = max(widest, scores + heads)
         return widest + masks + self._unpacked_bytes(batch)
 
-    def _generate_decode_bytes(self, device: Device, batch: Batch, first: bool, last: bool) -> int:
+    def _generate_decode_bytes(self, device: Device, batch: BatchLimits, first: bool, last: bool) -> int:
         """Activations of a token for each row, with the cache at its fullest."""
         shape, itemsize = self.shape, self.precision.itemsize
         # A layer's cache is copied to grow it, and its KV heads may be repeated for their query heads.
@@ -243,7 +249,7 @@ class MemoryModel:
         experts = max(sum(w.numel for w in layer.weights if w.kind == "experts") for layer in self.shape.layers)
         return max(self._largest["linear"], experts) * self.precision.itemsize
 
-    def _unpacked_bytes(self, batch: Batch) -> int:
+    def _unpacked_bytes(self, batch: BatchLimits) -> int:
         """A quantized matrix is widened for each product; int8 also keeps 32-bit sums."""
         if self.precision.quantization is None:
             return 0

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gpuplan.planner.cost.memory import MemoryModel
 from gpuplan.planner.hardware.types import Device, Hardware
-from gpuplan.planner.plan import Batch, Placement
+from gpuplan.planner.plan import BatchLimits, Placement
 
 EFFICIENCY = 0.7  # the share of a data sheet's rate that real kernels reach
 LAUNCH_SECONDS = 0.5e-3  # Python's time for a layer's few dozen kernels
@@ -37,7 +37,7 @@ class TimeModel:
         shared = workload.shared_tokens if memory.path != "generate" else 0
         self._prefill_tokens = max(1, workload.prompt_tokens - shared)
 
-    def row_seconds(self, stage: Sequence[Device], batch: Batch, stages: int) -> tuple[float, float]:
+    def row_seconds(self, stage: Sequence[Device], batch: BatchLimits, stages: int) -> tuple[float, float]:
         """What a row costs on these devices: in each layer, and in the head."""
         shape, workload = self.memory.shape, self.memory.workload
         bandwidth = min(device.speed.bytes_per_second for device in stage) * EFFICIENCY
@@ -63,7 +63,7 @@ class TimeModel:
         head = head_numbers * (self.memory.precision.itemsize / bandwidth / decoding + 2 / flops)
         return layer, workload.new_tokens * head
 
-    def rows_per_second(self, placements: Sequence[Placement], batch: Batch) -> float:
+    def rows_per_second(self, placements: Sequence[Placement], batch: BatchLimits) -> float:
         tensor, workload = self.memory.tensor, self.memory.workload
         stages = [placements[at : at + tensor] for at in range(0, len(placements), tensor)]
         steps = self._prefill_tokens / batch.step_tokens + workload.new_tokens * len(stages) / batch.sequences

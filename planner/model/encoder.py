@@ -20,7 +20,7 @@ def encoder_config(checkpoint: Checkpoint, n_layers: int) -> Any:
     return config
 
 
-def encoder_skeleton(checkpoint: Checkpoint, config: Any) -> Any:
+def encoder_meta_model(checkpoint: Checkpoint, config: Any) -> Any:
     try:
         with torch.device("meta"):
             return transformers.AutoModel.from_config(config)
@@ -31,7 +31,7 @@ def encoder_skeleton(checkpoint: Checkpoint, config: Any) -> Any:
 def read_encoder_shape(checkpoint: Checkpoint, n_layers: int) -> ModelShape:
     """It is never split, so its layers are taken to be equal, and the rest to be one."""
     config = encoder_config(checkpoint, n_layers)
-    model = encoder_skeleton(checkpoint, config)
+    model = encoder_meta_model(checkpoint, config)
     embedding = model.get_input_embeddings().weight
     each = (sum(p.numel() for p in model.parameters()) - embedding.numel()) // n_layers
     widest = max(module.out_features for module in model.modules() if isinstance(module, torch.nn.Linear))

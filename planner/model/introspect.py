@@ -15,7 +15,7 @@ from gpuplan.planner.model import architectures
 from gpuplan.planner.model.architectures import setting
 from gpuplan.planner.model.cache_spec import traced_cache_widths
 from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.meta_model import build_skeleton, float32_modules, read_config, uses_sdpa
+from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config, uses_sdpa
 from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
 from gpuplan.planner.model.spec import INT8, ITEMSIZE, DType, Layer, ModelShape, Quantization, Weight
 from gpuplan.planner.model.tp_plan import read_splits, split_dimension
@@ -27,7 +27,7 @@ _NO_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe", "recurrent")
 def read_shape(checkpoint: Checkpoint) -> ModelShape:
     config = read_config(checkpoint)
     text = architectures.text_config(config)
-    model = build_skeleton(checkpoint, config)
+    model = build_meta_model(checkpoint, config)
     packing = setting(config, "quantization_config") or setting(text, "quantization_config") or {}
     packing = packing if isinstance(packing, dict) else packing.to_dict()
     stored = list(stored_tensors(checkpoint, remote=bool(packing)))

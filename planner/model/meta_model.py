@@ -30,7 +30,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
         raise BadInput(f"the config.json of {checkpoint.name} is not valid: {first_line(error)}") from None
 
 
-def build_skeleton(checkpoint: Checkpoint, config: Any) -> Any:
+def build_meta_model(checkpoint: Checkpoint, config: Any) -> Any:
     config = copy.deepcopy(config)
     config.__dict__.pop("quantization_config", None)
     if any(name.endswith(_NOT_GENERATIVE) for name in config.architectures or ()):

@@ -7,7 +7,7 @@ from gpuplan.planner.cost.throughput import HOST_BYTES_PER_SECOND
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Precision
 from gpuplan.planner.model.weights import weight_bytes
-from gpuplan.planner.plan import Limits, Rejected, devices_label
+from gpuplan.planner.plan import Constraints, Rejected, devices_label
 from gpuplan.planner.search.layouts import Candidate, Search, offloaded_bytes
 from gpuplan.planner.search.options import precision_tiers, tensor_obstacle
 from gpuplan.units import MIB, count, duration, size
@@ -39,7 +39,7 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
     if busy := [device for device in unused if device.busy]:
         yield f"Left out {devices_label(busy)}: someone else is computing there."
     if idle := [device for device in unused if not device.busy]:
-        fixed = search.limits.replicas or search.limits.max_gpus
+        fixed = search.constraints.replicas or search.constraints.max_gpus
         why = "the flags allow no more" if fixed else "too little room, or too little gain to repay a load"
         yield f"Left out {devices_label(idle)}: {why}."
     yield _dtype_reason(search, best)
@@ -50,7 +50,7 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
 
 
 def _layout_reason(search: Search, best: Candidate) -> str:
-    if search.limits.least_devices == len(best.devices) > 1:
+    if search.constraints.min_devices == len(best.devices) > 1:
         return "The layout is as the flags ask."
     if len(best.replicas[0].placements) > 1:
         return "A split is the quickest layout that fits; layers are cut by each device's room and speed."
@@ -61,7 +61,7 @@ def _layout_reason(search: Search, best: Candidate) -> str:
 
 def _dtype_reason(search: Search, best: Candidate) -> str:
     dtype, device = best.precision.dtype, best.devices[0]
-    if search.limits.dtype not in (None, "auto"):
+    if search.constraints.dtype not in (None, "auto"):
         return f"The dtype is fixed at {dtype}."
     if dtype == search.shape.stored_dtype:
         return f"{dtype} is what the model is stored in, and the hardware does it natively."
@@ -79,14 +79,14 @@ def _batch_reason(search: Search, best: Candidate) -> str:
         return "The batch holds every row at once."
     if sequences < wanted:
         return f"{count(sequences, 'sequence')} at once is the largest batch that memory allows."
-    if search.limits.batch:
+    if search.constraints.batch:
         return "The batch is as --batch asks."
     return f"More than {sequences} sequences at once would gain little, so the rest of the memory stays free."
 
 
 def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iterator[str]:
     shape, precision = search.shape, best.precision
-    if precision.quantization and not shape.stored_quantization and search.limits.quantize in (None, "auto"):
+    if precision.quantization and not shape.stored_quantization and search.constraints.quantize in (None, "auto"):
         plain = weight_bytes(shape, Precision(precision.dtype)).total
         yield (
             f"Quantized to {precision.quantization.method}: in {precision.dtype} the weights alone are "
@@ -108,7 +108,7 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
 def rejected(
     search: Search, offered: Sequence[Device], best: Candidate, found: Sequence[Candidate]
 ) -> Iterator[Rejected]:
-    for tier in precision_tiers(search.shape, search.limits, offered):
+    for tier in precision_tiers(search.shape, search.constraints, offered):
         if any(precision == best.precision for precision, _ in tier):
             break
         yield too_large(search, tier[0][0], offered)
@@ -116,7 +116,7 @@ def rejected(
     for other in others[:RUNNERS_UP]:
         yield Rejected(f"{other.layout}, {other.precision}", _loss(search, best, other))
     split = len(best.replicas[0].placements) > 1
-    if split and not any(len(c.replicas[0].placements) == 1 for c in found) and search.limits.least_devices == 1:
+    if split and not any(len(c.replicas[0].placements) == 1 for c in found) and search.constraints.min_devices == 1:
         roomiest = max(offered, key=lambda device: device.free_bytes)
         yield replace(too_large(search, best.precision, [roomiest]), layout=f"one device, {best.precision}")
     if len(offered) > 1 and best.layout.tensor == 1:
@@ -148,7 +148,7 @@ def _least_bytes(search: Search, precision: Precision, devices: Sequence[Device]
     device = max(devices, key=lambda device: device.free_bytes)
     whole = fitter.memory.footprint(device, range(len(search.shape.layers)), fitter.batch(device.kind, 1, True))
     each = fitter.memory.footprint(device, range(1, 1), fitter.batch(device.kind, 1, True))
-    return (whole.budget_bytes + (len(devices) - 1) * each.budget_bytes) * (search.limits.replicas or 1)
+    return (whole.budget_bytes + (len(devices) - 1) * each.budget_bytes) * (search.constraints.replicas or 1)
 
 
 def _free(devices: Sequence[Device]) -> str:
@@ -156,9 +156,11 @@ def _free(devices: Sequence[Device]) -> str:
 
 
 def refusal(search: Search, offered: Sequence[Device], precision: Precision) -> str:
-    limits = search.limits
+    constraints = search.constraints
     needed = _least_bytes(search, precision, offered)
-    usable = sum(sorted((limits.offered_bytes(d) for d in offered if not d.closed), reverse=True)[: limits.max_gpus])
+    usable = sum(
+        sorted((constraints.offered_bytes(d) for d in offered if not d.closed), reverse=True)[: constraints.max_gpus]
+    )
     short = f"{size(needed - usable)} short" if needed > usable else "but not divided as this layout needs"
     lines = [
         f"{search.shape.name} needs {size(needed)} in {precision}; {devices_label(list(offered))} "
@@ -172,24 +174,24 @@ def refusal(search: Search, offered: Sequence[Device], precision: Precision) -> 
 
 def _cures(search: Search, offered: Sequence[Device]) -> Iterator[str]:
     """Each is planned before it is offered."""
-    limits, everything = search.limits, search.hardware.devices
+    constraints, everything = search.constraints, search.hardware.devices
 
-    def fit(changed: Limits, devices: Sequence[Device] = offered) -> list[Candidate]:
+    def fit(changed: Constraints, devices: Sequence[Device] = offered) -> list[Candidate]:
         return Search(search.shape, search.hardware, search.workload, changed).run(devices)
 
-    if limits.quantize not in (None, "auto") and not search.shape.stored_quantization:
-        yield from [f"--quantize {q}" for q in ("int8", "nf4") if fit(replace(limits, quantize=q))][:1]
-    if limits.dtype == "float32" and fit(replace(limits, dtype="auto")):
+    if constraints.quantize not in (None, "auto") and not search.shape.stored_quantization:
+        yield from [f"--quantize {q}" for q in ("int8", "nf4") if fit(replace(constraints, quantize=q))][:1]
+    if constraints.dtype == "float32" and fit(replace(constraints, dtype="auto")):
         yield "--dtype auto"
-    if len(everything) > len(offered) and (found := fit(limits, everything)):
+    if len(everything) > len(offered) and (found := fit(constraints, everything)):
         least = min(found, key=lambda candidate: len(candidate.devices))
         yield f"--devices {devices_label(least.devices).split()[1]}"
     flags = {"replicas": "--replicas", "pipeline": "--pipeline", "tensor": "--tensor", "max_gpus": "--max-gpus"}
     flags |= {"max_memory_bytes": "--max-memory", "reserve_bytes": "--reserve"}
-    given = {name: flag for name, flag in flags.items() if getattr(limits, name)}
-    if given and fit(replace(limits, **{name: getattr(Limits(), name) for name in given})):
+    given = {name: flag for name, flag in flags.items() if getattr(constraints, name)}
+    if given and fit(replace(constraints, **{name: getattr(Constraints(), name) for name in given})):
         yield f"no {' or '.join(given.values())}"
-    if not limits.offload and search.hardware.host and fit(replace(limits, offload=True)):
+    if not constraints.offload and search.hardware.host and fit(replace(constraints, offload=True)):
         yield "--offload"
-    if fit(limits, [device.emptied() for device in offered]):
+    if fit(constraints, [device.emptied() for device in offered]):
         yield "--wait"

@@ -8,7 +8,7 @@ from gpuplan.planner.cost.memory import MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape, Precision
-from gpuplan.planner.plan import Layout, Limits, Replica, Workload
+from gpuplan.planner.plan import Constraints, Layout, Replica, Workload
 from gpuplan.planner.search.options import choose_path, precision_tiers, tensor_obstacle
 from gpuplan.planner.search.partition import Fitter, Stages
 
@@ -44,14 +44,14 @@ def best_of(candidates: Sequence[Candidate]) -> Candidate:
 
 
 class Search:
-    def __init__(self, shape: ModelShape, hardware: Hardware, workload: Workload, limits: Limits) -> None:
-        self.shape, self.hardware, self.workload, self.limits = shape, hardware, workload, limits
-        self.path = choose_path(shape, limits)
+    def __init__(self, shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints) -> None:
+        self.shape, self.hardware, self.workload, self.constraints = shape, hardware, workload, constraints
+        self.path = choose_path(shape, constraints)
 
     def run(self, offered: Sequence[Device]) -> list[Candidate]:
         """Everything that fits in the best precision that fits at all. Busy cards come in only if needed."""
         devices = [device for device in offered if not device.closed]
-        tiers = precision_tiers(self.shape, self.limits, devices)
+        tiers = precision_tiers(self.shape, self.constraints, devices)
         for tier in tiers:
             for spare_busy in (True, False) if any(device.busy for device in devices) else (False,):
                 found = [
@@ -65,33 +65,35 @@ class Search:
         return [candidate for precision, able in plain for candidate in self._offloaded(precision, able)]
 
     def fitter(self, precision: Precision, tensor: int = 1) -> Fitter:
-        memory = MemoryModel(self.shape, self.workload, self.limits, precision, self.path, tensor)
+        memory = MemoryModel(self.shape, self.workload, self.constraints, precision, self.path, tensor)
         return Fitter(memory, TimeModel(memory, self.hardware))
 
     def _layouts(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
-        limits = self.limits
-        most = min(len(devices), limits.max_gpus or len(devices))
-        for tensor in _sizes(limits.tensor, most):
+        constraints = self.constraints
+        most = min(len(devices), constraints.max_gpus or len(devices))
+        for tensor in _sizes(constraints.tensor, most):
             if tensor_obstacle(self.shape, precision, self.path, tensor):
                 continue
-            dealer = _Dealer(self.fitter(precision, tensor), devices)
-            for pipeline in _sizes(limits.pipeline, min(most // tensor, len(self.shape.layers))):
-                for replicas in _sizes(limits.replicas, most // (tensor * pipeline)):
+            dealer = DeviceAssigner(self.fitter(precision, tensor), devices)
+            for pipeline in _sizes(constraints.pipeline, min(most // tensor, len(self.shape.layers))):
+                for replicas in _sizes(constraints.replicas, most // (tensor * pipeline)):
                     rows = self.workload.rows and math.ceil(self.workload.rows / replicas)
                     dealt = [self._candidate(precision, hand) for hand in dealer.deal(replicas, pipeline, rows)]
                     if dealt:
                         yield min(dealt, key=lambda candidate: candidate.seconds)
 
     def _offloaded(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
-        limits, host = self.limits, self.hardware.host
+        constraints, host = self.constraints, self.hardware.host
         on_gpus = bool(devices) and devices[0].kind == "cuda"
-        allowed = on_gpus and host is not None if limits.offload is None else limits.offload
-        if not allowed or (limits.tensor or 1) > 1 or self.path == "vllm":
+        allowed = on_gpus and host is not None if constraints.offload is None else constraints.offload
+        if not allowed or (constraints.tensor or 1) > 1 or self.path == "vllm":
             return
         fitter = self.fitter(precision)
         ordered = [d for d in _by_room(fitter.memory, devices) if d.mig_slice is None] or devices[:1]
-        n_replicas = limits.replicas or 1
-        for pipeline in _sizes(limits.pipeline, min(len(ordered), limits.max_gpus or len(ordered)) // n_replicas):
+        n_replicas = constraints.replicas or 1
+        for pipeline in _sizes(
+            constraints.pipeline, min(len(ordered), constraints.max_gpus or len(ordered)) // n_replicas
+        ):
             hands = (ordered[n : n_replicas * pipeline : n_replicas] for n in range(n_replicas))
             replicas = [replica for hand in hands if (replica := fitter.fit_offloaded(hand, self.workload.rows))]
             if len(replicas) == n_replicas and (
@@ -119,7 +121,7 @@ def _by_room(memory: MemoryModel, devices: Sequence[Device]) -> list[Device]:
     return sorted(devices, key=lambda d: (d.context_bytes - memory.room_bytes(d), d.index))
 
 
-class _Dealer:
+class DeviceAssigner:
     """Deals devices out to replicas.
 
     Subsets are too many to try. Each deal gives the k-th roomiest device a fixed role instead, and the

@@ -8,7 +8,7 @@ from gpuplan.planner.hardware.detect import names_cpu
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import INT8, NF4, DType, ModelShape, Precision, Quantization
 from gpuplan.planner.model.weights import BITSANDBYTES
-from gpuplan.planner.plan import Limits, Path
+from gpuplan.planner.plan import BackendName, Constraints
 from gpuplan.units import count
 
 QUANTIZATIONS: dict[str, tuple[Quantization | None, ...]] = {
@@ -39,44 +39,46 @@ def offered_devices(hardware: Hardware, setting: str | None) -> list[Device]:
     return list(offered.values())
 
 
-def choose_path(shape: ModelShape, limits: Limits) -> Path:
-    if limits.engine == "tuned" and shape.untuned_because:
+def choose_path(shape: ModelShape, constraints: Constraints) -> BackendName:
+    if constraints.engine == "tuned" and shape.untuned_because:
         raise BadInput(f"--engine tuned cannot run {shape.name}: {shape.untuned_because}. Leave the flag out.")
-    if limits.engine == "vllm":
-        if obstacle := vllm_obstacle(shape, limits):
+    if constraints.engine == "vllm":
+        if obstacle := vllm_obstacle(shape, constraints):
             raise BadInput(f"--engine vllm cannot run this job: {obstacle}. Leave the flag out.")
         return "vllm"
-    return "generate" if shape.untuned_because or limits.engine == "generate" else "tuned"
+    return "generate" if shape.untuned_because or constraints.engine == "generate" else "tuned"
 
 
-def vllm_obstacle(shape: ModelShape, limits: Limits) -> str | None:
+def vllm_obstacle(shape: ModelShape, constraints: Constraints) -> str | None:
     if shape.encoder_decoder or shape.encoder_only:
         return "the model is not a decoder alone"
-    if limits.quantize in ("int8", "nf4") and not shape.stored_quantization:
+    if constraints.quantize in ("int8", "nf4") and not shape.stored_quantization:
         return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
-    return "it is not given layers to offload" if limits.offload else None
+    return "it is not given layers to offload" if constraints.offload else None
 
 
-def precision_tiers(shape: ModelShape, limits: Limits, devices: Sequence[Device]) -> list[list[Option]]:
+def precision_tiers(shape: ModelShape, constraints: Constraints, devices: Sequence[Device]) -> list[list[Option]]:
     """Best first. Within a tier the predicted time decides."""
-    quantizations = QUANTIZATIONS["never" if limits.engine == "vllm" else limits.quantize or "auto"]
+    quantizations = QUANTIZATIONS["never" if constraints.engine == "vllm" else constraints.quantize or "auto"]
     if shape.stored_quantization:
-        if limits.quantize not in (None, "auto", "never", shape.stored_quantization.method):
+        if constraints.quantize not in (None, "auto", "never", shape.stored_quantization.method):
             raise BadInput(
                 f"{shape.name} is already quantized ({shape.stored_quantization.method}), and cannot be made "
-                f"{limits.quantize}. Leave `quantize` out, or use the model that it was made from."
+                f"{constraints.quantize}. Leave `quantize` out, or use the model that it was made from."
             )
         quantizations = (shape.stored_quantization,)
     return [
         [(Precision(dtype, quantization), able) for dtype, able in tier]
         for quantization in quantizations
-        for tier in _dtype_tiers(shape, limits, list(devices))
+        for tier in _dtype_tiers(shape, constraints, list(devices))
     ]
 
 
-def _dtype_tiers(shape: ModelShape, limits: Limits, devices: list[Device]) -> list[list[tuple[DType, list[Device]]]]:
-    if limits.dtype not in (None, "auto"):
-        return [[(limits.dtype, devices)]]  # type: ignore[list-item]
+def _dtype_tiers(
+    shape: ModelShape, constraints: Constraints, devices: list[Device]
+) -> list[list[tuple[DType, list[Device]]]]:
+    if constraints.dtype not in (None, "auto"):
+        return [[(constraints.dtype, devices)]]  # type: ignore[list-item]
     native = [device for device in devices if device.bfloat16]
     if devices and devices[0].kind == "cpu":
         if shape.stored_dtype == "float16" and devices[0].float16:
@@ -93,7 +95,7 @@ def _dtype_tiers(shape: ModelShape, limits: Limits, devices: list[Device]) -> li
     return [[("bfloat16", native), ("float16", devices)]]
 
 
-def tensor_obstacle(shape: ModelShape, precision: Precision, path: Path, tensor: int) -> str | None:
+def tensor_obstacle(shape: ModelShape, precision: Precision, path: BackendName, tensor: int) -> str | None:
     if tensor == 1:
         return None
     if precision.quantization:
@@ -111,15 +113,19 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, path: Path, tensor:
     return None
 
 
-def check_limits(shape: ModelShape, limits: Limits, devices: Sequence[Device], best: Precision, path: Path) -> None:
+def check_constraints(
+    shape: ModelShape, constraints: Constraints, devices: Sequence[Device], best: Precision, path: BackendName
+) -> None:
     """Refuse a layout that no amount of memory would allow."""
-    available = min(len(devices), limits.max_gpus or len(devices))
-    if limits.least_devices > available:
+    available = min(len(devices), constraints.max_gpus or len(devices))
+    if constraints.min_devices > available:
         raise BadInput(
-            f"that layout needs {count(limits.least_devices, 'device')}, and only {available} may be used. "
+            f"that layout needs {count(constraints.min_devices, 'device')}, and only {available} may be used. "
             "Lower --replicas, --pipeline or --tensor, or offer more with --devices or --max-gpus."
         )
-    if (limits.pipeline or 1) > len(shape.layers):
-        raise BadInput(f"--pipeline {limits.pipeline} is more than the {len(shape.layers)} layers of {shape.name}.")
-    if obstacle := tensor_obstacle(shape, best, path, limits.tensor or 1):
-        raise BadInput(f"--tensor {limits.tensor} is not possible for {shape.name}: {obstacle}. Try --pipeline.")
+    if (constraints.pipeline or 1) > len(shape.layers):
+        raise BadInput(
+            f"--pipeline {constraints.pipeline} is more than the {len(shape.layers)} layers of {shape.name}."
+        )
+    if obstacle := tensor_obstacle(shape, best, path, constraints.tensor or 1):
+        raise BadInput(f"--tensor {constraints.tensor} is not possible for {shape.name}: {obstacle}. Try --pipeline.")

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from gpuplan.planner.cost.memory import SIZING, MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device
-from gpuplan.planner.plan import Batch, Placement, Replica
+from gpuplan.planner.plan import BatchLimits, Placement, Replica
 
 Stages = Sequence[Sequence[Device]]  # each stage's tensor-parallel ranks
 
-LEAST_STEP_TOKENS = 64
+MIN_STEP_TOKENS = 64
 STEP_TOKENS_A_SEQUENCE = 32  # where memory is short, the step shrinks with the batch
 
 
@@ -56,22 +56,22 @@ class Fitter:
             replica.placements[at : at + replica.tensor] for at in range(0, len(replica.placements), replica.tensor)
         ]
         loose, most = self.batch(replica.devices[0].kind, sequences, tight=False), replica.batch
-        batch = Batch(sequences, min(loose.kv_tokens, most.kv_tokens), min(loose.step_tokens, most.step_tokens))
+        batch = BatchLimits(sequences, min(loose.kv_tokens, most.kv_tokens), min(loose.step_tokens, most.step_tokens))
         cuts = [0, *(stage[0].layers.stop for stage in ranks)]
         return self._replica([[p.device for p in s] for s in ranks], batch, cuts, [s[0].offloaded for s in ranks])
 
-    def batch(self, kind: str, sequences: int, tight: bool) -> Batch:
+    def batch(self, kind: str, sequences: int, tight: bool) -> BatchLimits:
         workload, sizing = self.memory.workload, SIZING[kind]
         longest = workload.longest_prompt_tokens + workload.new_tokens
         if self.memory.path == "generate":
             # All of a batch's prompts go through at once, and a CPU gains nothing from that.
             tokens = sequences * (workload.prompt_tokens + workload.new_tokens)
-            if not self.memory.limits.batch:
+            if not self.memory.constraints.batch:
                 tokens = min(tokens, 16 * sizing.step_tokens)
             tokens = max(longest, tokens)
             # Prompts fill the largest share of those tokens when they are at their longest.
             prompt_tokens = math.ceil(tokens * workload.longest_prompt_tokens / longest)
-            return Batch(sequences, tokens, prompt_tokens)
+            return BatchLimits(sequences, tokens, prompt_tokens)
         own = workload.prompt_tokens - workload.shared_tokens
         kv_tokens = max(longest, workload.shared_tokens + sequences * (own + workload.new_tokens))
         if self.memory.path == "vllm":  # it rounds each row up to whole blocks, and keeps one spare
@@ -79,12 +79,12 @@ class Fitter:
         step_tokens = min(sizing.step_tokens, max(workload.longest_prompt_tokens, sequences * own))
         if tight:
             step_tokens = min(step_tokens, sequences * STEP_TOKENS_A_SEQUENCE)
-        return Batch(sequences, kv_tokens, max(step_tokens, 2 * sequences, LEAST_STEP_TOKENS))
+        return BatchLimits(sequences, kv_tokens, max(step_tokens, 2 * sequences, MIN_STEP_TOKENS))
 
     def most_sequences(self, kind: str, stages: int, rows: int | None) -> int:
-        return max(1, min(self.memory.limits.batch or SIZING[kind].sequences * stages, rows or 2**31))
+        return max(1, min(self.memory.constraints.batch or SIZING[kind].sequences * stages, rows or 2**31))
 
-    def _least_offloaded(self, device: Device, layers: range, batch: Batch) -> int:
+    def _least_offloaded(self, device: Device, layers: range, batch: BatchLimits) -> int:
         """More than there are layers, if none is enough."""
         room = self.memory.room_bytes(device)
 
@@ -93,19 +93,19 @@ class Fitter:
 
         return 0 if fits(0) else 1 + bisect_left(range(1, len(layers) + 1), True, key=fits)
 
-    def _cuts(self, stages: Stages, batch: Batch, most_layers: Sequence[int] | None = None) -> list[int] | None:
+    def _cuts(self, stages: Stages, batch: BatchLimits, max_layers: Sequence[int] | None = None) -> list[int] | None:
         """Fill the stages in turn, leaving a layer for each later one. None if the layers do not fit."""
         cuts = [0]
         for at, stage in enumerate(stages):
             start, later = cuts[-1], len(stages) - 1 - at
             stop = min(self.memory.reach(device, batch, start, at == 0, not later) for device in stage)
-            stop = min(stop, self.n_layers - later, start + most_layers[at] if most_layers else stop)
+            stop = min(stop, self.n_layers - later, start + max_layers[at] if max_layers else stop)
             if stop <= start:
                 return None
             cuts.append(stop)
         return cuts if cuts[-1] == self.n_layers else None
 
-    def _even_cuts(self, stages: Stages, batch: Batch) -> list[int]:
+    def _even_cuts(self, stages: Stages, batch: BatchLimits) -> list[int]:
         """Among the cuts that fit, those whose slowest stage is quickest."""
         if len(stages) == 1:
             return [0, self.n_layers]
@@ -121,7 +121,7 @@ class Fitter:
         assert cuts is not None  # the last bound holds no stage back
         return cuts
 
-    def _replica(self, stages: Stages, batch: Batch, cuts: Sequence[int], offloaded: Sequence[int]) -> Replica:
+    def _replica(self, stages: Stages, batch: BatchLimits, cuts: Sequence[int], offloaded: Sequence[int]) -> Replica:
         placements = tuple(
             Placement(device, at, layers, offloaded[at], self.memory.footprint(device, layers, batch, offloaded[at]))
             for at, layers in enumerate(map(range, cuts, cuts[1:]))

@@ -4,7 +4,7 @@ from tokenizers import AddedToken
 from gpuplan.errors import BadInput
 from gpuplan.job.prompts import BadPrompt, Prompter
 from gpuplan.job.spec import Task
-from gpuplan.job.tokenizer import answer_text, end_tokens
+from gpuplan.job.tokenizer import answer_text, stop_token_ids
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
 
 BOS, END = 1, 6
@@ -88,8 +88,8 @@ def test_chat_true_needs_a_template():
 def test_every_end_token_counts_and_none_is_shown():
     tokenizer = byte_tokenizer()
     a, b, c = tokenizer.encode("abc", add_special_tokens=False)
-    assert end_tokens(tokenizer, [{"eos_token_id": [END, c]}, {"eos_token_id": 9}], chat=False) == (END, c)
-    assert end_tokens(tokenizer, [{}, {"eos_token_id": 0}], chat=True) == (0, 2)
+    assert stop_token_ids(tokenizer, [{"eos_token_id": [END, c]}, {"eos_token_id": 9}], chat=False) == (END, c)
+    assert stop_token_ids(tokenizer, [{}, {"eos_token_id": 0}], chat=True) == (0, 2)
     assert answer_text(tokenizer, [a, b, c], (END, c), ()) == "ab"
     assert answer_text(tokenizer, [a, b, c, END], (END,), ("c", "bc")) == "a"
 

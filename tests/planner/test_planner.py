@@ -10,8 +10,8 @@ from gpuplan.planner.hardware.gpu_specs import cards, find_card
 from gpuplan.planner.hardware.profiles import load_profile, servers
 from gpuplan.planner.hardware.types import Host, Process
 from gpuplan.planner.model.spec import INT8, NF4
-from gpuplan.planner.plan import Layout, Limits, Workload
-from gpuplan.planner.planner import decide
+from gpuplan.planner.plan import Constraints, Layout, Workload
+from gpuplan.planner.planner import make_plan
 from gpuplan.tui.plain.render import plan_text
 from tests.planner.published import shape_of
 from tests.support.commands import needs_shared
@@ -22,9 +22,9 @@ BIG, SEVEN, THREE = "meta-llama/Meta-Llama-3-70B", "meta-llama/Llama-2-7b-hf", "
 LONG = Workload(512, 512, 100)
 
 
-def plan(model, hardware, workload=LONG, **limits):
+def plan(model, hardware, workload=LONG, **constraints):
     hardware = load_profile(hardware) if isinstance(hardware, str) else hardware
-    return decide(shape_of(model), hardware, workload, Limits(**limits))
+    return make_plan(shape_of(model), hardware, workload, Constraints(**constraints))
 
 
 def with_free(name, *free_gib, **changes):
@@ -161,7 +161,7 @@ def test_one_enormous_row_does_not_stop_the_rest():
 
 
 @pytest.mark.parametrize(
-    ("model", "limits", "words"),
+    ("model", "constraints", "words"),
     [
         (THREE, {"replicas": 9}, "needs 9 devices"),
         (THREE, {"tensor": 3}, "they do by 2, 4, 8"),
@@ -170,9 +170,9 @@ def test_one_enormous_row_does_not_stop_the_rest():
         (THREE, {"devices": "0,8"}, "`8` names no GPU"),
     ],
 )
-def test_an_impossible_layout_is_bad_input(model, limits, words):
+def test_an_impossible_layout_is_bad_input(model, constraints, words):
     with pytest.raises(BadInput, match=words):
-        plan(model, "8xa100-40gb", **limits)
+        plan(model, "8xa100-40gb", **constraints)
 
 
 @settings(max_examples=120)
@@ -188,12 +188,12 @@ def test_an_impossible_layout_is_bad_input(model, limits, words):
         st.integers(1, 2000),
         st.none() | st.integers(1, 10_000),
     ),
-    limits=st.fixed_dictionaries(
+    constraints=st.fixed_dictionaries(
         {}, optional={"quantize": st.just("never"), "batch": st.integers(1, 500), "max_gpus": st.integers(1, 4)}
     ),
     host=st.sampled_from([None, Host(100 * GIB, 100 * GIB)]),
 )
-def test_no_plan_exceeds_free_memory_and_more_memory_never_refuses(model, machine, workload, limits, host):
+def test_no_plan_exceeds_free_memory_and_more_memory_never_refuses(model, machine, workload, constraints, host):
     hardware = replace(load_profile("+".join(card.name for card, *_ in machine)), host=host)
     plans = []
     for freed in (0, 1):
@@ -203,8 +203,8 @@ def test_no_plan_exceeds_free_memory_and_more_memory_never_refuses(model, machin
             )
             for d, (_, share, more, busy) in zip(hardware.devices, machine, strict=True)
         )
-        plans.append(decided := plan(model, replace(hardware, devices=devices), workload, **limits))
-        assert len(set(indices(decided))) == len(decided.placements) <= limits.get("max_gpus", 6)
+        plans.append(decided := plan(model, replace(hardware, devices=devices), workload, **constraints))
+        assert len(set(indices(decided))) == len(decided.placements) <= constraints.get("max_gpus", 6)
         for replica in decided.replicas:
             layers = [n for placement in replica.placements[:: replica.tensor] for n in placement.layers]
             assert layers == list(range(len(decided.shape.layers)))

@@ -7,27 +7,27 @@ import torch
 
 from gpuplan.job.spec import Task, read_job
 from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
-from gpuplan.launcher.engine.backends.native import TunedEngine
+from gpuplan.launcher.engine.backends.native import NativeEngine
 from gpuplan.launcher.engine.distributed.pipeline import Rank
-from gpuplan.launcher.engine.model_runner import Stage
-from gpuplan.launcher.frontend.processor import Model
+from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import Request
 from gpuplan.launcher.worker.model_loader import Loader
 from gpuplan.launcher.worker.tuning import tune
 from gpuplan.planner.hardware.detect import snapshot
-from gpuplan.planner.plan import Limits, Workload
-from gpuplan.planner.planner import decide
+from gpuplan.planner.plan import Constraints, Workload
+from gpuplan.planner.planner import make_plan
 
 CPU = torch.device("cpu")
 SCRATCH_BYTES = 40_000  # small, so that attention and sampling work in several pieces
 
 
-def planned(source, workload=None, devices="cpu", adapter=None, **limits):
-    model = Model.of(read_job({"model": source, "adapter": adapter}))
-    limits = Limits(devices=devices, **{"dtype": "float32"} | limits)
-    hardware = snapshot(devices, limits.least_devices)
-    return model, decide(model.shape, hardware, workload or Workload(60, 200, 20), limits)
+def planned(source, workload=None, devices="cpu", adapter=None, **constraints):
+    model = ModelInfo.of(read_job({"model": source, "adapter": adapter}))
+    constraints = Constraints(devices=devices, **{"dtype": "float32"} | constraints)
+    hardware = snapshot(devices, constraints.min_devices)
+    return model, make_plan(model.shape, hardware, workload or Workload(60, 200, 20), constraints)
 
 
 def assignment_of(model, plan, folder):
@@ -43,29 +43,31 @@ def load(model, plan, rank=0):
 
 
 class Local:
-    def __init__(self, source, tuned=True, **limits):
-        self.model, self.plan = planned(source, **limits)
+    def __init__(self, source, tuned=True, **constraints):
+        self.model, self.plan = planned(source, **constraints)
         self.module = load(self.model, self.plan)
         self.resizes = []
         if self.plan.path == "tuned":
-            self.stage = Stage(self.module, self.plan.shape, range(len(self.plan.shape.layers)), CPU, SCRATCH_BYTES)
+            self.stage = ModelRunner(
+                self.module, self.plan.shape, range(len(self.plan.shape.layers)), CPU, SCRATCH_BYTES
+            )
             self.rank = Rank(self.stage)
             if tuned:
                 tune(self.rank, assignment_of(self.model, self.plan, ""), self.plan.placements[0])
 
     def ask(self, texts, batch=None, **keys):
         """Each text's answer to a task with these keys."""
-        asker = self.model.asker(Task(**{"prompt": "{text}"} | keys))
-        prompts = [asker.prompter.prompt({"text": text}) for text in texts]
-        results = self.run([asker.request(n, p, b"%d" % n, 0) for n, p in enumerate(prompts)], **batch or {})
-        return [asker.answer(result, prompt) for result, prompt in zip(results, prompts, strict=True)]
+        processor = self.model.processor(Task(**{"prompt": "{text}"} | keys))
+        prompts = [processor.prompter.prompt({"text": text}) for text in texts]
+        results = self.run([processor.request(n, p, b"%d" % n, 0) for n, p in enumerate(prompts)], **batch or {})
+        return [processor.answer(result, prompt) for result, prompt in zip(results, prompts, strict=True)]
 
     def run(self, requests, raise_budget=lambda: False, **batch):
         """Each request's result, in order."""
         results, batch = [], replace(self.plan.batch, **batch)
         decode = self.model.tokenizer.decode
         if self.plan.path == "tuned":
-            self.engine = TunedEngine(self.rank, batch, decode, self.resizes.append)
+            self.engine = NativeEngine(self.rank, batch, decode, self.resizes.append)
         else:
             self.engine = GenerateEngine(self.module, batch, decode, self.resizes.append, results.extend, SCRATCH_BYTES)
         for request in requests:
@@ -76,4 +78,4 @@ class Local:
 
 
 def requests_for(prompts, new_tokens, **settings):
-    return [Request(n, prompt, new_tokens, **{"end_tokens": (2,)} | settings) for n, prompt in enumerate(prompts)]
+    return [Request(n, prompt, new_tokens, **{"stop_token_ids": (2,)} | settings) for n, prompt in enumerate(prompts)]

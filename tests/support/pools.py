@@ -5,13 +5,13 @@ import time
 from functools import partial
 
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.processor import Model
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
 from gpuplan.launcher.pool.placement import Placer
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.planner.hardware.detect import snapshot
-from gpuplan.planner.plan import Limits, Workload
+from gpuplan.planner.plan import Constraints, Workload
 
 
 class Driven:
@@ -35,13 +35,13 @@ class Driven:
 
 
 @contextlib.contextmanager
-def pool_of(source, look=None, conduct=None, workload=None, **limits):
-    model = Model.of(read_job({"model": source}))
-    limits = Limits(**{"dtype": "float32", "devices": None if look else "cpu"} | limits)
+def pool_of(source, look=None, pool_config=None, workload=None, **constraints):
+    model = ModelInfo.of(read_job({"model": source}))
+    constraints = Constraints(**{"dtype": "float32", "devices": None if look else "cpu"} | constraints)
     events = []
-    look = look or partial(snapshot, limits.devices, limits.least_devices)
-    placer = Placer(model.shape, workload or Workload(60, 200, 20), limits, look, events.append)
-    pool = Pool(model.checkpoint, placer.first(wait=False), placer, conduct or Conduct(), events.append)
+    look = look or partial(snapshot, constraints.devices, constraints.min_devices)
+    placer = Placer(model.shape, workload or Workload(60, 200, 20), constraints, look, events.append)
+    pool = Pool(model.checkpoint, placer.first(wait=False), placer, pool_config or PoolConfig(), events.append)
     try:
         yield Driven(pool, events)
     finally:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import time
 
-from gpuplan.launcher.monitor.plan_preview import WhatIf
+from gpuplan.launcher.monitor.plan_preview import PlanPreview
 from gpuplan.tui.app import Dashboard
 from gpuplan.tui.screens.machine import MachineScreen
 from gpuplan.tui.screens.run import RunScreen
@@ -30,7 +30,7 @@ def run_app(feed, cards=5, **options):
 
 
 def machine_app(machine, read_shape=scenes.llama, **options):
-    return Dashboard(MachineScreen(machine), machine, WhatIf(read_shape), **options)
+    return Dashboard(MachineScreen(machine), machine, PlanPreview(read_shape), **options)
 
 
 class Viewer:

@@ -11,7 +11,7 @@ from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.hardware.types import Host, Process
 from gpuplan.planner.model.spec import Layer, ModelShape, Precision, Weight
-from gpuplan.planner.plan import Batch, Footprint, Placement, Plan, Replica, Workload
+from gpuplan.planner.plan import BatchLimits, Footprint, Placement, Plan, Replica, Workload
 from gpuplan.units import GIB, MIB
 
 START = time.mktime((2026, 3, 9, 14, 0, 0, 0, 0, -1))  # local, so that it reads the same in every time zone
@@ -106,7 +106,7 @@ def plan(cards=5):
         peak = weights + kv + GIB
         return Placement(device, stage, layers, 0, Footprint(weights, kv, GIB // 2, GIB // 2, 0, peak, peak, 700 * MIB))
 
-    batch, workload = Batch(32, 12288, 2048), Workload(290, 1400, 40, rows=5000)
+    batch, workload = BatchLimits(32, 12288, 2048), Workload(290, 1400, 40, rows=5000)
     if cards != 5:
         replicas = tuple(Replica((placed(d, 0, range(32), 15),), 1, batch, 9.0, 20.0) for d in devices)
         return Plan(llama(SMALL), workload, Precision("float16"), "tuned", replicas, 600.0)

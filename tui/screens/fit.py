@@ -9,7 +9,7 @@ from textual.message import Message
 from textual.widgets import Input
 
 from gpuplan.launcher.monitor.gpu_monitor import Machine
-from gpuplan.launcher.monitor.plan_preview import PRECISIONS, Supposition, Verdict, WhatIf
+from gpuplan.launcher.monitor.plan_preview import PRECISIONS, PlanPreview, PreviewQuery, PreviewResult
 from gpuplan.tui.screens.base import LiveScreen
 from gpuplan.tui.widgets.gpus import Cards
 from gpuplan.tui.widgets.kit.choice import Choice
@@ -26,12 +26,12 @@ class FitScreen(LiveScreen):
     class Answered(Message):
         pass
 
-    def __init__(self, machine: Machine, what_if: WhatIf) -> None:
+    def __init__(self, machine: Machine, what_if: PlanPreview) -> None:
         super().__init__()
         self.machine, self.what_if = machine, what_if
-        self._first = what_if.verdict.supposition if what_if.verdict else Supposition("")
+        self._first = what_if.verdict.supposition if what_if.verdict else PreviewQuery("")
         self._model = self._first.model  # as it was when Enter was pressed: half a name is not looked up
-        self._shown: tuple[str, Verdict | None] = "", None
+        self._shown: tuple[str, PreviewResult | None] = "", None
 
     def compose(self) -> ComposeResult:
         first = self._first
@@ -68,7 +68,7 @@ class FitScreen(LiveScreen):
             self.query_one(Cards).show(view.hardware.devices if self.has_class("tall") else (), view.history)
             if self._model:
                 typed = map(self._typed, ("input_tokens", "new_tokens", "devices"))
-                supposition = Supposition(self._model, self.query_one(Choice).value, *typed)
+                supposition = PreviewQuery(self._model, self.query_one(Choice).value, *typed)
                 self.what_if.ask(supposition, view.hardware, lambda: self.post_message(self.Answered()))
         verdict = self.what_if.verdict
         if self._model != self._shown[0] or verdict is not self._shown[1]:
@@ -85,7 +85,7 @@ def _field(name: str, value: str, placeholder: str = "") -> Input:
     return field
 
 
-def _lines(model: str, verdict: Verdict | None, width: int) -> list[Line]:
+def _lines(model: str, verdict: PreviewResult | None, width: int) -> list[Line]:
     if not model:
         return wrapped("Type a model's name. Only its config and headers are fetched, never weights.", width, "faint")
     if verdict is None or verdict.supposition.model != model:

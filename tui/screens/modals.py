@@ -27,7 +27,7 @@ class Reader(Screen[None]):
         yield Keys(key_line(("↑↓", "scroll"), ("esc", "back")))
 
 
-class Question(ModalScreen[Action | None]):
+class ConfirmModal(ModalScreen[Action | None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,n", "dismiss")]
 
     def __init__(self, question: str, choices: dict[str, tuple[Action, str]]) -> None:

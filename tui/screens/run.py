@@ -11,9 +11,9 @@ from gpuplan.launcher.monitor.gpu_monitor import Machine
 from gpuplan.launcher.monitor.run_state import Action, RunState
 from gpuplan.launcher.monitor.subscriber import Feed
 from gpuplan.tui.screens.base import LiveScreen
-from gpuplan.tui.screens.modals import Question, Reader
+from gpuplan.tui.screens.modals import ConfirmModal, Reader
 from gpuplan.tui.widgets.answers import Rows
-from gpuplan.tui.widgets.event_log import Happenings
+from gpuplan.tui.widgets.event_log import EventLog
 from gpuplan.tui.widgets.gpus import Cards
 from gpuplan.tui.widgets.kit.keys import Keys
 from gpuplan.tui.widgets.plan_lines import plan_lines
@@ -52,7 +52,7 @@ class RunScreen(LiveScreen):
                     yield Rows("Failed rows", "", id="failures")
                 with Container(id="story"):
                     yield Speed()
-                    yield Happenings()
+                    yield EventLog()
         yield Keys()
 
     def on_unmount(self) -> None:
@@ -72,7 +72,7 @@ class RunScreen(LiveScreen):
         failures.display = bool(run.failures)
         failures.show(run.failures[::-1])
         self.query_one(Speed).show(run.rates)
-        self.query_one(Happenings).show_all(run.happenings)
+        self.query_one(EventLog).show_all(run.happenings)
         pause = "p", "continue" if run.phase == "paused" else "pause"
         steering = (pause, ("s", "stop"), ("d", "detach")) if self._steerable else ()
         reading = ("enter", "row"), ("v", "plan"), ("m", "machine"), ("?", "help")
@@ -89,10 +89,10 @@ class RunScreen(LiveScreen):
 
     def action_stop(self) -> None:
         if self._steerable:
-            self.app.push_screen(Question("Stop this run?", self._stop), self.ask)
+            self.app.push_screen(ConfirmModal("Stop this run?", self._stop), self.ask)
 
     def ask_how_to_leave(self) -> None:
-        self.app.push_screen(Question("The run is still going.", DETACH | self._stop), self.ask)
+        self.app.push_screen(ConfirmModal("The run is still going.", DETACH | self._stop), self.ask)
 
     def action_plan(self) -> None:
         if plan := self.feed.state.plan:

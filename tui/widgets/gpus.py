@@ -14,7 +14,7 @@ from gpuplan.units import GIB
 HOT_CELSIUS = 85
 # Widths from which a device has all its charts, its words in full, and any words at all.
 WIDE, LABELLED, WORDED = 150, 60, 36
-LEAST_CELL = 20  # the narrowest that a device can be drawn
+MIN_CELL = 20  # the narrowest that a device can be drawn
 TRACE_WIDTH = 12
 
 
@@ -32,14 +32,14 @@ class Cards(Pane):
         self.redraw()
 
     def wanted_height(self, width: int) -> int:
-        across, lines_each, most_rows = self._grid(width)
-        return 1 + lines_each * min(most_rows, -(-len(self.devices) // across))
+        across, lines_each, max_rows = self._grid(width)
+        return 1 + lines_each * min(max_rows, -(-len(self.devices) // across))
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
-        across, lines_each, most_rows = self._grid(width)
+        across, lines_each, max_rows = self._grid(width)
         chosen = next((at for at, device in enumerate(self.devices) if device.uuid == self.chosen), 0)
-        first = chosen - chosen % (across * most_rows)
-        shown = self.devices[first : first + across * most_rows]
+        first = chosen - chosen % (across * max_rows)
+        shown = self.devices[first : first + across * max_rows]
         title = "Cards" if any(device.kind == "cuda" for device in shown) else "Host"
         if len(shown) < len(self.devices):
             title += f" {first + 1}-{first + len(shown)} of {len(self.devices)}"
@@ -55,7 +55,7 @@ class Cards(Pane):
     def _grid(self, width: int) -> tuple[int, int, int]:
         """Devices side by side, lines for each, and the most rows of them."""
         room = max(1, int(self.app.size.height * self.screen_share))
-        across = max(1, min(-(-len(self.devices) // room), width // LEAST_CELL))
+        across = max(1, min(-(-len(self.devices) // room), width // MIN_CELL))
         return across, 2 if 2 * len(self.devices) <= room else 1, room
 
     def _device(self, device: Device, width: int, ruled: bool) -> tuple[Line, Line]:

@@ -24,7 +24,7 @@ PHASE_ROLES: dict[Phase, str] = {
     "failed": "bad",
     "lost": "bad",
 }
-MOST_DEVICES_NAMED = 6
+MAX_DEVICES_NAMED = 6
 
 
 class Headline(Pane):
@@ -88,7 +88,7 @@ def _progress(run: RunState, width: int) -> list[Line]:
 
 def _plan(plan: Plan, width: int) -> Line:
     used = [placement.device for placement in plan.placements]
-    devices = devices_label(used) if len(used) <= MOST_DEVICES_NAMED or width >= 120 else count(len(used), "device")
+    devices = devices_label(used) if len(used) <= MAX_DEVICES_NAMED or width >= 120 else count(len(used), "device")
     text = f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}, on {devices}"
     if width >= 120:
         text += f"; {plan.batch.kv_tokens:,} tokens of KV cache, {plan.path} path"

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from gpuplan.errors import BadInput
 from gpuplan.job.table.cells import cell_text
 from gpuplan.job.table.decoding import Text
-from gpuplan.job.table.dialect import DELIMITER_NAMES, Layout, detect_layout
+from gpuplan.job.table.dialect import DELIMITER_NAMES, TableLayout, detect_layout
 from gpuplan.job.table.header import n_filled
 from gpuplan.job.table.records import NO_DELIMITER, split_records
 from gpuplan.job.table.table import ReadOptions, Row, Style, Table
@@ -39,7 +39,7 @@ def _needs_bom(text: Text) -> bool:
     return text.bom or not text.is_utf8
 
 
-def _is_plain_text(layout: Layout, extension: str, options: ReadOptions, wanted: Sequence[str]) -> bool:
+def _is_plain_text(layout: TableLayout, extension: str, options: ReadOptions, wanted: Sequence[str]) -> bool:
     if extension in (".csv", ".tsv", ".tab") or options.delimiter or options.header_row or len(wanted) > 1:
         return False
     # Sentences have commas, so it takes a regular shape as well as a name to make a header.
@@ -57,7 +57,7 @@ def _read_plain_text(text: Text, column: str) -> Table:
     return Table((column,), rows, (*text.notes, note), Style(bom=_needs_bom(text)))
 
 
-def _describe(layout: Layout, extension: str, options: ReadOptions) -> Iterator[str]:
+def _describe(layout: TableLayout, extension: str, options: ReadOptions) -> Iterator[str]:
     delimiter = layout.dialect.delimiter
     usual = "\t" if extension in (".tsv", ".tab") else ","
     if delimiter == NO_DELIMITER and layout.fit < 1:

@@ -18,7 +18,7 @@ _SAMPLE_CHARS = MAX_CELL_CHARS // 16
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     dialect: Dialect
     header_line: int
     header: list[str]
@@ -29,7 +29,7 @@ class Layout:
     line_end: str
 
 
-def detect_layout(text: Text, options: ReadOptions, wanted: Sequence[str]) -> Layout:
+def detect_layout(text: Text, options: ReadOptions, wanted: Sequence[str]) -> TableLayout:
     declared = _SEP_LINE.fullmatch(next(text.lines(), ""))
     given = declared[1] if declared else None
     if options.delimiter is not None:
@@ -51,7 +51,7 @@ def detect_layout(text: Text, options: ReadOptions, wanted: Sequence[str]) -> La
     return best
 
 
-def _rank(layout: Layout) -> tuple[float, ...]:
+def _rank(layout: TableLayout) -> tuple[float, ...]:
     width = len(layout.header)
     return layout.matches, width > 1, layout.fit, not layout.has_titles, width
 
@@ -76,7 +76,7 @@ def _sample(text: Text, first_line: int) -> list[str]:
 
 def _try_delimiter(
     name: str, sample: list[str], first_line: int, delimiter: str, options: ReadOptions, wanted: Sequence[str]
-) -> Layout | None:
+) -> TableLayout | None:
     records = list(split_records(name, sample, Dialect(delimiter), first_line, strict=False))
     rows = [cells for _, cells in records]
     # Spaces before a quote hide it, and so the name inside it.
@@ -87,7 +87,7 @@ def _try_delimiter(
     line, header = records[found.index]
     below = [row for row in rows[found.index + 1 :] if n_filled(row)]
     whole = records[found.index + 1 : -1]  # the sample may end inside its last record
-    return Layout(
+    return TableLayout(
         dialect=Dialect(delimiter, spaced=_is_spaced(header, below)),
         header_line=line,
         header=header,

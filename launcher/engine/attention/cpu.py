@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpuplan.launcher.engine.attention.sdpa import Scores, StepAttention, causal_mask, tables
+from gpuplan.launcher.engine.attention.sdpa import AttentionParams, StepAttention, causal_mask, tables
 from gpuplan.planner.cost.memory import SIZING
 
 QUERY_TILE = 64
 USUAL_ROWS = 64
 MANY_ROWS = 256  # from here on, the default is as quick
-LEAST_FILL = 0.9  # a group of rows costs only a softmax here, so less padding pays
+MIN_FILL = 0.9  # a group of rows costs only a softmax here, so less padding pays
 HALVED_BLOCK = 512  # FBGEMM pads a matrix's inputs to a multiple of this
 SPARE_BYTES = SIZING["cpu"].margin_bytes // 2
 
@@ -104,7 +104,7 @@ class CpuAttention(StepAttention):
     def _places(pool: Tensor, slots: Tensor) -> Tensor:
         return torch.arange(0, 2 * pool.shape[2] * len(pool), len(pool))[:, None] + slots
 
-    def _attend(self, pool: Tensor, query: Tensor, scores: Scores) -> Tensor:
+    def _attend(self, pool: Tensor, query: Tensor, scores: AttentionParams) -> Tensor:
         if not scores.is_plain(self.step.longest):
             return super()._attend(pool, query, scores)
         heads, kv_heads = query.shape[1], pool.shape[2]
@@ -153,7 +153,7 @@ class _Singles:
     """A sparse matrix with a row for each query and head, and an entry for each key that it sees."""
 
     def __init__(self, singles: list[tuple[int, Any]], pool: Tensor, heads: int) -> None:
-        groups = list(tables(singles, 2**62, LEAST_FILL))
+        groups = list(tables(singles, 2**62, MIN_FILL))
         self.places = torch.tensor([place for places, _, _ in groups for place in places], dtype=torch.int64)
         self.ranks = self.places.argsort()
         if not groups:

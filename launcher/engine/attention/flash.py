@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.attention.sdpa import Scores, StepAttention
+from gpuplan.launcher.engine.attention.sdpa import AttentionParams, StepAttention
 from gpuplan.launcher.engine.forward_batch import Segment
 
 # The queries' places in the step; the rows' slots end to end; where each row's queries and keys begin; their most.
@@ -25,13 +25,13 @@ def _takes_enable_gqa(varlen_attn: Callable[..., Any]) -> bool:
 class VarlenAttention(StepAttention):
     _calls: list[_Call] | None = None
 
-    def _attend(self, pool: Tensor, query: Tensor, scores: Scores) -> Tensor:
+    def _attend(self, pool: Tensor, query: Tensor, scores: AttentionParams) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         if not scores.is_plain(self.step.longest):
             return super()._attend(pool, query, scores)
         if self._calls is None:
-            self._calls = list(self._packed(self.most_keys(pool)))
+            self._calls = list(self._packed(self.max_keys(pool)))
         # The kernel aligns its causal mask with each row's last key, as a cache needs.
         options: dict[str, Any] = {"scale": scores.scale, "window_size": (-1, 0)}
         if _takes_enable_gqa(varlen_attn):
@@ -42,12 +42,12 @@ class VarlenAttention(StepAttention):
             pieces.append(varlen_attn(query[queries].contiguous(), keys, values, *bounds, **options))  # type: ignore[arg-type]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)  # type: ignore[arg-type,return-value]
 
-    def _packed(self, most_keys: int) -> Iterator[_Call]:
+    def _packed(self, max_keys: int) -> Iterator[_Call]:
         """As many rows a call as the scratch has room for the keys of."""
         rows: list[Segment] = []
         start = n_keys = 0
         for segment in self.step.segments:
-            if rows and n_keys + len(segment.slots) > most_keys:
+            if rows and n_keys + len(segment.slots) > max_keys:
                 yield (call := self._call(start, rows))
                 rows, start, n_keys = [], call[0].stop, 0
             rows.append(segment)

@@ -13,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpuplan.launcher.engine.forward_batch import Step
+from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.kv_cache import Indices
 
-LEAST_FILL = 0.8  # rows share a call while the shortest is this share of the longest
+MIN_FILL = 0.8  # rows share a call while the shortest is this share of the longest
 
 
 @dataclass(frozen=True)
-class Scores:
+class AttentionParams:
     """How a layer turns queries and keys into scores."""
 
     scale: float
@@ -50,17 +50,17 @@ class Group:
 class StepAttention:
     """Lives for one step. What all layers have in common is worked out once."""
 
-    def __init__(self, step: Step, device: torch.device, scratch_bytes: int) -> None:
+    def __init__(self, step: ForwardBatch, device: torch.device, scratch_bytes: int) -> None:
         self.step, self.device, self.scratch_bytes = step, device, scratch_bytes
         self.new_slots = self._tensor(step.new_slots)
         self._groups: dict[int | None, list[Group]] = {}
 
-    def __call__(self, pool: Tensor, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def __call__(self, pool: Tensor, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
         """`pool` is [slots, 2, KV heads, size]; the others and the result are [tokens, heads, size]."""
         self._store(pool, torch.stack((key, value), dim=1).to(pool.dtype))
         return self._attend(pool, query.to(pool.dtype), scores)
 
-    def most_keys(self, pool: Tensor) -> int:
+    def max_keys(self, pool: Tensor) -> int:
         return self.scratch_bytes // pool[0].nbytes
 
     def _store(self, pool: Tensor, new: Tensor) -> None:
@@ -69,9 +69,9 @@ class StepAttention:
     def _gather(self, pool: Tensor, slots: Tensor) -> Tensor:
         return pool.index_select(0, slots)
 
-    def _attend(self, pool: Tensor, query: Tensor, scores: Scores) -> Tensor:
+    def _attend(self, pool: Tensor, query: Tensor, scores: AttentionParams) -> Tensor:
         if scores.window not in self._groups:
-            self._groups[scores.window] = list(self._group(scores.window, self.most_keys(pool), pool.dtype))
+            self._groups[scores.window] = list(self._group(scores.window, self.max_keys(pool), pool.dtype))
         output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
         for group in self._groups[scores.window]:
             rows, n_queries = group.query_at.shape
@@ -84,7 +84,7 @@ class StepAttention:
             output[group.queries] = result.permute(0, 3, 1, 2, 4).reshape(-1, *query.shape[1:])
         return output
 
-    def _group(self, window: int | None, most_keys: int, dtype: torch.dtype) -> Iterator[Group]:
+    def _group(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
         singles = []
         start = 0
         for segment in self.step.segments:
@@ -98,12 +98,12 @@ class StepAttention:
                 mask = None if plain else causal_mask(query_at, len(slots), window, dtype)
                 yield Group(slice(start, start + n), self._tensor(slots), query_at, mask)
             start += n
-        for places, table, last in tables(singles, most_keys):
+        for places, table, last in tables(singles, max_keys):
             query_at = self._tensor(last[:, None])
             mask = None if last[0] == last[-1] else causal_mask(query_at, table.shape[1], None, dtype)
             yield Group(self._tensor(places), self._tensor(table.ravel()), query_at, mask)
 
-    def _explicit(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, scores: Scores) -> Tensor:
+    def _explicit(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, scores: AttentionParams) -> Tensor:
         """For soft caps and ALiBi, a few queries at a time, so that the scores stay within the scratch."""
         rows, kv_heads, fold, n_queries, size = queries.shape
         n_keys = keys.shape[2]
@@ -128,13 +128,13 @@ class StepAttention:
 
 
 def tables(
-    singles: list[tuple[int, Indices]], most_keys: int, least_fill: float = LEAST_FILL
+    singles: list[tuple[int, Indices]], max_keys: int, min_fill: float = MIN_FILL
 ) -> Iterator[tuple[Indices, Indices, Indices]]:
     """Rows of like length together: their places in the step, their slots, and where each one's keys end."""
     singles = sorted(singles, key=lambda single: -len(single[1]))
     while singles:
         longest = len(singles[0][1])
-        alike = [s for s in singles[: max(1, most_keys // longest)] if len(s[1]) >= least_fill * longest]
+        alike = [s for s in singles[: max(1, max_keys // longest)] if len(s[1]) >= min_fill * longest]
         singles = singles[len(alike) :]
         places, rows = zip(*alike, strict=True)
         yield np.array(places), slot_table(rows, longest), np.array([len(slots) - 1 for slots in rows])
@@ -148,7 +148,7 @@ def slot_table(rows: Sequence[Indices], width: int) -> Indices:
     return table
 
 
-def _fused(queries: Tensor, keys: Tensor, values: Tensor, group: Group, scores: Scores) -> Tensor:
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, group: Group, scores: AttentionParams) -> Tensor:
     _, kv_heads, fold, n_queries, size = queries.shape
     if n_queries == 1:  # the heads that share a KV head stand in for queries
         return F.scaled_dot_product_attention(

@@ -10,13 +10,13 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from gpuplan.launcher.engine.backends.static_batch import BatchedEngine, padded
-from gpuplan.launcher.engine.decoding import Decode, Writer
-from gpuplan.launcher.engine.sampler import decide
+from gpuplan.launcher.engine.decoding import Decode, DecodeState
+from gpuplan.launcher.engine.sampler import sample
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import Request, Result
-from gpuplan.planner.plan import Batch
+from gpuplan.planner.plan import BatchLimits
 
-LEAST_FILL = 0.5  # a batch ends before a prompt that would be mostly padding
+MIN_FILL = 0.5  # a batch ends before a prompt that would be mostly padding
 
 
 class _BatchEnded(Exception):
@@ -25,7 +25,7 @@ class _BatchEnded(Exception):
 
 @dataclass
 class _Row:
-    writer: Writer
+    writer: DecodeState
     fed: int  # how many of the writer's tokens `generate` has
     active: bool = True
 
@@ -36,18 +36,18 @@ class GenerateEngine(BatchedEngine):
     def __init__(
         self,
         model: Any,
-        planned: Batch,
+        planned: BatchLimits,
         decode: Decode,
         report: Callable[[Resized], None],
         finished: Callable[[list[Result]], None],
         scratch_bytes: int,
-        halvings: int = 0,
+        oom_backoff: int = 0,
         recurrent: bool = False,
     ) -> None:
         """`finished` is called after every token, with the rows that it ended: a batch can take minutes."""
-        super().__init__(planned, report, halvings)
+        super().__init__(planned, report, oom_backoff)
         self.model, self.decode, self.finished, self.scratch_bytes = model, decode, finished, scratch_bytes
-        self.fill = 1.0 if recurrent else LEAST_FILL  # recurrent state would absorb the padding
+        self.fill = 1.0 if recurrent else MIN_FILL  # recurrent state would absorb the padding
         own = model.generation_config
         self.pad = own.pad_token_id if isinstance(own.pad_token_id, int) and own.pad_token_id >= 0 else 0
         # The model's own beams, penalties and lengths are dropped; only its way to start an answer stays.
@@ -60,7 +60,7 @@ class GenerateEngine(BatchedEngine):
 
     def add(self, request: Request) -> None:
         super().add(request)
-        self.writers[request.id] = Writer(request, self.decode)
+        self.writers[request.id] = DecodeState(request, self.decode)
 
     def cancel(self, ids: Collection[int]) -> None:
         super().cancel(ids)
@@ -101,7 +101,7 @@ class GenerateEngine(BatchedEngine):
             if self.model.config.is_encoder_decoder:  # its repetition penalty does not count the prompt
                 starts = (len(rows[at].writer.request.prompt) for at in due)
                 draws = [replace(d, seen=[self.pad, *d.seen[n:]]) for d, n in zip(draws, starts, strict=True)]
-            for at, choice in zip(due, decide(scores[due], draws, self.scratch_bytes), strict=True):
+            for at, choice in zip(due, sample(scores[due], draws, self.scratch_bytes), strict=True):
                 row = rows[at]
                 self.new_tokens += 1
                 if result := row.writer.take(*choice):

@@ -6,40 +6,40 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from gpuplan.launcher.engine.base import Engine
-from gpuplan.launcher.engine.decoding import Decode, Writer
+from gpuplan.launcher.engine.decoding import Decode, DecodeState
 from gpuplan.launcher.engine.distributed.pipeline import Rank
-from gpuplan.launcher.engine.forward_batch import Step
-from gpuplan.launcher.engine.sampler import decide
+from gpuplan.launcher.engine.forward_batch import ForwardBatch
+from gpuplan.launcher.engine.sampler import sample
 from gpuplan.launcher.engine.scheduler import Scheduler, Sequence
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import Request, Result
-from gpuplan.planner.plan import Batch
+from gpuplan.planner.plan import BatchLimits
 
 
-class TunedEngine(Engine):
+class NativeEngine(Engine):
     def __init__(
         self,
         rank: Rank,
-        planned: Batch,
+        planned: BatchLimits,
         decode: Decode,
         report: Callable[[Resized], None],
         row_tokens: int = 1,
-        halvings: int = 0,
+        oom_backoff: int = 0,
     ) -> None:
         """`row_tokens` is what a usual prompt adds to a step."""
-        super().__init__(planned, report, halvings)
+        super().__init__(planned, report, oom_backoff)
         self.rank, self.decode, self.row_tokens = rank, decode, row_tokens
         self.scheduler = Scheduler(self.batch, rank.stages)
         self.can_retry = rank.links is None  # other ranks would be left halfway through a step
         # One step more than there are stages, so that none waits while the driver schedules.
         self._depth = rank.stages + (rank.stages > 1)
-        self._under_way: deque[tuple[Step, list[Sequence]]] = deque()
+        self._under_way: deque[tuple[ForwardBatch, list[Sequence]]] = deque()
         self._pool_is_stale = True
 
     def add(self, request: Request) -> None:
-        self.writers[request.id] = Writer(request, self.decode)
+        self.writers[request.id] = DecodeState(request, self.decode)
         self.scheduler.add(request, self.writers[request.id].tokens)
-        self._pool_is_stale |= request.most_tokens > self.scheduler.batch.kv_tokens
+        self._pool_is_stale |= request.max_tokens > self.scheduler.batch.kv_tokens
 
     def cancel(self, ids: Collection[int]) -> None:
         self.scheduler.cancel(ids)
@@ -63,7 +63,7 @@ class TunedEngine(Engine):
     def step(self) -> list[Result]:
         if self._pool_is_stale and not self._under_way:
             self._allocate()
-        self.scheduler.least_seats = self.batch.sequences // 8 if self.rank.graphs else 0
+        self.scheduler.min_free_seqs = self.batch.sequences // 8 if self.rank.graphs else 0
         while not self._pool_is_stale and len(self._under_way) < self._depth and (due := self.scheduler.schedule()):
             self.rank.announce(due[0])
             self._under_way.append(due)
@@ -75,7 +75,7 @@ class TunedEngine(Engine):
             return []
         if len(live) < len(sequences):  # preempted or cancelled while the step was under way
             logits, sequences = logits[live], [sequences[at] for at in live]
-        choices = decide(logits, [self.writers[s.request.id].draw for s in sequences], self.rank.stage.scratch_bytes)
+        choices = sample(logits, [self.writers[s.request.id].draw for s in sequences], self.rank.stage.scratch_bytes)
         results = (self._extend(sequence, *choice) for sequence, choice in zip(sequences, choices, strict=True))
         return [result for result in results if result]
 
@@ -92,7 +92,7 @@ class TunedEngine(Engine):
     def _allocate(self) -> None:
         """A halved pool must still hold the longest row that is here."""
         held = [*self.scheduler.running, *self.scheduler.waiting]
-        kv_tokens = max([self.batch.kv_tokens, *(sequence.request.most_tokens for sequence in held)])
+        kv_tokens = max([self.batch.kv_tokens, *(sequence.request.max_tokens for sequence in held)])
         self.scheduler.restart(replace(self.batch, kv_tokens=kv_tokens))
         self.rank.allocate(kv_tokens, self.batch.sequences)
         self._pool_is_stale = False

@@ -9,14 +9,16 @@ from torch import Tensor
 from gpuplan.launcher.engine.backends.static_batch import BatchedEngine, padded
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import Result
-from gpuplan.planner.plan import Batch
+from gpuplan.planner.plan import BatchLimits
 
 
 class SimilarityEngine(BatchedEngine):
     """A request's prompt is a prediction's tokens and then a reference's, each with its opening and closing one."""
 
-    def __init__(self, model: Any, planned: Batch, report: Callable[[Resized], None], halvings: int = 0) -> None:
-        super().__init__(planned, report, halvings)
+    def __init__(
+        self, model: Any, planned: BatchLimits, report: Callable[[Resized], None], oom_backoff: int = 0
+    ) -> None:
+        super().__init__(planned, report, oom_backoff)
         self.model = model
 
     @torch.inference_mode()

@@ -8,12 +8,12 @@ from torch import Tensor
 from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import Request
-from gpuplan.planner.plan import Batch
+from gpuplan.planner.plan import BatchLimits
 
 
 class BatchedEngine(Engine):
-    def __init__(self, planned: Batch, report: Callable[[Resized], None], halvings: int) -> None:
-        super().__init__(planned, report, halvings)
+    def __init__(self, planned: BatchLimits, report: Callable[[Resized], None], oom_backoff: int) -> None:
+        super().__init__(planned, report, oom_backoff)
         self.waiting: dict[int, Request] = {}
         self._usage = (0, 0.0)
 
@@ -39,10 +39,10 @@ class BatchedEngine(Engine):
         """The longest request, and as many that are `alike` as the token budget has room for."""
         first, *others = sorted(self.waiting.values(), key=lambda request: -len(request.prompt))
         batch = self.batch
-        room = min(batch.kv_tokens // first.most_tokens, batch.step_tokens // len(first.prompt))
+        room = min(batch.kv_tokens // first.max_tokens, batch.step_tokens // len(first.prompt))
         most = max(1, min(batch.sequences, room))
         requests = [first, *(other for other in others if alike(first, other))][:most]
-        self._usage = len(requests), min(1.0, len(requests) * first.most_tokens / self.batch.kv_tokens)
+        self._usage = len(requests), min(1.0, len(requests) * first.max_tokens / self.batch.kv_tokens)
         return requests
 
 

@@ -10,15 +10,15 @@ from typing import Any
 from gpuplan.errors import GpuplanError, first_line
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_obstacle
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
-from gpuplan.launcher.engine.decoding import Decode, Writer
+from gpuplan.launcher.engine.decoding import Decode, DecodeState
 from gpuplan.launcher.engine.sampler import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import Request, Result
 from gpuplan.planner.hardware.host import read_host
 
 # vLLM's limits for one request.
-MOST_CANDIDATES, MOST_BANNED = 128, 1024
-MOST_DRAWS = 20  # of one token, where more are banned than vLLM can be told of
+MAX_CANDIDATES, MAX_BANNED = 128, 1024
+MAX_DRAWS = 20  # of one token, where more are banned than vLLM can be told of
 
 
 def engine_arguments(assignment: Assignment) -> dict[str, Any]:
@@ -40,19 +40,19 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
         "tensor_parallel_size": replica.tensor,
         "pipeline_parallel_size": replica.pipeline,
         "max_model_len": max_model_len(assignment),
-        "max_num_seqs": max(1, batch.sequences >> assignment.halvings),
+        "max_num_seqs": max(1, batch.sequences >> assignment.oom_backoff),
         "max_num_batched_tokens": batch.step_tokens,
         # The stage with the most layers sets the number of blocks. vLLM shrinks the others' caches to as many.
         "kv_cache_memory_bytes": max(placement.footprint.kv_bytes for placement in replica.placements),
         # The plan counts every token in every layer. vLLM's hybrid manager pads groups of layers, and sizes otherwise.
         "disable_hybrid_kv_cache_manager": True if windowed and not recurrent else None,
         "gpu_memory_utilization": min(shares),
-        "enforce_eager": assignment.halvings > 0,  # its graphs take memory that the plan can only guess
+        "enforce_eager": assignment.oom_backoff > 0,  # its graphs take memory that the plan can only guess
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # not the model's own sampling defaults
         "skip_tokenizer_init": True,
         "language_model_only": True,  # a vision tower's processor cannot start without a tokenizer
-        "max_logprobs": MOST_CANDIDATES,
+        "max_logprobs": MAX_CANDIDATES,
         "disable_log_stats": True,
     }
 
@@ -61,7 +61,7 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
 class _Call:
     """One vLLM request. It goes on for as long as the writer takes its tokens as they come."""
 
-    writer: Writer
+    writer: DecodeState
     banned: Collection[int]
     candidates: Sequence[int]
     logs: list[float] = field(default_factory=list)  # of the candidates that earlier calls asked about
@@ -100,7 +100,7 @@ class VllmEngine(Engine):
         if obstacle := request_obstacle(request, self.context_tokens, self.vocab_size):
             self._fail(request, obstacle)
             return
-        self.writers[request.id] = writer = Writer(request, self.decode)
+        self.writers[request.id] = writer = DecodeState(request, self.decode)
         self._ask(_Call(writer, writer.draw.banned, writer.draw.candidates))
 
     def cancel(self, ids: Collection[int]) -> None:
@@ -138,12 +138,12 @@ class VllmEngine(Engine):
     def _take(self, name: str, token: int, logs: dict[int, Any]) -> Result | None:
         call = self._calls[name]
         writer, before = call.writer, len(call.writer.tokens)
-        call.logs += [logs[one].logprob for one in call.candidates[len(call.logs) :][:MOST_CANDIDATES]]
+        call.logs += [logs[one].logprob for one in call.candidates[len(call.logs) :][:MAX_CANDIDATES]]
         call.draws += 1
         if len(call.logs) < len(call.candidates):
             self._ask(self._end(name))
             return None
-        if token in call.banned and call.draws < MOST_DRAWS:
+        if token in call.banned and call.draws < MAX_DRAWS:
             call.banned = [token, *call.banned]
             self._ask(self._end(name))
             return None
@@ -175,7 +175,7 @@ class VllmEngine(Engine):
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         writer, sampling = call.writer, call.writer.request.sampling
-        candidates = list(call.candidates[len(call.logs) :][:MOST_CANDIDATES])
+        candidates = list(call.candidates[len(call.logs) :][:MAX_CANDIDATES])
         banned = [token for token in call.banned if token < self.vocab_size]  # an end token may lie beyond it
         return SamplingParams(
             temperature=sampling.temperature,
@@ -183,9 +183,9 @@ class VllmEngine(Engine):
             top_k=sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
             seed=(sampling.seed + writer.draw.position) % 2**63 if sampling.temperature else None,
-            max_tokens=1 if candidates else max(1, writer.request.most_tokens - len(writer.tokens)),
+            max_tokens=1 if candidates else max(1, writer.request.max_tokens - len(writer.tokens)),
             ignore_eos=True,
-            logit_bias=dict.fromkeys(banned[:MOST_BANNED], -100.0) or None,
+            logit_bias=dict.fromkeys(banned[:MAX_BANNED], -100.0) or None,
             logprobs=len(candidates),  # the chosen token's comes too, and shows a NaN
             logprob_token_ids=candidates or None,
             detokenize=False,

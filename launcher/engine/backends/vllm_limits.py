@@ -40,8 +40,8 @@ def sampling_obstacle(sampling: Sampling) -> str | None:
 
 def request_obstacle(request: Request, context_tokens: int, vocab_size: int) -> str | None:
     """Why a request must not reach vLLM, or None."""
-    if request.most_tokens > context_tokens:
-        return f"this row needs {request.most_tokens} tokens, and vLLM was started for {context_tokens}"
+    if request.max_tokens > context_tokens:
+        return f"this row needs {request.max_tokens} tokens, and vLLM was started for {context_tokens}"
     # With no tokenizer, vLLM does not check token ids, and a bad one fails the whole step in the embedding.
     for token in (*request.prompt, *request.scored):
         if not 0 <= token < vocab_size:

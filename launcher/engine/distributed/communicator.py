@@ -23,7 +23,7 @@ class LinkFault(Exception):
     pass
 
 
-class Links(ABC):
+class Communicator(ABC):
     def __init__(self, rank: int, ranks: int, tensor: int, device: torch.device) -> None:
         self.rank, self.ranks, self.tensor, self.device = rank, ranks, tensor, device
         self.peers = range(rank - rank % tensor, rank - rank % tensor + tensor)  # this stage's ranks
@@ -81,14 +81,14 @@ def expect_pattern(arrived: Tensor, expected: Tensor, operation: str) -> None:
         raise LinkFault(f"a test pattern arrived corrupted ({wrong:,} of {len(expected):,} numbers in a {operation})")
 
 
-class DirectLinks(Links):
+class DistCommunicator(Communicator):
     """torch.distributed. The ranks meet through a file, so no port is fixed. Making one waits for all of them."""
 
-    def __init__(self, rank: int, ranks: int, tensor: int, device: torch.device, backend: str, meeting: str) -> None:
+    def __init__(self, rank: int, ranks: int, tensor: int, device: torch.device, backend: str, rendezvous: str) -> None:
         super().__init__(rank, ranks, tensor, device)
         # The supervisor watches for hangs; a first stage may rightly wait long for a last one to load.
         patience = timedelta(hours=12)
-        store = dist.FileStore(meeting, ranks)
+        store = dist.FileStore(rendezvous, ranks)
         # NCCL's group is made with no peer present. Without this, a rank whose imports are slow would look like a
         # hung link to the others.
         store.set(f"arrived {rank}", "")
@@ -124,7 +124,7 @@ class DirectLinks(Links):
         return torch.cat(parts, dim=-1).to(self.device)
 
 
-class HostLinks(Links):
+class HostCommunicator(Communicator):
     """Each card copies to and from host memory only, and the bytes cross in a pipe."""
 
     def __init__(

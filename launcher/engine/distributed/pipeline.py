@@ -7,10 +7,10 @@ from torch import Tensor
 
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
-from gpuplan.launcher.engine.distributed.communicator import Links
-from gpuplan.launcher.engine.forward_batch import Step
-from gpuplan.launcher.engine.model_runner import Stage
-from gpuplan.launcher.ipc.messages import GRAPHS, Shortcut
+from gpuplan.launcher.engine.distributed.communicator import Communicator
+from gpuplan.launcher.engine.forward_batch import ForwardBatch
+from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.ipc.messages import GRAPHS, FastPathStatus
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Allocate:
 
 @dataclass
 class Rank:
-    stage: Stage
-    links: Links | None = None
+    stage: ModelRunner
+    links: Communicator | None = None
     followers: Sequence[Callable[[object], None]] = ()  # how the driver tells each other rank
     stages: int = 1
     graphs: DecodeGraphs | None = None
-    report: Callable[[Shortcut], None] = lambda _: None
+    report: Callable[[FastPathStatus], None] = lambda _: None
 
     def announce(self, order: object) -> None:
         """Every rank gets the same orders in the same sequence, which is all that keeps them in step."""
@@ -38,7 +38,7 @@ class Rank:
             self.graphs.reset(sequences)
         self.stage.allocate(kv_tokens)
 
-    def run(self, step: Step) -> Tensor:
+    def run(self, step: ForwardBatch) -> Tensor:
         if (logits := self._replayed(step)) is not None:
             return logits
         stage, hidden = self.stage, None
@@ -49,10 +49,10 @@ class Rank:
             self.links.send(output.to(stage.dtype))
         return output
 
-    def _replayed(self, step: Step) -> Tensor | None:
+    def _replayed(self, step: ForwardBatch) -> Tensor | None:
         try:
             return self.graphs.run(step) if self.graphs else None
         except RuntimeError as error:  # such as no memory for a larger graph
             self.graphs = None
-            self.report(Shortcut(GRAPHS, False, first_line(error)))
+            self.report(FastPathStatus(GRAPHS, False, first_line(error)))
             return None

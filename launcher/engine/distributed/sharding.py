@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpuplan.launcher.engine.distributed.communicator import Links
+from gpuplan.launcher.engine.distributed.communicator import Communicator
 from gpuplan.planner.model.spec import ModelShape
 from gpuplan.planner.model.tp_plan import BY_OUTPUT, split_dimension
 
@@ -67,7 +67,7 @@ def _narrow(model: Any, shape: ModelShape, tensor: int) -> None:
         model.get_submodule(shape.head_name).weight = model.get_submodule(shape.embedding).weight
 
 
-def join_ranks(model: Any, shape: ModelShape, links: Links) -> None:
+def join_ranks(model: Any, shape: ModelShape, links: Communicator) -> None:
     """Add the sums and gathers that the model's tensor-parallel plan calls for."""
     modules = dict(model.named_modules())
     for path, style in shape.splits.items():
@@ -80,14 +80,14 @@ def join_ranks(model: Any, shape: ModelShape, links: Links) -> None:
             module.register_forward_hook(lambda _, __, output: links.gather(output) if output.numel() else output)
 
 
-def _embed(module: nn.Embedding, own_forward: Any, links: Links, tokens: Tensor) -> Tensor:
+def _embed(module: nn.Embedding, own_forward: Any, links: Communicator, tokens: Tensor) -> Tensor:
     rows = len(module.weight)
     local = tokens - links.rank % links.tensor * rows
     here = (local >= 0) & (local < rows)
     return links.sum(torch.where(here[..., None], own_forward(local * here), 0))
 
 
-def _sum_products(module: nn.Linear, links: Links, inputs: Tensor) -> Tensor:
+def _sum_products(module: nn.Linear, links: Communicator, inputs: Tensor) -> Tensor:
     if inputs.shape[-1] != module.weight.shape[1]:  # what came before was gathered
         inputs = inputs.chunk(links.tensor, dim=-1)[links.rank % links.tensor]
     total = links.sum(F.linear(inputs, module.weight))

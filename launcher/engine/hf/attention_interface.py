@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface
 
-from gpuplan.launcher.engine.attention.sdpa import Scores
+from gpuplan.launcher.engine.attention.sdpa import AttentionParams
 
 NAME = "gpuplan"
 # The layer's index, its query, key and value as [tokens, heads, size], and how it scores them.
-Attend = Callable[[int, Tensor, Tensor, Tensor, Scores], Tensor]
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
 
 # Not every model hands keyword arguments down to its attention, so this carries the step instead.
 # It is set only for the length of one forward call, on the calling thread.
@@ -34,7 +34,7 @@ def attending(attend: Attend) -> Iterator[None]:
         _attend.reset(token)
 
 
-def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
     """From transformers' [1, heads, tokens, size] to [1, tokens, heads, size]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return _attend.get()(layer, query, key, value, scores)[None].to(value.dtype)
@@ -57,7 +57,7 @@ def _interface(
     for name, given in others.items():
         if name not in _BYSTANDERS and (isinstance(given, Tensor) or given):
             raise UnknownAttention(f"its attention takes `{name}`, which the engine does not know")
-    scores = Scores(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
+    scores = AttentionParams(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
     return attend(module.layer_idx, query, key, value, scores), None
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
-from gpuplan.launcher.engine.attention.sdpa import Scores
+from gpuplan.launcher.engine.attention.sdpa import AttentionParams
 from gpuplan.launcher.engine.hf import attention_interface
 
 
@@ -18,10 +18,14 @@ def adapt(model: Any, layers: range, device: torch.device) -> None:
         attention = block.self_attention
         # accelerate wraps an offloaded module's forward, and keeps the inner one under this name.
         name = "_old_forward" if hasattr(attention, "_old_forward") else "forward"
-        setattr(attention, name, partial(_forward, attention, Scores(attention.inv_norm_factor, slopes=slopes)))
+        setattr(
+            attention, name, partial(_forward, attention, AttentionParams(attention.inv_norm_factor, slopes=slopes))
+        )
 
 
-def _forward(attention: Any, scores: Scores, hidden: Tensor, residual: Tensor, **_: Any) -> tuple[Tensor, None]:
+def _forward(
+    attention: Any, scores: AttentionParams, hidden: Tensor, residual: Tensor, **_: Any
+) -> tuple[Tensor, None]:
     """The mask and the bias that the model passes describe one long row, and do not apply."""
     fused = attention.query_key_value(hidden).unflatten(-1, (attention.num_heads, 3, attention.head_dim))
     query, key, value = fused.transpose(1, 2).unbind(3)

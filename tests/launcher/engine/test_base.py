@@ -19,11 +19,11 @@ FORMS = [
 ]
 
 
-def squeeze(local, error, most_tokens, times):
+def squeeze(local, error, max_tokens, times):
     left = [times]
 
     def hook(_, inputs):
-        if left[0] and inputs[0].shape[:2].numel() > most_tokens:
+        if left[0] and inputs[0].shape[:2].numel() > max_tokens:
             left[0] -= 1
             raise error
 

@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_leaves
 from gpuplan.launcher.engine.attention.flash import VarlenAttention
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
 from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
-from gpuplan.launcher.engine.model_runner import Stage
-from gpuplan.launcher.engine.sampler import Draw, choose
+from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.engine.sampler import SamplingMetadata, choose
 from gpuplan.launcher.engine.scheduler import Scheduler
 from gpuplan.launcher.request import Sampling
 from gpuplan.planner.model.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
-from gpuplan.planner.model.meta_model import build_skeleton, read_config
-from gpuplan.planner.plan import Batch
+from gpuplan.planner.model.meta_model import build_meta_model, read_config
+from gpuplan.planner.plan import BatchLimits
 from tests.support.commands import SHARED, needs_shared
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
@@ -40,19 +40,19 @@ def steps_on_meta(folder, quick=False):
     """Prefill in chunks, then decode. A meta tensor has no values, so any read by the host raises."""
     checkpoint = find_checkpoint(str(folder))
     shape = read_shape(checkpoint)
-    model = build_skeleton(checkpoint, read_config(checkpoint))
-    stage = Stage(model, shape, range(len(shape.layers)), META, 2**27)
+    model = build_meta_model(checkpoint, read_config(checkpoint))
+    stage = ModelRunner(model, shape, range(len(shape.layers)), META, 2**27)
     stage.allocate(4096)
     stage.attention = VarlenAttention if quick else stage.attention
     graphs = DecodeGraphs(stage, 4 * quick, lambda: lambda forward: forward)
-    scheduler = Scheduler(Batch(4, 4096, 96))
+    scheduler = Scheduler(BatchLimits(4, 4096, 96))
     for request in requests_for(prompts(4), 8):
         scheduler.add(request)
     kinds = set()
     while "decode" not in kinds:
         step, sequences = scheduler.schedule()
         kinds.add("decode" if len(step.tokens) == len(step.segments) else "prefill")
-        draws = [Draw(Sampling(0.7, 0.9, 40, 1.1, n), s.tokens, 0) for n, s in enumerate(sequences)]
+        draws = [SamplingMetadata(Sampling(0.7, 0.9, 40, 1.1, n), s.tokens, 0) for n, s in enumerate(sequences)]
         with OneDevice():
             logits = stage.forward(step)
             tokens = choose(logits, draws, 2**27)

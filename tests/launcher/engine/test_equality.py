@@ -80,9 +80,9 @@ def test_the_generate_path_pads_on_the_left_and_needs_no_pad_token(family, tiny)
 
 def test_a_preempted_row_is_redone_to_the_same_tokens(tiny):
     rows, local = prompts(6, longest=10), Local(tiny("llama"))
-    roomy = local.run(requests_for(rows, 90, end_tokens=()))
+    roomy = local.run(requests_for(rows, 90, stop_token_ids=()))
     assert local.engine.scheduler.preemptions == 0
-    assert local.run(requests_for(rows, 90, end_tokens=()), kv_tokens=150) == roomy
+    assert local.run(requests_for(rows, 90, stop_token_ids=()), kv_tokens=150) == roomy
     assert local.engine.scheduler.preemptions > 0
 
 

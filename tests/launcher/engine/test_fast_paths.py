@@ -33,11 +33,11 @@ class Recorder:
         return replay
 
 
-def flash(query, key, value, starts, key_starts, most, most_keys, *, scale, window_size, enable_gqa, from_top=False):
+def flash(query, key, value, starts, key_starts, most, max_keys, *, scale, window_size, enable_gqa, from_top=False):
     """What torch's manual says of `varlen_attn`."""
     assert starts.dtype == key_starts.dtype == torch.int32
     assert (starts[-1], key_starts[-1], window_size) == (len(query), len(key), (-1, 0))
-    assert (starts.diff().max(), key_starts.diff().max()) == (most, most_keys)
+    assert (starts.diff().max(), key_starts.diff().max()) == (most, max_keys)
     assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
     rows = []
     for at in range(len(starts) - 1):

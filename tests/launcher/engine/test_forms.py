@@ -95,8 +95,8 @@ def test_a_reason_comes_before_its_score_on_one_bounded_line(family, tiny):
 def test_fields_are_the_same_in_a_sharded_layout(tiny):
     local = Local(tiny("llama"))
     keys = {"fields": {"Why": "text 6"} | FIELDS, "prompt": "{text}"}
-    asker = local.model.asker(Task(**keys))
-    requests = [asker.request(n, asker.prompter.prompt({"text": text}), b"", 0) for n, text in enumerate(TEXTS)]
+    processor = local.model.processor(Task(**keys))
+    requests = [processor.request(n, processor.prompter.prompt({"text": text}), b"", 0) for n, text in enumerate(TEXTS)]
     with pool_of(tiny("llama"), workload=Workload(250, 300, 60), batch=3, pipeline=2, tensor=2) as driven:
         results = driven.answer(requests)
     for ours, alone in zip(results, local.run(requests), strict=True):
@@ -125,7 +125,7 @@ def test_thinking_has_its_own_column_and_budget_and_comes_before_the_fields(thin
     local, plain = Local(thinker, engine=engine), Plain(thinker)
     close, lengths = VOCAB_SIZE + 1, set()
     answers = local.ask(texts := sentences(10), thinking_budget=60, fields={"Score": "1..5"})
-    prompter = local.model.asker(Task(prompt="{text}", fields={"Score": "1..5"})).prompter
+    prompter = local.model.processor(Task(prompt="{text}", fields={"Score": "1..5"})).prompter
     for text, answer in zip(texts, answers, strict=True):
         free, _ = plain.generate(prompter.prompt({"text": text}).tokens, 60, eos_token_id=close, suppress_tokens=[2])
         thought = [token for token in free if token != close]
@@ -185,8 +185,8 @@ def test_a_loras_answers_equal_pefts_own(lora, how, tiny):
 
 def test_a_lora_runs_in_a_pipeline(lora):
     folder, expected = lora
-    asker = Local(folder).model.asker(Task(prompt="{text}", max_new_tokens=10))
-    prompts = [asker.prompter.prompt({"text": text}) for text in TEXTS]
+    processor = Local(folder).model.processor(Task(prompt="{text}", max_new_tokens=10))
+    prompts = [processor.prompter.prompt({"text": text}) for text in TEXTS]
     with pool_of(folder, pipeline=2) as driven:
-        results = driven.answer([asker.request(n, prompt, b"", 0) for n, prompt in enumerate(prompts)])
-    assert [asker.answer(*both).text.strip() for both in zip(results, prompts, strict=True)] == expected
+        results = driven.answer([processor.request(n, prompt, b"", 0) for n, prompt in enumerate(prompts)])
+    assert [processor.answer(*both).text.strip() for both in zip(results, prompts, strict=True)] == expected

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from gpuplan.launcher.engine.sampler import NOT_FINITE, Draw, choose
+from gpuplan.launcher.engine.sampler import NOT_FINITE, SamplingMetadata, choose
 from gpuplan.launcher.request import Sampling
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
@@ -18,14 +18,14 @@ def test_samples_follow_transformers_distribution(temperature, top_k, top_p):
     scores = TemperatureLogitsWarper(float(temperature))(None, LOGITS)
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 8)(None, scores)).softmax(-1)[0]
     n = 8000
-    draws = [Draw(Sampling(temperature, top_p, top_k, seed=at // 40), [], at % 40) for at in range(n)]
+    draws = [SamplingMetadata(Sampling(temperature, top_p, top_k, seed=at // 40), [], at % 40) for at in range(n)]
     counts = Counter(choose(LOGITS.expand(n, -1), draws, 2**20).tolist())
     assert set(counts) == set(expected.nonzero().flatten().tolist())
     assert [counts[token] / n for token in range(8)] == pytest.approx(expected.tolist(), abs=0.02)
 
 
 def test_temperature_zero_is_greedy_beside_top_p_and_beside_sampled_rows():
-    draws = [Draw(Sampling(at % 2 * 5.0, 0.95, 5, seed=at), [], 0) for at in range(60)]
+    draws = [SamplingMetadata(Sampling(at % 2 * 5.0, 0.95, 5, seed=at), [], 0) for at in range(60)]
     tokens = choose(LOGITS.expand(60, -1), draws, 2**20).tolist()
     assert set(tokens[::2]) == {1}
     assert len(set(tokens[1::2])) > 2
@@ -36,7 +36,7 @@ def test_temperature_zero_is_greedy_beside_top_p_and_beside_sampled_rows():
 def test_a_row_with_one_bad_logit_gets_no_token_and_the_others_do(temperature, bad):
     logits = LOGITS.repeat(3, 1)
     logits[1, 4] = bad
-    tokens = choose(logits, [Draw(Sampling(temperature, 0.9), [], 0)] * 3, 2**20).tolist()
+    tokens = choose(logits, [SamplingMetadata(Sampling(temperature, 0.9), [], 0)] * 3, 2**20).tolist()
     assert [token == NOT_FINITE for token in tokens] == [False, True, False]
 
 

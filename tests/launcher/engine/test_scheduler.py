@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpuplan.launcher.engine.scheduler import Scheduler
 from gpuplan.launcher.request import Request
-from gpuplan.planner.plan import Batch
+from gpuplan.planner.plan import BatchLimits
 
 
 def drive(rows, batch, stages=1):
@@ -50,32 +50,32 @@ def drive(rows, batch, stages=1):
 )
 def test_every_row_finishes_once_and_only_ever_reads_its_own_prefix(rows, sequences, spare, step_tokens, stages):
     longest = max(len(prompt) + new_tokens for prompt, new_tokens in rows)
-    assert drive(rows, Batch(sequences, longest + spare, step_tokens), stages)
+    assert drive(rows, BatchLimits(sequences, longest + spare, step_tokens), stages)
 
 
 def test_a_shared_prefix_is_computed_once_even_one_row_at_a_time():
     rows = [([*range(100), 200 + n, 7], 1) for n in range(10)]
     for sequences in (1, 4):
-        assert sum(len(step.tokens) for step in drive(rows, Batch(sequences, 400, 32))) == 100 + 10 * 2
+        assert sum(len(step.tokens) for step in drive(rows, BatchLimits(sequences, 400, 32))) == 100 + 10 * 2
 
 
 def test_prompts_are_packed_and_logits_are_for_last_positions_only():
-    (step,) = drive([([1, 2, 3], 1), ([4], 1), ([5, 6], 1)], Batch(4, 100, 32))
+    (step,) = drive([([1, 2, 3], 1), ([4], 1), ([5, 6], 1)], BatchLimits(4, 100, 32))
     assert step.tokens.tolist() == [1, 2, 3, 4, 5, 6]
     assert step.positions.tolist() == [0, 1, 2, 0, 0, 1]
     assert step.logits_at.tolist() == [2, 3, 5]
 
 
 def test_a_finished_rows_seat_is_taken_while_the_others_go_on():
-    steps = drive([([1], 9), ([2], 3), ([3], 3), ([4], 3)], Batch(2, 100, 32))
+    steps = drive([([1], 9), ([2], 3), ([3], 3), ([4], 3)], BatchLimits(2, 100, 32))
     assert [len(step.segments) for step in steps] == [2] * 9
 
 
 def test_an_answers_slots_lie_in_runs_while_the_pool_has_room():
-    last = drive([([n], 65) for n in range(4)], Batch(4, 1000, 32))[-1]
+    last = drive([([n], 65) for n in range(4)], BatchLimits(4, 1000, 32))[-1]
     assert [int((np.diff(segment.slots) != 1).sum()) for segment in last.segments] == [2] * 4
 
 
 def test_each_stage_of_a_pipeline_gets_its_share_of_the_decoding_rows():
-    steps = drive([([n], 6) for n in range(8)], Batch(8, 400, 32), stages=2)
+    steps = drive([([n], 6) for n in range(8)], BatchLimits(8, 400, 32), stages=2)
     assert {len(step.segments) for step in steps[1:]} == {4}

@@ -10,14 +10,14 @@ from gpuplan.errors import BadInput
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.engine.backends.vllm import engine_arguments
 from gpuplan.launcher.engine.backends.vllm_limits import request_obstacle
-from gpuplan.launcher.frontend.processor import Model
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
-from gpuplan.launcher.pool.executor import Here, Need
+from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
 from gpuplan.launcher.request import Request, Sampling
-from gpuplan.launcher.server.errors import Refusal
-from gpuplan.launcher.server.preprocess import Wording
-from gpuplan.planner.plan import Limits, Workload
+from gpuplan.launcher.server.errors import ApiError
+from gpuplan.launcher.server.preprocess import Preprocessor
+from gpuplan.planner.plan import Constraints, Workload
 from tests.support.commands import ROOT, SHARED, TableJob, as_in_csv, needs_shared, read_csv, until
 from tests.support.commands import gpuplan as command
 from tests.support.engines import assignment_of, planned
@@ -34,7 +34,7 @@ needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="ne
 @needs_shared
 def test_vllm_is_given_the_sizes_that_free_memory_allows():
     plan = gpuplan.plan(LLAMA, hardware="shared-a6000", engine="vllm", dtype="float16")
-    given = engine_arguments(assignment_of(Model.of(read_job({"model": LLAMA})), plan, ""))
+    given = engine_arguments(assignment_of(ModelInfo.of(read_job({"model": LLAMA})), plan, ""))
     placements = plan.replicas[0].placements
     assert (plan.path, plan.precision.quantization) == ("vllm", None)
     assert given["tensor_parallel_size"] * given["pipeline_parallel_size"] == len(placements) > 1
@@ -77,9 +77,9 @@ def test_the_command_refuses_such_a_job_before_loading(tiny, tmp_path):
 @pytest.mark.parametrize("temperature", [2.5, 0.001])
 def test_a_server_on_vllm_answers_400_to_such_a_temperature(tiny, temperature):
     job = read_job({"model": tiny("llama")})
-    on_vllm, on_ours = (Wording(Model.of(job), job, engine) for engine in ("vllm", "auto"))
+    on_vllm, on_ours = (Preprocessor(ModelInfo.of(job), job, engine) for engine in ("vllm", "auto"))
     on_vllm.kv_tokens = on_ours.kv_tokens = 100
-    with pytest.raises(Refusal, match=f"`temperature` is {temperature}") as refused:
+    with pytest.raises(ApiError, match=f"`temperature` is {temperature}") as refused:
         on_vllm.completions("x", 100, 1, temperature=temperature)
     assert refused.value.status == 400
     (question,) = on_ours.completions("x", 100, 1, temperature=temperature)
@@ -140,14 +140,14 @@ def test_splits_and_vision_models_get_the_answers_of_generate(tiny, tmp_path, fa
 @needs_vllm
 def test_no_request_kills_the_replica_or_changes_its_neighbours_answer(tiny):
     source = tiny("llama", head_dim=HEAD_DIM)
-    model = Model.of(read_job({"model": source}))
+    model = ModelInfo.of(read_job({"model": source}))
     good = Request(0, prompts(1)[0], 6)
     extremes = [
         Sampling(temperature=2.0, top_k=2**31, seed=2**64 - 1),
         Sampling(temperature=0.01, top_p=1e-300, repetition_penalty=0.001),
         Sampling(temperature=0.01, repetition_penalty=1000.0),
     ]
-    taken = [good, replace(good, end_tokens=(10**9,), least_tokens=6), *(replace(good, sampling=s) for s in extremes)]
+    taken = [good, replace(good, stop_token_ids=(10**9,), min_tokens=6), *(replace(good, sampling=s) for s in extremes)]
     refused = {
         "`temperature` is 2.5": replace(good, sampling=Sampling(temperature=2.5)),
         "holds token 1000000": replace(good, prompt=(10**6,)),
@@ -156,10 +156,10 @@ def test_no_request_kills_the_replica_or_changes_its_neighbours_answer(tiny):
         "vLLM refused this row: The decoder prompt": replace(good, prompt=()),
     }
     requests = [replace(request, id=id) for id, request in enumerate([*taken, *refused.values()])]
-    limits = Limits(devices="cpu:1x3GiB", engine="vllm", dtype="float32")
+    constraints = Constraints(devices="cpu:1x3GiB", engine="vllm", dtype="float32")
     events, results = [], {}
-    need = Need(model.checkpoint, model.shape, Workload(60, 200, 20), limits)
-    pool = Here.live(limits).prepare(need, False, events.append).start(Conduct(), events.append)
+    need = DeploymentSpec(model.checkpoint, model.shape, Workload(60, 200, 20), constraints)
+    pool = LocalExecutor.live(constraints).prepare(need, False, events.append).start(PoolConfig(), events.append)
     try:
         pool.submit(requests)
         until(lambda: results.update({r.id: r for r in pool.poll(0.2)}) or len(results) == len(requests), 300)

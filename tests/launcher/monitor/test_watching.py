@@ -19,7 +19,7 @@ from gpuplan.errors import GpuplanError
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.monitor import publisher, registry, run_state, subscriber
 from gpuplan.launcher.monitor.gpu_monitor import LiveMachine, foreign_runs
-from gpuplan.launcher.monitor.publisher import Broadcast
+from gpuplan.launcher.monitor.publisher import Publisher
 from gpuplan.launcher.monitor.shape_subprocess import shape_of
 from gpuplan.launcher.monitor.subscriber import FoundRun
 from gpuplan.launcher.supervisor import Supervisor
@@ -54,7 +54,7 @@ def on_air(new_run):
 
         def start(**changes):
             heard = []
-            run = Broadcast(new_run(**changes), heard.append, heard.append)
+            run = Publisher(new_run(**changes), heard.append, heard.append)
             run.start()
             stack.callback(run.close)
             until(lambda: heard or registry.list_runs())
@@ -92,7 +92,7 @@ def test_a_late_viewer_gets_the_past_then_the_present_and_can_steer(on_air, monk
 
 def test_frozen_and_babbling_viewers_hold_up_neither_the_run_nor_another_viewer(on_air):
     run, _ = on_air()
-    large = "x" * 3 * run_state.MOST_CHARACTERS
+    large = "x" * 3 * run_state.MAX_CHARACTERS
     with connect() as _frozen, connect() as babbler:
         babbler.sendall(b"\xff" * 1000)
         babbler.close()
@@ -111,7 +111,7 @@ def test_frozen_and_babbling_viewers_hold_up_neither_the_run_nor_another_viewer(
 
 
 def test_viewers_that_have_left_give_up_their_places(on_air, monkeypatch):
-    monkeypatch.setattr(publisher, "MOST_VIEWERS", 1)
+    monkeypatch.setattr(publisher, "MAX_VIEWERS", 1)
     on_air()
 
     def is_served():
@@ -151,7 +151,7 @@ def test_a_registry_that_is_a_link_is_refused_and_the_run_only_says_so(new_run, 
     registry.registry_folder().parent.mkdir()
     registry.registry_folder().symlink_to(tmp_path)
     told = []
-    run = Broadcast(new_run(), print, told.append)
+    run = Publisher(new_run(), print, told.append)
     run.start()
     run.publish(progress())
     run.close()

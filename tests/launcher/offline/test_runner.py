@@ -12,16 +12,16 @@ from safetensors.torch import load_file, save_file
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.outputs import Answer
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.ipc.commands import Data, Rows, RunOrder
+from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig
 from gpuplan.launcher.ipc.events import Notice
 from gpuplan.launcher.offline.journal import Journal
-from gpuplan.launcher.offline.row_store import Spool
-from gpuplan.launcher.offline.runner import TableRun
-from gpuplan.launcher.pool.executor import Here
-from gpuplan.launcher.run_dir import RunFolder
-from gpuplan.launcher.signals import Stopping
+from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.launcher.offline.runner import OfflineRunner
+from gpuplan.launcher.pool.executor import LocalExecutor
+from gpuplan.launcher.run_dir import RunDir
+from gpuplan.launcher.signals import RunControl
 from gpuplan.planner.hardware.detect import snapshot
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 from tests.support.models import Plain, sentences
 
 TEXTS = sentences(8)
@@ -31,18 +31,23 @@ class Runs:
     def __init__(self, folder, model):
         self.folder, self.model = folder / "run", model
 
-    def __call__(self, texts, limits=None, device=None, **keys):
+    def __call__(self, texts, constraints=None, device=None, **keys):
         job = read_job({"model": self.model, "prompt": "{text}", "max_new_tokens": 8} | keys)
-        limits = limits or Limits()
-        order = RunOrder(
-            job, Data(Rows(("text",), [(text,) for text in texts])), limits, self.folder, None, return_rows=True
+        constraints = constraints or Constraints()
+        order = RunConfig(
+            job,
+            Data(InMemoryTable(("text",), [(text,) for text in texts])),
+            constraints,
+            self.folder,
+            None,
+            return_rows=True,
         )
-        hardware = snapshot("cpu", limits.least_devices)
+        hardware = snapshot("cpu", constraints.min_devices)
         hardware = replace(hardware, devices=tuple(replace(d, **device or {}) for d in hardware.devices))
-        folder, events = RunFolder(self.folder), []
+        folder, events = RunDir(self.folder), []
         try:
-            finished = TableRun(
-                order, Spool(job, order.data), folder, Here(lambda: hardware), Stopping(), events.append
+            finished = OfflineRunner(
+                order, RowStore(job, order.data), folder, LocalExecutor(lambda: hardware), RunControl(), events.append
             ).run()
         finally:
             folder.close()
@@ -61,9 +66,9 @@ def altered(source, folder, change):
 
 def test_only_edited_and_appended_rows_are_redone_in_any_layout_and_in_the_pinned_precision(tiny, tmp_path):
     run = Runs(tmp_path, tiny("llama"))
-    first = run(TEXTS, Limits(dtype="bfloat16"))
+    first = run(TEXTS, Constraints(dtype="bfloat16"))
     edited = ["new", *TEXTS[:3], "edited", *TEXTS[4:], "appended"]
-    second = run(edited, Limits(replicas=2))
+    second = run(edited, Constraints(replicas=2))
     assert (run.report["rows_resumed"], run.report["plan"]["workload"]["rows"]) == (7, 3)
     assert run.report["plan"]["dtype"] == "bfloat16"
     assert second[1:4] + second[5:9] == first[:3] + first[4:]
@@ -89,7 +94,7 @@ def test_equal_prompts_get_their_own_samples_and_a_seed_repeats_them(tiny, tmp_p
     samples = Runs(tmp_path / "a", tiny("llama"))(["same"] * 4, **keys)
     assert len(set(samples)) == 4
     assert (
-        Runs(tmp_path / "b", tiny("llama"))(["other", *["same"] * 4], Limits(replicas=2, batch=1), **keys)[1:]
+        Runs(tmp_path / "b", tiny("llama"))(["other", *["same"] * 4], Constraints(replicas=2, batch=1), **keys)[1:]
         == samples
     )
 
@@ -203,11 +208,11 @@ def test_the_journal_uses_nothing_that_nfs_lacks_and_refuses_a_newer_format(tmp_
 def test_a_version_1_journal_is_found_by_todays_keys(tmp_path):
     """The key is part of the stored format: if it changes, every user's finished rows are redone."""
     job = read_job({"model": "m", "prompt": "Say {text}", "temperature": 0.5})
-    keys = [keys[0] for _, keys in Spool(job, Data(Rows(("text",), [("é",), ("é",)]))).in_order()]
+    keys = [keys[0] for _, keys in RowStore(job, Data(InMemoryTable(("text",), [("é",), ("é",)]))).in_order()]
     assert keys == [b"00000002065e2ae05933f97a9f373cff2b191ccf1", b"00000002065e2ae05933f97a9f373cff2b191ccf2"]
 
 
 def test_the_sample_that_sizes_a_plan_is_fair_to_long_rows():
     job = read_job({"model": "a/model", "prompt": "{text}"})
-    sample = Spool(job, Data(Rows(("text",), [("x" * n,) for n in range(1, 2001)]))).sample(500)
+    sample = RowStore(job, Data(InMemoryTable(("text",), [("x" * n,) for n in range(1, 2001)]))).sample(500)
     assert 900 < sum(question.size for question in sample) / 500 < 1100

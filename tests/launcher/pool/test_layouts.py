@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.planner.model.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
 from gpuplan.planner.plan import Layout, Workload
 from tests.support.commands import SMOL
@@ -21,16 +21,16 @@ SHARDED = {"pipeline 2": (1, 2, 1), "pipeline 3": (1, 3, 1), "tensor 2": (1, 1, 
 
 
 @functools.cache
-def on_one_device(source, **limits):
-    return Local(source, **limits).run(REQUESTS)
+def on_one_device(source, **constraints):
+    return Local(source, **constraints).run(REQUESTS)
 
 
-def check_layout(source, replicas, pipeline, tensor, **limits):
-    with pool_of(source, replicas=replicas, pipeline=pipeline, tensor=tensor, batch=5, **limits) as driven:
+def check_layout(source, replicas, pipeline, tensor, **constraints):
+    with pool_of(source, replicas=replicas, pipeline=pipeline, tensor=tensor, batch=5, **constraints) as driven:
         assert driven.pool.plan.layout == Layout(replicas, pipeline, tensor)
         driven.until(lambda: all(replica.ready for replica in driven.pool.replicas))
-        assert driven.answer(REQUESTS) == on_one_device(source, **limits)
-        assert all(replica.pulse.most_sequences for replica in driven.pool.replicas)
+        assert driven.answer(REQUESTS) == on_one_device(source, **constraints)
+        assert all(replica.heartbeat.most_sequences for replica in driven.pool.replicas)
         return driven
 
 
@@ -99,8 +99,8 @@ def test_two_replicas_of_a_quantized_pipeline_answer_every_row(tiny):
 )
 def test_a_bad_link_is_found_and_routed_round(name, layout, tiny, fault):
     fault(name)
-    conduct = Conduct(hang_seconds=8) if name == "hung_link" else None
-    with pool_of(tiny("llama"), conduct=conduct, pipeline=layout[1], tensor=layout[2]) as driven:
+    pool_config = PoolConfig(hang_seconds=8) if name == "hung_link" else None
+    with pool_of(tiny("llama"), pool_config=pool_config, pipeline=layout[1], tensor=layout[2]) as driven:
         assert driven.answer(REQUESTS) == on_one_device(tiny("llama"))
     (told,) = driven.told()
     assert told.kind == "link"
@@ -127,8 +127,8 @@ def test_a_model_that_cannot_be_staged_is_spread_by_accelerate(tiny):
 
 
 def test_offloaded_layers_give_the_same_tokens_within_the_budget():
-    limits = {"devices": "cpu:1x420MiB", "quantize": "never", "offload": True}
-    with pool_of(SMOL, workload=Workload(60, 80, 10, rows=12), **limits) as driven:
+    constraints = {"devices": "cpu:1x420MiB", "quantize": "never", "offload": True}
+    with pool_of(SMOL, workload=Workload(60, 80, 10, rows=12), **constraints) as driven:
         (placement,) = driven.pool.plan.placements
         assert 0 < placement.offloaded < 30
         assert driven.answer(REQUESTS) == on_one_device(SMOL)

@@ -11,12 +11,12 @@ import pytest
 
 from gpuplan.errors import DoesNotFit, GpuplanError
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.processor import Model
-from gpuplan.launcher.ipc.commands import Conduct
+from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.pool.placement import Placer
 from gpuplan.launcher.request import Request
 from gpuplan.planner.hardware.detect import snapshot
-from gpuplan.planner.plan import Limits, Workload
+from gpuplan.planner.plan import Constraints, Workload
 from tests.planner.published import shape_of
 from tests.support.commands import SMOL, needs_shared, until
 from tests.support.engines import Local, requests_for
@@ -71,10 +71,10 @@ def test_a_hung_worker_is_replaced(tiny, expected, fault):
     fault("slow", seconds=0.01)
     with pool_of(tiny("llama"), batch=4) as driven:
         midway(driven)
-        driven.pool.conduct = Conduct(hang_seconds=1)
+        driven.pool.pool_config = PoolConfig(hang_seconds=1)
         os.kill(driven.pool.replicas[0].pids[0], signal.SIGSTOP)
         driven.until(driven.told)
-        driven.pool.conduct = Conduct()
+        driven.pool.pool_config = PoolConfig()
         assert finish(driven) == expected
     assert [told.kind for told in driven.told()] == ["worker_hung"]
 
@@ -200,7 +200,7 @@ def test_a_neighbour_between_plan_and_load_makes_it_wait_and_never_changes_the_p
 @pytest.mark.parametrize("grow", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_a_card_that_frees_up_gets_a_replica_only_with_grow_and_time_to_repay_it(tiny, nvml, grow):
     nvml.set(card(), card(processes=[(ALICE, 47.499)]))
-    with pool_of(tiny("llama"), look=cards_run_by_the_cpu, conduct=Conduct(grow=grow)) as driven:
+    with pool_of(tiny("llama"), look=cards_run_by_the_cpu, pool_config=PoolConfig(grow=grow)) as driven:
         driven.until(lambda: driven.pool.ready)
         nvml.set(card(), card())
         for rows_left in (3, 10**7):
@@ -212,11 +212,11 @@ def test_a_card_that_frees_up_gets_a_replica_only_with_grow_and_time_to_repay_it
         assert len(driven.told("grown")) == grow
 
 
-def placer_for(shape, events=None, **limits):
+def placer_for(shape, events=None, **constraints):
     return Placer(
         shape,
         Workload(200, 200, 50, rows=10),
-        Limits(**limits),
+        Constraints(**constraints),
         snapshot,
         (events if events is not None else []).append,
     )
@@ -237,9 +237,9 @@ def test_two_runs_at_the_same_moment_do_not_count_the_same_memory(nvml):
     assert sorted(plan.placements[0].device.index for plan in taken) == [0, 1]
     with pytest.raises(DoesNotFit, match="another gpuplan run"):
         placers[2].first(wait=False)
-    placers[0].claims.release()
+    placers[0].reservations.release()
     assert placers[2].first(wait=False).fits
-    assert placers[0].claims.folder.stat().st_mode & 0o7777 == 0o1777
+    assert placers[0].reservations.folder.stat().st_mode & 0o7777 == 0o1777
 
 
 @needs_shared
@@ -248,7 +248,7 @@ def test_wait_queues_for_full_precision_where_a_plain_start_would_quantize(nvml)
     shape, events, plans = shape_of("meta-llama/Llama-2-7b-hf"), [], []
     hasty = placer_for(shape)
     assert hasty.first(wait=False).precision.quantization
-    hasty.claims.release()
+    hasty.reservations.release()
     thread = threading.Thread(target=lambda: plans.append(placer_for(shape, events).first(wait=True)))
     thread.start()
     assert "Waiting until" in until(lambda: events)[0].text
@@ -260,4 +260,4 @@ def test_wait_queues_for_full_precision_where_a_plain_start_would_quantize(nvml)
 def test_wait_does_not_queue_for_what_could_never_fit(nvml):
     nvml.set(card(0.6))
     with pytest.raises(DoesNotFit):
-        placer_for(Model.of(read_job({"model": SMOL})).shape).first(wait=True)
+        placer_for(ModelInfo.of(read_job({"model": SMOL})).shape).first(wait=True)

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gpuplan.launcher.pool.tempdir import Scratch
+from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 
 
 def test_a_killed_runs_folder_is_removed_by_the_next_and_a_live_ones_is_not(tmp_path, monkeypatch):
@@ -14,11 +14,11 @@ def test_a_killed_runs_folder_is_removed_by_the_next_and_a_live_ones_is_not(tmp_
     assert subprocess.run([sys.executable, "-c", killed]).returncode == -9
     (abandoned,) = tmp_path.iterdir()
     (abandoned / "offloaded").write_text("layers")
-    live, users = Scratch(), tmp_path / "gpuplan-notes"
+    live, users = ReplicaTempDir(), tmp_path / "gpuplan-notes"
     users.mkdir()
     assert abandoned.exists()  # too young to tell
     for folder in tmp_path.iterdir():
         os.utime(folder, (0, 0))
-    Scratch().remove()
+    ReplicaTempDir().remove()
     assert set(tmp_path.iterdir()) == {Path(live.path), users}
     live.remove()
