@@ -90,9 +90,9 @@ class Supervisor:
                 os.write(2, f"{time.strftime('%F %T')} {line}\n".encode(errors="replace"))
 
     def _tell(self, event: events.Event) -> None:
-        """A warning before the launch is of a wait for memory. That may be long, so an order to detach is met then."""
+        """Emit the event. With `--detach`, detach as soon as the run starts waiting for memory."""
         self.emit(event)
-        if isinstance(event, events.Notice) and event.warning:
+        if isinstance(event, events.Waiting):
             self._launched()
 
     def _launched(self) -> None:

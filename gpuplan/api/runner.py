@@ -14,7 +14,7 @@ from gpuplan.errors import GpuplanError
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.client import SupervisorClient, error_of
 from gpuplan.launcher.ipc.commands import RunConfig, folder_for
-from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned
+from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned, Waiting
 from gpuplan.launcher.torchrun import detect_external_launcher
 from gpuplan.planner.hardware.host import user_cache
 from gpuplan.tui.plain.progress import PlainView
@@ -79,7 +79,7 @@ class Teller:
         self.quiet = quiet
 
     def show(self, event: object) -> None:
-        if not self.quiet or (isinstance(event, Notice) and event.warning):
+        if not self.quiet or isinstance(event, Waiting) or (isinstance(event, Notice) and event.warning):
             self.view.show(event)
         elif isinstance(event, Planned):
             for warning in event.plan.warnings:

@@ -7,7 +7,7 @@ from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.cluster.membership import Member, Membership, cause
 from gpuplan.launcher.cluster.ray_pool import RayPool
 from gpuplan.launcher.ipc.commands import PoolConfig
-from gpuplan.launcher.ipc.events import Emit, Notice, Planned
+from gpuplan.launcher.ipc.events import Emit, Notice, Planned, Waiting
 from gpuplan.launcher.pool.executor import DeploymentSpec
 from gpuplan.launcher.pool.placement import LOOK_SECONDS, pinned_as
 from gpuplan.planner.hardware.types import Hardware
@@ -49,7 +49,7 @@ class RayExecutor:
             if not wait and (machines or time.monotonic() > patient_until):
                 raise DoesNotFit(f"{refusal}\n  {why}".rstrip())
             if wait and not said and (said := bool(machines) or time.monotonic() > patient_until):
-                emit(Notice(f"Waiting for room on the cluster. {why}\n{refusal}", warning=True))
+                emit(Waiting(f"Waiting for room on the cluster. {why}\n{refusal}"))
             time.sleep(LOOK_SECONDS)
         need, plans = _pinned(need, best), []
         share = need.workload.rows and -(-need.workload.rows // len(machines))

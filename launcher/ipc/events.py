@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gpuplan.launcher.ipc.report import Report
 from gpuplan.planner.plan import Plan
 
 PROGRESS_SECONDS = 0.5  # between two reports of progress
@@ -13,6 +14,13 @@ PROGRESS_SECONDS = 0.5  # between two reports of progress
 class Notice:
     text: str
     warning: bool = False
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The job does not fit yet, and has begun to wait for memory."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ class Detached:
 class Finished:
     """The last event of a job that got as far as its rows."""
 
-    report: dict[str, Any]
+    report: Report
     # For a caller that wants the rows back: which input columns are kept, and the new ones.
     kept: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
@@ -99,13 +107,13 @@ class Failed:
     exit_status: int
 
 
-Event = Notice | Planned | Downloading | Recovery | Progress | Detached | Finished | Benched | Failed
+Event = Notice | Waiting | Planned | Downloading | Recovery | Progress | Detached | Finished | Benched | Failed
 Emit = Callable[[Event], None]
 
 
 def log_line(event: object) -> str | None:
     match event:
-        case Notice(text):
+        case Notice(text) | Waiting(text):
             return text
         case Recovery(kind, text):
             return f"recovery ({kind}): {text}"

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from hashlib import blake2b
 from typing import Any, Literal
@@ -134,7 +135,7 @@ class RunState:
                 return self._extended(happenings=[LogEntry(now, text, warning)])
             case events.Downloading(done_bytes, total_bytes):
                 return {"download": event if done_bytes < total_bytes else None}
-            case events.Recovery(_, text):
+            case events.Recovery(_, text) | events.Waiting(text):
                 return self._extended(happenings=[LogEntry(now, text, True)])
             case events.Progress():
                 shown = [_clipped(row) for row in event.latest]
@@ -154,7 +155,7 @@ class RunState:
         return {name: (*getattr(self, name), *new)[-KEPT[name] :] for name, new in lists.items() if new}
 
 
-def exit_status_of(report: dict[str, Any]) -> int:
+def exit_status_of(report: Mapping[str, Any]) -> int:
     return INTERRUPTED if report["rows_not_reached"] else ROWS_FAILED if report["rows_failed"] else 0
 
 

@@ -199,7 +199,7 @@ class OfflineRunner:
                 notes = write_table(order.output, columns, rows, self.row_store.style, outputs.generated)
             for note in notes:
                 self.emit(Notice(note, warning=True))
-        report = {
+        report: Any = {
             **row_figures(self.row_store, tally, self.rows_resumed),
             **work_figures(self.answering, self.pool),
             "output": order.output and str(order.output),

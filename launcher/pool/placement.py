@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
-from gpuplan.launcher.ipc.events import Emit, Notice
+from gpuplan.launcher.ipc.events import Emit, Waiting
 from gpuplan.launcher.pool.reservations import Reservations, claim_key
 from gpuplan.launcher.pool.software import installed_torch
 from gpuplan.planner.hardware.detect import snapshot
@@ -91,7 +91,7 @@ class Placer:
             if not wait:
                 raise DoesNotFit(f"{plan.refusal}\n  {why}".rstrip())
             if not said:
-                self.emit(Notice(self.waiting_text(hardware, why), warning=True))
+                self.emit(Waiting(self.waiting_text(hardware, why)))
                 said = True
             time.sleep(LOOK_SECONDS)
 

@@ -12,7 +12,17 @@ from gpuplan.launcher.engine.backends.vllm_limits import max_model_len
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.frontend.workload import job_constraints, served_workload
 from gpuplan.launcher.ipc.commands import ServeConfig
-from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Downloading, Emit, Event, Notice, Progress, Recovery
+from gpuplan.launcher.ipc.events import (
+    PROGRESS_SECONDS,
+    Answered,
+    Downloading,
+    Emit,
+    Event,
+    Notice,
+    Progress,
+    Recovery,
+    Waiting,
+)
 from gpuplan.launcher.ipc.messages import Work
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
 from gpuplan.launcher.pool.pool import Pool
@@ -76,7 +86,7 @@ class Serving:
                 (event.done_bytes, event.total_bytes),
             )
         self._emit(event)
-        if isinstance(event, Notice) and event.warning:
+        if isinstance(event, Waiting):
             self.pool_client.state = "waiting"
 
     def _start(self) -> Pool:

@@ -137,7 +137,7 @@ async def test_markup_and_escapes_are_shown_as_text():
 @driven
 async def test_it_follows_a_run_from_its_wait_to_its_end_at_any_size():
     feed = StillFeed(scenes.started(16), owned=False)
-    tell(feed, events.Notice("Waiting until it fits.", warning=True))
+    tell(feed, events.Waiting("Waiting until it fits."))
     async with viewing(run_app(feed, 16)) as viewer:
         await viewer.press("v", "enter")
         assert "WAITING" in viewer.text

@@ -51,7 +51,7 @@ class PlainView:
                 self._progress(progress_text(event), event.rows_done == event.rows and not event.serving, event.serving)
             case events.Downloading(done_bytes, total_bytes):
                 self._progress(download_text(event), done_bytes == total_bytes)
-            case events.Notice(text) | events.Recovery(_, text):
+            case events.Notice(text) | events.Waiting(text) | events.Recovery(_, text):
                 self.line(text)
             case events.Planned(plan):
                 self.line(plan_text(plan) + "\n")

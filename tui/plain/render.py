@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuplan.planner.hardware.types import Device, Hardware
@@ -125,7 +125,7 @@ def _section(title: str, items: Sequence[str]) -> Iterator[str]:
         yield textwrap.fill(item, 100, initial_indent=f"{'' if at else title:<8}", subsequent_indent=" " * 10)
 
 
-def summary_text(report: dict[str, Any]) -> str:
+def summary_text(report: Mapping[str, Any]) -> str:
     answered = report["rows"] - report["rows_failed"] - report["rows_not_reached"] - report["rows_empty"]
     line = f"Answered {answered:,} of {count(report['rows'], 'row')}"
     if report["rows_resumed"]:
@@ -140,7 +140,7 @@ def summary_text(report: dict[str, Any]) -> str:
         "rows_truncated": "with a cell shortened to fit the context",
         "rows_failed": "failed; the `error` column says why, and the same command tries again",
     }
-    rows = report | {"rows_with_empty_cells": report["rows_with_empty_cells"] - report["rows_empty"]}  # each said once
+    rows = dict(report) | {"rows_with_empty_cells": report["rows_with_empty_cells"] - report["rows_empty"]}  # each said once
     lines = [f"{line}.", *(f"  {count(rows[key], 'row')} {text}" for key, text in remarks.items() if rows[key] > 0)]
     lines += [f"    row {error['row']}: {error['error']}" for error in report["errors"]]
     lines += _score_lines(report["scores"])

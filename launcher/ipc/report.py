@@ -1,0 +1,65 @@
+"""The types of a run's report. They are its JSON as it is written, which docs/commands.md lists."""
+
+from typing import Any
+
+from typing_extensions import TypedDict  # pydantic cannot read the standard library's before Python 3.12
+
+
+class RowError(TypedDict):
+    row: int  # counted from 1
+    error: str
+
+
+class ScoreSummary(TypedDict):
+    count: int
+    mean: float | None  # None for a column of labels
+    std: float | None
+    histogram: dict[str, int]
+
+
+class DevicePeak(TypedDict):
+    index: int
+    node: str | None
+    predicted_peak_bytes: int
+    measured_peak_bytes: int
+
+
+class RecoveryRecord(TypedDict):
+    kind: str
+    text: str
+    devices: tuple[int, ...]
+
+
+class RowFigures(TypedDict):
+    rows: int
+    rows_failed: int
+    rows_not_reached: int
+    rows_empty: int
+    rows_cut_off: int
+    rows_truncated: int
+    rows_resumed: int
+    rows_with_empty_cells: int
+    errors: list[RowError]  # the first few
+    scores: dict[str, ScoreSummary]  # by column
+
+
+class WorkFigures(TypedDict):
+    """Of this run alone, not of the runs that it resumed."""
+
+    prompt_tokens: int
+    new_tokens: int
+    load_seconds: float
+    generate_seconds: float
+    devices: list[DevicePeak]
+
+
+class ReportSummary(RowFigures, WorkFigures):
+    """What a viewer keeps of a report. It has the plan and the recoveries already."""
+
+    output: str | None
+    bertscore_plan: dict[str, Any] | None
+
+
+class Report(ReportSummary):
+    recoveries: list[RecoveryRecord]
+    plan: dict[str, Any] | None  # `Plan.to_json()`
