@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from gpuplan.planner.backends import BACKENDS, Backend
+from gpuplan.planner.backends import BackendName as BackendName
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.units import count
-
-BackendName = Literal["tuned", "generate", "vllm"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Constraints:
     dtype: str | None = None
     max_gpus: int | None = None
     batch: int | None = None
-    engine: str = "auto"
+    engine: BackendName | Literal["auto"] = "auto"
     max_memory_bytes: int | None = None
     reserve_bytes: int = 0
     offload: bool | None = None  # None: as the last resort, on GPUs
@@ -133,6 +133,10 @@ class Plan:
     warnings: tuple[str, ...] = ()
     rejected: tuple[Rejected, ...] = ()
     refusal: str | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.path]
 
     @property
     def fits(self) -> bool:

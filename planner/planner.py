@@ -13,8 +13,8 @@ from gpuplan.planner.search.options import check_constraints, offered_devices, p
 def make_plan(shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints) -> Plan:
     offered = offered_devices(hardware, constraints.devices)
     search = Search(shape, hardware, workload, constraints)
-    tiers = precision_tiers(shape, constraints, offered)
-    check_constraints(shape, constraints, offered, tiers[0][0][0], search.path)
+    tiers = precision_tiers(shape, constraints, search.backend, offered)
+    check_constraints(shape, constraints, offered, tiers[0][0][0], search.backend)
     found = search.run(offered)
     outliers: tuple[str, ...] = ()
     if not found and workload.longest_prompt_tokens > 2 * workload.prompt_tokens:
@@ -29,17 +29,19 @@ def make_plan(shape: ModelShape, hardware: Hardware, workload: Workload, constra
             )
     if not found:
         options = [
-            tier[0][0] for tier in tiers if not tensor_obstacle(shape, tier[0][0], search.path, constraints.tensor or 1)
+            tier[0][0]
+            for tier in tiers
+            if not tensor_obstacle(shape, tier[0][0], search.backend, constraints.tensor or 1)
         ]
         rejected = tuple(explain.too_large(search, precision, offered) for precision in options)
         refusal = explain.refusal(search, offered, options[-1])
-        return Plan(shape, workload, options[-1], search.path, (), rejected=rejected, refusal=refusal)
+        return Plan(shape, workload, options[-1], search.backend.name, (), rejected=rejected, refusal=refusal)
     best = best_of(found)
     return Plan(
         shape,
         search.workload,
         best.precision,
-        search.path,
+        search.backend.name,
         best.replicas,
         best.seconds,
         reasons=tuple(explain.reasons(search, offered, best)),

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from gpuplan.planner.backends import VLLM, Backend
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Layer, ModelShape, Precision
 from gpuplan.planner.model.weights import BITSANDBYTES, weight_bytes
-from gpuplan.planner.plan import BackendName, BatchLimits, Constraints, Footprint, Workload
+from gpuplan.planner.plan import BatchLimits, Constraints, Footprint, Workload
 from gpuplan.units import MIB
 
 
@@ -24,7 +25,6 @@ class Sizing:
     link_bytes: int  # communication buffers
     margin_bytes: int
     margin_share: float  # of the peak
-    vllm_bytes: int  # its compiled code, graphs and buffers: a round figure
     vllm_block_tokens: int
 
     def with_slack(self, activation_bytes: int) -> int:
@@ -42,8 +42,7 @@ SIZING = {
         link_bytes=640 * MIB,
         margin_bytes=256 * MIB,
         margin_share=0.02,
-        vllm_bytes=1536 * MIB,
-        vllm_block_tokens=16,
+        vllm_block_tokens=VLLM.kv_block_tokens["cuda"],
     ),
     "cpu": Sizing(
         sequences=64,
@@ -54,8 +53,7 @@ SIZING = {
         link_bytes=8 * MIB,
         margin_bytes=32 * MIB,
         margin_share=0.05,
-        vllm_bytes=1024 * MIB,
-        vllm_block_tokens=128,
+        vllm_block_tokens=VLLM.kv_block_tokens["cpu"],
     ),
 }
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
@@ -103,11 +101,11 @@ class MemoryModel:
         workload: Workload,
         constraints: Constraints,
         precision: Precision,
-        path: BackendName,
+        backend: Backend,
         tensor: int,
     ) -> None:
         self.shape, self.workload, self.constraints = shape, workload, constraints
-        self.precision, self.path, self.tensor = precision, path, tensor
+        self.precision, self.backend, self.tensor = precision, backend, tensor
         self.weights = weight_bytes(shape, precision, tensor)
         self.layer_sums = [0, *accumulate(self.weights.layers)]
         self._head_share = tensor if shape.splits_heads else 1
@@ -116,7 +114,7 @@ class MemoryModel:
         self._largest = {
             kind: max((w.numel for w in tensors if w.kind == kind), default=0) for kind in ("linear", "experts")
         }
-        self._head_is_on_first = path == "generate" and shape.tied  # accelerate keeps tied weights together
+        self._head_is_on_first = backend.keeps_tied_head_with_embedding and shape.tied
         self._suits_graphs = suits_graphs(shape, precision)
         self._sums: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
 
@@ -173,7 +171,7 @@ class MemoryModel:
         """Over the layers: of their caches, and of their caches and weights."""
         key = kv_tokens, sequences
         if key not in self._sums:
-            windowed = self.path == "generate"
+            windowed = self.backend.evicts_outside_window
             caches = (
                 kv_bytes(layer, self.precision, kv_tokens, sequences, windowed) // self._head_share
                 for layer in self.shape.layers
@@ -183,18 +181,20 @@ class MemoryModel:
         return self._sums[key]
 
     def _fixed_bytes(self, device: Device, whole: bool) -> int:
-        linked, sizing = self.path != "generate" and (self.tensor > 1 or not whole), SIZING[device.kind]
-        return device.context_bytes + linked * sizing.link_bytes + (self.path == "vllm") * sizing.vllm_bytes
+        fixed = device.context_bytes + self.backend.runtime_bytes.get(device.kind, 0)
+        if self.backend.multiprocess and (self.tensor > 1 or not whole):
+            fixed += SIZING[device.kind].link_bytes
+        return fixed
 
     def _phases(self, device: Device, batch: BatchLimits, first: bool, last: bool, offloads: bool) -> list[Phase]:
         streamed = self._streamed_bytes(device) if offloads else 0
-        if self.path == "generate":  # its cache grows, so the prefill meets only the prompts' share of it
+        if not self.backend.continuous_batching:  # its cache grows, so the prefill meets only the prompts' share of it
             return [
                 Phase(batch.step_tokens, self._generate_prefill_bytes(batch) + streamed),
                 Phase(batch.kv_tokens, self._generate_decode_bytes(device, batch, first, last) + streamed),
             ]
         activations = self._step_bytes(device, batch, last) + streamed
-        alone = device.kind == "cuda" and self.path == "tuned" and first and last and self.tensor == 1
+        alone = device.kind == "cuda" and self.backend.separate_graph_buffers and first and last and self.tensor == 1
         if alone and self._suits_graphs and not offloads:  # graphs keep a scratch and logits of their own
             logits = batch.sequences * self.shape.vocab_size * self.precision.itemsize
             activations += SIZING[device.kind].scratch_bytes + 2 * logits

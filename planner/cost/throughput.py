@@ -34,7 +34,7 @@ class TimeModel:
         self._rank_share = 1 - min(1.0, split / self._layer_active) * (1 - 1 / memory.tensor)
         self._kv_bytes = shape.kv_bytes_per_token(precision.dtype) / n_layers / memory.tensor
         self._slowdown = SLOWDOWN.get(precision.quantization.method, 1.0) if precision.quantization else 1.0
-        shared = workload.shared_tokens if memory.path != "generate" else 0
+        shared = workload.shared_tokens if memory.backend.prefix_caching else 0
         self._prefill_tokens = max(1, workload.prompt_tokens - shared)
 
     def row_seconds(self, stage: Sequence[Device], batch: BatchLimits, stages: int) -> tuple[float, float]:
@@ -42,7 +42,7 @@ class TimeModel:
         shape, workload = self.memory.shape, self.memory.workload
         bandwidth = min(device.speed.bytes_per_second for device in stage) * EFFICIENCY
         flops = min(map(self._flops, stage)) * EFFICIENCY
-        decoding = max(1.0, batch.sequences / stages) if self.memory.path != "generate" else batch.sequences
+        decoding = max(1.0, batch.sequences / stages) if self.memory.backend.overlaps_stages else batch.sequences
         chunk = min(batch.step_tokens, self._prefill_tokens * batch.sequences)
         latency, link_rate = self._link(stage)
 
@@ -72,7 +72,7 @@ class TimeModel:
             layer, head = self.row_seconds([p.device for p in stage], batch, len(stages))
             streaming = stage[0].offloaded * self._layer_bytes / HOST_BYTES_PER_SECOND * steps
             seconds.append(len(stage[0].layers) * layer + head * (stage is stages[-1]) + streaming)
-        if len(stages) == 1 or self.memory.path == "generate":  # accelerate keeps one card busy at a time
+        if len(stages) == 1 or not self.memory.backend.overlaps_stages:
             return 1 / sum(seconds)
         return PIPELINE_BUSY / max(seconds) * min(1.0, batch.sequences / len(stages))
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 BUSY_PERCENT = 10  # below this a card is only being polled, or drawing a desktop
 CudaVersion = tuple[int, int]
+DeviceKind = Literal["cuda", "cpu"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Device:
     context_bytes: int  # what a worker holds here before any tensor of the model
     bfloat16: bool  # done natively
     float16: bool = True
-    kind: Literal["cuda", "cpu"] = "cuda"
+    kind: DeviceKind = "cuda"
     capability: tuple[int, int] | None = None
     reserved_bytes: int = 0  # by the driver
     claimed_bytes: int = 0  # by other gpuplan runs that are still loading; not part of `free_bytes`

@@ -44,7 +44,7 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
         yield f"Left out {devices_label(idle)}: {why}."
     yield _dtype_reason(search, best)
     yield _batch_reason(search, best)
-    if search.path == "generate":
+    if not search.backend.continuous_batching:
         why = search.shape.untuned_because or "--engine asks for it"
         yield f"It runs through transformers' `generate`, in length-sorted batches, because {why}."
 
@@ -108,7 +108,7 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
 def rejected(
     search: Search, offered: Sequence[Device], best: Candidate, found: Sequence[Candidate]
 ) -> Iterator[Rejected]:
-    for tier in precision_tiers(search.shape, search.constraints, offered):
+    for tier in precision_tiers(search.shape, search.constraints, search.backend, offered):
         if any(precision == best.precision for precision, _ in tier):
             break
         yield too_large(search, tier[0][0], offered)
@@ -120,7 +120,9 @@ def rejected(
         roomiest = max(offered, key=lambda device: device.free_bytes)
         yield replace(too_large(search, best.precision, [roomiest]), layout=f"one device, {best.precision}")
     if len(offered) > 1 and best.layout.tensor == 1:
-        obstacles = [tensor_obstacle(search.shape, best.precision, search.path, n) for n in range(2, len(offered) + 1)]
+        obstacles = [
+            tensor_obstacle(search.shape, best.precision, search.backend, n) for n in range(2, len(offered) + 1)
+        ]
         if all(obstacles):
             yield Rejected("tensor parallel", str(obstacles[0]))
 

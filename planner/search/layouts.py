@@ -9,7 +9,7 @@ from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.plan import Constraints, Layout, Replica, Workload
-from gpuplan.planner.search.options import choose_path, precision_tiers, tensor_obstacle
+from gpuplan.planner.search.options import choose_backend, precision_tiers, tensor_obstacle
 from gpuplan.planner.search.partition import Fitter, Stages
 
 LONG_JOB_ROWS = 10_000_000
@@ -46,12 +46,12 @@ def best_of(candidates: Sequence[Candidate]) -> Candidate:
 class Search:
     def __init__(self, shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints) -> None:
         self.shape, self.hardware, self.workload, self.constraints = shape, hardware, workload, constraints
-        self.path = choose_path(shape, constraints)
+        self.backend = choose_backend(shape, constraints)
 
     def run(self, offered: Sequence[Device]) -> list[Candidate]:
         """Everything that fits in the best precision that fits at all. Busy cards come in only if needed."""
         devices = [device for device in offered if not device.closed]
-        tiers = precision_tiers(self.shape, self.constraints, devices)
+        tiers = precision_tiers(self.shape, self.constraints, self.backend, devices)
         for tier in tiers:
             for spare_busy in (True, False) if any(device.busy for device in devices) else (False,):
                 found = [
@@ -65,14 +65,14 @@ class Search:
         return [candidate for precision, able in plain for candidate in self._offloaded(precision, able)]
 
     def fitter(self, precision: Precision, tensor: int = 1) -> Fitter:
-        memory = MemoryModel(self.shape, self.workload, self.constraints, precision, self.path, tensor)
+        memory = MemoryModel(self.shape, self.workload, self.constraints, precision, self.backend, tensor)
         return Fitter(memory, TimeModel(memory, self.hardware))
 
     def _layouts(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
         constraints = self.constraints
         most = min(len(devices), constraints.max_gpus or len(devices))
         for tensor in _sizes(constraints.tensor, most):
-            if tensor_obstacle(self.shape, precision, self.path, tensor):
+            if tensor_obstacle(self.shape, precision, self.backend, tensor):
                 continue
             dealer = DeviceAssigner(self.fitter(precision, tensor), devices)
             for pipeline in _sizes(constraints.pipeline, min(most // tensor, len(self.shape.layers))):
@@ -86,7 +86,7 @@ class Search:
         constraints, host = self.constraints, self.hardware.host
         on_gpus = bool(devices) and devices[0].kind == "cuda"
         allowed = on_gpus and host is not None if constraints.offload is None else constraints.offload
-        if not allowed or (constraints.tensor or 1) > 1 or self.path == "vllm":
+        if not allowed or (constraints.tensor or 1) > 1 or not self.backend.supports_offload:
             return
         fitter = self.fitter(precision)
         ordered = [d for d in _by_room(fitter.memory, devices) if d.mig_slice is None] or devices[:1]

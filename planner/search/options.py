@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 
 from gpuplan.errors import BadInput
+from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, VLLM, Backend
 from gpuplan.planner.hardware.detect import names_cpu
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import INT8, NF4, DType, ModelShape, Precision, Quantization
 from gpuplan.planner.model.weights import BITSANDBYTES
-from gpuplan.planner.plan import BackendName, Constraints
+from gpuplan.planner.plan import Constraints
 from gpuplan.units import count
 
 QUANTIZATIONS: dict[str, tuple[Quantization | None, ...]] = {
@@ -39,27 +40,26 @@ def offered_devices(hardware: Hardware, setting: str | None) -> list[Device]:
     return list(offered.values())
 
 
-def choose_path(shape: ModelShape, constraints: Constraints) -> BackendName:
-    if constraints.engine == "tuned" and shape.untuned_because:
-        raise BadInput(f"--engine tuned cannot run {shape.name}: {shape.untuned_because}. Leave the flag out.")
-    if constraints.engine == "vllm":
-        if obstacle := vllm_obstacle(shape, constraints):
-            raise BadInput(f"--engine vllm cannot run this job: {obstacle}. Leave the flag out.")
-        return "vllm"
-    return "generate" if shape.untuned_because or constraints.engine == "generate" else "tuned"
+def choose_backend(shape: ModelShape, constraints: Constraints) -> Backend:
+    """The one that `--engine` names; or else the native engine, if it can run the model."""
+    if constraints.engine == "auto":
+        return HF_GENERATE if NATIVE.obstacle(shape) else NATIVE
+    backend = BACKENDS[constraints.engine]
+    if obstacle := backend.obstacle(shape, quantize=constraints.quantize, offload=constraints.offload):
+        raise BadInput(f"--engine {backend.name} cannot run {shape.name}: {obstacle}. Leave the flag out.")
+    return backend
 
 
 def vllm_obstacle(shape: ModelShape, constraints: Constraints) -> str | None:
-    if shape.encoder_decoder or shape.encoder_only:
-        return "the model is not a decoder alone"
-    if constraints.quantize in ("int8", "nf4") and not shape.stored_quantization:
-        return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
-    return "it is not given layers to offload" if constraints.offload else None
+    """Why vLLM cannot run the model under these constraints, or None if it can."""
+    return VLLM.obstacle(shape, quantize=constraints.quantize, offload=constraints.offload)
 
 
-def precision_tiers(shape: ModelShape, constraints: Constraints, devices: Sequence[Device]) -> list[list[Option]]:
+def precision_tiers(
+    shape: ModelShape, constraints: Constraints, backend: Backend, devices: Sequence[Device]
+) -> list[list[Option]]:
     """Best first. Within a tier the predicted time decides."""
-    quantizations = QUANTIZATIONS["never" if constraints.engine == "vllm" else constraints.quantize or "auto"]
+    quantizations = QUANTIZATIONS[constraints.quantize or "auto"] if backend.supports_load_quantization else (None,)
     if shape.stored_quantization:
         if constraints.quantize not in (None, "auto", "never", shape.stored_quantization.method):
             raise BadInput(
@@ -95,14 +95,14 @@ def _dtype_tiers(
     return [[("bfloat16", native), ("float16", devices)]]
 
 
-def tensor_obstacle(shape: ModelShape, precision: Precision, path: BackendName, tensor: int) -> str | None:
+def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, tensor: int) -> str | None:
     if tensor == 1:
         return None
     if precision.quantization:
         packed = "bitsandbytes" if precision.quantization.method in BITSANDBYTES else "quantized"
         return f"{packed} weights cannot be split"
-    if path == "generate":
-        return "the `generate` path cannot split a layer"
+    if not backend.supports_tensor_parallel:
+        return f"{backend.label} cannot split a layer"
     if not shape.splits:
         return "there is no tensor-parallel plan for this model (nor for any with an adapter or a vision tower)"
     if shape.split_divisor % tensor:
@@ -114,7 +114,7 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, path: BackendName, 
 
 
 def check_constraints(
-    shape: ModelShape, constraints: Constraints, devices: Sequence[Device], best: Precision, path: BackendName
+    shape: ModelShape, constraints: Constraints, devices: Sequence[Device], best: Precision, backend: Backend
 ) -> None:
     """Refuse a layout that no amount of memory would allow."""
     available = min(len(devices), constraints.max_gpus or len(devices))
@@ -127,5 +127,5 @@ def check_constraints(
         raise BadInput(
             f"--pipeline {constraints.pipeline} is more than the {len(shape.layers)} layers of {shape.name}."
         )
-    if obstacle := tensor_obstacle(shape, best, path, constraints.tensor or 1):
+    if obstacle := tensor_obstacle(shape, best, backend, constraints.tensor or 1):
         raise BadInput(f"--tensor {constraints.tensor} is not possible for {shape.name}: {obstacle}. Try --pipeline.")

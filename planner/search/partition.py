@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuplan.planner.cost.memory import SIZING, MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
-from gpuplan.planner.hardware.types import Device
+from gpuplan.planner.hardware.types import Device, DeviceKind
 from gpuplan.planner.plan import BatchLimits, Placement, Replica
 
 Stages = Sequence[Sequence[Device]]  # each stage's tensor-parallel ranks
@@ -60,10 +60,10 @@ class Fitter:
         cuts = [0, *(stage[0].layers.stop for stage in ranks)]
         return self._replica([[p.device for p in s] for s in ranks], batch, cuts, [s[0].offloaded for s in ranks])
 
-    def batch(self, kind: str, sequences: int, tight: bool) -> BatchLimits:
+    def batch(self, kind: DeviceKind, sequences: int, tight: bool) -> BatchLimits:
         workload, sizing = self.memory.workload, SIZING[kind]
         longest = workload.longest_prompt_tokens + workload.new_tokens
-        if self.memory.path == "generate":
+        if not self.memory.backend.continuous_batching:
             # All of a batch's prompts go through at once, and a CPU gains nothing from that.
             tokens = sequences * (workload.prompt_tokens + workload.new_tokens)
             if not self.memory.constraints.batch:
@@ -74,14 +74,14 @@ class Fitter:
             return BatchLimits(sequences, tokens, prompt_tokens)
         own = workload.prompt_tokens - workload.shared_tokens
         kv_tokens = max(longest, workload.shared_tokens + sequences * (own + workload.new_tokens))
-        if self.memory.path == "vllm":  # it rounds each row up to whole blocks, and keeps one spare
-            kv_tokens += (sequences + 1) * sizing.vllm_block_tokens
+        # A paged cache rounds each sequence up to whole blocks, and keeps one spare.
+        kv_tokens += (sequences + 1) * self.memory.backend.kv_block_tokens.get(kind, 0)
         step_tokens = min(sizing.step_tokens, max(workload.longest_prompt_tokens, sequences * own))
         if tight:
             step_tokens = min(step_tokens, sequences * STEP_TOKENS_A_SEQUENCE)
         return BatchLimits(sequences, kv_tokens, max(step_tokens, 2 * sequences, MIN_STEP_TOKENS))
 
-    def most_sequences(self, kind: str, stages: int, rows: int | None) -> int:
+    def most_sequences(self, kind: DeviceKind, stages: int, rows: int | None) -> int:
         return max(1, min(self.memory.constraints.batch or SIZING[kind].sequences * stages, rows or 2**31))
 
     def _least_offloaded(self, device: Device, layers: range, batch: BatchLimits) -> int:

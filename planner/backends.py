@@ -1,0 +1,136 @@
+"""One record for each backend: its processes, its KV cache, its memory and speed terms, and what it can do.
+
+The planner and the launcher read these fields and never compare a backend's name, so a further backend is one more
+record here, and an engine in the launcher.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpuplan.planner.hardware.types import DeviceKind
+from gpuplan.planner.model.spec import ModelShape
+from gpuplan.units import MIB
+
+BackendName = Literal["tuned", "generate", "vllm"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: BackendName  # as `--engine` and stored plans spell it
+    label: str  # in messages
+    package: str | None = None  # what must be installed beside gpuplan
+
+    # Processes. With neither of the first two, one process drives all of a replica's devices.
+    process_per_device: bool  # the launcher starts a worker for each rank
+    spawns_workers: bool  # the launcher starts one worker, which starts ranks of its own
+    manages_memory: bool  # it loads the weights and sizes its cache by itself, and the launcher does not cap it
+
+    # The KV cache.
+    continuous_batching: bool  # over a preallocated cache; otherwise static padded batches, whose cache grows
+    prefix_caching: bool  # a prefix that prompts share is prefilled and stored once
+    evicts_outside_window: bool  # a sliding-window layer keeps only its window
+    kv_block_tokens: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # empty: no blocks
+
+    # Memory.
+    runtime_bytes: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # beyond the device's context
+    separate_graph_buffers: bool  # on one GPU, its CUDA graphs keep a scratch and logits of their own
+    keeps_tied_head_with_embedding: bool  # a tied head stays on the first stage, and is not copied to the last
+
+    # Speed.
+    overlaps_stages: bool  # a pipeline's stages work on different micro-batches at once
+
+    # What it can do.
+    needs_native_support: bool  # it runs only models whose `untuned_because` is None
+    supports_encoders: bool  # encoder-decoder and encoder-only models
+    supports_tensor_parallel: bool
+    supports_load_quantization: bool  # bitsandbytes, on a checkpoint that is not quantized
+    supports_offload: bool
+    supports_adapters: bool
+
+    @property
+    def multiprocess(self) -> bool:
+        """True if a split replica's devices are in separate processes, which need communication buffers."""
+        return self.process_per_device or self.spawns_workers
+
+    def obstacle(
+        self, shape: ModelShape, *, quantize: str | None = None, offload: bool | None = None, adapter: bool = False
+    ) -> str | None:
+        """Why this backend cannot run the model in this way, or None if it can."""
+        if self.needs_native_support and shape.untuned_because:
+            return shape.untuned_because
+        if not self.supports_encoders and (shape.encoder_decoder or shape.encoder_only):
+            return "the model is not a decoder alone"
+        if not self.supports_load_quantization and quantize in ("int8", "nf4") and not shape.stored_quantization:
+            return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
+        if not self.supports_offload and offload:
+            return "it is not given layers to offload"
+        if not self.supports_adapters and adapter:
+            return "it is not given adapters"
+        return None
+
+
+NATIVE = Backend(
+    name="tuned",
+    label="the native engine",
+    process_per_device=True,
+    spawns_workers=False,
+    manages_memory=False,
+    continuous_batching=True,
+    prefix_caching=True,
+    evicts_outside_window=False,  # other rows may share those tokens
+    separate_graph_buffers=True,
+    keeps_tied_head_with_embedding=False,
+    overlaps_stages=True,
+    needs_native_support=True,
+    supports_encoders=False,
+    supports_tensor_parallel=True,
+    supports_load_quantization=True,
+    supports_offload=True,
+    supports_adapters=True,
+)
+
+HF_GENERATE = Backend(
+    name="generate",
+    label="the `generate` backend",
+    process_per_device=False,
+    spawns_workers=False,
+    manages_memory=False,
+    continuous_batching=False,
+    prefix_caching=False,
+    evicts_outside_window=True,
+    separate_graph_buffers=False,
+    keeps_tied_head_with_embedding=True,  # accelerate keeps tied weights together
+    overlaps_stages=False,  # accelerate keeps one device busy at a time
+    needs_native_support=False,
+    supports_encoders=True,
+    supports_tensor_parallel=False,
+    supports_load_quantization=True,
+    supports_offload=True,
+    supports_adapters=True,
+)
+
+VLLM = Backend(
+    name="vllm",
+    label="vLLM",
+    package="vllm",
+    process_per_device=False,
+    spawns_workers=True,
+    manages_memory=True,
+    continuous_batching=True,
+    prefix_caching=True,
+    evicts_outside_window=False,  # it is started with one kind of cache for all layers
+    kv_block_tokens={"cuda": 16, "cpu": 128},
+    runtime_bytes={"cuda": 1536 * MIB, "cpu": 1024 * MIB},  # compiled code, graphs and buffers: round figures
+    separate_graph_buffers=False,
+    keeps_tied_head_with_embedding=False,
+    overlaps_stages=True,
+    needs_native_support=False,
+    supports_encoders=False,
+    supports_tensor_parallel=True,
+    supports_load_quantization=False,
+    supports_offload=False,
+    supports_adapters=False,
+)
+
+BACKENDS: dict[BackendName, Backend] = {backend.name: backend for backend in (NATIVE, HF_GENERATE, VLLM)}
