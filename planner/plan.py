@@ -1,6 +1,6 @@
 """The planner's inputs and its result, as plain data."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from gpuplan.planner.backends import BACKENDS, Backend
@@ -43,6 +43,35 @@ class Constraints:
     @property
     def min_devices(self) -> int:
         return (self.replicas or 1) * (self.pipeline or 1) * (self.tensor or 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOverrides:
+    """What a run has learnt or settled since it began, kept apart from what the user asked for.
+
+    The defaults say that nothing has been learnt. A plan's reasons credit these to the run, never to a flag.
+    """
+
+    dtype: str | None = None  # pinned, so that all rows are answered in one precision
+    quantize: str | None = None  # pinned too: "never", "int8" or "nf4"
+    offload: bool | None = None  # whether the run offloads; one that does not must wait for memory instead
+    generate_because: str | None = None  # why warm-up found that the native engine cannot run the model
+    links_through_host: bool = False  # the direct links between devices have failed
+
+    def applied_to(self, constraints: Constraints) -> Constraints:
+        """The constraints to search under. A pinned precision overrules the user's; their `--offload` stands."""
+        offload = constraints.offload
+        if self.offload is not None:
+            offload = constraints.offload or self.offload
+        return replace(
+            constraints,
+            dtype=self.dtype or constraints.dtype,
+            quantize=self.quantize or constraints.quantize,
+            offload=offload,
+        )
+
+
+NO_OVERRIDES = RuntimeOverrides()
 
 
 @dataclass(frozen=True)

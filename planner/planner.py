@@ -4,23 +4,29 @@ from dataclasses import replace
 
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import Constraints, Plan, Workload
+from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, RuntimeOverrides, Workload
 from gpuplan.planner.search import explain
 from gpuplan.planner.search.layouts import Search, best_of
 from gpuplan.planner.search.options import check_constraints, offered_devices, precision_tiers, tensor_obstacle
 
 
-def make_plan(shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints) -> Plan:
+def make_plan(
+    shape: ModelShape,
+    hardware: Hardware,
+    workload: Workload,
+    constraints: Constraints,
+    overrides: RuntimeOverrides = NO_OVERRIDES,
+) -> Plan:
     offered = offered_devices(hardware, constraints.devices)
-    search = Search(shape, hardware, workload, constraints)
-    tiers = precision_tiers(shape, constraints, search.backend, offered)
+    search = Search(shape, hardware, workload, constraints, overrides)
+    tiers = precision_tiers(shape, search.effective, search.backend, offered)
     check_constraints(shape, constraints, offered, tiers[0][0][0], search.backend)
     found = search.run(offered)
     outliers: tuple[str, ...] = ()
     if not found and workload.longest_prompt_tokens > 2 * workload.prompt_tokens:
         # A few very long rows should fail alone, not keep the rest from running.
         usual = Search(
-            shape, hardware, replace(workload, longest_prompt_tokens=2 * workload.prompt_tokens), constraints
+            shape, hardware, replace(workload, longest_prompt_tokens=2 * workload.prompt_tokens), constraints, overrides
         )
         if found := usual.run(offered):
             search = usual

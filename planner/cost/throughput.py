@@ -23,7 +23,8 @@ SLOWDOWN = {"int8": 2.5, "nf4": 1.3, "fp4": 1.3}
 
 
 class TimeModel:
-    def __init__(self, memory: MemoryModel, hardware: Hardware) -> None:
+    def __init__(self, memory: MemoryModel, hardware: Hardware, links_through_host: bool) -> None:
+        self.links_through_host = links_through_host
         self.memory, self.hardware = memory, hardware
         shape, workload, precision = memory.shape, memory.workload, memory.precision
         n_layers = len(shape.layers)
@@ -93,6 +94,6 @@ class TimeModel:
         return device.speed.flops / (8 if wide else 1)  # no tensor cores for float32
 
     def _link(self, stage: Sequence[Device]) -> tuple[float, float]:
-        if stage[0].kind == "cpu" or self.hardware.links_through_host:
+        if stage[0].kind == "cpu" or self.links_through_host:
             return LINKS["host"]
         return LINKS["nvlink" if self.hardware.nvlinked(stage) else "pcie"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gpuplan.planner.backends import NATIVE
 from gpuplan.planner.cost.throughput import HOST_BYTES_PER_SECOND
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Precision
@@ -45,8 +46,18 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
     yield _dtype_reason(search, best)
     yield _batch_reason(search, best)
     if not search.backend.continuous_batching:
-        why = search.shape.untuned_because or "--engine asks for it"
-        yield f"It runs through transformers' `generate`, in length-sorted batches, because {why}."
+        yield f"It runs through transformers' `generate`, in length-sorted batches, because {_fallback_cause(search)}."
+    if search.overrides.links_through_host and len(offered) > 1:
+        yield "The direct links between devices have failed in this run, so a split goes through host memory."
+
+
+def _fallback_cause(search: Search) -> str:
+    """Why the native engine is not used."""
+    if obstacle := NATIVE.obstacle(search.shape):
+        return obstacle
+    if search.constraints.engine == "auto":
+        return f"warm-up found that the native engine cannot run it: {search.overrides.generate_because}"
+    return "--engine asks for it"
 
 
 def _layout_reason(search: Search, best: Candidate) -> str:
@@ -61,8 +72,10 @@ def _layout_reason(search: Search, best: Candidate) -> str:
 
 def _dtype_reason(search: Search, best: Candidate) -> str:
     dtype, device = best.precision.dtype, best.devices[0]
-    if search.constraints.dtype not in (None, "auto"):
+    if search.constraints.dtype == dtype:
         return f"The dtype is fixed at {dtype}."
+    if search.overrides.dtype:
+        return f"The run is pinned to {dtype}, so that all its rows are answered in one precision."
     if dtype == search.shape.stored_dtype:
         return f"{dtype} is what the model is stored in, and the hardware does it natively."
     if not all(device.bfloat16 for device in best.devices):
@@ -86,10 +99,18 @@ def _batch_reason(search: Search, best: Candidate) -> str:
 
 def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iterator[str]:
     shape, precision = search.shape, best.precision
-    if precision.quantization and not shape.stored_quantization and search.constraints.quantize in (None, "auto"):
+    unasked = (
+        precision.quantization and not shape.stored_quantization and search.constraints.quantize != precision.method
+    )
+    if unasked and search.overrides.quantize:
+        yield (
+            f"Quantized to {precision.method}, to which the run is pinned. "
+            "Answers will differ from the unquantized model's."
+        )
+    elif unasked:
         plain = weight_bytes(shape, Precision(precision.dtype)).total
         yield (
-            f"Quantized to {precision.quantization.method}: in {precision.dtype} the weights alone are "
+            f"Quantized to {precision.method}: in {precision.dtype} the weights alone are "
             f"{size(plain)}, and no layout fits {_free(offered)}. Answers will differ from the unquantized "
             "model's; `--quantize never` refuses instead."
         )
@@ -108,7 +129,7 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
 def rejected(
     search: Search, offered: Sequence[Device], best: Candidate, found: Sequence[Candidate]
 ) -> Iterator[Rejected]:
-    for tier in precision_tiers(search.shape, search.constraints, search.backend, offered):
+    for tier in precision_tiers(search.shape, search.effective, search.backend, offered):
         if any(precision == best.precision for precision, _ in tier):
             break
         yield too_large(search, tier[0][0], offered)
@@ -169,17 +190,25 @@ def refusal(search: Search, offered: Sequence[Device], precision: Precision) -> 
         f"{'has' if len(offered) == 1 else 'have'} {size(usable)} free for it, {short}.",
         *holders(offered),
     ]
+    if _pin_binds(search):
+        lines.append(f"The run is pinned to {precision}, so that all its rows are answered in one precision.")
     cures = list(_cures(search, offered))
     lines.append(f"It fits with:  {'  |  '.join(cures)}" if cures else "It needs more memory, or a smaller model.")
     return "\n  ".join(lines)
 
 
+def _pin_binds(search: Search) -> bool:
+    """True if the run has pinned a precision that the user's own flags do not fix."""
+    asked, effective = search.constraints, search.effective
+    return (asked.dtype, asked.quantize) != (effective.dtype, effective.quantize)
+
+
 def _cures(search: Search, offered: Sequence[Device]) -> Iterator[str]:
-    """Each is planned before it is offered."""
+    """Flags that would make the model fit. Each is planned, under the run's overrides, before it is offered."""
     constraints, everything = search.constraints, search.hardware.devices
 
     def fit(changed: Constraints, devices: Sequence[Device] = offered) -> list[Candidate]:
-        return Search(search.shape, search.hardware, search.workload, changed).run(devices)
+        return Search(search.shape, search.hardware, search.workload, changed, search.overrides).run(devices)
 
     if constraints.quantize not in (None, "auto") and not search.shape.stored_quantization:
         yield from [f"--quantize {q}" for q in ("int8", "nf4") if fit(replace(constraints, quantize=q))][:1]

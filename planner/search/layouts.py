@@ -8,7 +8,7 @@ from gpuplan.planner.cost.memory import MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape, Precision
-from gpuplan.planner.plan import Constraints, Layout, Replica, Workload
+from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Layout, Replica, RuntimeOverrides, Workload
 from gpuplan.planner.search.options import choose_backend, precision_tiers, tensor_obstacle
 from gpuplan.planner.search.partition import Fitter, Stages
 
@@ -44,14 +44,24 @@ def best_of(candidates: Sequence[Candidate]) -> Candidate:
 
 
 class Search:
-    def __init__(self, shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints) -> None:
+    def __init__(
+        self,
+        shape: ModelShape,
+        hardware: Hardware,
+        workload: Workload,
+        constraints: Constraints,
+        overrides: RuntimeOverrides = NO_OVERRIDES,
+    ) -> None:
         self.shape, self.hardware, self.workload, self.constraints = shape, hardware, workload, constraints
-        self.backend = choose_backend(shape, constraints)
+        self.overrides = overrides
+        self.effective = overrides.applied_to(constraints)
+        self.backend = choose_backend(shape, self.effective, overrides.generate_because)
+        self.links_through_host = overrides.links_through_host or hardware.links_through_host
 
     def run(self, offered: Sequence[Device]) -> list[Candidate]:
         """Everything that fits in the best precision that fits at all. Busy cards come in only if needed."""
         devices = [device for device in offered if not device.closed]
-        tiers = precision_tiers(self.shape, self.constraints, self.backend, devices)
+        tiers = precision_tiers(self.shape, self.effective, self.backend, devices)
         for tier in tiers:
             for spare_busy in (True, False) if any(device.busy for device in devices) else (False,):
                 found = [
@@ -65,11 +75,11 @@ class Search:
         return [candidate for precision, able in plain for candidate in self._offloaded(precision, able)]
 
     def fitter(self, precision: Precision, tensor: int = 1) -> Fitter:
-        memory = MemoryModel(self.shape, self.workload, self.constraints, precision, self.backend, tensor)
-        return Fitter(memory, TimeModel(memory, self.hardware))
+        memory = MemoryModel(self.shape, self.workload, self.effective, precision, self.backend, tensor)
+        return Fitter(memory, TimeModel(memory, self.hardware, self.links_through_host))
 
     def _layouts(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
-        constraints = self.constraints
+        constraints = self.effective
         most = min(len(devices), constraints.max_gpus or len(devices))
         for tensor in _sizes(constraints.tensor, most):
             if tensor_obstacle(self.shape, precision, self.backend, tensor):
@@ -83,7 +93,7 @@ class Search:
                         yield min(dealt, key=lambda candidate: candidate.seconds)
 
     def _offloaded(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
-        constraints, host = self.constraints, self.hardware.host
+        constraints, host = self.effective, self.hardware.host
         on_gpus = bool(devices) and devices[0].kind == "cuda"
         allowed = on_gpus and host is not None if constraints.offload is None else constraints.offload
         if not allowed or (constraints.tensor or 1) > 1 or not self.backend.supports_offload:

@@ -40,12 +40,15 @@ def offered_devices(hardware: Hardware, setting: str | None) -> list[Device]:
     return list(offered.values())
 
 
-def choose_backend(shape: ModelShape, constraints: Constraints) -> Backend:
+def choose_backend(shape: ModelShape, constraints: Constraints, generate_because: str | None) -> Backend:
     """The one that `--engine` names; or else the native engine, if it can run the model."""
     if constraints.engine == "auto":
-        return HF_GENERATE if NATIVE.obstacle(shape) else NATIVE
+        return HF_GENERATE if generate_because or NATIVE.obstacle(shape) else NATIVE
     backend = BACKENDS[constraints.engine]
-    if obstacle := backend.obstacle(shape, quantize=constraints.quantize, offload=constraints.offload):
+    obstacle = backend.obstacle(shape, quantize=constraints.quantize, offload=constraints.offload)
+    if backend.needs_native_support:
+        obstacle = obstacle or generate_because
+    if obstacle:
         raise BadInput(f"--engine {backend.name} cannot run {shape.name}: {obstacle}. Leave the flag out.")
     return backend
 
