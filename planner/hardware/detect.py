@@ -8,6 +8,7 @@ from gpuplan.planner.hardware.calibration import load_calibrations
 from gpuplan.planner.hardware.host import CORE_SPEED, cpu_devices, cpu_model, read_host
 from gpuplan.planner.hardware.nvml import read_gpus
 from gpuplan.planner.hardware.types import Hardware
+from gpuplan.planner.hardware.types import names_cpu as names_cpu
 from gpuplan.units import parse_bytes
 
 MAX_CPU_DEVICES = 256
@@ -30,10 +31,6 @@ def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
             hardware = replace(hardware, notes=(*hardware.notes, "No GPU found: using the CPU."))
     core = calibrations.get(cpu_model()[0])
     return replace(hardware, devices=cpu_devices(host, cpu_count, budget_bytes, core.speed if core else CORE_SPEED))
-
-
-def names_cpu(devices: str) -> bool:
-    return devices.strip().lower().startswith("cpu")
 
 
 def _cpu_setting(devices: str, default_count: int) -> tuple[int, int | None]:

@@ -9,6 +9,11 @@ CudaVersion = tuple[int, int]
 DeviceKind = Literal["cuda", "cpu"]
 
 
+def names_cpu(devices: str) -> bool:
+    """True if this value of `--devices` asks for the CPU."""
+    return devices.strip().lower().startswith("cpu")
+
+
 @dataclass(frozen=True)
 class Process:
     pid: int

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from gpuplan.errors import BadInput
 from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, VLLM, Backend
-from gpuplan.planner.hardware.detect import names_cpu
-from gpuplan.planner.hardware.types import Device, Hardware
+from gpuplan.planner.hardware.types import Device, Hardware, names_cpu
 from gpuplan.planner.model.spec import INT8, NF4, DType, ModelShape, Precision, Quantization
 from gpuplan.planner.model.weights import BITSANDBYTES
 from gpuplan.planner.plan import Constraints

@@ -1,16 +1,22 @@
 import json
 
-from tests.support.commands import ROOT, SHARED, gpuplan, needs_shared
+import pytest
+
+from tests.planner.published import CONFIGS
+from tests.support.commands import ROOT, gpuplan
 from tests.support.nvml import card
 
-BIG = SHARED / "measured/configs/meta-llama--Meta-Llama-3-70B"
+
+@pytest.fixture
+def llama_70b(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["meta-llama/Meta-Llama-3-70B"]))
+    return tmp_path
 
 
-@needs_shared
-def test_a_plan_rests_on_free_memory_of_the_visible_cards(nvml, monkeypatch):
+def test_a_plan_rests_on_free_memory_of_the_visible_cards(llama_70b, nvml, monkeypatch):
     nvml.set(card(), card(), card(hidden_gib=30, load=0), card(), card())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,3,4")
-    plan = json.loads(gpuplan("plan", BIG, "--json").stdout)
+    plan = json.loads(gpuplan("plan", llama_70b, "--json").stdout)
     assert (plan["fits"], plan["dtype"], plan["quantization"]) == (True, "bfloat16", None)
     assert plan["model"] | {"name": ""} == {
         "name": "",
@@ -26,9 +32,8 @@ def test_a_plan_rests_on_free_memory_of_the_visible_cards(nvml, monkeypatch):
     assert all(rejected["layout"] and rejected["reason"] for rejected in plan["rejected"])
 
 
-@needs_shared
-def test_what_does_not_fit_exits_3_and_still_prints_its_json():
-    done = gpuplan("plan", BIG, "--hardware", "2xt4", "--json")
+def test_what_does_not_fit_exits_3_and_still_prints_its_json(llama_70b):
+    done = gpuplan("plan", llama_70b, "--hardware", "2xt4", "--json")
     assert (done.returncode, json.loads(done.stdout)["fits"]) == (3, False)
     assert "GiB short" in done.stderr
 

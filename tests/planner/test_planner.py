@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -14,9 +16,7 @@ from gpuplan.planner.plan import Constraints, Layout, Workload
 from gpuplan.planner.planner import make_plan
 from gpuplan.tui.plain.render import plan_text
 from tests.planner.published import shape_of
-from tests.support.commands import needs_shared
 
-pytestmark = needs_shared
 GIB = 2**30
 BIG, SEVEN, THREE = "meta-llama/Meta-Llama-3-70B", "meta-llama/Llama-2-7b-hf", "meta-llama/Llama-3.2-3B-Instruct"
 LONG = Workload(512, 512, 100)
@@ -250,6 +250,13 @@ def test_a_wrong_profile_names_the_cause(text, words, tmp_path):
     (tmp_path / "p.yaml").write_text(text)
     with pytest.raises(BadInput, match=words):
         load_profile(str(tmp_path / "p.yaml"))
+
+
+def test_the_search_imports_nothing_that_reads_a_machine_or_a_model():
+    code = "import sys, gpuplan.planner.planner; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "gpuplan.planner.search.options" in imported
+    assert not imported & {"pynvml", "psutil", "torch", "transformers"}
 
 
 def test_links_through_host_memory_turn_tensor_ranks_into_a_pipeline():

@@ -1,21 +1,25 @@
 import json
 import shutil
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
-from benchmarks.published_peaks import errors, shape_from
+from benchmarks.published_peaks import errors, published_shape, shape_from, tsv
 from gpuplan.errors import BadInput
 from gpuplan.planner.model.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
 from gpuplan.planner.model.spec import INT8, NF4, Precision
 from gpuplan.planner.model.weights import weight_bytes
-from tests.planner.published import MEASURED, WEIGHTS, shape_of
-from tests.support.commands import needs_shared
+from tests.planner.published import CONFIGS, shape_of
+from tests.support.commands import SHARED, needs_shared
 from tests.support.engines import load, planned
 from tests.support.models import GROUPED
+
+MEASURED = SHARED / "measured"
+WEIGHTS = tsv(MEASURED / "weights.tsv") if MEASURED.is_dir() else []
 
 
 def held_bytes(model):
@@ -31,7 +35,7 @@ def held_bytes(model):
 @needs_shared
 @pytest.mark.parametrize("row", WEIGHTS, ids=lambda row: row["model"])
 def test_parameters_weight_bytes_and_kv_bytes_are_exact(row):
-    shape = shape_of(row["model"])
+    shape = published_shape(MEASURED, row["model"])
     assert shape.parameters == int(row["parameters"])
     assert shape.kv_bytes_per_token("bfloat16") == int(row["kv_bytes_per_token"])
     assert shape.tied == (row["tied"] == "true")
@@ -42,7 +46,8 @@ def test_parameters_weight_bytes_and_kv_bytes_are_exact(row):
 @needs_shared
 def test_packed_checkpoints_come_to_their_published_sizes():
     def total(model):
-        return weight_bytes(shape_of(model), Precision("float16", shape_of(model).stored_quantization)).total
+        shape = published_shape(MEASURED, model)
+        return weight_bytes(shape, Precision("float16", shape.stored_quantization)).total
 
     assert round(total("unknown-org/Llama-2-7B-AWQ") / 2**30, 2) == 3.62
     # Its files hold the scales in 16 bits; transformers holds them in 32.
@@ -58,6 +63,11 @@ def test_the_formulas_meet_the_published_peaks():
 
 
 @needs_shared
+@pytest.mark.parametrize("model", CONFIGS)
+def test_the_tests_own_configs_give_the_shapes_of_the_published_ones(model):
+    assert shape_of(model) == replace(published_shape(MEASURED, model), name=model)
+
+
 def test_windows_are_on_the_layers_that_have_them():
     def windows(model):
         return [layer.window for layer in shape_of(model).layers if layer.window]
@@ -67,7 +77,6 @@ def test_windows_are_on_the_layers_that_have_them():
     assert windows("Qwen/Qwen2.5-7B-Instruct") == []
 
 
-@needs_shared
 def test_nf4_leaves_fused_experts_in_16_bits():
     shape = shape_of("Qwen/Qwen3-30B-A3B")
     assert weight_bytes(shape, Precision("bfloat16", NF4)).total > 0.97 * 2 * shape.parameters
