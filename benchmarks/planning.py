@@ -21,8 +21,10 @@ def main() -> None:
     seconds = []
     for seed in range(20):
         rng = random.Random(seed)
-        most = rng.uniform(0.1, 1)
-        devices = tuple(replace(d, free_bytes=int(d.free_bytes * rng.uniform(0.3, 1) * most)) for d in whole.devices)
+        max_share = rng.uniform(0.1, 1)
+        devices = tuple(
+            replace(d, free_bytes=int(d.free_bytes * rng.uniform(0.3, 1) * max_share)) for d in whole.devices
+        )
         started = time.perf_counter()
         make_plan(
             shape,

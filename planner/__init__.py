@@ -1,1 +1,1 @@
-"""What fits: hardware snapshot, model shape, footprint and layout search."""
+"""Decide how a model runs on a machine: its backend, precision, parallel layout and batch limits."""

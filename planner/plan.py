@@ -1,5 +1,6 @@
 """The planner's inputs and its result, as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,16 +14,22 @@ from gpuplan.units import count
 
 @dataclass(frozen=True)
 class Workload:
+    """A job's token counts."""
+
     prompt_tokens: int  # the mean
     longest_prompt_tokens: int
     new_tokens: int  # the limit; answers may end sooner
     shared_tokens: int = 0  # at the start of every prompt
     rows: int | None = None  # None: a long job
 
+    @property
+    def max_sequence_tokens(self) -> int:
+        return self.longest_prompt_tokens + self.new_tokens
+
 
 @dataclass(frozen=True)
 class Constraints:
-    """What the user has fixed. The rest is planned."""
+    """What the user has fixed, by flag or job file. The rest is planned; what a run learns is in `RuntimeOverrides`."""
 
     devices: str | None = None
     replicas: int | None = None
@@ -38,7 +45,11 @@ class Constraints:
     offload: bool | None = None  # None: as the last resort, on GPUs
 
     def offered_bytes(self, device: Device) -> int:
+        """The device's free memory, within `--max-memory` and `--reserve`."""
         return max(0, min(device.free_bytes - self.reserve_bytes, self.max_memory_bytes or device.free_bytes))
+
+    def max_devices(self, n_offered: int) -> int:
+        return min(n_offered, self.max_gpus or n_offered)
 
     @property
     def min_devices(self) -> int:
@@ -76,6 +87,8 @@ NO_OVERRIDES = RuntimeOverrides()
 
 @dataclass(frozen=True)
 class Layout:
+    """The data-, pipeline- and tensor-parallel sizes."""
+
     replicas: int
     pipeline: int
     tensor: int
@@ -91,13 +104,17 @@ class Layout:
 
 @dataclass(frozen=True)
 class BatchLimits:
-    sequences: int  # most at once
-    kv_tokens: int  # the KV pool; on the `generate` path, most padded tokens in a batch
-    step_tokens: int  # most in one forward pass
+    """The limits that a replica's scheduler keeps to."""
+
+    sequences: int  # running at once: vLLM's `max_num_seqs`
+    kv_tokens: int  # the KV cache's capacity; without continuous batching, the padded tokens of a batch
+    step_tokens: int  # in one forward pass: vLLM's `max_num_batched_tokens`
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory predicted for one device. The peak is the sum of the first four, or the load's peak if higher."""
+
     weights_bytes: int
     kv_bytes: int
     activation_bytes: int  # logits and attention scratch too
@@ -105,10 +122,11 @@ class Footprint:
     runtime_bytes: int  # context and communication buffers
     load_peak_bytes: int
     peak_bytes: int
-    margin_bytes: int
+    margin_bytes: int  # kept free on top of the peak
 
     @property
     def budget_bytes(self) -> int:
+        """What a worker is capped at."""
         return self.peak_bytes + self.margin_bytes
 
 
@@ -119,12 +137,14 @@ class Placement:
     device: Device
     stage: int
     layers: range
-    offloaded: int  # the last so many of `layers` stay in host memory
+    offloaded: int  # how many of `layers`, counted from the end, stay in host memory
     footprint: Footprint
 
 
 @dataclass(frozen=True)
 class Replica:
+    """One whole copy of the model, on one device or split over several."""
+
     placements: tuple[Placement, ...]  # stage by stage; within a stage, rank by rank
     tensor: int
     batch: BatchLimits
@@ -146,18 +166,25 @@ class Replica:
 
 @dataclass(frozen=True)
 class Rejected:
+    """An alternative that the planner did not take, and why."""
+
     layout: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How a model will run, or why it cannot. It is immutable, and is sent between processes.
+
+    Either it has replicas, each of whose budgets fits its device's free memory, or it has a refusal.
+    """
+
     shape: ModelShape = field(repr=False)
     workload: Workload
     precision: Precision
-    path: BackendName
+    path: BackendName  # the name of `backend`, as it is stored
     replicas: tuple[Replica, ...]  # none, if nothing fits
-    seconds: float = 0.0
+    seconds: float = 0.0  # predicted for the whole job, loading included
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     rejected: tuple[Rejected, ...] = ()
@@ -179,7 +206,7 @@ class Plan:
 
     @property
     def batch(self) -> BatchLimits:
-        """Of the replica with the least room."""
+        """The limits of the replica with the smallest batch."""
         return min((r.batch for r in self.replicas), key=lambda b: b.sequences, default=BatchLimits(0, 0, 0))
 
     @property
@@ -191,11 +218,10 @@ class Plan:
         return sum(replica.rows_per_second for replica in self.replicas)
 
     def to_json(self) -> dict[str, Any]:
-        quantization = self.precision.quantization
         return {
             "fits": self.fits,
             "dtype": self.precision.dtype,
-            "quantization": quantization.method if quantization else None,
+            "quantization": self.precision.method,
             "path": self.path,
             "layout": asdict(self.layout),
             "batch": asdict(self.batch),
@@ -239,12 +265,20 @@ def _placement_json(placement: Placement) -> dict[str, Any]:
     } | asdict(placement.footprint)
 
 
-def devices_label(devices: tuple[Device, ...] | list[Device]) -> str:
+def by_stage(placements: Sequence[Placement], tensor: int) -> list[Sequence[Placement]]:
+    """A replica's placements, grouped into the ranks of each stage."""
+    return [placements[i : i + tensor] for i in range(0, len(placements), tensor)]
+
+
+def devices_label(devices: Sequence[Device]) -> str:
     """`GPU 4`, or `GPUs 3,4,5`."""
     if len(devices) == 1:
         return devices[0].label
-    if len(nodes := dict.fromkeys(device.node for device in devices)) > 1:
+    nodes = dict.fromkeys(device.node for device in devices)
+    if len(nodes) > 1:
         return "; ".join(devices_label([device for device in devices if device.node == node]) for node in nodes)
     where = f" on {devices[0].node}" if devices[0].node else ""
     ordered = sorted(devices, key=lambda device: (device.index, device.mig_slice or 0))
-    return f"{devices[0].label.split()[0]}s {','.join(device.number for device in ordered)}{where}"
+    noun = devices[0].label.split()[0]
+    numbers = ",".join(device.number for device in ordered)
+    return f"{noun}s {numbers}{where}"

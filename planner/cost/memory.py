@@ -17,7 +17,7 @@ from gpuplan.units import MIB
 class Sizing:
     """What differs between a GPU and a CPU. The engine reads the same figures."""
 
-    sequences: int  # more at once gains little
+    sequences: int  # for each stage: a larger batch gains little
     step_tokens: int  # enough to keep the matrix units busy
     scratch_bytes: int  # attention and sampling work in pieces of this size
     slack_bytes: int  # what the allocator holds but cannot reuse, and cuBLAS's workspaces
@@ -28,6 +28,7 @@ class Sizing:
     vllm_block_tokens: int
 
     def with_slack(self, activation_bytes: int) -> int:
+        """What the allocator reserves to hold these activations."""
         return activation_bytes + self.slack_bytes + int(activation_bytes * self.slack_share)
 
 
@@ -57,32 +58,30 @@ SIZING = {
     ),
 }
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
+FLOAT32_BYTES = 4
 
 
 def activation_bytes(shape: ModelShape, precision: Precision, tokens: int, tensor: int = 1) -> int:
-    """Alive at the widest point of a forward pass over `tokens` tokens."""
+    """The activations that are alive at the widest point of a forward pass over `tokens` tokens."""
     mlp_width = max(layer.mlp_width for layer in shape.layers)
     has_experts = any(weight.kind == "experts" for weight in shape.layers[-1].weights)
-    return (
-        tokens
-        * precision.itemsize
-        * (
-            mlp_width // (tensor if shape.splits_heads and not has_experts else 1)
-            + 4 * shape.hidden_size  # embeddings, the layer's input, the residual and its norm
-        )
-    )
+    if shape.splits_heads and not has_experts:
+        mlp_width //= tensor
+    hidden_width = 4 * shape.hidden_size  # embeddings, the layer's input, the residual and its norm
+    return tokens * (mlp_width + hidden_width) * precision.itemsize
 
 
 def suits_graphs(shape: ModelShape, precision: Precision) -> bool:
-    """Experts and quantized products make the host wait for values, which a CUDA graph cannot record."""
+    """True if a CUDA graph can record decode. Experts and quantized matmuls sync with the host, so it cannot there."""
     return not precision.quantization and all(weight.kind != "experts" for weight in shape.layers[-1].weights)
 
 
 def kv_bytes(layer: Layer, precision: Precision, tokens: int, sequences: int, windowed: bool) -> int:
-    """`generate` drops what a sliding window has passed; the engine's pool keeps it for other rows."""
+    """One layer's KV cache and recurrent state. With `windowed`, tokens that leave a sliding window are evicted."""
     if windowed and layer.window:
         tokens = min(tokens, layer.window * sequences)
-    return layer.kv_width * tokens * precision.itemsize + layer.state_width * sequences * 4
+    state_bytes = layer.state_width * sequences * FLOAT32_BYTES
+    return layer.kv_width * tokens * precision.itemsize + state_bytes
 
 
 class Phase(NamedTuple):
@@ -92,8 +91,18 @@ class Phase(NamedTuple):
     activation_bytes: int
 
 
+class PrefixSums(NamedTuple):
+    """Bytes summed over the layers: element i covers the first i layers."""
+
+    kv: list[int]
+    kv_and_weights: list[int]
+
+
 class MemoryModel:
-    """Footprints for one model, precision, path and tensor-parallel size."""
+    """Footprints for one model, precision, backend and tensor-parallel size.
+
+    Every figure is for one rank. `first` and `last` say whether a stage begins or ends the pipeline.
+    """
 
     def __init__(
         self,
@@ -104,141 +113,157 @@ class MemoryModel:
         backend: Backend,
         tensor: int,
     ) -> None:
-        self.shape, self.workload, self.constraints = shape, workload, constraints
-        self.precision, self.backend, self.tensor = precision, backend, tensor
+        self.shape = shape
+        self.workload = workload
+        self.constraints = constraints
+        self.precision = precision
+        self.backend = backend
+        self.tensor = tensor
         self.weights = weight_bytes(shape, precision, tensor)
-        self.layer_sums = [0, *accumulate(self.weights.layers)]
-        self._head_share = tensor if shape.splits_heads else 1
-        self._token_bytes = activation_bytes(shape, precision, 1, tensor)
-        tensors = [weight for layer in shape.layers for weight in layer.weights]
-        self._largest = {
-            kind: max((w.numel for w in tensors if w.kind == kind), default=0) for kind in ("linear", "experts")
-        }
+        self.layer_sums = [0, *accumulate(self.weights.layers)]  # element i: the weights of the first i layers
+        self._kv_shards = tensor if shape.splits_heads else 1
+        self._activation_bytes_per_token = activation_bytes(shape, precision, 1, tensor)
+        weights = [weight for layer in shape.layers for weight in layer.weights]
+        self._max_linear_numel = max((w.numel for w in weights if w.kind == "linear"), default=0)
+        self._max_experts_numel = max((w.numel for w in weights if w.kind == "experts"), default=0)
         self._head_is_on_first = backend.keeps_tied_head_with_embedding and shape.tied
-        self._suits_graphs = suits_graphs(shape, precision)
-        self._sums: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
+        self._has_graph_buffers = backend.separate_graph_buffers and tensor == 1 and suits_graphs(shape, precision)
+        self._sums: dict[tuple[int, int], PrefixSums] = {}  # by KV tokens and sequences
 
-    def room_bytes(self, device: Device) -> int:
-        """The largest peak that leaves its margin free."""
+    def max_peak_bytes(self, device: Device) -> int:
+        """The largest peak that leaves its margin free on the device."""
         sizing = SIZING[device.kind]
         return int((self.constraints.offered_bytes(device) - sizing.margin_bytes) / (1 + sizing.margin_share))
 
     def footprint(self, device: Device, layers: range, batch: BatchLimits, offloaded: int = 0) -> Footprint:
+        """The memory that `layers` take on `device`, when the last `offloaded` of them stay in host memory."""
         sizing = SIZING[device.kind]
-        first, last = layers.start == 0, layers.stop == len(self.shape.layers)
-        held = self.layer_sums[layers.stop - offloaded] - self.layer_sums[layers.start]
-        weights = held + self._outside_bytes(first, last)
+        first = layers.start == 0
+        last = layers.stop == len(self.shape.layers)
+        resident = self.layer_sums[layers.stop - offloaded] - self.layer_sums[layers.start]
+        weights = resident + self._non_layer_bytes(first, last)
 
         def cache_bytes(kv_tokens: int) -> int:
-            kv_sums, _ = self._running_sums(kv_tokens, batch.sequences)
-            return kv_sums[layers.stop] - kv_sums[layers.start]
+            sums = self._prefix_sums(kv_tokens, batch.sequences).kv
+            return sums[layers.stop] - sums[layers.start]
 
-        phases = self._phases(device, batch, first, last, offloaded > 0)
+        phases = self._phases(device, batch, first, last, offloads=offloaded > 0)
         kv = cache_bytes(batch.kv_tokens)
         # What the fullest phase holds beyond a full cache, without the allocator's slack and with it.
         activations = max(cache_bytes(phase.kv_tokens) + phase.activation_bytes for phase in phases) - kv
         working = max(cache_bytes(phase.kv_tokens) + sizing.with_slack(phase.activation_bytes) for phase in phases) - kv
-        fixed = self._fixed_bytes(device, first and last)
-        load_peak = weights + fixed + self._load_scratch_bytes(device)
-        peak = max(load_peak, weights + kv + working + fixed)
+        runtime = self._runtime_bytes(device, first, last)
+        load_peak = weights + runtime + self._load_scratch_bytes(device)
+        peak = max(load_peak, weights + kv + working + runtime)
         return Footprint(
             weights_bytes=weights,
             kv_bytes=kv,
             activation_bytes=activations,
-            overhead_bytes=fixed + working - activations,
-            runtime_bytes=fixed,
+            overhead_bytes=runtime + working - activations,
+            runtime_bytes=runtime,
             load_peak_bytes=load_peak,
             peak_bytes=peak,
             margin_bytes=sizing.margin_bytes + int(peak * sizing.margin_share),
         )
 
-    def reach(self, device: Device, batch: BatchLimits, start: int, first: bool, last: bool) -> int:
-        """Where the layers that fit on `device` end, if they begin at `start`. The inverse of `footprint`."""
-        room = self.room_bytes(device) - self._outside_bytes(first, last) - self._fixed_bytes(device, first and last)
-        ends = [bisect_right(self.layer_sums, self.layer_sums[start] + room - self._load_scratch_bytes(device))]
+    def max_stop(self, device: Device, batch: BatchLimits, start: int, *, first: bool, last: bool) -> int:
+        """The largest `stop` for which `range(start, stop)` of the layers fits on `device`: `footprint`'s inverse."""
+        available = self.max_peak_bytes(device)
+        available -= self._non_layer_bytes(first, last) + self._runtime_bytes(device, first, last)
+
+        def stop_within(sums: list[int], other_bytes: int) -> int:
+            return bisect_right(sums, sums[start] + available - other_bytes) - 1
+
+        stop = stop_within(self.layer_sums, self._load_scratch_bytes(device))
         for phase in self._phases(device, batch, first, last, offloads=False):
-            _, sums = self._running_sums(phase.kv_tokens, batch.sequences)
-            ends.append(bisect_right(sums, sums[start] + room - SIZING[device.kind].with_slack(phase.activation_bytes)))
-        return min(ends) - 1
+            sums = self._prefix_sums(phase.kv_tokens, batch.sequences).kv_and_weights
+            stop = min(stop, stop_within(sums, SIZING[device.kind].with_slack(phase.activation_bytes)))
+        return stop
 
-    def _outside_bytes(self, first: bool, last: bool) -> int:
-        """Weights that are in no layer."""
-        if self._head_is_on_first:
-            return self.weights.outside_layers(first, first)
-        return self.weights.outside_layers(first, last)
+    def _non_layer_bytes(self, first: bool, last: bool) -> int:
+        """A stage's weights that are in no layer: the embedding, the head, the final norm."""
+        holds_head = first if self._head_is_on_first else last
+        return self.weights.outside_layers(first, holds_head)
 
-    def _running_sums(self, kv_tokens: int, sequences: int) -> tuple[list[int], list[int]]:
-        """Over the layers: of their caches, and of their caches and weights."""
-        key = kv_tokens, sequences
+    def _prefix_sums(self, kv_tokens: int, sequences: int) -> PrefixSums:
+        key = (kv_tokens, sequences)
         if key not in self._sums:
             windowed = self.backend.evicts_outside_window
             caches = (
-                kv_bytes(layer, self.precision, kv_tokens, sequences, windowed) // self._head_share
+                kv_bytes(layer, self.precision, kv_tokens, sequences, windowed) // self._kv_shards
                 for layer in self.shape.layers
             )
             kv_sums = [0, *accumulate(caches)]
-            self._sums[key] = (kv_sums, [kv + held for kv, held in zip(kv_sums, self.layer_sums, strict=True)])
+            totals = [kv + weights for kv, weights in zip(kv_sums, self.layer_sums, strict=True)]
+            self._sums[key] = PrefixSums(kv=kv_sums, kv_and_weights=totals)
         return self._sums[key]
 
-    def _fixed_bytes(self, device: Device, whole: bool) -> int:
-        fixed = device.context_bytes + self.backend.runtime_bytes.get(device.kind, 0)
-        if self.backend.multiprocess and (self.tensor > 1 or not whole):
-            fixed += SIZING[device.kind].link_bytes
-        return fixed
+    def _runtime_bytes(self, device: Device, first: bool, last: bool) -> int:
+        """What a worker holds whatever its layers and batch: contexts and communication buffers."""
+        total = device.context_bytes + self.backend.runtime_bytes.get(device.kind, 0)
+        is_split = self.tensor > 1 or not (first and last)
+        if is_split and self.backend.multiprocess:
+            total += SIZING[device.kind].link_bytes
+        return total
 
-    def _phases(self, device: Device, batch: BatchLimits, first: bool, last: bool, offloads: bool) -> list[Phase]:
+    def _phases(self, device: Device, batch: BatchLimits, first: bool, last: bool, *, offloads: bool) -> list[Phase]:
+        """The moments at which a stage's memory may peak."""
         streamed = self._streamed_bytes(device) if offloads else 0
-        if not self.backend.continuous_batching:  # its cache grows, so the prefill meets only the prompts' share of it
+        if not self.backend.continuous_batching:  # the cache grows, so the prefill meets only the prompts' share of it
             return [
-                Phase(batch.step_tokens, self._generate_prefill_bytes(batch) + streamed),
-                Phase(batch.kv_tokens, self._generate_decode_bytes(device, batch, first, last) + streamed),
+                Phase(batch.step_tokens, self._static_prefill_bytes(batch) + streamed),
+                Phase(batch.kv_tokens, self._static_decode_bytes(device, batch, first, last) + streamed),
             ]
-        activations = self._step_bytes(device, batch, last) + streamed
-        alone = device.kind == "cuda" and self.backend.separate_graph_buffers and first and last and self.tensor == 1
-        if alone and self._suits_graphs and not offloads:  # graphs keep a scratch and logits of their own
-            logits = batch.sequences * self.shape.vocab_size * self.precision.itemsize
-            activations += SIZING[device.kind].scratch_bytes + 2 * logits
+        activations = self._continuous_step_bytes(device, batch, last) + streamed
+        if self._has_graph_buffers and device.kind == "cuda" and first and last and not offloads:
+            activations += SIZING[device.kind].scratch_bytes + 2 * self._logits_bytes(batch)
         return [Phase(batch.kv_tokens, activations)]
 
-    def _step_bytes(self, device: Device, batch: BatchLimits, last: bool) -> int:
-        """Activations of a step of continuous batching."""
-        shape, itemsize = self.shape, self.precision.itemsize
+    def _logits_bytes(self, batch: BatchLimits) -> int:
+        return batch.sequences * self.shape.vocab_size * self.precision.itemsize
+
+    def _continuous_step_bytes(self, device: Device, batch: BatchLimits, last: bool) -> int:
+        """The activations of one step of continuous batching."""
+        shape = self.shape
+        itemsize = self.precision.itemsize
         scratch = SIZING[device.kind].scratch_bytes
-        longest = self.workload.longest_prompt_tokens + self.workload.new_tokens
-        one_row = longest * 2 * shape.kv_heads * shape.head_dim * itemsize // self._head_share
-        attention = max(scratch, one_row) + batch.step_tokens * longest * itemsize  # keys read, and masks
-        body = batch.step_tokens * self._token_bytes + attention + self._unpacked_bytes(batch)
+        longest = self.workload.max_sequence_tokens
+        longest_kv = longest * 2 * shape.kv_heads * shape.head_dim * itemsize // self._kv_shards
+        gathered_kv = max(scratch, longest_kv)
+        masks = batch.step_tokens * longest * itemsize
+        body = batch.step_tokens * self._activation_bytes_per_token + gathered_kv + masks + self._dequant_bytes(batch)
         if not last:
             return body
-        copies = 1 if self.tensor == 1 else 2  # gathered, then joined
-        return max(body, batch.sequences * shape.vocab_size * itemsize * copies + scratch)
+        copies = 1 if self.tensor == 1 else 2  # all-gathered, then concatenated
+        return max(body, copies * self._logits_bytes(batch) + scratch)
 
-    def _generate_prefill_bytes(self, batch: BatchLimits) -> int:
-        """Activations of all of a batch's prompts at once."""
-        shape, itemsize = self.shape, self.precision.itemsize
+    def _static_prefill_bytes(self, batch: BatchLimits) -> int:
+        """The activations of a static batch's prefill, which takes all of its prompts at once."""
+        shape = self.shape
+        itemsize = self.precision.itemsize
         pairs = batch.step_tokens * self.workload.longest_prompt_tokens  # of a query and a key
         masks = pairs * (1 + itemsize)
-        widest = batch.step_tokens * self._token_bytes
+        widest = batch.step_tokens * self._activation_bytes_per_token
         if shape.explicit_scores:  # a layer's attention is over before its MLP begins
-            score_bytes = itemsize + 2 * 4  # the score, and a float32 softmax's input and output
+            score_bytes = itemsize + 2 * FLOAT32_BYTES  # the score, and a float32 softmax's input and output
             if shape.encoder_decoder:
                 score_bytes += itemsize  # a position bias
             scores = pairs * shape.heads * score_bytes
             heads = batch.step_tokens * 4 * (shape.hidden_size + shape.heads * shape.head_dim) * itemsize
             widest = max(widest, scores + heads)
-        return widest + masks + self._unpacked_bytes(batch)
+        return widest + masks + self._dequant_bytes(batch)
 
-    def _generate_decode_bytes(self, device: Device, batch: BatchLimits, first: bool, last: bool) -> int:
-        """Activations of a token for each row, with the cache at its fullest."""
-        shape, itemsize = self.shape, self.precision.itemsize
+    def _static_decode_bytes(self, device: Device, batch: BatchLimits, first: bool, last: bool) -> int:
+        """The activations of a static batch's last decode step, when its cache is at its fullest."""
+        shape = self.shape
         # A layer's cache is copied to grow it, and its KV heads may be repeated for their query heads.
-        attention = batch.kv_tokens * 2 * (shape.kv_heads + shape.heads) * shape.head_dim * itemsize
-        body = batch.sequences * self._token_bytes + attention + self._unpacked_bytes(batch)
-        logits = batch.sequences * shape.vocab_size
-        if first:  # they come back to the first device, where a float32 copy is processed
-            return max(body, logits * (itemsize + 2 * 4) + SIZING[device.kind].scratch_bytes)
+        attention = batch.kv_tokens * 2 * (shape.kv_heads + shape.heads) * shape.head_dim * self.precision.itemsize
+        body = batch.sequences * self._activation_bytes_per_token + attention + self._dequant_bytes(batch)
+        if first:  # logits come back to the first device, where a float32 copy is processed
+            float32_logits = batch.sequences * shape.vocab_size * FLOAT32_BYTES
+            return max(body, self._logits_bytes(batch) + 2 * float32_logits + SIZING[device.kind].scratch_bytes)
         if last and not self._head_is_on_first:
-            return max(body, logits * itemsize)
+            return max(body, self._logits_bytes(batch))
         return body
 
     def _streamed_bytes(self, device: Device) -> int:
@@ -247,21 +272,24 @@ class MemoryModel:
             return 2 * max(self.weights.layers)  # the pages of the layer in use, and of the one before
         # accelerate brings in one module at a time: a matrix, or all of a layer's experts.
         experts = max(sum(w.numel for w in layer.weights if w.kind == "experts") for layer in self.shape.layers)
-        return max(self._largest["linear"], experts) * self.precision.itemsize
+        return max(self._max_linear_numel, experts) * self.precision.itemsize
 
-    def _unpacked_bytes(self, batch: BatchLimits) -> int:
-        """A quantized matrix is widened for each product; int8 also keeps 32-bit sums."""
-        if self.precision.quantization is None:
+    def _dequant_bytes(self, batch: BatchLimits) -> int:
+        """The temporaries of a quantized matmul: the dequantized matrix and, for int8, 32-bit accumulators."""
+        quantization = self.precision.quantization
+        if quantization is None:
             return 0
-        sums = batch.step_tokens * self._token_bytes if self.precision.quantization.bits == 8 else 0
-        return self._largest["linear"] * self.precision.itemsize + sums
+        total = self._max_linear_numel * self.precision.itemsize
+        if quantization.bits == 8:
+            total += batch.step_tokens * self._activation_bytes_per_token
+        return total
 
     def _load_scratch_bytes(self, device: Device) -> int:
-        quantization = self.precision.quantization
-        fusing = self._largest["experts"] * self.precision.itemsize * 2  # experts are stacked, then joined
-        if quantization and quantization.method in BITSANDBYTES and not self.shape.stored_quantization:
+        """What the loader holds beside the weights, at most."""
+        itemsize = self.precision.itemsize
+        fusing = 2 * self._max_experts_numel * itemsize  # experts are stacked, then concatenated
+        if self.precision.method in BITSANDBYTES and not self.shape.stored_quantization:
             # One matrix as it was read, and the quantizer's working copies of it.
-            return max(
-                fusing, self._largest["linear"] * (self.precision.itemsize + (4 if device.kind == "cuda" else 16))
-            )
+            quantizer_itemsize = 4 if device.kind == "cuda" else 16
+            return max(fusing, self._max_linear_numel * (itemsize + quantizer_itemsize))
         return max(fusing, LOAD_CHUNK_BYTES)

@@ -15,7 +15,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Calibration:
-    """For a CPU, the rates are those of one core."""
+    """One device's measured rates and context size. For a CPU, the rates are those of one core."""
 
     bytes_per_second: float
     flops: float

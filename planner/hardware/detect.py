@@ -15,7 +15,10 @@ MAX_CPU_DEVICES = 256
 
 
 def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
-    """`devices` is the flag of that name. `cpu_count` splits the CPU where the flag does not say how."""
+    """Read this machine's devices, with the user's calibrations applied.
+
+    `devices` is the flag of that name. `cpu_count` splits the CPU where the flag does not say how.
+    """
     host = read_host()
     calibrations = load_calibrations()
     budget_bytes = None
@@ -34,10 +37,12 @@ def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
 
 
 def _cpu_setting(devices: str, default_count: int) -> tuple[int, int | None]:
+    """Parse `cpu`, `cpu:2` or `cpu:2x1GiB` into a number of devices and each one's memory, if it is given."""
     match = re.fullmatch(r"cpu(?::(?:(\d+)(?:x(.+))?|(.+)))?", devices.strip(), re.IGNORECASE)
     try:
         if match:
-            count, budget = int(match[1] or default_count), match[2] or match[3]
+            count = int(match[1] or default_count)
+            budget = match[2] or match[3]
             budget_bytes = parse_bytes(budget) if budget else None
             if 0 < count <= MAX_CPU_DEVICES and budget_bytes != 0:
                 return count, budget_bytes

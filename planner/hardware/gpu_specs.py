@@ -16,8 +16,10 @@ Capability = tuple[int, int]
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU model's data sheet, from profiles/cards.yaml."""
+
     name: str
-    match: str
+    match: str  # a regular expression for the name that NVML reports
     aliases: tuple[str, ...]
     total_bytes: int
     speed: Speed
@@ -48,7 +50,7 @@ def parse_capability(text: str) -> Capability:
 
 
 def find_card(name: str) -> Card | None:
-    """By our name or alias, however punctuated, or by the name that NVML reports."""
+    """Look a card up by our name or alias, however punctuated, or by the name that NVML reports."""
     squeezed = _squeeze(name)
     named = (card for card in cards() if squeezed in map(_squeeze, (card.name, *card.aliases)))
     reported = (card for card in cards() if re.search(card.match, name, re.IGNORECASE))
@@ -56,6 +58,7 @@ def find_card(name: str) -> Card | None:
 
 
 def card_named(name: str) -> Card:
+    """As `find_card`, but an unknown name raises BadInput."""
     if card := find_card(name):
         return card
     names = [alias for card in cards() for alias in (card.name, *card.aliases)]
@@ -66,7 +69,7 @@ def card_named(name: str) -> Card:
 
 
 def unlisted_speed(bytes_per_second: float | None) -> Speed:
-    """A middling card. The listed ones do 80 to 400 operations for each byte that they read."""
+    """A guess at an unlisted card's speed. The listed ones do 80 to 400 operations for each byte that they read."""
     bytes_per_second = bytes_per_second or 500e9
     return Speed(bytes_per_second, 150 * bytes_per_second)
 

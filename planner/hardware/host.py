@@ -36,7 +36,7 @@ def user_cache() -> Path:
 
 
 def disk_free_bytes(folder: Path) -> int | None:
-    """On the file system where `folder` is, or would be made."""
+    """The free space of the file system where `folder` is, or would be made."""
     for existing in (folder.absolute(), *folder.absolute().parents):
         with contextlib.suppress(OSError):
             return shutil.disk_usage(existing).free
@@ -45,9 +45,11 @@ def disk_free_bytes(folder: Path) -> int | None:
 
 def read_host() -> Host:
     memory = psutil.virtual_memory()
-    total_bytes, free_bytes = memory.total, memory.available
-    for limit_bytes, room_bytes in cgroup_memory(CGROUP_ROOT, _read(Path("/proc/self/cgroup"))):
-        total_bytes, free_bytes = min(total_bytes, limit_bytes), min(free_bytes, room_bytes)
+    total_bytes = memory.total
+    free_bytes = memory.available
+    for limit_bytes, unused_bytes in cgroup_memory(CGROUP_ROOT, _read(Path("/proc/self/cgroup"))):
+        total_bytes = min(total_bytes, limit_bytes)
+        free_bytes = min(free_bytes, unused_bytes)
     return Host(total_bytes, free_bytes, str(cache_folder()), disk_free_bytes(cache_folder()))
 
 
@@ -99,8 +101,8 @@ def cpu_devices(host: Host, count: int, budget_bytes: int | None, core_speed: Sp
     """The CPU as `count` devices, each with its own cores (shared, if there are too few) and memory."""
     name, flags = cpu_model()
     cores = usable_cores()
-    each = max(1, len(cores) // count)
-    share = min(each, len(cores) / count)
+    cores_per_device = max(1, len(cores) // count)
+    share = min(cores_per_device, len(cores) / count)
     speed = Speed(core_speed.bytes_per_second * min(share, MEMORY_CHANNEL_CORES / count), core_speed.flops * share)
     total_bytes = budget_bytes or host.total_bytes // count
     return tuple(
@@ -115,7 +117,7 @@ def cpu_devices(host: Host, count: int, budget_bytes: int | None, core_speed: Sp
             bfloat16=bool(flags & {"avx512_bf16", "amx_bf16", "bf16"}),
             float16="amx_fp16" in flags,
             kind="cpu",
-            cores=tuple(cores[(index * each + n) % len(cores)] for n in range(each)),
+            cores=tuple(cores[(index * cores_per_device + n) % len(cores)] for n in range(cores_per_device)),
         )
         for index in range(count)
     )

@@ -12,12 +12,12 @@ import psutil
 import pynvml
 
 from gpuplan.planner.hardware import gpu_specs
-from gpuplan.planner.hardware.types import CudaVersion, Device, Hardware, Host, Link, Process, Speed
-from gpuplan.planner.hardware.visible_devices import Slot, visible
+from gpuplan.planner.hardware.types import ComputeMode, CudaVersion, Device, Hardware, Host, Link, Process, Speed
+from gpuplan.planner.hardware.visible_devices import NvmlIndex, visible
 
 # pynvml raises more than NVMLError: a mismatch error of another base, and on some drivers a decode error.
 _FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError)
-_MODES = {2: "prohibited", 3: "exclusive"}
+_MODES: dict[int, ComputeMode] = {2: "prohibited", 3: "exclusive"}
 _ROUTES = {0: "same board", 10: "one switch", 20: "several switches", 30: "host bridge", 40: "one NUMA node"}
 _P2P_READ, _P2P_NVLINK = 0, 2  # pynvml's own constant for the first is a tuple, which ctypes refuses
 
@@ -36,7 +36,7 @@ def read_gpus(host: Host) -> Hardware:
     except _FAILURES as error:
         return Hardware((), host, fault=_driver_fault(error))
     finally:
-        _ask(pynvml.nvmlShutdown)
+        _query(pynvml.nvmlShutdown)
 
 
 def _driver_fault(error: Exception) -> str:
@@ -45,7 +45,7 @@ def _driver_fault(error: Exception) -> str:
     return f"The NVIDIA driver does not answer (NVML: {error}). {cure}"
 
 
-def _ask(call: Callable[..., Any], *args: Any) -> Any:
+def _query(call: Callable[..., Any], *args: Any) -> Any:
     """The call's value, or None where this card or driver does not have it."""
     try:
         return call(*args)
@@ -54,70 +54,80 @@ def _ask(call: Callable[..., Any], *args: Any) -> Any:
 
 
 class _Reader:
+    """One pass over NVML's devices, between its init and its shutdown. It collects notes on what does not answer."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self.notes: list[str] = []
         self.handles: dict[str, Any] = {}
 
     def read(self) -> Hardware:
-        slots = [self._slot(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        cards = [self._card(index) for index in range(pynvml.nvmlDeviceGetCount())]
         setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-        devices, note = visible(slots, setting)
+        devices, note = visible(cards, setting)
         fault = None
         if not devices and self.notes and setting != "" and not note:
             fault = "No GPU answers. See what nvidia-smi says."
         if note:
             self.notes.append(note)
-        elif slots and not devices and not fault:
+        elif cards and not devices and not fault:
             self.notes.append("CUDA_VISIBLE_DEVICES is empty, which hides every GPU.")
-        mixed = len({device.name for slot in slots for device in slot.devices if not slot.instances}) > 1
+        mixed = len({device.name for card in cards for device in card.devices if not card.instances}) > 1
         if mixed and setting and setting[0].isdigit() and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
             self.notes.append("The cards differ, and CUDA_VISIBLE_DEVICES is read in nvidia-smi's order.")
-        driver = _ask(pynvml.nvmlSystemGetDriverVersion)
+        driver = _query(pynvml.nvmlSystemGetDriverVersion)
         links = self._links(devices)
-        return Hardware(tuple(devices), self.host, links, driver, tuple(self.notes), fault, _driver_cuda())
+        return Hardware(
+            devices=tuple(devices),
+            host=self.host,
+            links=links,
+            driver=driver,
+            notes=tuple(self.notes),
+            fault=fault,
+            driver_cuda=_driver_cuda(),
+        )
 
-    def _slot(self, index: int) -> Slot:
+    def _card(self, index: int) -> NvmlIndex:
         uuid = None
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             uuid = pynvml.nvmlDeviceGetUUID(handle)
-            if (_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            if (_query(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
                 return self._slices(index, uuid, handle)
             self.handles[uuid] = handle
-            return Slot(uuid, (self._device(index, handle, handle),))
+            return NvmlIndex(uuid, (self._device(index, handle, handle),))
         except _FAILURES as error:
             self.notes.append(f"GPU {index} does not answer (NVML: {error}) and is left out.")
-            return Slot(uuid, ())
+            return NvmlIndex(uuid, ())
 
-    def _slices(self, index: int, uuid: str, card: Any) -> Slot:
+    def _slices(self, index: int, uuid: str, card: Any) -> NvmlIndex:
         numbers = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card))
-        handles = {n: h for n in numbers if (h := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, n))}
+        handles = {n: h for n in numbers if (h := _query(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, n))}
         if not handles:
             self.notes.append(f"GPU {index} is in MIG mode and has no slices.")
-        return Slot(
+        return NvmlIndex(
             uuid,
             tuple(replace(self._device(index, handle, card), mig_slice=n) for n, handle in handles.items()),
             tuple(
-                f"{_ask(pynvml.nvmlDeviceGetGpuInstanceId, h)}/{_ask(pynvml.nvmlDeviceGetComputeInstanceId, h)}"
+                f"{_query(pynvml.nvmlDeviceGetGpuInstanceId, h)}/{_query(pynvml.nvmlDeviceGetComputeInstanceId, h)}"
                 for h in handles.values()
             ),
         )
 
     def _device(self, index: int, handle: Any, card: Any) -> Device:
-        """`handle` is the card itself or one of its MIG slices."""
-        name = _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
+        """Read one device. `handle` is the card itself or one of its MIG slices."""
+        name = _query(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
         total_bytes, free_bytes, reserved_bytes = self._memory(index, handle)
-        capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, card)
+        capability = _query(pynvml.nvmlDeviceGetCudaComputeCapability, card)
         known = gpu_specs.find_card(name)
         capability = capability or (known.capability if known else None)
         speed = known.speed if known else gpu_specs.unlisted_speed(_bandwidth(card))
         if known and handle is not card:
             share = total_bytes / known.total_bytes
             speed = Speed(speed.bytes_per_second * share, speed.flops * share)
-        load = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        power = _ask(pynvml.nvmlDeviceGetPowerUsage, card)
-        power_limit = _ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, card)
+        load = _query(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        power = _query(pynvml.nvmlDeviceGetPowerUsage, card)
+        power_limit = _query(pynvml.nvmlDeviceGetEnforcedPowerLimit, card)
         return Device(
             index=index,
             uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -134,12 +144,12 @@ class _Reader:
             temperature_celsius=_temperature(card),
             power_watts=None if power is None else power / 1000,
             power_limit_watts=None if power_limit is None else power_limit / 1000,
-            compute_mode=_MODES.get(_ask(pynvml.nvmlDeviceGetComputeMode, card), "default"),  # type: ignore[arg-type]
+            compute_mode=_MODES.get(_query(pynvml.nvmlDeviceGetComputeMode, card), "default"),
         )
 
     def _memory(self, index: int, handle: Any) -> tuple[int, int, int]:
-        """Total, free and reserved. Drivers differ on what `used` includes, so it is never read."""
-        if memory := _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        """Total, free and reserved bytes. Drivers differ on what `used` includes, so it is never read."""
+        if memory := _query(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
             return memory.total, memory.free, memory.reserved
         try:
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
@@ -154,41 +164,45 @@ class _Reader:
         whole = [device.uuid for device in devices if device.uuid in self.handles]
         return {
             frozenset((one, other)): _link(self.handles[one], self.handles[other])
-            for at, one in enumerate(whole)
-            for other in whole[:at]
+            for i, one in enumerate(whole)
+            for other in whole[:i]
         }
 
 
 def _driver_cuda() -> CudaVersion | None:
-    """The `_v2` call asks the libcuda that a worker would load, which may be a forward-compatibility package's."""
-    number = _ask(pynvml.nvmlSystemGetCudaDriverVersion_v2)
+    """The newest CUDA that the driver supports.
+
+    The `_v2` call asks the libcuda that a worker would load, which may be a forward-compatibility package's.
+    """
+    number = _query(pynvml.nvmlSystemGetCudaDriverVersion_v2)
     if not number:
         return None
     return number // 1000, number % 1000 // 10
 
 
 def _link(one: Any, other: Any) -> Link:
-    peer = _ask(pynvml.nvmlDeviceGetP2PStatus, one, other, _P2P_READ)
+    peer = _query(pynvml.nvmlDeviceGetP2PStatus, one, other, _P2P_READ)
     peer_access = None if peer is None else peer == 0
-    if _ask(pynvml.nvmlDeviceGetP2PStatus, one, other, _P2P_NVLINK) == 0 and _has_nvlink(one):
+    if _query(pynvml.nvmlDeviceGetP2PStatus, one, other, _P2P_NVLINK) == 0 and _has_nvlink(one):
         return Link("nvlink", None, peer_access)
-    level = _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)
+    level = _query(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)
     return Link("pcie", None if level is None else _ROUTES.get(level, "across NUMA nodes"), peer_access)
 
 
 def _has_nvlink(handle: Any) -> bool:
-    return any(_ask(pynvml.nvmlDeviceGetNvLinkState, handle, n) for n in range(pynvml.NVML_NVLINK_MAX_LINKS))
+    return any(_query(pynvml.nvmlDeviceGetNvLinkState, handle, n) for n in range(pynvml.NVML_NVLINK_MAX_LINKS))
 
 
 def _bandwidth(handle: Any) -> float | None:
-    bus_bits = _ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
-    megahertz = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
+    """The memory bandwidth in bytes a second, from the bus width and the clock."""
+    bus_bits = _query(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
+    megahertz = _query(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
     return bus_bits / 8 * megahertz * 1e6 * 2 if bus_bits and megahertz else None  # double data rate
 
 
 def _temperature(handle: Any) -> int | None:
     calls = (getattr(pynvml, name, None) for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"))
-    readings = (_ask(call, handle, pynvml.NVML_TEMPERATURE_GPU) for call in calls if call)
+    readings = (_query(call, handle, pynvml.NVML_TEMPERATURE_GPU) for call in calls if call)
     return next((reading for reading in readings if reading is not None), None)
 
 
@@ -196,23 +210,23 @@ def _processes(handle: Any) -> tuple[Process, ...]:
     found: dict[int, Process] = {}
     for kind in ("Compute", "Graphics"):
         calls = (getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v{n}", None) for n in (3, 2))
-        for entry in next(filter(None, (_ask(call, handle) for call in calls if call)), ()):
+        for entry in next(filter(None, (_query(call, handle) for call in calls if call)), ()):
             found.setdefault(entry.pid, _process(entry.pid, entry.usedGpuMemory, kind == "Graphics"))
     return tuple(sorted(found.values(), key=lambda process: -(process.used_bytes or 0)))
 
 
 def _process(pid: int, used_bytes: int | None, graphics: bool) -> Process:
-    """In a container NVML gives the host's pids, of which nothing more can be learnt."""
+    """Describe a process. In a container NVML gives the host's pids, of which nothing more can be learnt."""
     with contextlib.suppress(psutil.Error, ValueError, OverflowError):
         process = psutil.Process(pid)
-        about = process.as_dict(["username", "cmdline", "name", "create_time", "uids"])
+        info = process.as_dict(["username", "cmdline", "name", "create_time", "uids"])
         return Process(
             pid,
-            user=about["username"],
-            command=" ".join(about["cmdline"] or ()) or about["name"],
+            user=info["username"],
+            command=" ".join(info["cmdline"] or ()) or info["name"],
             used_bytes=used_bytes,
-            age_seconds=about["create_time"] and max(0.0, time.time() - about["create_time"]),
-            ours=bool(about["uids"]) and about["uids"].real == os.getuid(),
+            age_seconds=info["create_time"] and max(0.0, time.time() - info["create_time"]),
+            ours=bool(info["uids"]) and info["uids"].real == os.getuid(),
             graphics=graphics,
         )
     return Process(pid, used_bytes=used_bytes, graphics=graphics)

@@ -3,14 +3,14 @@
 import re
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from gpuplan.errors import BadInput, nearest
 from gpuplan.planner.hardware import gpu_specs, host
-from gpuplan.planner.hardware.types import Device, Hardware, Host, Link, Process, Speed
+from gpuplan.planner.hardware.types import ComputeMode, Device, DeviceKind, Hardware, Host, Link, Process, Speed
 from gpuplan.units import parse_bytes
 from gpuplan.yamlfile import read_yaml, validate
 
@@ -42,12 +42,12 @@ class _Device(_Entry):
     reserved: Bytes | None = None
     processes: list[_Process] = []
     utilization: int | None = Field(None, ge=0, le=100)
-    compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
+    compute_mode: ComputeMode = "default"
     capability: str | None = Field(None, pattern=r"^[0-9]{1,3}(\.[0-9])?$")
     bandwidth_gb_s: Rate | None = None
     tflops: Rate | None = None
     mig_slice: int | None = None
-    kind: Literal["cuda", "cpu"] = "cuda"
+    kind: DeviceKind = "cuda"
     bfloat16: bool | None = None
 
 
@@ -59,11 +59,13 @@ class _Profile(_Entry):
 
 
 def servers() -> dict[str, Path]:
+    """The bundled profiles, by name."""
     folder = Path(str(resources.files("gpuplan.profiles"))) / "servers"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def load_profile(name: str) -> Hardware:
+    """The machine that `--hardware` names: a file, a bundled server, or cards such as `2xt4+a10`."""
     path = Path(name) if Path(name).is_file() else servers().get(name)
     if path is None and name.endswith((".yaml", ".yml")):
         path = Path(name)
@@ -87,7 +89,8 @@ def _shorthand(name: str) -> dict[str, Any]:
 def _hardware(profile: _Profile) -> Hardware:
     devices: list[Device] = []
     for entry in profile.devices:
-        first = entry.index if entry.index is not None else devices[-1].index + 1 if devices else 0
+        next_index = devices[-1].index + 1 if devices else 0
+        first = next_index if entry.index is None else entry.index
         devices += [_device(entry, first + n, len(devices) + n) for n in range(entry.count)]
     if len({device.number for device in devices}) < len(devices):
         raise BadInput("the profile gives two devices the same `index`.")
@@ -99,14 +102,15 @@ def _hardware(profile: _Profile) -> Hardware:
         frozenset((one.uuid, other.uuid)): Link(
             "nvlink" if any(one.index in group and other.index in group for group in groups) else "pcie"
         )
-        for at, one in enumerate(whole)
-        for other in whole[:at]
+        for i, one in enumerate(whole)
+        for other in whole[:i]
     }
     memory = profile.host_memory
     return Hardware(tuple(devices), Host(memory, memory) if memory else None, links)
 
 
 def _device(entry: _Device, index: int, position: int) -> Device:
+    """One device of a profile. What the entry leaves out comes from the card's data sheet."""
     card = gpu_specs.find_card(entry.gpu) if entry.memory else gpu_specs.card_named(entry.gpu)
     total_bytes = entry.memory or (card.total_bytes if card else 0)
     reserved_bytes = entry.reserved
@@ -117,7 +121,9 @@ def _device(entry: _Device, index: int, position: int) -> Device:
         free_bytes = max(0, total_bytes - reserved_bytes - sum(p.used or 0 for p in entry.processes))
     if free_bytes > total_bytes:
         raise BadInput(f"the profile gives {entry.gpu} more `free` than it has `memory`.")
-    capability = gpu_specs.parse_capability(entry.capability) if entry.capability else card.capability if card else None
+    capability = card.capability if card else None
+    if entry.capability:
+        capability = gpu_specs.parse_capability(entry.capability)
     usual = card.speed if card else gpu_specs.unlisted_speed(entry.bandwidth_gb_s and entry.bandwidth_gb_s * 1e9)
     return Device(
         index=index,
@@ -143,7 +149,10 @@ def _device(entry: _Device, index: int, position: int) -> Device:
 
 
 def save_profile(hardware: Hardware, path: Path) -> None:
-    """Command lines are left out: they can hold tokens, and a profile is made to be passed on."""
+    """Write a machine as a profile.
+
+    Command lines are left out: they can hold tokens, and a profile is made to be passed on.
+    """
     devices = hardware.devices
     profile = _Profile(
         version=VERSION,
@@ -168,7 +177,7 @@ def save_profile(hardware: Hardware, path: Path) -> None:
             )
             for d in devices
         ],
-        nvlink=[[a.index, b.index] for at, b in enumerate(devices) for a in devices[:at] if hardware.nvlinked([a, b])],
+        nvlink=[[a.index, b.index] for i, b in enumerate(devices) for a in devices[:i] if hardware.nvlinked([a, b])],
         host_memory=hardware.host.free_bytes if hardware.host else None,
     )
     text = yaml.safe_dump(profile.model_dump(exclude_defaults=True), sort_keys=False, default_flow_style=None)

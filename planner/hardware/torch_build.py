@@ -52,7 +52,7 @@ class Mismatch:
 
 
 def find_mismatch(build: TorchBuild, hardware: Hardware, cards: Sequence[Device]) -> Mismatch | None:
-    """Why `build` cannot run on all of `cards`, or None. What NVML or torch does not report is given the benefit."""
+    """Why `build` cannot run on all of `cards`, or None. What NVML or torch does not report is assumed to suit."""
     driver_cuda = _driver_cuda(hardware)
     fix = _fix(build, driver_cuda, cards)
     if build.cuda is None:
@@ -79,7 +79,7 @@ def _driver_cuda(hardware: Hardware) -> CudaVersion | None:
     branch = re.match(r"\d+", hardware.driver or "")
     if not branch:
         return None
-    return max((major for major, least in MIN_DRIVER.items() if int(branch[0]) >= least), default=10), 0
+    return max((major for major, minimum in MIN_DRIVER.items() if int(branch[0]) >= minimum), default=10), 0
 
 
 def _driver_runs(driver_cuda: CudaVersion | None, cuda: CudaVersion) -> bool:
@@ -99,11 +99,12 @@ def _has_kernels(archs: Sequence[str], capability: Capability | None, compiles_p
 
 
 def _runs_on(arch: str, capability: Capability, compiles_ptx: bool) -> bool:
-    """A binary runs on later cards of its major version, and PTX on every later card."""
+    """True if code built for `arch` runs on a card: a binary within its major version, PTX on any later card."""
     parts = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", arch)
     if parts is None:  # a notation that is newer than this code is no reason to refuse a run
         return True
-    kind, target, suffix = parts[1], (int(parts[2]), int(parts[3])), parts[4]
+    kind, major, minor, suffix = parts.groups()
+    target = (int(major), int(minor))
     if kind == "compute" and not compiles_ptx:
         return False
     if suffix == "a":  # architecture-specific
@@ -138,7 +139,7 @@ def _covers(wheel: Wheel, machine: str, cards: Sequence[Device]) -> bool:
 
 
 def _install_command(wheel: Wheel, build: TorchBuild) -> str:
-    """Pin the variant too: to pip, any installed build of a version satisfies the bare version."""
+    """The pip command for a wheel. It pins the variant too: to pip, any installed build satisfies a bare version."""
     version = build.version.partition("+")[0]
     release = re.fullmatch(r"(\d+\.\d+)\.\d+", version)
     if release is None or release[1] not in wheel.releases:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 BUSY_PERCENT = 10  # below this a card is only being polled, or drawing a desktop
 CudaVersion = tuple[int, int]
 DeviceKind = Literal["cuda", "cpu"]
+ComputeMode = Literal["default", "exclusive", "prohibited"]
 
 
 def names_cpu(devices: str) -> bool:
@@ -16,6 +17,8 @@ def names_cpu(devices: str) -> bool:
 
 @dataclass(frozen=True)
 class Process:
+    """A process that holds memory on a GPU."""
+
     pid: int
     user: str | None = None
     command: str | None = None
@@ -38,6 +41,8 @@ class Speed:
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU, a MIG slice or a share of the CPU, at the moment of the snapshot."""
+
     index: int  # as nvidia-smi numbers it
     uuid: str
     name: str
@@ -56,7 +61,7 @@ class Device:
     temperature_celsius: int | None = None
     power_watts: float | None = None
     power_limit_watts: float | None = None
-    compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
+    compute_mode: ComputeMode = "default"
     mig_slice: int | None = None
     cores: tuple[int, ...] = ()
     node: str | None = None  # of a cluster
@@ -67,11 +72,13 @@ class Device:
 
     @property
     def label(self) -> str:
-        return f"{'GPU' if self.kind == 'cuda' else 'CPU'} {self.number}{f' on {self.node}' if self.node else ''}"
+        noun = "GPU" if self.kind == "cuda" else "CPU"
+        where = f" on {self.node}" if self.node else ""
+        return f"{noun} {self.number}{where}"
 
     @property
     def unaccounted_bytes(self) -> int:
-        """In use, but by no process that we can see: containers hide each other's."""
+        """Memory in use by no process that we can see: containers hide each other's."""
         listed = sum(process.used_bytes or 0 for process in self.processes)
         return max(0, self.total_bytes - self.free_bytes - self.reserved_bytes - self.claimed_bytes - listed)
 
@@ -87,7 +94,7 @@ class Device:
 
     @property
     def closed(self) -> bool:
-        """The compute mode refuses a new process, whatever is free."""
+        """True if the compute mode refuses a new process, whatever is free."""
         return self.compute_mode == "prohibited" or (self.compute_mode == "exclusive" and self.computing)
 
     def emptied(self) -> "Device":
@@ -113,6 +120,8 @@ class Host:
 
 @dataclass(frozen=True)
 class Hardware:
+    """A machine at one moment. It is never refreshed: a later plan takes a new snapshot."""
+
     devices: tuple[Device, ...]
     host: Host | None = None
     links: dict[frozenset[str], Link] = field(default_factory=dict)  # by the two UUIDs
@@ -126,7 +135,8 @@ class Hardware:
         return self.links.get(frozenset((one.uuid, other.uuid)))
 
     def nvlinked(self, devices: Sequence[Device]) -> bool:
-        links = [self.link(one, other) for at, one in enumerate(devices) for other in devices[:at]]
+        """True if NVLink joins every pair of these devices."""
+        links = [self.link(one, other) for i, one in enumerate(devices) for other in devices[:i]]
         return all(link is not None and link.kind == "nvlink" for link in links)
 
     def to_json(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from gpuplan.planner.hardware.types import Device
 
 
 @dataclass(frozen=True)
-class Slot:
+class NvmlIndex:
     """One of NVML's indices. A lost card keeps its index and has no devices; a MIG card has several."""
 
     uuid: str | None
@@ -16,15 +16,15 @@ class Slot:
     instances: tuple[str, ...] = ()  # "<gi>/<ci>" of each MIG slice
 
 
-def visible(slots: Sequence[Slot], setting: str | None) -> tuple[list[Device], str | None]:
+def visible(cards: Sequence[NvmlIndex], setting: str | None) -> tuple[list[Device], str | None]:
     """The devices that the setting leaves, and a note if part of it has no effect."""
     if setting is None:
-        return [device for slot in slots for device in slot.devices], None
+        return [device for card in cards for device in card.devices], None
     entries = [entry.strip() for entry in setting.split(",")] if setting.strip() else []
     chosen: list[tuple[int, tuple[Device, ...]]] = []
     note = None
     for entry in entries:
-        found = _find(slots, entry) if _kind(entry) == _kind(entries[0]) else None
+        found = _find(cards, entry) if _kind(entry) == _kind(entries[0]) else None
         if found is None:
             note = f"CUDA_VISIBLE_DEVICES={setting}: `{entry}` names no card, and CUDA ends the list there."
             break
@@ -38,19 +38,20 @@ def _kind(entry: str) -> str:
     return entry[:4] if entry.startswith(("GPU-", "MIG-")) else "number"
 
 
-def _find(slots: Sequence[Slot], entry: str) -> tuple[int, tuple[Device, ...]] | None:
+def _find(cards: Sequence[NvmlIndex], entry: str) -> tuple[int, tuple[Device, ...]] | None:
+    """The card's index and the devices that one entry names, or None if it names none or is ambiguous."""
     if _kind(entry) == "number":
         number = re.match(r"[+-]?\d+", entry)  # as strtoul: trailing letters are ignored
         index = int(number[0]) if number else -1
-        return (index, slots[index].devices) if 0 <= index < len(slots) else None
+        return (index, cards[index].devices) if 0 <= index < len(cards) else None
     if _kind(entry) == "GPU-":
-        matches = [(at, slot.devices) for at, slot in enumerate(slots) if (slot.uuid or "").startswith(entry)]
+        matches = [(i, card.devices) for i, card in enumerate(cards) if (card.uuid or "").startswith(entry)]
     else:
-        card, _, instance = entry.removeprefix("MIG-").partition("/")
+        card_uuid, _, instance = entry.removeprefix("MIG-").partition("/")
         matches = [
-            (at, (device,))
-            for at, slot in enumerate(slots)
-            for device, ids in zip(slot.devices, slot.instances, strict=False)
-            if device.uuid.startswith(entry) or (ids == instance and (slot.uuid or "").startswith(card))
+            (i, (device,))
+            for i, card in enumerate(cards)
+            for device, ids in zip(card.devices, card.instances, strict=False)
+            if device.uuid.startswith(entry) or (ids == instance and (card.uuid or "").startswith(card_uuid))
         ]
     return matches[0] if len(matches) == 1 else None

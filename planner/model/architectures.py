@@ -1,8 +1,8 @@
-"""Which models take the tuned path, and what their configs say of attention."""
+"""Which models the native engine runs, and what their configs say of attention."""
 
 from typing import Any
 
-# The engine packs rows into one sequence and stands in for attention. That is right only if nothing
+# The native engine packs rows into one sequence and replaces attention. That is right only if nothing
 # else in a model mixes positions or reads a mask, which no config states. So a family is listed here
 # once tests/launcher/engine/test_equality.py shows that its logits equal transformers' own.
 TUNED_FAMILIES = frozenset(
@@ -46,14 +46,22 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_s
 
 def setting(config: Any, *names: str) -> Any:
     """The first of `names` that the config gives a value."""
-    return next((value for name in names if (value := getattr(config, name, None))), None)
+    values = (getattr(config, name, None) for name in names)
+    return next(filter(None, values), None)
+
+
+def max_over_layers(value: int | list[int] | tuple[int, ...]) -> int:
+    """The largest value of a setting that some configs give for each layer."""
+    return max(value) if isinstance(value, list | tuple) else value
 
 
 def text_config(config: Any) -> Any:
+    """The config of the language model, without that of a vision or audio tower."""
     return config if config.is_encoder_decoder else config.get_text_config()
 
 
 def untuned_because(config: Any, remote_code: bool) -> str | None:
+    """Why the native engine cannot run the model, or None if it can."""
     text = text_config(config)
     if remote_code:
         return "it runs remote code"
@@ -78,11 +86,13 @@ def head_counts(text: Any) -> tuple[int, int, int]:
     kv_heads = setting(text, "num_key_value_heads", "num_kv_heads") or heads
     if setting(text, "multi_query") and not setting(text, "new_decoder_architecture"):
         kv_heads = 1
-    heads, kv_heads = (max(n) if isinstance(n, list | tuple) else n for n in (heads, kv_heads))
+    heads = max_over_layers(heads)
+    kv_heads = max_over_layers(kv_heads)
     return heads, kv_heads, setting(text, "head_dim", "d_kv") or text.hidden_size // heads
 
 
 def kv_width(text: Any) -> int:
+    """The elements that one attention layer caches for each token."""
     if rank := setting(text, "kv_lora_rank"):
         return int(rank + text.qk_rope_head_dim)
     _, kv_heads, head_dim = head_counts(text)
@@ -90,6 +100,7 @@ def kv_width(text: Any) -> int:
 
 
 def window(text: Any, layer: int) -> int | None:
+    """This layer's sliding window, or None if it attends to the whole context."""
     kinds = setting(text, "layer_types")
     if kinds and layer < len(kinds):
         return setting(text, "sliding_window") if kinds[layer] == "sliding_attention" else None
@@ -97,6 +108,7 @@ def window(text: Any, layer: int) -> int | None:
 
 
 def context_tokens(text: Any) -> int | None:
+    """The context length, with RoPE scaling, or None if the model has no limit."""
     if text.model_type in ("t5", "mt5"):  # relative positions: n_positions is only what it was trained on
         return None
     limit = setting(text, *_CONTEXT_KEYS)

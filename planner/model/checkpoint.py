@@ -26,6 +26,8 @@ _SAMPLE_BYTES = 65536
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's or an adapter's folder. The config and the tokenizer are in it; the weights may not be yet."""
+
     name: str
     folder: Path
     commit: str | None  # None for a local folder
@@ -35,11 +37,11 @@ class Checkpoint:
 
     @property
     def tokenizer_folder(self) -> Path:
-        """An adapter may bring its own, with the chat template that it was trained on."""
+        """The tokenizer's folder. An adapter may bring its own, with the chat template that it was trained on."""
         return self.adapter.folder if self.adapter and "tokenizer.json" in self.adapter.sizes else self.folder
 
     def json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """The object in one of the checkpoint's JSON files. Empty if there is no such file."""
         try:
             content = json.loads((self.folder / file).read_bytes())
         except FileNotFoundError:
@@ -52,7 +54,7 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[str]:
-        """The files of one format only: many repositories hold the same weights several times."""
+        """The names of the weight files, in one format only: many repositories hold the same weights several times."""
         entry = next((name for name in WEIGHT_ENTRIES if name in self.sizes), None)
         if entry and entry.endswith(".json"):
             return sorted(set(self.json(entry).get("weight_map", {}).values()))
@@ -84,6 +86,7 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str, revision: str = "main", trust_remote_code: bool = False) -> Checkpoint:
+    """The checkpoint in the folder `name`, or else the Hub's, whose small files are downloaded."""
     folder = Path(os.path.expanduser(name))
     if os.path.isdir(folder):
         checkpoint = Checkpoint(name, folder.resolve(), None, _sizes(folder), trust_remote_code)
@@ -97,15 +100,17 @@ def find_checkpoint(name: str, revision: str = "main", trust_remote_code: bool =
 
 
 def find_model(name: str, revision: str, trust_remote_code: bool, adapter_name: str | None) -> Checkpoint:
-    """`name` may itself be an adapter, which names its base."""
+    """The base model's checkpoint, with its adapter if any. `name` may itself be an adapter, which names its base."""
     base = find_checkpoint(name, revision, trust_remote_code)
     adapter = find_checkpoint(adapter_name) if adapter_name else None
     if "config.json" not in base.sizes:
-        about = base.json("adapter_config.json")
-        if adapter or not about.get("base_model_name_or_path"):
+        adapter_config = base.json("adapter_config.json")
+        if adapter or not adapter_config.get("base_model_name_or_path"):
             raise BadInput(f"{name} is an adapter. Give its base as `model`, and one adapter as `adapter`.")
         adapter = base
-        base = find_checkpoint(about["base_model_name_or_path"], about.get("revision") or "main", trust_remote_code)
+        base = find_checkpoint(
+            adapter_config["base_model_name_or_path"], adapter_config.get("revision") or "main", trust_remote_code
+        )
     if adapter and adapter.json("adapter_config.json").get("peft_type") != "LORA":
         raise BadInput(f"{adapter.name} is not a LoRA adapter, the only kind that gpuplan runs.")
     return replace(base, adapter=adapter)
@@ -128,8 +133,7 @@ def _refuse_foreign_formats(checkpoint: Checkpoint) -> None:
             f"{original or 'the model that it was made from'} instead; `--quantize int8` quantizes it at load."
         )
     if "config.json" not in files and "adapter_config.json" not in files:
-        gguf = " Its GGUF files are for llama.cpp; use the model they were made from."
-        raise BadInput(
-            f"{name} has no config.json, so it is not a transformers model."
-            + (gguf if any(file.endswith(".gguf") for file in files) else "")
-        )
+        message = f"{name} has no config.json, so it is not a transformers model."
+        if any(file.endswith(".gguf") for file in files):
+            message += " Its GGUF files are for llama.cpp; use the model they were made from."
+        raise BadInput(message)

@@ -1,10 +1,13 @@
 """The Hugging Face Hub: fetch a model's small files, or find them in the cache."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
+
+logger = logging.getLogger(__name__)
 
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
 
@@ -12,7 +15,10 @@ SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
 def fetch_settings(
     name: str, revision: str, trust_remote_code: bool, cache: Path
 ) -> tuple[Path, dict[str, int] | None]:
-    """The snapshot's folder, named for its commit; and, if the Hub answered, the size of each of its files."""
+    """Download a model's config and tokenizer files, or use the cache's if the Hub does not answer.
+
+    Returns the snapshot's folder, which is named for its commit, and each file's size if the Hub gave them.
+    """
     import huggingface_hub as hub
 
     try:
@@ -29,8 +35,10 @@ def fetch_settings(
                     folder = Path(hub.hf_hub_download(name, file, revision=revision, cache_dir=cache)).parent
         return folder, sizes
     except GpuplanError:
-        if not (cached := _cached(name, revision, cache)):
+        cached = _cached(name, revision, cache)
+        if not cached:
             raise
+        logger.debug("cannot fetch %s from the Hub, so the cached snapshot %s is used", name, cached.name)
         return cached, None
 
 
@@ -39,6 +47,7 @@ def _snapshot_folder(cache: Path, name: str, commit: str) -> Path:
 
 
 def _cached(name: str, revision: str, cache: Path) -> Path | None:
+    """The folder of the cached snapshot of this revision, if there is one."""
     from huggingface_hub import try_to_load_from_cache
 
     files = ("config.json", "adapter_config.json")

@@ -13,6 +13,7 @@ _NOT_GENERATIVE = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "For
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
+    """The checkpoint's transformers config. Raises BadInput if its type is unknown or it is not valid."""
     raw = checkpoint.json("config.json")
     if not checkpoint.trust_remote_code and raw.get("model_type") not in transformers.CONFIG_MAPPING:
         cure = (
@@ -31,6 +32,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
 
 
 def build_meta_model(checkpoint: Checkpoint, config: Any) -> Any:
+    """The text generator on the meta device, unquantized. Raises BadInput for any other kind of model."""
     config = copy.deepcopy(config)
     config.__dict__.pop("quantization_config", None)
     if any(name.endswith(_NOT_GENERATIVE) for name in config.architectures or ()):

@@ -31,11 +31,10 @@ def read_header(path: Path) -> list[StoredTensor]:
             (length,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
         header.pop("__metadata__", None)
-        tensors = [
-            StoredTensor(name, e["dtype"], tuple(e["shape"]), 8 + length + start, end - start)
-            for name, e in header.items()
-            for start, end in [e["data_offsets"]]
-        ]
+        tensors = []
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]  # from the end of the header
+            tensors.append(StoredTensor(name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start))
     except (OSError, struct.error, ValueError, KeyError, TypeError, AttributeError):
         raise damaged(path, "it is not a safetensors file") from None
     needed = max((tensor.offset + tensor.n_bytes for tensor in tensors), default=0)
@@ -49,7 +48,7 @@ def damaged(path: Path, how: str) -> BadInput:
 
 
 def stored_tensors(checkpoint: Checkpoint, remote: bool) -> Iterable[StoredTensor]:
-    """From the headers on disk or, if `remote`, on the Hub. Empty where they cannot be had."""
+    """The checkpoint's tensors, from the headers on disk or, if `remote`, on the Hub. Empty if neither has them."""
     paths = [checkpoint.folder / name for name in checkpoint.weight_files]
     if not paths or paths[0].suffix != ".safetensors":
         return []

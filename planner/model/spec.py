@@ -23,6 +23,8 @@ NF4 = Quantization("nf4", 4, 64)
 
 @dataclass(frozen=True)
 class Precision:
+    """The compute dtype, and how the weights are quantized, if they are."""
+
     dtype: DType
     quantization: Quantization | None = None
 
@@ -41,6 +43,8 @@ class Precision:
 
 @dataclass(frozen=True)
 class Weight:
+    """One parameter tensor."""
+
     numel: int
     rows: int = 1  # outputs, of a linear layer or of all experts together
     kind: Literal["plain", "linear", "experts"] = "plain"  # only the last two are ever quantized
@@ -50,18 +54,22 @@ class Weight:
 
 @dataclass(frozen=True)
 class Layer:
+    """One transformer block. Widths count elements, not bytes."""
+
     name: str
     weights: tuple[Weight, ...]
     active_parameters: int  # that one token passes through
-    mlp_width: int  # numbers alive for each token at the widest point
-    kv_width: int = 0  # numbers cached for each token
+    mlp_width: int  # elements alive for each token at the widest point
+    kv_width: int = 0  # elements cached for each token
     window: int | None = None
-    state_width: int = 0  # numbers cached for each sequence, by a recurrent layer
+    state_width: int = 0  # elements cached for each sequence, by a recurrent layer
     stored_bytes: int | None = None  # from the headers of a quantized checkpoint
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """A model's sizes and traits, as `read_shape` measures them. It is plain data, which needs no torch to read."""
+
     name: str
     layers: tuple[Layer, ...]
     # Modules outside the layers, by name. Front ones go on the first stage only.
@@ -81,7 +89,7 @@ class ModelShape:
     stored_quantization: Quantization | None = None
     encoder_decoder: bool = False
     encoder_only: bool = False  # it scores texts, and generates none
-    untuned_because: str | None = None  # why it takes the `generate` path
+    untuned_because: str | None = None  # why the native engine cannot run it
     explicit_scores: bool = False  # attention is computed without a fused kernel
     splits: dict[str, str] = field(default_factory=dict)  # module -> its tensor-parallel style
     split_divisor: int = 1  # a tensor-parallel size must divide this

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,10 +13,17 @@ BY_OUTPUT = ("colwise", "colwise_gather_output", "colwise_rep", "embedding_rowwi
 BY_INPUT = ("rowwise", "rowwise_split_input", "rowwise_rep")
 
 
-def read_splits(
-    model: Any, layer_names: list[str], head: str, embedding: str, tied: bool
-) -> tuple[dict[str, str], int, bool]:
-    """Each split module's style, the number that the ranks must divide, and whether heads are split.
+class TensorParallelPlan(NamedTuple):
+    styles: dict[str, str]  # of each split module, by name
+    divisor: int  # a tensor-parallel size must divide this
+    splits_heads: bool
+
+
+UNSPLIT = TensorParallelPlan({}, divisor=1, splits_heads=False)
+
+
+def read_tp_plan(model: Any, layer_names: list[str], head: str, embedding: str, tied: bool) -> TensorParallelPlan:
+    """How the model's modules are split over ranks, or `UNSPLIT` if it has no plan that we can follow.
 
     Only linear layers are split. Fused experts stay whole on every rank, as Mixtral's plan has them.
     """
@@ -29,11 +36,11 @@ def read_splits(
             style = plan.get("layers.*." + re.sub(r"\b\d+\b", "*", name))
             if style and type(module) is torch.nn.Linear:
                 if style not in (*BY_OUTPUT, *BY_INPUT):
-                    return {}, 1, False
+                    return UNSPLIT
                 splits[f"{layer}.{name}"] = style
                 sizes.append(module.out_features if style in BY_OUTPUT else module.in_features)
     if not splits:
-        return {}, 1, False
+        return UNSPLIT
     splits_heads = any(style == "colwise" and re.search("attn|attention", n) for n, style in splits.items())
     divisor = math.gcd(*sizes, *(head_counts(text)[:2] if splits_heads else ()))
     # An awkward vocabulary keeps the head whole rather than ruling out a layout.
@@ -41,11 +48,11 @@ def read_splits(
         splits[head] = "colwise_gather_output"
         if tied:
             splits[embedding] = "embedding_rowwise"
-    return splits, divisor, splits_heads
+    return TensorParallelPlan(splits, divisor, splits_heads)
 
 
 def split_dimension(style: str | None, parameter: str) -> int | None:
-    """Along which dimension a module's `weight` or `bias` is divided."""
+    """The dimension along which a module's `weight` or `bias` is sharded, or None if it is replicated."""
     if style in BY_OUTPUT:
         return 0
     return 1 if style in BY_INPUT and parameter == "weight" else None

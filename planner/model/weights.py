@@ -11,7 +11,7 @@ BITSANDBYTES = ("int8", "nf4", "fp4")
 
 @dataclass(frozen=True)
 class WeightBytes:
-    """On one tensor-parallel rank."""
+    """The bytes of a model's weights on one tensor-parallel rank, by where they go."""
 
     layers: tuple[int, ...]
     front: int
@@ -20,11 +20,19 @@ class WeightBytes:
     rest: int
 
     def outside_layers(self, first: bool, last: bool) -> int:
-        return self.rest + first * self.front + last * self.head + (last and not first) * self.tied
+        """What a stage holds beside its layers, given whether it is the first stage and the last."""
+        total = self.rest
+        if first:
+            total += self.front
+        if last:
+            total += self.head
+        if last and not first:
+            total += self.tied
+        return total
 
     @property
     def total(self) -> int:
-        return sum(self.layers) + self.outside_layers(True, True)
+        return sum(self.layers) + self.outside_layers(first=True, last=True)
 
 
 def weight_bytes(shape: ModelShape, precision: Precision, tensor: int = 1) -> WeightBytes:
@@ -53,6 +61,7 @@ def _is_packed(weight: Weight, quantization: Quantization) -> bool:
 
 
 def _packed_bytes(weight: Weight, quantization: Quantization) -> int:
+    """The bytes of a quantized weight: its values, and its format's scales and zero points."""
     columns = weight.numel // weight.rows
     group_size = quantization.group_size or columns
     values = math.ceil(weight.numel * quantization.bits / 8)
@@ -64,10 +73,11 @@ def _packed_bytes(weight: Weight, quantization: Quantization) -> int:
             blocks = math.ceil(weight.numel / group_size)
             return values + (blocks + 4 * math.ceil(blocks / 256) if quantization.double else 4 * blocks)
         case "fp8":
-            squares = math.ceil(weight.rows / group_size) * math.ceil(columns / group_size)
-            return values + 4 * squares
+            tiles = math.ceil(weight.rows / group_size) * math.ceil(columns / group_size)
+            return values + 4 * tiles
         case "gptq" | "awq":
-            scales, zero_points = 2 * groups, groups * quantization.bits // 8
+            scales = 2 * groups
+            zero_points = groups * quantization.bits // 8
             group_index = 4 * columns if quantization.method == "gptq" else 0
             return values + scales + zero_points + group_index
     return values + 2 * groups

@@ -1,4 +1,4 @@
-"""The planner's words: why this plan, why not the others, and why nothing fits."""
+"""A plan's explanations: why this plan, why not the others, and why nothing fits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,22 +10,32 @@ from gpuplan.planner.model.spec import Precision
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import Constraints, Rejected, devices_label
 from gpuplan.planner.search.layouts import Candidate, Search, offloaded_bytes
-from gpuplan.planner.search.options import precision_tiers, tensor_obstacle
-from gpuplan.units import MIB, count, duration, size
+from gpuplan.planner.search.options import tensor_obstacle
+from gpuplan.units import GIB, MIB, count, duration, size
 
-RUNNERS_UP = 4
-WORTH_NAMING_BYTES = 256 * MIB
+MAX_RUNNERS_UP = 4
+MIN_NAMED_PROCESS_BYTES = 256 * MIB
+MIN_NAMED_UNACCOUNTED_BYTES = GIB
+# The fields of `Constraints` that restrict the layout or the memory, and their flags.
+RESTRICTING_FLAGS = {
+    "replicas": "--replicas",
+    "pipeline": "--pipeline",
+    "tensor": "--tensor",
+    "max_gpus": "--max-gpus",
+    "max_memory_bytes": "--max-memory",
+    "reserve_bytes": "--reserve",
+}
 
 
 def holders(devices: Sequence[Device]) -> Iterator[str]:
-    """Who holds the memory that is not free."""
+    """A line for each holder of memory that is not free, and for each device that admits no process."""
     for device in devices:
         for process in device.processes:
             if process.used_bytes is None:
                 yield f"{device.label}: an unreported amount held by {process.label}"
-            elif process.used_bytes >= WORTH_NAMING_BYTES:
-                yield f"{device.label}: {process.used_bytes / 2**30:.2f} GiB held by {process.label}"
-        if device.kind == "cuda" and device.unaccounted_bytes >= 4 * WORTH_NAMING_BYTES:
+            elif process.used_bytes >= MIN_NAMED_PROCESS_BYTES:
+                yield f"{device.label}: {process.used_bytes / GIB:.2f} GiB held by {process.label}"
+        if device.kind == "cuda" and device.unaccounted_bytes >= MIN_NAMED_UNACCOUNTED_BYTES:
             yield f"{device.label}: {size(device.unaccounted_bytes)} held by no process that is visible here"
         if device.claimed_bytes:
             yield f"{device.label}: {size(device.claimed_bytes)} about to be taken by another gpuplan run"
@@ -34,12 +44,15 @@ def holders(devices: Sequence[Device]) -> Iterator[str]:
 
 
 def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Iterator[str]:
+    """Why the plan has these devices, this layout, dtype and batch, and this backend."""
     yield from holders(offered)
     yield _layout_reason(search, best)
     unused = [device for device in offered if device not in best.devices and not device.closed]
-    if busy := [device for device in unused if device.busy]:
+    busy = [device for device in unused if device.busy]
+    idle = [device for device in unused if not device.busy]
+    if busy:
         yield f"Left out {devices_label(busy)}: someone else is computing there."
-    if idle := [device for device in unused if not device.busy]:
+    if idle:
         fixed = search.constraints.replicas or search.constraints.max_gpus
         why = "the flags allow no more" if fixed else "too little room, or too little gain to repay a load"
         yield f"Left out {devices_label(idle)}: {why}."
@@ -61,9 +74,9 @@ def _fallback_cause(search: Search) -> str:
 
 
 def _layout_reason(search: Search, best: Candidate) -> str:
-    if search.constraints.min_devices == len(best.devices) > 1:
+    if len(best.devices) > 1 and len(best.devices) == search.constraints.min_devices:
         return "The layout is as the flags ask."
-    if len(best.replicas[0].placements) > 1:
+    if best.is_split:
         return "A split is the quickest layout that fits; layers are cut by each device's room and speed."
     if len(best.replicas) > 1:
         return "The model fits one device, so it is copied, not split: no link is needed."
@@ -71,7 +84,7 @@ def _layout_reason(search: Search, best: Candidate) -> str:
 
 
 def _dtype_reason(search: Search, best: Candidate) -> str:
-    dtype, device = best.precision.dtype, best.devices[0]
+    dtype = best.precision.dtype
     if search.constraints.dtype == dtype:
         return f"The dtype is fixed at {dtype}."
     if search.overrides.dtype:
@@ -79,15 +92,16 @@ def _dtype_reason(search: Search, best: Candidate) -> str:
     if dtype == search.shape.stored_dtype:
         return f"{dtype} is what the model is stored in, and the hardware does it natively."
     if not all(device.bfloat16 for device in best.devices):
-        slow = " (emulating it is ten times slower)" if device.kind == "cpu" else ""
+        slow = " (emulating it is ten times slower)" if best.devices[0].kind == "cpu" else ""
         return f"{dtype}, because the hardware has no bfloat16 instructions{slow}."
     return f"{dtype} is what the hardware does natively."
 
 
 def _batch_reason(search: Search, best: Candidate) -> str:
     replica = min(best.replicas, key=lambda replica: replica.batch.sequences)
-    sequences, rows = replica.batch.sequences, search.workload.rows
-    wanted = search.fitter(best.precision).most_sequences(replica.devices[0].kind, replica.pipeline, None)
+    sequences = replica.batch.sequences
+    rows = search.workload.rows
+    wanted = search.fitter(best.precision).max_num_seqs(replica.devices[0].kind, replica.pipeline, rows=None)
     if rows is not None and sequences * len(best.replicas) >= rows:
         return "The batch holds every row at once."
     if sequences < wanted:
@@ -98,10 +112,11 @@ def _batch_reason(search: Search, best: Candidate) -> str:
 
 
 def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iterator[str]:
-    shape, precision = search.shape, best.precision
-    unasked = (
-        precision.quantization and not shape.stored_quantization and search.constraints.quantize != precision.method
-    )
+    """What the plan gives up in accuracy or speed."""
+    shape = search.shape
+    precision = best.precision
+    quantized_at_load = precision.quantization and not shape.stored_quantization
+    unasked = quantized_at_load and search.constraints.quantize != precision.method
     if unasked and search.overrides.quantize:
         yield (
             f"Quantized to {precision.method}, to which the run is pinned. "
@@ -114,7 +129,8 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
             f"{size(plain)}, and no layout fits {_free(offered)}. Answers will differ from the unquantized "
             "model's; `--quantize never` refuses instead."
         )
-    if streamed := offloaded_bytes(search.fitter(precision).memory, best.replicas):
+    streamed = offloaded_bytes(search.fitter(precision).memory, best.replicas)
+    if streamed:
         layers = sum(p.offloaded for replica in best.replicas for p in replica.placements)
         yield (
             f"Offloaded: {count(layers, 'layer')} ({size(streamed)}) stay in host memory, and copying them "
@@ -127,28 +143,27 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
 
 
 def rejected(
-    search: Search, offered: Sequence[Device], best: Candidate, found: Sequence[Candidate]
+    search: Search, offered: Sequence[Device], best: Candidate, candidates: Sequence[Candidate]
 ) -> Iterator[Rejected]:
-    for tier in precision_tiers(search.shape, search.effective, search.backend, offered):
-        if any(precision == best.precision for precision, _ in tier):
+    """The alternatives that a user would ask about: better precisions, runners-up, one device, tensor parallelism."""
+    for tier in search.precision_tiers(offered):
+        if any(option.precision == best.precision for option in tier):
             break
-        yield too_large(search, tier[0][0], offered)
-    others = sorted((candidate for candidate in found if candidate is not best), key=lambda c: c.score)
-    for other in others[:RUNNERS_UP]:
-        yield Rejected(f"{other.layout}, {other.precision}", _loss(search, best, other))
-    split = len(best.replicas[0].placements) > 1
-    if split and not any(len(c.replicas[0].placements) == 1 for c in found) and search.constraints.min_devices == 1:
-        roomiest = max(offered, key=lambda device: device.free_bytes)
-        yield replace(too_large(search, best.precision, [roomiest]), layout=f"one device, {best.precision}")
+        yield too_large(search, tier[0].precision, offered)
+    others = sorted((candidate for candidate in candidates if candidate is not best), key=lambda c: c.score)
+    for other in others[:MAX_RUNNERS_UP]:
+        yield Rejected(f"{other.layout}, {other.precision}", _why_worse(search, best, other))
+    if all(candidate.is_split for candidate in candidates) and search.constraints.min_devices == 1:
+        largest = max(offered, key=lambda device: device.free_bytes)
+        yield replace(too_large(search, best.precision, [largest]), layout=f"one device, {best.precision}")
     if len(offered) > 1 and best.layout.tensor == 1:
-        obstacles = [
-            tensor_obstacle(search.shape, best.precision, search.backend, n) for n in range(2, len(offered) + 1)
-        ]
+        sizes = range(2, len(offered) + 1)
+        obstacles = [tensor_obstacle(search.shape, best.precision, search.backend, tensor) for tensor in sizes]
         if all(obstacles):
             yield Rejected("tensor parallel", str(obstacles[0]))
 
 
-def _loss(search: Search, best: Candidate, other: Candidate) -> str:
+def _why_worse(search: Search, best: Candidate, other: Candidate) -> str:
     ratio = other.seconds / best.seconds
     if ratio >= 1.02:
         times = f" ({duration(other.seconds)} against {duration(best.seconds)})" if search.workload.rows else ""
@@ -160,34 +175,37 @@ def _loss(search: Search, best: Candidate, other: Candidate) -> str:
 
 
 def too_large(search: Search, precision: Precision, devices: Sequence[Device]) -> Rejected:
-    return Rejected(
-        f"any layout, {precision}", f"needs {size(_least_bytes(search, precision, devices))}; {_free(devices)}"
-    )
+    """The rejection of a precision in which no layout fits these devices."""
+    needed = _min_bytes(search, precision, devices)
+    return Rejected(f"any layout, {precision}", f"needs {size(needed)}; {_free(devices)}")
 
 
-def _least_bytes(search: Search, precision: Precision, devices: Sequence[Device]) -> int:
-    """For one row at a time: weights, cache and margin, and the overheads of each device that it takes."""
+def _min_bytes(search: Search, precision: Precision, devices: Sequence[Device]) -> int:
+    """The memory for one row at a time: weights, KV cache and margin, and the overheads of each further device."""
     fitter = search.fitter(precision)
     device = max(devices, key=lambda device: device.free_bytes)
-    whole = fitter.memory.footprint(device, range(len(search.shape.layers)), fitter.batch(device.kind, 1, True))
-    each = fitter.memory.footprint(device, range(1, 1), fitter.batch(device.kind, 1, True))
-    return (whole.budget_bytes + (len(devices) - 1) * each.budget_bytes) * (search.constraints.replicas or 1)
+    batch = fitter.batch(device.kind, 1, tight=True)
+    whole_model = fitter.memory.footprint(device, range(len(search.shape.layers)), batch)
+    empty_stage = fitter.memory.footprint(device, range(1, 1), batch)
+    per_replica = whole_model.budget_bytes + (len(devices) - 1) * empty_stage.budget_bytes
+    return per_replica * (search.constraints.replicas or 1)
 
 
 def _free(devices: Sequence[Device]) -> str:
-    return f"the {size(sum(d.free_bytes for d in devices))} free on {devices_label(list(devices))}"
+    return f"the {size(sum(d.free_bytes for d in devices))} free on {devices_label(devices)}"
 
 
 def refusal(search: Search, offered: Sequence[Device], precision: Precision) -> str:
+    """The message for a model that does not fit: the shortfall, who holds the memory, and what would help."""
     constraints = search.constraints
-    needed = _least_bytes(search, precision, offered)
-    usable = sum(
-        sorted((constraints.offered_bytes(d) for d in offered if not d.closed), reverse=True)[: constraints.max_gpus]
-    )
-    short = f"{size(needed - usable)} short" if needed > usable else "but not divided as this layout needs"
+    needed = _min_bytes(search, precision, offered)
+    largest_first = sorted((constraints.offered_bytes(d) for d in offered if not d.closed), reverse=True)
+    usable = sum(largest_first[: constraints.max_gpus])
+    shortfall = f"{size(needed - usable)} short" if needed > usable else "but not divided as this layout needs"
+    verb = "has" if len(offered) == 1 else "have"
     lines = [
-        f"{search.shape.name} needs {size(needed)} in {precision}; {devices_label(list(offered))} "
-        f"{'has' if len(offered) == 1 else 'have'} {size(usable)} free for it, {short}.",
+        f"{search.shape.name} needs {size(needed)} in {precision}; "
+        f"{devices_label(offered)} {verb} {size(usable)} free for it, {shortfall}.",
         *holders(offered),
     ]
     if _pin_binds(search):
@@ -199,28 +217,32 @@ def refusal(search: Search, offered: Sequence[Device], precision: Precision) -> 
 
 def _pin_binds(search: Search) -> bool:
     """True if the run has pinned a precision that the user's own flags do not fix."""
-    asked, effective = search.constraints, search.effective
-    return (asked.dtype, asked.quantize) != (effective.dtype, effective.quantize)
+    asked = search.constraints
+    return search.effective.dtype != asked.dtype or search.effective.quantize != asked.quantize
 
 
 def _cures(search: Search, offered: Sequence[Device]) -> Iterator[str]:
     """Flags that would make the model fit. Each is planned, under the run's overrides, before it is offered."""
-    constraints, everything = search.constraints, search.hardware.devices
+    constraints = search.constraints
 
     def fit(changed: Constraints, devices: Sequence[Device] = offered) -> list[Candidate]:
         return Search(search.shape, search.hardware, search.workload, changed, search.overrides).run(devices)
 
     if constraints.quantize not in (None, "auto") and not search.shape.stored_quantization:
-        yield from [f"--quantize {q}" for q in ("int8", "nf4") if fit(replace(constraints, quantize=q))][:1]
+        for method in ("int8", "nf4"):
+            if fit(replace(constraints, quantize=method)):
+                yield f"--quantize {method}"
+                break
     if constraints.dtype == "float32" and fit(replace(constraints, dtype="auto")):
         yield "--dtype auto"
-    if len(everything) > len(offered) and (found := fit(constraints, everything)):
-        least = min(found, key=lambda candidate: len(candidate.devices))
-        yield f"--devices {devices_label(least.devices).split()[1]}"
-    flags = {"replicas": "--replicas", "pipeline": "--pipeline", "tensor": "--tensor", "max_gpus": "--max-gpus"}
-    flags |= {"max_memory_bytes": "--max-memory", "reserve_bytes": "--reserve"}
-    given = {name: flag for name, flag in flags.items() if getattr(constraints, name)}
-    if given and fit(replace(constraints, **{name: getattr(Constraints(), name) for name in given})):
+    if len(search.hardware.devices) > len(offered):
+        candidates = fit(constraints, search.hardware.devices)
+        if candidates:
+            smallest = min(candidates, key=lambda candidate: len(candidate.devices))
+            yield f"--devices {devices_label(smallest.devices).split()[1]}"
+    given = {name: flag for name, flag in RESTRICTING_FLAGS.items() if getattr(constraints, name)}
+    defaults = {name: getattr(Constraints(), name) for name in given}
+    if given and fit(replace(constraints, **defaults)):
         yield f"no {' or '.join(given.values())}"
     if not constraints.offload and search.hardware.host and fit(replace(constraints, offload=True)):
         yield "--offload"

@@ -1,4 +1,4 @@
-"""Try replicas x pipeline x tensor x precision over the devices, and keep the quickest that fits."""
+"""Try replicas x pipeline x tensor x precision over the devices, and keep the fastest that fits."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,16 +9,20 @@ from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Layout, Replica, RuntimeOverrides, Workload
-from gpuplan.planner.search.options import choose_backend, precision_tiers, tensor_obstacle
-from gpuplan.planner.search.partition import Fitter, Stages
+from gpuplan.planner.search.assignment import DeviceAssigner, by_capacity
+from gpuplan.planner.search.options import PrecisionOption, choose_backend, precision_tiers, tensor_obstacle
+from gpuplan.planner.search.partition import Fitter
 
-LONG_JOB_ROWS = 10_000_000
-WORTH_A_DEVICE = 0.05  # a layout must be this much quicker to beat a smaller or simpler one
-SPLIT_RISK = 1.25  # a split depends on links and dies whole, so it must gain this much over replicas
+LONG_JOB_ROWS = 10_000_000  # stands in for a workload with no row count
+MIN_GAIN = 0.05  # a layout must be this much faster to beat a smaller or simpler one
+SPLIT_PENALTY = 1.25  # a split depends on links and fails as a whole, so it must gain this much over replicas
+MAX_HOST_SHARE = 0.9  # of the host's free memory, for offloaded layers
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A layout that fits, with the job's predicted time."""
+
     precision: Precision
     replicas: tuple[Replica, ...]
     seconds: float
@@ -32,18 +36,34 @@ class Candidate:
         return [device for replica in self.replicas for device in replica.devices]
 
     @property
+    def devices_per_replica(self) -> int:
+        return len(self.replicas[0].placements)
+
+    @property
+    def is_split(self) -> bool:
+        return self.devices_per_replica > 1
+
+    @property
     def score(self) -> float:
-        return self.seconds * (SPLIT_RISK if len(self.replicas[0].placements) > 1 else 1)
+        """The predicted time, with a split's penalty. Lower is better."""
+        return self.seconds * SPLIT_PENALTY if self.is_split else self.seconds
 
 
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
-    """The fewest devices, and then the fewest in a replica, among those nearly as quick as the quickest."""
-    least = min(candidate.score for candidate in candidates)
-    near = (candidate for candidate in candidates if candidate.score <= least * (1 + WORTH_A_DEVICE))
-    return min(near, key=lambda c: (len(c.devices), len(c.replicas[0].placements), c.score))
+    """Among those nearly as fast as the fastest, the one with the fewest devices, and then the fewest in a replica."""
+    best_score = min(candidate.score for candidate in candidates)
+    near_best = (candidate for candidate in candidates if candidate.score <= best_score * (1 + MIN_GAIN))
+    return min(near_best, key=lambda c: (len(c.devices), c.devices_per_replica, c.score))
 
 
 class Search:
+    """The search over layouts, for one model, machine and workload.
+
+    It does no I/O and never changes after it is built, so any process or thread may use it. `constraints` is exactly
+    what the user asked for, and is what explanations credit to flags. `effective` has the run's overrides applied,
+    and is what the search obeys.
+    """
+
     def __init__(
         self,
         shape: ModelShape,
@@ -52,64 +72,85 @@ class Search:
         constraints: Constraints,
         overrides: RuntimeOverrides = NO_OVERRIDES,
     ) -> None:
-        self.shape, self.hardware, self.workload, self.constraints = shape, hardware, workload, constraints
+        self.shape = shape
+        self.hardware = hardware
+        self.workload = workload
+        self.constraints = constraints
         self.overrides = overrides
         self.effective = overrides.applied_to(constraints)
         self.backend = choose_backend(shape, self.effective, overrides.generate_because)
         self.links_through_host = overrides.links_through_host or hardware.links_through_host
 
     def run(self, offered: Sequence[Device]) -> list[Candidate]:
-        """Everything that fits in the best precision that fits at all. Busy cards come in only if needed."""
+        """Every layout that fits, in the best precision that fits at all.
+
+        Busy devices are used only if the precision would otherwise drop. Offloading is the last resort.
+        """
         devices = [device for device in offered if not device.closed]
-        tiers = precision_tiers(self.shape, self.effective, self.backend, devices)
+        tiers = self.precision_tiers(devices)
         for tier in tiers:
-            for spare_busy in (True, False) if any(device.busy for device in devices) else (False,):
-                found = [
-                    candidate
-                    for precision, able in tier
-                    for candidate in self._layouts(precision, [d for d in able if not (spare_busy and d.busy)])
-                ]
-                if found:
-                    return found
-        plain = [option for tier in tiers for option in tier if not option[0].quantization]
-        return [candidate for precision, able in plain for candidate in self._offloaded(precision, able)]
+            candidates = self._tier_candidates(tier, use_busy=False)
+            if not candidates and any(device.busy for device in devices):
+                candidates = self._tier_candidates(tier, use_busy=True)
+            if candidates:
+                return candidates
+        unquantized = [option for tier in tiers for option in tier if not option.precision.quantization]
+        return [candidate for option in unquantized for candidate in self._offloaded(option.precision, option.devices)]
+
+    def precision_tiers(self, devices: Sequence[Device]) -> list[list[PrecisionOption]]:
+        return precision_tiers(self.shape, self.effective, self.backend, devices)
 
     def fitter(self, precision: Precision, tensor: int = 1) -> Fitter:
         memory = MemoryModel(self.shape, self.workload, self.effective, precision, self.backend, tensor)
         return Fitter(memory, TimeModel(memory, self.hardware, self.links_through_host))
 
+    def _tier_candidates(self, tier: Sequence[PrecisionOption], use_busy: bool) -> list[Candidate]:
+        candidates: list[Candidate] = []
+        for option in tier:
+            devices = [device for device in option.devices if use_busy or not device.busy]
+            candidates.extend(self._layouts(option.precision, devices))
+        return candidates
+
     def _layouts(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
+        """The fastest assignment of devices for each replicas x pipeline x tensor that fits."""
         constraints = self.effective
-        most = min(len(devices), constraints.max_gpus or len(devices))
-        for tensor in _sizes(constraints.tensor, most):
+        max_devices = constraints.max_devices(len(devices))
+        for tensor in _sizes(constraints.tensor, max_devices):
             if tensor_obstacle(self.shape, precision, self.backend, tensor):
                 continue
-            dealer = DeviceAssigner(self.fitter(precision, tensor), devices)
-            for pipeline in _sizes(constraints.pipeline, min(most // tensor, len(self.shape.layers))):
-                for replicas in _sizes(constraints.replicas, most // (tensor * pipeline)):
-                    rows = self.workload.rows and math.ceil(self.workload.rows / replicas)
-                    dealt = [self._candidate(precision, hand) for hand in dealer.deal(replicas, pipeline, rows)]
-                    if dealt:
-                        yield min(dealt, key=lambda candidate: candidate.seconds)
+            assigner = DeviceAssigner(self.fitter(precision, tensor), devices)
+            for pipeline in _sizes(constraints.pipeline, min(max_devices // tensor, len(self.shape.layers))):
+                for n_replicas in _sizes(constraints.replicas, max_devices // (tensor * pipeline)):
+                    rows_per_replica = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
+                    assignments = assigner.assignments(n_replicas, pipeline, rows_per_replica)
+                    candidates = [self._candidate(precision, replicas) for replicas in assignments]
+                    if candidates:
+                        yield min(candidates, key=lambda candidate: candidate.seconds)
 
     def _offloaded(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
-        constraints, host = self.effective, self.hardware.host
-        on_gpus = bool(devices) and devices[0].kind == "cuda"
-        allowed = on_gpus and host is not None if constraints.offload is None else constraints.offload
-        if not allowed or (constraints.tensor or 1) > 1 or not self.backend.supports_offload:
+        """The layouts that fit with some layers in host memory."""
+        if not self._may_offload(devices):
             return
+        constraints = self.effective
+        host = self.hardware.host
         fitter = self.fitter(precision)
-        ordered = [d for d in _by_room(fitter.memory, devices) if d.mig_slice is None] or devices[:1]
+        ordered = [d for d in by_capacity(fitter.memory, devices) if d.mig_slice is None] or devices[:1]
         n_replicas = constraints.replicas or 1
-        for pipeline in _sizes(
-            constraints.pipeline, min(len(ordered), constraints.max_gpus or len(ordered)) // n_replicas
-        ):
-            hands = (ordered[n : n_replicas * pipeline : n_replicas] for n in range(n_replicas))
-            replicas = [replica for hand in hands if (replica := fitter.fit_offloaded(hand, self.workload.rows))]
-            if len(replicas) == n_replicas and (
-                not host or offloaded_bytes(fitter.memory, replicas) <= 0.9 * host.free_bytes
-            ):
+        for pipeline in _sizes(constraints.pipeline, constraints.max_devices(len(ordered)) // n_replicas):
+            groups = (ordered[i : n_replicas * pipeline : n_replicas] for i in range(n_replicas))
+            fitted = (fitter.fit_offloaded(group, self.workload.rows) for group in groups)
+            replicas = [replica for replica in fitted if replica]
+            if len(replicas) < n_replicas:
+                continue
+            if host is None or offloaded_bytes(fitter.memory, replicas) <= MAX_HOST_SHARE * host.free_bytes:
                 yield self._candidate(precision, replicas)
+
+    def _may_offload(self, devices: Sequence[Device]) -> bool:
+        if not self.backend.supports_offload or (self.effective.tensor or 1) > 1:
+            return False
+        if self.effective.offload is not None:
+            return self.effective.offload
+        return bool(devices) and devices[0].kind == "cuda" and self.hardware.host is not None
 
     def _candidate(self, precision: Precision, replicas: Sequence[Replica]) -> Candidate:
         rows = LONG_JOB_ROWS if self.workload.rows is None else self.workload.rows
@@ -119,61 +160,13 @@ class Search:
 
 
 def offloaded_bytes(memory: MemoryModel, replicas: Sequence[Replica]) -> int:
+    """The bytes of weights that these replicas keep in host memory."""
     sums = memory.layer_sums
     return sum(sums[p.layers.stop] - sums[p.layers.stop - p.offloaded] for r in replicas for p in r.placements)
 
 
-def _sizes(fixed: int | None, most: int) -> Sequence[int]:
-    return range(1, most + 1) if fixed is None else [fixed] * (fixed <= most)
-
-
-def _by_room(memory: MemoryModel, devices: Sequence[Device]) -> list[Device]:
-    return sorted(devices, key=lambda d: (d.context_bytes - memory.room_bytes(d), d.index))
-
-
-class DeviceAssigner:
-    """Deals devices out to replicas.
-
-    Subsets are too many to try. Each deal gives the k-th roomiest device a fixed role instead, and the
-    k-th roomiest can only grow when memory is freed: so freeing memory never turns a fit into a refusal.
-    """
-
-    def __init__(self, fitter: Fitter, devices: Sequence[Device]) -> None:
-        self.fitter = fitter
-        self.by_room = _by_room(fitter.memory, devices)
-        self.fitted: dict[tuple[tuple[str, ...], int | None], Replica | None] = {}
-
-    def deal(self, replicas: int, pipeline: int, rows: int | None) -> Iterator[list[Replica]]:
-        size = pipeline * self.fitter.memory.tensor
-        roomiest = [d for d in self.by_room if size == 1 or d.mig_slice is None]  # a process gets one slice
-        if len(roomiest) < replicas * size:
-            return
-        top = roomiest[: replicas * size]
-        quickest = sorted(roomiest, key=lambda device: -device.speed.bytes_per_second)
-        orders = (roomiest, quickest, sorted(top, key=lambda device: device.index))  # neighbours share links
-        deals = [[order[at : at + size] for at in range(0, len(order) - size + 1, size)] for order in orders]
-        # Back and forth, so that each replica gets large and small cards.
-        deals.append(
-            [
-                [top[n * replicas + (r if n % 2 == 0 else replicas - 1 - r)] for n in range(size)]
-                for r in range(replicas)
-            ]
-        )
-        for hands in deals:
-            fitting = [replica for hand in hands if (replica := self._fit(hand, rows))]
-            if len(fitting) >= replicas:
-                yield sorted(fitting, key=lambda replica: -replica.rows_per_second)[:replicas]
-
-    def _fit(self, hand: Sequence[Device], rows: int | None) -> Replica | None:
-        key = (tuple(sorted(device.uuid for device in hand)), rows)
-        if key not in self.fitted:
-            self.fitted[key] = self.fitter.fit(self._stages(hand), rows)
-        return self.fitted[key]
-
-    def _stages(self, hand: Sequence[Device]) -> Stages:
-        """The ends hold the embedding and the head, so they get the most room."""
-        tensor = self.fitter.memory.tensor
-        ordered = _by_room(self.fitter.memory, hand)
-        stages = [ordered[at : at + tensor] for at in range(0, len(ordered), tensor)]
-        alike = len({self.fitter.memory.room_bytes(device) for device in hand}) == 1
-        return stages if alike else [*stages[1:], stages[0]]
+def _sizes(fixed: int | None, max_size: int) -> Sequence[int]:
+    """The sizes to try along one axis of the layout: all of them, or the one that the user has fixed."""
+    if fixed is None:
+        return range(1, max_size + 1)
+    return [fixed] if fixed <= max_size else []

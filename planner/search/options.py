@@ -1,7 +1,8 @@
-"""What the search may choose from: devices, precisions and paths, given the user's limits."""
+"""What the search may choose from: devices, backends and precisions, within the user's constraints."""
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 from gpuplan.errors import BadInput
 from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, VLLM, Backend
@@ -17,30 +18,34 @@ QUANTIZATIONS: dict[str, tuple[Quantization | None, ...]] = {
     "int8": (INT8,),
     "nf4": (NF4,),
 }
-Option = tuple[Precision, list[Device]]
+
+
+class PrecisionOption(NamedTuple):
+    precision: Precision
+    devices: list[Device]  # those that are to run it
 
 
 def offered_devices(hardware: Hardware, setting: str | None) -> list[Device]:
-    """Those that `--devices` names: indices as nvidia-smi shows them, ranges, or starts of UUIDs."""
+    """The devices that `--devices` names: indices as nvidia-smi shows them, ranges, or prefixes of UUIDs."""
     if not setting or names_cpu(setting):
         return list(hardware.devices)
+    gpus = [device for device in hardware.devices if device.kind == "cuda"]
     offered: dict[str, Device] = {}
     for entry in (entry.strip() for entry in setting.split(",")):
         span = re.fullmatch(r"(?:cuda:|gpu:)?([0-9]{1,4})(?:-([0-9]{1,4}))?", entry)
-        gpus = [device for device in hardware.devices if device.kind == "cuda"]
         if span:
             found = [d for d in gpus if int(span[1]) <= d.index <= int(span[2] or span[1])]
         else:
             found = [d for d in gpus if entry and (d.number == entry or d.uuid.startswith(entry))]
         if not found:
-            there = f"The visible GPUs are {','.join(d.number for d in gpus)}." if gpus else "There is no GPU."
-            raise BadInput(f"--devices: `{entry}` names no GPU. {there} `--devices cpu` uses the CPU.")
+            visible = f"The visible GPUs are {','.join(d.number for d in gpus)}." if gpus else "There is no GPU."
+            raise BadInput(f"--devices: `{entry}` names no GPU. {visible} `--devices cpu` uses the CPU.")
         offered |= {device.uuid: device for device in found}
     return list(offered.values())
 
 
 def choose_backend(shape: ModelShape, constraints: Constraints, generate_because: str | None) -> Backend:
-    """The one that `--engine` names; or else the native engine, if it can run the model."""
+    """The backend that `--engine` names. For `auto`, the native engine if it can run the model, or else `generate`."""
     if constraints.engine == "auto":
         return HF_GENERATE if generate_because or NATIVE.obstacle(shape) else NATIVE
     backend = BACKENDS[constraints.engine]
@@ -59,8 +64,8 @@ def vllm_obstacle(shape: ModelShape, constraints: Constraints) -> str | None:
 
 def precision_tiers(
     shape: ModelShape, constraints: Constraints, backend: Backend, devices: Sequence[Device]
-) -> list[list[Option]]:
-    """Best first. Within a tier the predicted time decides."""
+) -> list[list[PrecisionOption]]:
+    """The precisions to try, in tiers from best to worst. Within a tier, the predicted time decides."""
     quantizations = QUANTIZATIONS[constraints.quantize or "auto"] if backend.supports_load_quantization else (None,)
     if shape.stored_quantization:
         if constraints.quantize not in (None, "auto", "never", shape.stored_quantization.method):
@@ -70,7 +75,7 @@ def precision_tiers(
             )
         quantizations = (shape.stored_quantization,)
     return [
-        [(Precision(dtype, quantization), able) for dtype, able in tier]
+        [PrecisionOption(Precision(dtype, quantization), capable) for dtype, capable in tier]
         for quantization in quantizations
         for tier in _dtype_tiers(shape, constraints, list(devices))
     ]
@@ -79,25 +84,27 @@ def precision_tiers(
 def _dtype_tiers(
     shape: ModelShape, constraints: Constraints, devices: list[Device]
 ) -> list[list[tuple[DType, list[Device]]]]:
+    """The dtypes to try, in tiers, each with its devices. `auto` takes one that the hardware does natively."""
     if constraints.dtype not in (None, "auto"):
-        return [[(constraints.dtype, devices)]]  # type: ignore[list-item]
-    native = [device for device in devices if device.bfloat16]
+        return [[(cast(DType, constraints.dtype), devices)]]
+    with_bfloat16 = [device for device in devices if device.bfloat16]
     if devices and devices[0].kind == "cpu":
         if shape.stored_dtype == "float16" and devices[0].float16:
             return [[("float16", devices)]]
-        if not native:
+        if not with_bfloat16:
             return [[("float32", devices)]]
         if shape.stored_dtype == "bfloat16":
             return [[("bfloat16", devices)]]
         return [[("float32", devices)], [("bfloat16", devices)]]
-    if shape.stored_dtype == "float16" or not native:
+    if shape.stored_dtype == "float16" or not with_bfloat16:
         return [[("float16", devices)]]
-    if len(native) == len(devices):
+    if len(with_bfloat16) == len(devices):
         return [[("bfloat16", devices)]]
-    return [[("bfloat16", native), ("float16", devices)]]
+    return [[("bfloat16", with_bfloat16), ("float16", devices)]]
 
 
 def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, tensor: int) -> str | None:
+    """Why the model cannot be split over `tensor` ranks, or None if it can."""
     if tensor == 1:
         return None
     if precision.quantization:
@@ -109,17 +116,18 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, t
         return "there is no tensor-parallel plan for this model (nor for any with an adapter or a vision tower)"
     if shape.split_divisor % tensor:
         sizes = [str(n) for n in range(2, 17) if shape.split_divisor % n == 0]
-        return f"its {shape.heads} heads, {shape.kv_heads} KV heads and matrices do not all divide by {tensor}" + (
-            f" (they do by {', '.join(sizes)})" if sizes else ""
-        )
+        obstacle = f"its {shape.heads} heads, {shape.kv_heads} KV heads and matrices do not all divide by {tensor}"
+        if sizes:
+            obstacle += f" (they do by {', '.join(sizes)})"
+        return obstacle
     return None
 
 
 def check_constraints(
-    shape: ModelShape, constraints: Constraints, devices: Sequence[Device], best: Precision, backend: Backend
+    shape: ModelShape, constraints: Constraints, devices: Sequence[Device], best_precision: Precision, backend: Backend
 ) -> None:
     """Refuse a layout that no amount of memory would allow."""
-    available = min(len(devices), constraints.max_gpus or len(devices))
+    available = constraints.max_devices(len(devices))
     if constraints.min_devices > available:
         raise BadInput(
             f"that layout needs {count(constraints.min_devices, 'device')}, and only {available} may be used. "
@@ -129,5 +137,5 @@ def check_constraints(
         raise BadInput(
             f"--pipeline {constraints.pipeline} is more than the {len(shape.layers)} layers of {shape.name}."
         )
-    if obstacle := tensor_obstacle(shape, best, backend, constraints.tensor or 1):
+    if obstacle := tensor_obstacle(shape, best_precision, backend, constraints.tensor or 1):
         raise BadInput(f"--tensor {constraints.tensor} is not possible for {shape.name}: {obstacle}. Try --pipeline.")
