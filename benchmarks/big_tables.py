@@ -24,7 +24,7 @@ from gpuplan.launcher.ipc.commands import Data, RunConfig, folder_for
 from gpuplan.launcher.offline import runner
 from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.pool import executor
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import GenerateResult, Request, Result
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl
 from gpuplan.launcher.supervisor import GC_THRESHOLD
@@ -35,7 +35,7 @@ WORDS = ("the", "patient", "has", "had", "a", "mild", "fever", "and", "cough", "
 
 
 class InstantPool:
-    ready, paused, new_tokens = True, False, 0
+    ready, new_tokens = True, 0
 
     def __init__(self, _checkpoint: object, plan: object, *_: object) -> None:
         self.plan, self.peaks = plan, {}
@@ -44,11 +44,14 @@ class InstantPool:
     def room(self) -> int:
         return 256
 
+    def set_demand(self, _demand: object) -> None:
+        pass
+
     def submit(self, requests: list[Request]) -> None:
         self.requests = pickle.loads(pickle.dumps(requests))
 
     def poll(self, _seconds: float) -> list[Result]:
-        return [Result(request.id, request.prompt[-24:-8], "length") for request in self.requests]
+        return [GenerateResult(request.id, request.prompt[-24:-8], "length") for request in self.requests]
 
     def statuses(self) -> tuple[()]:
         return ()

@@ -11,39 +11,42 @@ from queue import Empty, SimpleQueue
 
 import gpuplan.errors as errors
 from gpuplan.launcher.ipc.channel import Channel, Closed
-from gpuplan.launcher.ipc.commands import Command, RunConfig, ServeConfig
-from gpuplan.launcher.ipc.events import Failed
+from gpuplan.launcher.ipc.commands import CallResult, Command, FromClient, RunConfig, ServeConfig
+from gpuplan.launcher.ipc.events import Event, Failed
 from gpuplan.launcher.run_dir import LOG
 from gpuplan.launcher.torchrun import own_environment
+from gpuplan.log import is_verbose
 
 
 class SupervisorClient:
-    def __init__(self, order: Command) -> None:
+    """Starts a supervisor with a command, and receives its events."""
+
+    def __init__(self, command: Command) -> None:
         ours, theirs = Pipe()
-        self._inbox: SimpleQueue[object] = SimpleQueue()
-        self._noise = tempfile.TemporaryFile()  # noqa: SIM115
-        self._log = order.folder / LOG if isinstance(order, RunConfig) else None
+        self._inbox: SimpleQueue[Event | CallResult | Closed] = SimpleQueue()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115  # what libraries print before there is a log
+        self._log = command.folder / LOG if isinstance(command, RunConfig) else None
         self._stopped = False
-        reads_stdin = isinstance(order, RunConfig) and order.data.source == "-"
+        reads_stdin = isinstance(command, RunConfig) and command.data.source == "-"
         self.process = subprocess.Popen(
             # -P: a random.py in the user's folder must not shadow the standard library's.
             [sys.executable, "-P", "-m", "gpuplan.launcher.supervisor", str(theirs.fileno())],
-            pass_fds=[theirs.fileno(), *([order.listener] if isinstance(order, ServeConfig) else [])],
+            pass_fds=[theirs.fileno(), *([command.listener] if isinstance(command, ServeConfig) else [])],
             stdin=None if reads_stdin else subprocess.DEVNULL,
-            stdout=self._noise,
-            stderr=self._noise,
+            stdout=self._output,
+            stderr=None if is_verbose() else self._output,
             env=child_environment(),
             start_new_session=True,  # Ctrl-C and a hang-up reach the client, which decides what they mean
         )
         theirs.close()
-        self._channel = Channel(ours, self._inbox.put)
-        self._channel.send(order)
+        self._channel: Channel[FromClient, Event | CallResult] = Channel(ours, self._inbox.put)
+        self._channel.send(command)
 
-    def send(self, message: object) -> None:
+    def send(self, message: FromClient) -> None:
         self._channel.send(message)
 
-    def next_event(self, timeout_seconds: float | None = None) -> object | None:
-        """None if there is none yet. The supervisor's end is a `Failed`, unless its last event came first."""
+    def next_event(self, timeout_seconds: float | None = None) -> Event | CallResult | None:
+        """The next event, or None at the timeout. A supervisor that has gone without a last event gives `Failed`."""
         try:
             event = self._inbox.get(timeout=timeout_seconds)
         except Empty:
@@ -53,21 +56,21 @@ class SupervisorClient:
         self._inbox.put(event)
         if self._stopped:
             return Failed("stopped.", errors.INTERRUPTED)
-        self._noise.seek(0)
-        last_words = "".join(self._noise.read().decode(errors="replace").strip().splitlines()[-1:])
+        self._output.seek(0)
+        last_words = "".join(self._output.read().decode(errors="replace").strip().splitlines()[-1:])
         advice = f"Finished rows are kept, and the same command resumes. See {self._log}." if self._log else ""
         return Failed(
             f"the supervisor ended unexpectedly (status {self.process.wait()}). {advice} {last_words}".strip(), 1
         )
 
     def stop(self) -> None:
-        """It keeps what is done, and still sends its last event."""
+        """Tell the supervisor to stop. It keeps what is done, and still sends its last event."""
         self._stopped = True
         self.process.send_signal(signal.SIGTERM)
 
     def close(self) -> None:
         self.process.wait()
-        self._noise.close()
+        self._output.close()
 
 
 def error_of(failed: Failed) -> errors.GpuplanError:
@@ -76,7 +79,7 @@ def error_of(failed: Failed) -> errors.GpuplanError:
 
 
 def child_environment() -> dict[str, str]:
-    """A notebook may have found gpuplan through a change to sys.path."""
+    """The supervisor's environment. It must find this gpuplan, which a notebook may have put on `sys.path`."""
     environment = own_environment()
     home = Path(errors.__file__).parents[1]
     if home.name not in ("site-packages", "dist-packages"):

@@ -1,99 +1,138 @@
-"""A loaded model that answers a client's prompts, call after call."""
+"""The supervisor's side of `gpuplan.load`: a model that stays loaded, and answers call after call."""
 
 import itertools
 import secrets
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from gpuplan.errors import BadInput
 from gpuplan.job.prompts import BadPrompt, Prompt
-from gpuplan.launcher.engine.backends.vllm_limits import check_job
 from gpuplan.launcher.frontend.processor import ModelInfo, RequestProcessor
+from gpuplan.launcher.frontend.sampling_checks import check_sampling
 from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints
 from gpuplan.launcher.ipc.commands import AbortCall, CallResult, GenerateCall, SessionConfig
-from gpuplan.launcher.ipc.messages import Ready
+from gpuplan.launcher.ipc.events import Event, SessionReady
+from gpuplan.launcher.pool.driver import PoolDriver, RequestSource
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
-from gpuplan.launcher.request import Result
+from gpuplan.launcher.pool.interface import WorkerPool
+from gpuplan.launcher.request import GenerateRequest, Request, Result
 from gpuplan.launcher.signals import RunControl
 
 
 @dataclass
 class _Call:
+    """One `generate()` of the client's."""
+
     id: int
     processor: RequestProcessor
     answers: list[object]
     errors: list[str | None]
-    left: int = 0
+    unanswered: set[int] = field(default_factory=set)  # request ids
 
 
-class Session:
-    def __init__(self, order: SessionConfig, here: LocalExecutor, send: Callable[[object], None]) -> None:
+Tag = tuple[_Call, int]  # and the prompt's index in the call
+
+
+class Session(RequestSource[Tag]):
+    """Owns the pool, on the supervisor's main thread. The client's calls come through `inbox`."""
+
+    def __init__(
+        self,
+        config: SessionConfig,
+        executor: LocalExecutor,
+        inbox: SimpleQueue[GenerateCall | AbortCall],
+        control: RunControl,
+        send: Callable[[Event | CallResult], None],
+    ) -> None:
+        self.inbox = inbox
+        self.control = control
         self.send = send
-        self.model = ModelInfo.of(order.job)
-        self.model.processor(order.job)  # a bad tokenizer or template shows before the load
-        workload = assumed_workload(self.model.shape, order.input_tokens, order.job.max_new_tokens, None)
-        need = DeploymentSpec(
-            self.model.checkpoint, self.model.shape, workload, job_constraints(order.job, order.constraints)
-        )
-        self.pool = here.prepare(need, order.pool_config.wait, send).start(order.pool_config, send)
+        self.model = ModelInfo.of(config.job)
+        self.model.processor(config.job)  # a bad tokenizer or template shows before the load
         self._ids = itertools.count()
-        self._asked: dict[int, tuple[_Call, int]] = {}
+        self._calls: dict[int, _Call] = {}
+        self._aborted: set[int] = set()
+        self._announced = False
 
-    def serve(self, inbox: SimpleQueue[object], control: RunControl) -> None:
-        with control.deferred():
-            try:
-                while not self.pool.ready and not control.asked:
-                    self.pool.poll(0.2)
-                self.send(Ready())
-                while not control.asked:
-                    while not inbox.empty():
-                        self._obey(inbox.get())
-                    for result in self.pool.poll(0.2):
-                        self._take(result)
-            finally:
-                self.pool.close()
+        deployment = DeploymentSpec(
+            checkpoint=self.model.checkpoint,
+            shape=self.model.shape,
+            workload=assumed_workload(self.model.shape, config.input_tokens, config.job.max_new_tokens, None),
+            constraints=job_constraints(config.job, config.constraints),
+        )
+        self.pool = executor.prepare(deployment, config.pool_config.wait, send).start(config.pool_config, send)
 
-    def _obey(self, message: object) -> None:
-        if isinstance(message, AbortCall):
-            ids = {id for id, (call, _) in self._asked.items() if call.id == message.id}
-            self._asked = {id: entry for id, entry in self._asked.items() if id not in ids}
-            self.pool.cancel(ids)
-        elif isinstance(message, GenerateCall):
-            try:
-                self._ask(message)
-            except BadInput as error:
-                self.send(CallResult(message.id, (None,) * len(message.prompts), (str(error),) * len(message.prompts)))
+    def serve(self) -> None:
+        """Answer calls until the client leaves."""
+        with self.control.deferred():
+            PoolDriver(self.pool, self).run_and_close()
 
-    def _ask(self, ask: GenerateCall) -> None:
-        if self.pool.plan.path == "vllm":
-            check_job(ask.job)
-        call = _Call(ask.id, self.model.processor(ask.job), [None] * len(ask.prompts), [None] * len(ask.prompts))
-        seen: Counter[str] = Counter()
-        seed, requests = secrets.randbits(63), {}
-        for at, text in enumerate(ask.prompts):
-            seen[text] += 1
-            try:
-                prompt = call.processor.prompter.prompt(dict.fromkeys(ask.job.columns, text))
-                requests[at] = call.processor.request(next(self._ids), prompt, f"{seen[text]}:{text}".encode(), seed)
-            except BadPrompt as error:
-                call.errors[at] = str(error)
-        call.left = len(requests)
-        self._asked |= {request.id: (call, at) for at, request in requests.items()}
-        self.pool.submit(sorted(requests.values(), key=lambda request: -len(request.prompt)))
+    @property
+    def finished(self) -> bool:
+        return self.control.stop_requested
+
+    def next_requests(self, room: int) -> list[tuple[Request, Tag]]:
+        tagged: list[tuple[Request, Tag]] = []
+        while not self.inbox.empty():
+            message = self.inbox.get()
+            if isinstance(message, GenerateCall):
+                tagged += self._begin(message)
+            elif call := self._calls.pop(message.id, None):
+                self._aborted |= call.unanswered
+        return tagged
+
+    def next_aborts(self) -> Collection[int]:
+        aborted = self._aborted
+        self._aborted = set()
+        return aborted
+
+    def handle_result(self, result: Result, tag: Tag) -> None:
+        call, index = tag
+        answer = call.processor.answer(result, Prompt((), 0))
+        fields = {name: cells[0] for name, cells in answer.extra.get("fields", {}).items()}
+        if fields:
+            call.answers[index] = fields
+        elif answer.text is not None:
+            call.answers[index] = answer.text.strip()
+        call.errors[index] = answer.error
+        call.unanswered.remove(result.id)
         self._reply_if_done(call)
 
-    def _take(self, result: Result) -> None:
-        if result.id in self._asked:
-            call, at = self._asked.pop(result.id)
-            answer = call.processor.answer(result, Prompt((), 0))
-            values = {name: value[0] for name, value in answer.extra.get("fields", {}).items()}
-            call.answers[at] = values or (answer.text and answer.text.strip())
-            call.errors[at] = result.error
-            call.left -= 1
-            self._reply_if_done(call)
+    def after_poll(self, pool: WorkerPool) -> None:
+        if pool.ready and not self._announced:
+            self._announced = True
+            self.send(SessionReady())
+
+    def _begin(self, message: GenerateCall) -> list[tuple[GenerateRequest, Tag]]:
+        """The call's requests, longest first. A prompt that cannot be asked has its error already."""
+        n_prompts = len(message.prompts)
+        try:
+            check_sampling(message.job, self.pool.plan.backend)
+            processor = self.model.processor(message.job)
+        except BadInput as error:
+            self.send(CallResult(message.id, (None,) * n_prompts, (str(error),) * n_prompts))
+            return []
+        call = _Call(message.id, processor, answers=[None] * n_prompts, errors=[None] * n_prompts)
+        self._calls[call.id] = call
+        seed = secrets.randbits(63)
+        repeats: Counter[str] = Counter()
+        tagged = []
+        for index, text in enumerate(message.prompts):
+            repeats[text] += 1
+            try:
+                prompt = processor.prompter.prompt(dict.fromkeys(message.job.columns, text))
+            except BadPrompt as error:
+                call.errors[index] = str(error)
+                continue
+            request = processor.request(next(self._ids), prompt, f"{repeats[text]}:{text}".encode(), seed)
+            call.unanswered.add(request.id)
+            tagged.append((request, (call, index)))
+        self._reply_if_done(call)
+        return sorted(tagged, key=lambda pair: -len(pair[0].prompt))
 
     def _reply_if_done(self, call: _Call) -> None:
-        if not call.left:
+        if not call.unanswered:
+            del self._calls[call.id]
             self.send(CallResult(call.id, tuple(call.answers), tuple(call.errors)))

@@ -1,11 +1,15 @@
-"""What is asked of a model, in tokens, and what comes back."""
+"""What is asked of a model, in tokens, and what comes back. There are three kinds: generate, score and pool.
+
+A request ends with exactly one result: that of its own kind, or a `FailedResult`.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from gpuplan.job.answer_format import AnswerFormat
 
-FinishReason = Literal["stop", "length", "not_finite", "error"]
+Tokens = tuple[int, ...]
+Pooler = Literal["bertscore"]
 
 
 @dataclass(frozen=True)
@@ -18,50 +22,121 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerateRequest:
+    """Continue a prompt."""
+
     id: int
-    prompt: tuple[int, ...]
+    prompt: Tokens
     max_new_tokens: int
-    stop_token_ids: tuple[int, ...] = ()
+    stop_token_ids: Tokens = ()
     stop: tuple[str, ...] = ()
     sampling: Sampling = Sampling()
     form: AnswerFormat | None = None
-    compare_at: int = 2  # for an encoder: where the second of its two texts begins
-    min_tokens: int = 0  # no end token comes sooner
-    no_repeat_tokens: int = 0  # no run of this many tokens comes twice
-    scored: tuple[int, ...] = ()  # an answer to be fed in, for its log-probability
+    min_tokens: int = 0  # no stop token comes sooner
+    no_repeat_tokens: int = 0  # no n-gram of this length comes twice
     stream: bool = False
 
     @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.prompt)
+
+    @property
     def max_tokens(self) -> int:
+        """Prompt and answer together, which is what the KV cache must hold."""
         return len(self.prompt) + self.max_new_tokens
 
 
 @dataclass(frozen=True)
-class Filled:
-    """One field of a form."""
+class ScoreRequest:
+    """Find how likely a given continuation is after a prompt."""
 
-    chosen: int = 0
-    probabilities: tuple[float, ...] = ()  # of each option
-    text: tuple[int, ...] = ()
+    id: int
+    prompt: Tokens
+    continuation: Tokens
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.prompt)
+
+    @property
+    def max_new_tokens(self) -> int:
+        return len(self.continuation)
+
+    @property
+    def max_tokens(self) -> int:
+        return len(self.prompt) + len(self.continuation)
 
 
 @dataclass(frozen=True)
-class Result:
+class PoolRequest:
+    """Encode each text by itself, and reduce their hidden states to a vector."""
+
     id: int
-    tokens: tuple[int, ...]
-    finish_reason: FinishReason
-    error: str | None = None
-    thinking: tuple[int, ...] = ()
-    fields: tuple[Filled, ...] = ()
-    score: float | None = None  # from an encoder, or of `Request.scored`
+    texts: tuple[Tokens, ...]
+    pooler: Pooler
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(map(len, self.texts))
+
+    @property
+    def max_new_tokens(self) -> int:
+        return 0
+
+    @property
+    def max_tokens(self) -> int:
+        return self.num_prompt_tokens
+
+
+@dataclass(frozen=True)
+class FieldResult:
+    """One field of a structured answer."""
+
+    chosen: int = 0
+    probabilities: tuple[float, ...] = ()  # of each option
+    text: Tokens = ()
+
+
+@dataclass(frozen=True)
+class GenerateResult:
+    id: int
+    tokens: Tokens
+    finish_reason: Literal["stop", "length"]
+    thinking: Tokens = ()
+    fields: tuple[FieldResult, ...] = ()
+
+
+@dataclass(frozen=True)
+class ScoreResult:
+    id: int
+    logprob: float  # summed over the continuation
+
+
+@dataclass(frozen=True)
+class PoolResult:
+    id: int
+    vector: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class FailedResult:
+    """The request has no answer. Other requests are not affected."""
+
+    id: int
+    error: str
+    finish_reason: Literal["error", "not_finite"] = "error"
 
 
 @dataclass(frozen=True)
 class Partial:
-    """More of a streamed answer. One that is redone on another replica starts again at offset 0."""
+    """More tokens of a streamed answer. One that is redone on another replica starts again at offset 0."""
 
     id: int
     offset: int
-    tokens: tuple[int, ...]
-    thinking: tuple[int, ...] = ()  # at offset 0
+    tokens: Tokens
+    thinking: Tokens = ()  # at offset 0
+
+
+DecodeRequest = GenerateRequest | ScoreRequest  # the kinds that a decoder runs token by token
+Request = DecodeRequest | PoolRequest
+Result = GenerateResult | ScoreResult | PoolResult | FailedResult

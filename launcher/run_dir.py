@@ -20,9 +20,13 @@ _WRITING = "writing"
 
 
 class RunDir:
+    """Locked from its making until it is closed or its process ends, so that one run at a time uses it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.journal, self.log, self._written = path / "journal.sqlite", path / LOG, path / "written"
+        self.journal = path / "journal.sqlite"
+        self.log = path / LOG
+        self._written = path / "written"  # the digest of the output that gpuplan last wrote
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)  # answers are for their owner only
             self._lock = (path / "lock").open("a+")
@@ -34,6 +38,7 @@ class RunDir:
         self._lock.close()
 
     def check_replaceable(self, output: Path) -> None:
+        """Raise unless the output is absent, empty, or as gpuplan left it."""
         recorded = self._recorded()
         if output.exists() and output.stat().st_size and recorded not in (_WRITING, _digest(output)):
             how = "has been changed since gpuplan wrote it" if recorded else "exists, and gpuplan did not write it"
@@ -41,7 +46,7 @@ class RunDir:
 
     @contextlib.contextmanager
     def writing(self, output: Path) -> Iterator[None]:
-        """A kill between the table's rename and its record must not disown it."""
+        """Record the output that the block writes. It counts as ours even if the run is killed before the record."""
         before = self._recorded()
         self._record(_WRITING)
         try:

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 
 
 class Stopped(BaseException):
-    pass
+    """Raised by a stop signal, where nothing can be lost."""
 
 
 class RunControl:
+    """Whether the user has asked the run to stop or to pause. Signals and viewers set it; the main thread reads it."""
+
     def __init__(self) -> None:
-        self.asked = False
+        self.stop_requested = False
         self.paused = False  # while set, no further row is begun; the model stays loaded
         self._deferring = False
 
@@ -21,16 +23,18 @@ class RunControl:
 
     @contextmanager
     def deferred(self, deferring: bool = True) -> Iterator[None]:
-        """While deferring, a signal only sets `asked`."""
-        before, self._deferring = self._deferring, deferring
+        """While deferring, a signal only sets `stop_requested`."""
+        before = self._deferring
+        self._deferring = deferring
         try:
-            if self.asked and not deferring:
+            if self.stop_requested and not deferring:
                 raise Stopped
             yield
         finally:
             self._deferring = before
 
     def _handle(self, *_: object) -> None:
-        first, self.asked = not self.asked, True
+        first = not self.stop_requested
+        self.stop_requested = True
         if first and not self._deferring:
             raise Stopped

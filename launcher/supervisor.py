@@ -22,7 +22,18 @@ from gpuplan.launcher.doctor.bench import bench
 from gpuplan.launcher.interactive import Session
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.channel import Channel, Closed
-from gpuplan.launcher.ipc.commands import BenchConfig, RunConfig, ServeConfig, SessionConfig
+from gpuplan.launcher.ipc.commands import (
+    AbortCall,
+    BenchConfig,
+    CallResult,
+    Command,
+    FromClient,
+    GenerateCall,
+    RunConfig,
+    ServeConfig,
+    SessionConfig,
+)
+from gpuplan.launcher.ipc.events import Event
 from gpuplan.launcher.monitor.publisher import Publisher
 from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.launcher.offline.preflight import check_paths
@@ -31,149 +42,167 @@ from gpuplan.launcher.offline.runner import OfflineRunner
 from gpuplan.launcher.pool.executor import Executor, LocalExecutor
 from gpuplan.launcher.run_dir import LOG, RunDir
 from gpuplan.launcher.signals import RunControl, Stopped
+from gpuplan.log import configure_logging
 
 LOG_PROGRESS_SECONDS = 30
 GC_THRESHOLD = 100_000  # importing transformers makes millions of objects and no garbage
 
 
 class Supervisor:
+    """Carries out one command from its client, and sends events to that client, to viewers and to the log.
+
+    The main thread does the work, and alone touches the journal and the pool. It never touches CUDA.
+    """
+
     def __init__(self, connection: Connection) -> None:
         self.control = RunControl()
-        self.inbox: SimpleQueue[object] = SimpleQueue()
-        self.wake: Callable[[], None] = lambda: None
-        self.detached = False
-        self.log: Path | None = None
-        self.broadcast: Publisher | None = None
-        self._logged_at = 0.0
-        self._client_left = False
+        self.command: Command = connection.recv()
         self._connection = connection
-        self.order = connection.recv()
-        self.client = Channel(connection, self._from_client)
+        self._calls: SimpleQueue[GenerateCall | AbortCall] = SimpleQueue()
+        self._wake: Callable[[], None] = lambda: None
+        self._detached = False
+        self._client_left = False
+        self._log: Path | None = None
+        self._log_progress_at = 0.0
+        self._publisher: Publisher | None = None
+        self._client: Channel[Event | CallResult, FromClient] = Channel(connection, self._handle_client)
 
     def main(self) -> None:
         try:
             self.control.listen()
-            match self.order:
+            match self.command:
                 case RunConfig():
-                    self._run(self.order)
+                    self._run(self.command)
                 case ServeConfig():
-                    self._serve(self.order)
+                    self._serve(self.command)
                 case BenchConfig():
-                    self.emit(bench(self.order, LocalExecutor.live(self.order.constraints), self.emit))
-                case _:
-                    self._keep_loaded(self.order)
+                    self.emit(bench(self.command, LocalExecutor.live(self.command.constraints), self.emit))
+                case SessionConfig():
+                    self._keep_loaded(self.command)
         except Stopped:
             self.emit(events.Failed("stopped before any row was begun.", INTERRUPTED))
         except GpuplanError as error:
             self.emit(events.Failed(str(error), error.exit_status))
         except Exception as error:
             traceback.print_exc()
-            where = f" The traceback is in {self.log}." if self.log else ""
+            where = f" The traceback is in {self._log}." if self._log else ""
             self.emit(events.Failed(f"gpuplan failed: {type(error).__name__}: {first_line(error)}.{where}", 1))
         with self.control.deferred():
-            if self.broadcast:
-                self.broadcast.close()
-            self.client.flush(60)
+            if self._publisher:
+                self._publisher.close()
+            self._client.flush(60)
 
-    def emit(self, event: object) -> None:
-        self.detached |= isinstance(event, events.Detached)
+    def emit(self, event: Event | CallResult) -> None:
         if self._client_takes(event):
-            self.client.send(event)
-        if self.broadcast:
-            self.broadcast.publish(event)
+            self._client.send(event)
+        if isinstance(event, CallResult):
+            return
+        if self._publisher:
+            self._publisher.publish(event)
+        self._write_to_log(event)
+        if isinstance(event, events.Waiting):  # a wait for memory may be long
+            self._detach_if_asked()
+
+    def _run(self, config: RunConfig) -> None:
+        check_paths(config)
+        row_store = RowStore(config.job, config.data)
+        run_dir = self._open_run_dir(config)
+        with contextlib.ExitStack() as stack:
+            executor: Executor
+            if config.ray:
+                from gpuplan.launcher.cluster.connect import joined
+
+                executor = stack.enter_context(joined(config.ray, config.constraints, self.control))
+            else:
+                executor = LocalExecutor.live(config.constraints)
+            runner = OfflineRunner(config, row_store, run_dir, executor, self.control, self.emit, self._detach_if_asked)
+            finished = runner.run()
+        self.emit(finished)
+
+    def _serve(self, config: ServeConfig) -> None:
+        from gpuplan.launcher.server.launch import Server
+
+        os.set_inheritable(config.listener, False)
+        with contextlib.closing(self._open_run_dir(config)):
+            Server(config, self.control, self.emit, self._detach_if_asked).run()
+        self.emit(events.Failed("the server was stopped.", INTERRUPTED))
+
+    def _keep_loaded(self, config: SessionConfig) -> None:
+        session = Session(config, LocalExecutor.live(config.constraints), self._calls, self.control, self.emit)
+        self._wake = session.pool.wake
+        session.serve()
+
+    def _open_run_dir(self, config: RunConfig | ServeConfig) -> RunDir:
+        """Lock the run's folder, log to it, and let viewers attach."""
+        run_dir = RunDir(config.folder)
+        with contextlib.suppress(OSError), run_dir.log.open("a") as log:
+            os.dup2(log.fileno(), 1)  # workers inherit these, so libraries' noise never reaches the screen
+            os.dup2(log.fileno(), 2)
+            self._log = run_dir.log
+        self._publisher = Publisher(RunState.of(config, os.getpid()), self._handle_action, self.emit)
+        self._publisher.start()
+        return run_dir
+
+    def _write_to_log(self, event: Event) -> None:
         if isinstance(event, events.Progress):
-            if time.monotonic() < self._logged_at + LOG_PROGRESS_SECONDS:
+            if time.monotonic() < self._log_progress_at:
                 return
-            self._logged_at = time.monotonic()
-        if line := events.log_line(event):
+            self._log_progress_at = time.monotonic() + LOG_PROGRESS_SECONDS
+        line = events.log_line(event)
+        if line and self._log:
             with contextlib.suppress(OSError):  # a full disk must not stop the run
                 os.write(2, f"{time.strftime('%F %T')} {line}\n".encode(errors="replace"))
 
-    def _tell(self, event: events.Event) -> None:
-        """Emit the event. With `--detach`, detach as soon as the run starts waiting for memory."""
-        self.emit(event)
-        if isinstance(event, events.Waiting):
-            self._launched()
+    def _client_takes(self, event: Event | CallResult) -> bool:
+        """False for a client that has left. A suspended one misses progress, which would pile up."""
+        if self._client_left:
+            return False
+        if not isinstance(event, events.Progress | events.Downloading):
+            return True
+        writable = select.poll()
+        writable.register(self._connection, select.POLLOUT)
+        return bool(writable.poll(0))
 
-    def _launched(self) -> None:
-        if self.order.detach and not self.detached:
+    def _detach_if_asked(self) -> None:
+        if isinstance(self.command, RunConfig | ServeConfig) and self.command.detach and not self._detached:
             self._detach()
 
     def _detach(self) -> None:
-        self.emit(events.Detached(os.getpid(), str(self.order.folder / LOG)))
+        """Let the client go. From now on its leaving does not stop the run."""
+        assert isinstance(self.command, RunConfig | ServeConfig)
+        self._detached = True
+        self.emit(events.Detached(os.getpid(), str(self.command.folder / LOG)))
 
-    def _client_takes(self, event: object) -> bool:
-        """Events must not pile up for a client that has left or is suspended."""
-        if self._client_left or not isinstance(event, events.Progress | events.Downloading):
-            return not self._client_left
-        room = select.poll()
-        room.register(self._connection, select.POLLOUT)
-        return bool(room.poll(0))
-
-    def _obey(self, action: str) -> None:
-        """A viewer's key. This runs on the thread that heard it."""
+    def _handle_action(self, action: str) -> None:
+        """Act on a viewer's key, on the thread that received it."""
         if action == "stop":
             os.kill(os.getpid(), signal.SIGTERM)
         elif action == "detach":
             self._detach()
-        elif action in ("pause", "continue") and self.control.paused != (action == "pause"):
-            self.control.paused = action == "pause"
-            paused = "Paused: rows under way will finish, and the model stays loaded."
-            self.emit(events.Notice(paused if self.control.paused else "Continuing."))
+        elif action == "pause" and not self.control.paused:
+            self.control.paused = True
+            self.emit(events.Notice("Paused: rows under way will finish, and the model stays loaded."))
+        elif action == "continue" and self.control.paused:
+            self.control.paused = False
+            self.emit(events.Notice("Continuing."))
 
-    def _run(self, order: RunConfig) -> None:
-        check_paths(order)
-        row_store = RowStore(order.job, order.data)
-        folder = self._settle_in(order)
-        with contextlib.ExitStack() as stack:
-            site: Executor
-            if order.ray:
-                from gpuplan.launcher.cluster.connect import joined
-
-                site = stack.enter_context(joined(order.ray, order.constraints, self.control))
-            else:
-                site = LocalExecutor.live(order.constraints)
-            finished = OfflineRunner(order, row_store, folder, site, self.control, self._tell, self._launched).run()
-        self.emit(finished)
-
-    def _serve(self, order: ServeConfig) -> None:
-        from gpuplan.launcher.server.launch import Serving
-
-        os.set_inheritable(order.listener, False)
-        with contextlib.closing(self._settle_in(order)):
-            Serving(order, self.control, self._tell, self._launched).run()
-        self.emit(events.Failed("the server was stopped.", INTERRUPTED))
-
-    def _keep_loaded(self, order: SessionConfig) -> None:
-        session = Session(order, LocalExecutor.live(order.constraints), self.emit)
-        self.wake = session.pool.wake
-        session.serve(self.inbox, self.control)
-
-    def _settle_in(self, order: RunConfig | ServeConfig) -> RunDir:
-        """Take the folder, log to it, and let viewers attach."""
-        folder = RunDir(order.folder)
-        with contextlib.suppress(OSError), folder.log.open("a") as log:
-            os.dup2(log.fileno(), 1)  # workers inherit these, so libraries' noise never reaches the screen
-            os.dup2(log.fileno(), 2)
-            self.log = folder.log
-        self.broadcast = Publisher(RunState.of(order, os.getpid()), self._obey, self.emit)
-        self.broadcast.start()
-        return folder
-
-    def _from_client(self, message: object) -> None:
-        if isinstance(message, str):
-            self._obey(message)
-        elif not isinstance(message, Closed):
-            self.inbox.put(message)
-            self.wake()
-        else:
-            self._client_left = True
-            if not self.detached:
-                self._obey("stop")
+    def _handle_client(self, message: FromClient | Closed) -> None:
+        """Take a message from the client, on the channel's thread."""
+        match message:
+            case str():
+                self._handle_action(message)
+            case GenerateCall() | AbortCall():
+                self._calls.put(message)
+                self._wake()
+            case Closed():
+                self._client_left = True
+                if not self._detached:
+                    self._handle_action("stop")
 
 
 if __name__ == "__main__":
     gc.set_threshold(GC_THRESHOLD)
+    configure_logging()
     os.set_inheritable(int(sys.argv[1]), False)
     Supervisor(Connection(int(sys.argv[1]))).main()
     os._exit(0)  # workers are gone and the journal is synced; unloading torch would take a second more

@@ -18,7 +18,7 @@ from gpuplan.launcher.doctor.memory import MemoryUse
 from gpuplan.launcher.doctor.smoke_tests import Trial
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.messages import FastPathStatus
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import FailedResult, GenerateRequest, Request, Result, ScoreRequest
 from gpuplan.planner.plan import Workload
 
 FEW_ROWS = 8  # a batch that is small enough for CUDA graphs
@@ -50,13 +50,12 @@ def _logits(trial: Trial, setup: Setup, reference: Reference, step: str, rows: i
     """Feed in transformers' answers, so that one near-tie cannot send the two down different texts."""
     name = f"logits: {step}"
     requests = [
-        Request(row, tuple(reference.prompts[row]), n_tokens, scored=tuple(reference.tokens[row][:n_tokens]))
-        for row in range(rows)
+        ScoreRequest(row, tuple(reference.prompts[row]), tuple(reference.tokens[row][:n_tokens])) for row in range(rows)
     ]
     results = _answers(trial, requests)
     if not setup.computes:
         return Finding(name, "untested", NO_VALUES)
-    error = score_error([result.score for result in results], reference.log_probabilities[:rows], n_tokens)
+    error = score_error([result.logprob for result in results], reference.log_probabilities[:rows], n_tokens)
     return judge_error(name, error, reference.tolerance(setup.dtype))
 
 
@@ -72,9 +71,11 @@ def _speed(trial: Trial, setup: Setup, reference: Reference) -> Finding:
     """Time the whole job, prompts included. Other prompts warm it up, so that it finds none in its prefix cache."""
     new_tokens = setup.size.new_tokens
     warm_up = setup.size.prompts(seed=1)
-    _answers(trial, [Request(row, tuple(prompt), SCORED_TOKENS) for row, prompt in enumerate(warm_up)])
+    _answers(trial, [GenerateRequest(row, tuple(prompt), SCORED_TOKENS) for row, prompt in enumerate(warm_up)])
     started = time.perf_counter()
-    results = _answers(trial, [Request(row, tuple(prompt), new_tokens) for row, prompt in enumerate(reference.prompts)])
+    results = _answers(
+        trial, [GenerateRequest(row, tuple(prompt), new_tokens) for row, prompt in enumerate(reference.prompts)]
+    )
     measured = len(results) * new_tokens / (time.perf_counter() - started)
     if not setup.computes:
         return Finding("speed", "untested", NO_VALUES)
@@ -114,6 +115,6 @@ def _fast_path(shortcut: FastPathStatus, setup: Setup) -> Finding:
 
 def _answers(trial: Trial, requests: list[Request]) -> list[Result]:
     results = trial.answer(requests)
-    if errors := [result.error for result in results if result.error]:
+    if errors := [result.error for result in results if isinstance(result, FailedResult)]:
         raise GpuplanError(f"{len(errors)} of {len(results)} rows failed: {errors[0]}")
     return results

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from benchmarks.gpu_check.findings import Finding, Setting
 from gpuplan.errors import GpuplanError, require_all
 from gpuplan.launcher.doctor.checks import run_checks
-from gpuplan.launcher.pool.placement import live_hardware
+from gpuplan.launcher.pool.live_hardware import live_hardware
 from gpuplan.planner.hardware.host import usable_cores
 from gpuplan.planner.plan import Constraints
 from gpuplan.planner.search.options import offered_devices

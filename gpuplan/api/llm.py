@@ -8,14 +8,13 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar
 
 from gpuplan.api.options import JobSource, Options
-from gpuplan.api.runner import Teller, refuse_extra_ranks
+from gpuplan.api.runner import EventPrinter, refuse_extra_ranks
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.spec import Job, Task, read_job, read_job_or_model
 from gpuplan.job.table import cell_text
 from gpuplan.launcher.client import SupervisorClient, error_of
 from gpuplan.launcher.ipc.commands import AbortCall, CallResult, GenerateCall, SessionConfig
-from gpuplan.launcher.ipc.events import Failed, Planned
-from gpuplan.launcher.ipc.messages import Ready
+from gpuplan.launcher.ipc.events import Failed, Planned, SessionReady
 from gpuplan.planner.plan import Plan
 from gpuplan.yamlfile import validate
 
@@ -23,15 +22,19 @@ Awaited = TypeVar("Awaited")
 
 
 class LoadedModel:
+    """A model in workers of its own, until it is closed or collected. Calls from several threads take turns."""
+
     plan: Plan
 
-    def __init__(self, order: SessionConfig, quiet: bool) -> None:
-        self._job, self._teller = order.job, Teller(quiet)
-        self._client = SupervisorClient(order)
+    def __init__(self, config: SessionConfig, quiet: bool) -> None:
+        self._job = config.job
+        self._printer = EventPrinter(quiet)
+        self._client = SupervisorClient(config)
         self._finalizer = weakref.finalize(self, _end, self._client)
-        self._ids, self._lock = itertools.count(), threading.Lock()
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
         try:
-            self._await(Ready)
+            self._await(SessionReady)
         except BaseException:
             self.close()
             raise
@@ -59,9 +62,9 @@ class LoadedModel:
             except KeyboardInterrupt:
                 self._client.send(AbortCall(id))
                 raise
-        for at, error in enumerate(reply.errors):
+        for index, error in enumerate(reply.errors):
             if error:
-                warnings.warn(f"prompt {at} has no answer: {error}", stacklevel=2)
+                warnings.warn(f"prompt {index} has no answer: {error}", stacklevel=2)
         return reply.answers[0] if isinstance(prompts, str) else list(reply.answers)
 
     def close(self) -> None:
@@ -80,7 +83,7 @@ class LoadedModel:
                 raise error_of(event)
             if isinstance(event, Planned):
                 self.plan = event.plan
-            self._teller.show(event)
+            self._printer.show(event)
         return event
 
 

@@ -44,20 +44,20 @@ def run(
     table = to_data(spec, records, given)
     digest = hashlib.sha256(pickle.dumps((spec.model_dump_json(), repr(table), os.getcwd()))).hexdigest()[:24]
     folder = folder_for(Path(output)) if output else user_cache() / "gpuplan" / "journals" / digest
-    order = RunConfig(
-        spec,
-        table,
-        given.constraints,
-        folder,
-        Path(output) if output else None,
-        given.pool_config,
-        Path(report) if report else None,
-        fresh,
-        overwrite,
+    config = RunConfig(
+        job=spec,
+        data=table,
+        constraints=given.constraints,
+        folder=folder,
+        output=Path(output) if output else None,
+        pool_config=given.pool_config,
+        report=Path(report) if report else None,
+        fresh=fresh,
+        overwrite=overwrite,
         return_rows=True,
         ray=ray,
     )
-    finished = follow(SupervisorClient(order), Teller(quiet), Finished)
+    finished = follow(SupervisorClient(config), EventPrinter(quiet), Finished)
     if finished.report["rows_not_reached"]:
         raise GpuplanError("the run was stopped from outside. Finished rows are kept, and the same call resumes.")
     if not output:
@@ -71,8 +71,8 @@ def refuse_extra_ranks() -> None:
         raise SystemExit(0)
 
 
-class Teller:
-    """Events on stderr. Even a quiet call says what changes its answers."""
+class EventPrinter:
+    """Prints events on stderr. Even a quiet call prints waits, and what changes its answers."""
 
     def __init__(self, quiet: bool) -> None:
         self.view = PlainView(sys.stderr, redraw=sys.stderr.isatty() or "ipykernel" in sys.modules)
@@ -86,17 +86,18 @@ class Teller:
                 self.view.line(warning)
 
 
-def follow(client: SupervisorClient, teller: Teller, last: type[Last]) -> Last:
+def follow(client: SupervisorClient, printer: EventPrinter, last: type[Last]) -> Last:
+    """Print events until one of the type `last`, and return that. Raises if the supervisor fails."""
     try:
         while not isinstance(event := client.next_event(), last | Failed):
-            teller.show(event)
+            printer.show(event)
     except BaseException:
         client.stop()
         raise
     finally:
-        teller.view.clear()
+        printer.view.clear()
         client.close()
     if isinstance(event, Failed):
         raise error_of(event)
-    teller.show(event)
+    printer.show(event)
     return event

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gpuplan.cli import bench, doctor, download, flags, inspect, plan, run, serve, submit, watch
 from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, nearest
+from gpuplan.log import configure_logging
 from gpuplan.tui.plain.render import printable
 from gpuplan.tui.terminal import has_terminal, print_in_any_locale
 
@@ -47,9 +48,9 @@ def _dispatch(arguments: list[str]) -> int:
     parser.add_argument("--version", action="store_true", help="show the version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
-        command.configure(
-            subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        )
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        command.configure(subparser)
+        flags.add_verbose(subparser)
     options, unknown = parser.parse_known_args(arguments)
     if options.command is None:
         parser.print_help()
@@ -58,4 +59,5 @@ def _dispatch(arguments: list[str]) -> int:
         known = subparsers.choices[options.command]._option_string_actions
         hint = f" {nearest(unknown[0].partition('=')[0], known)}" if unknown[0].startswith("-") else ""
         raise BadInput(f"`gpuplan {options.command}` does not take `{unknown[0]}`.{hint}")
+    configure_logging(options.verbose)
     return int(COMMANDS[options.command].main(options))

@@ -23,15 +23,15 @@ def extra_rank() -> bool:
 
 
 def follow_to_the_end(
-    client: SupervisorClient, order: RunConfig | ServeConfig, plain: bool
+    client: SupervisorClient, config: RunConfig | ServeConfig, plain: bool
 ) -> Finished | Detached | None:
     """None if it was stopped with nothing to report."""
     view = PlainView(sys.stderr, redraw=sys.stderr.isatty() and not plain)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: client.stop())
-    dashboard = has_terminal() and not (plain or order.detach or detect_external_launcher())
-    events = _by_dashboard(client, order, view) if dashboard else iter(client.next_event, None)
+    dashboard = has_terminal() and not (plain or config.detach or detect_external_launcher())
+    events = _by_dashboard(client, config, view) if dashboard else iter(client.next_event, None)
     while not isinstance(event := next(events), Finished | Failed | Detached):
         view.show(event)
     view.clear()
@@ -48,7 +48,7 @@ def follow_to_the_end(
     return None
 
 
-def _by_dashboard(client: SupervisorClient, order: RunConfig | ServeConfig, view: PlainView) -> Iterator[object]:
+def _by_dashboard(client: SupervisorClient, config: RunConfig | ServeConfig, view: PlainView) -> Iterator[object]:
     """The events that belong in the scrollback. The dashboard opens once there is a plan, or a wait for one."""
 
     def hang_up(*_: object) -> None:
@@ -56,7 +56,7 @@ def _by_dashboard(client: SupervisorClient, order: RunConfig | ServeConfig, view
         if not os.isatty(2):  # Textual would wait for ever to write to a terminal that has gone
             os._exit(INTERRUPTED)
 
-    feed = OwnedRun(client, order)
+    feed = OwnedRun(client, config)
     while feed.state.phase == "planning":
         feed.note(event := client.next_event())
         yield event

@@ -21,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.api.runner import Teller, follow
+    from gpuplan.api.runner import EventPrinter, follow
     from gpuplan.cli.attach import extra_rank
     from gpuplan.launcher.client import SupervisorClient
     from gpuplan.launcher.ipc.events import Benched
@@ -29,14 +29,14 @@ def main(arguments: Namespace) -> int:
 
     if extra_rank():
         return 0
-    report = follow(SupervisorClient(order_of(arguments)), Teller(quiet=False), Benched).report
+    report = follow(SupervisorClient(config_of(arguments)), EventPrinter(quiet=False), Benched).report
     print(bench_text(report), file=sys.stderr if arguments.json else sys.stdout)
     if arguments.json:
         print(json.dumps(report, indent=2))
     return 0
 
 
-def order_of(arguments: Namespace) -> "BenchConfig":
+def config_of(arguments: Namespace) -> "BenchConfig":
     from gpuplan.api.options import Options
     from gpuplan.job.spec import read_model_job
     from gpuplan.launcher.ipc.commands import BenchConfig

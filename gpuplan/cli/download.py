@@ -18,11 +18,12 @@ def main(arguments: Namespace) -> int:
     from gpuplan.job.spec import read_job_or_model
     from gpuplan.launcher.frontend.download import fetch_weights
     from gpuplan.launcher.frontend.processor import ModelInfo
-    from gpuplan.launcher.offline.metrics import encoders_of
+    from gpuplan.launcher.offline.metric_steps import bertscore_encoders, find_encoder
     from gpuplan.tui.plain.progress import PlainView
 
-    job, view = read_job_or_model(arguments.job), PlainView(sys.stderr, redraw=sys.stderr.isatty())
-    checkpoints = [checkpoint for checkpoint, _ in encoders_of(job).values()]
+    job = read_job_or_model(arguments.job)
+    view = PlainView(sys.stderr, redraw=sys.stderr.isatty())
+    checkpoints = [find_encoder(name, layer)[0] for name, layer in bertscore_encoders(job)]
     if job.model:
         model = ModelInfo.of(job, arguments.revision)
         model.processor(job)  # transformers can build the model and load the tokenizer

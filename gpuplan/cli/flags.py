@@ -17,6 +17,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_verbose(parser: ArgumentParser) -> None:
+    parser.add_argument("--verbose", action="store_true", help="log each decision; a run's go to its log.txt")
+
+
 def add_pool_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--no-tui", action="store_true", help="plain progress lines, as in a pipe")
     parser.add_argument("--wait", action="store_true", help="queue until the job fits at its full precision")

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from gpuplan.api.options import Options
-from gpuplan.api.runner import Teller, follow
+from gpuplan.api.runner import EventPrinter, follow
 from gpuplan.cli import flags
 from gpuplan.errors import ROWS_FAILED
 from gpuplan.job.spec import read_job
@@ -21,10 +21,17 @@ def preview(arguments: Namespace) -> int:
     job = job.model_copy(update={"keep": (), "include": ("prompt", *job.include)})
     data = Data(arguments.data, options.reading, options.limit)
     with tempfile.TemporaryDirectory() as folder:
-        order = RunConfig(
-            job, data, options.constraints, Path(folder), None, options.pool_config, return_rows=True, ray=arguments.ray
+        config = RunConfig(
+            job,
+            data,
+            options.constraints,
+            Path(folder),
+            None,
+            pool_config=options.pool_config,
+            return_rows=True,
+            ray=arguments.ray,
         )
-        finished = follow(SupervisorClient(order), Teller(quiet=False), Finished)
+        finished = follow(SupervisorClient(config), EventPrinter(quiet=False), Finished)
     for number, row in enumerate(finished.rows, 1):
         cells = [(name, cell) for name, cell in zip(finished.columns, row, strict=True) if cell is not None]
         print(f"===== row {number}")

@@ -40,8 +40,8 @@ def main(arguments: Namespace) -> int:
         from gpuplan.cli.preview import preview
 
         return preview(arguments)
-    order = _order(arguments)
-    ending = follow_to_the_end(SupervisorClient(order), order, arguments.no_tui)
+    config = _config(arguments)
+    ending = follow_to_the_end(SupervisorClient(config), config, arguments.no_tui)
     if isinstance(ending, Detached):
         return 0
     if ending is None:
@@ -51,7 +51,7 @@ def main(arguments: Namespace) -> int:
     return exit_status_of(ending.report)
 
 
-def _order(arguments: Namespace) -> "RunConfig":
+def _config(arguments: Namespace) -> "RunConfig":
     from gpuplan.api.options import Options
     from gpuplan.job.spec import read_job
     from gpuplan.job.table import default_output
@@ -60,15 +60,15 @@ def _order(arguments: Namespace) -> "RunConfig":
     options = Options.of(flags.options_in(arguments))
     output = arguments.output or default_output(arguments.data)
     return RunConfig(
-        read_job(arguments.job),
-        Data(arguments.data, options.reading, options.limit),
-        options.constraints,
-        folder_for(output),
-        output,
-        options.pool_config,
-        arguments.report,
-        arguments.fresh,
-        arguments.overwrite,
-        arguments.detach,
+        job=read_job(arguments.job),
+        data=Data(arguments.data, options.reading, options.limit),
+        constraints=options.constraints,
+        folder=folder_for(output),
+        output=output,
+        pool_config=options.pool_config,
+        report=arguments.report,
+        fresh=arguments.fresh,
+        overwrite=arguments.overwrite,
+        detach=arguments.detach,
         ray=arguments.ray,
     )

@@ -43,7 +43,7 @@ def main(arguments: Namespace) -> int:
     if extra_rank():
         return 0
     require_all("`gpuplan serve`", [(name.replace("-", "_"), name) for name in _PACKAGES])
-    server_limits = door_of(arguments)
+    server_limits = limits_of(arguments)
     with listen(arguments.host, arguments.port, bool(server_limits.api_key) or arguments.no_auth) as listener:
         return _serve(arguments, server_limits, listener)
 
@@ -57,24 +57,25 @@ def _serve(arguments: Namespace, server_limits: "ServerLimits", listener: socket
     from gpuplan.launcher.server.network import authority, is_loopback, tunnel_command
     from gpuplan.planner.hardware.host import user_cache
 
-    options, url = Options.of(flags.options_in(arguments)), f"http://{authority(listener)}"
+    options = Options.of(flags.options_in(arguments))
+    url = f"http://{authority(listener)}"
     folder = user_cache() / "gpuplan" / "servers" / f"{socket.gethostname()}-{authority(listener)}"
     tunnel = tunnel_command(listener, arguments.login_node) if is_loopback(listener.getsockname()[0]) else None
-    order = ServeConfig(
-        job_of(arguments),
-        options.constraints,
-        folder,
-        url,
-        listener.fileno(),
-        tunnel,
-        server_limits,
-        options.pool_config,
-        arguments.detach,
+    config = ServeConfig(
+        job=job_of(arguments),
+        constraints=options.constraints,
+        folder=folder,
+        url=url,
+        listener=listener.fileno(),
+        tunnel=tunnel,
+        server_limits=server_limits,
+        pool_config=options.pool_config,
+        detach=arguments.detach,
     )
-    client = SupervisorClient(order)
+    client = SupervisorClient(config)
     listener.close()  # or the port would take connections after the supervisor has gone
     print(url, flush=True)
-    if isinstance(follow_to_the_end(client, order, arguments.no_tui), Detached):
+    if isinstance(follow_to_the_end(client, config, arguments.no_tui), Detached):
         return 0
     print("The server has stopped.", file=sys.stderr)
     return INTERRUPTED
@@ -91,7 +92,7 @@ def job_of(arguments: Namespace) -> "Job":
     return read_model_job(source).model_copy(update=_DTYPES[dtype] if dtype else None)
 
 
-def door_of(arguments: Namespace) -> "ServerLimits":
+def limits_of(arguments: Namespace) -> "ServerLimits":
     from gpuplan.launcher.ipc.commands import ServerLimits
 
     key = arguments.api_key or os.environ.get("GPUPLAN_API_KEY") or None

@@ -74,6 +74,7 @@ def _parsed(words: list[str]) -> Namespace:
         raise BadInput("end with the command to run, such as: -- run job.yaml data.csv. It may be run, serve or bench.")
     parser = flags.Parser(prog=f"gpuplan {words[0]}", allow_abbrev=False)
     INNER[words[0]].configure(parser)
+    flags.add_verbose(parser)
     inner = parser.parse_args(words[1:])
     for flag, why in _UNFIT.items():
         if getattr(inner, flag, None):
@@ -103,15 +104,15 @@ def _planned(command: str, inner: Namespace, hardware: str) -> tuple["Plan", flo
         plan = api.plan(inner.job, inner.data, hardware=hardware, **options)
         seconds = plan.seconds
     elif command == "bench":
-        order = bench.order_of(inner)
-        tokens = {"input_tokens": order.input_tokens, "max_new_tokens": order.job.max_new_tokens}
+        config = bench.config_of(inner)
+        tokens = {"input_tokens": config.input_tokens, "max_new_tokens": config.job.max_new_tokens}
         plan = api.plan(inner.job, hardware=hardware, **tokens, **options | {"replicas": inner.replicas or 1})
-        batches = order.cycles * (plan.batch.sequences.bit_length() + 1)
+        batches = config.cycles * (plan.batch.sequences.bit_length() + 1)
         seconds = plan.fits and plan.replicas[0].load_seconds + batches * plan.batch.sequences / plan.rows_per_second
     else:
         job = serve.job_of(inner)
         shape = ModelInfo.of(job).shape
-        workload = served_workload(shape, serve.door_of(inner).input_tokens, job.max_new_tokens)
+        workload = served_workload(shape, serve.limits_of(inner).input_tokens, job.max_new_tokens)
         plan = make_plan(shape, load_profile(hardware), workload, job_constraints(job, Options.of(options).constraints))
     if not plan.fits:
         raise DoesNotFit(plan.refusal)

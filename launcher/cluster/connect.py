@@ -20,6 +20,7 @@ CONNECT_SECONDS = 5
 
 @contextlib.contextmanager
 def joined(address: str, constraints: Constraints, control: RunControl) -> Iterator[Executor]:
+    """Join the cluster at `address`, `auto` or `local` for the length of the block."""
     require("ray", "--ray")
     if constraints.devices and not names_cpu(constraints.devices):
         raise BadInput(
@@ -35,7 +36,7 @@ def joined(address: str, constraints: Constraints, control: RunControl) -> Itera
         )
         options = {"include_dashboard": False, "object_store_memory": 128 * MIB}
     elif address != "auto":
-        _knock(address)
+        _check_reachable(address)
     import ray
 
     from gpuplan.launcher.cluster.ray_executor import RayExecutor
@@ -52,8 +53,8 @@ def joined(address: str, constraints: Constraints, control: RunControl) -> Itera
             ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+def _check_reachable(address: str) -> None:
+    """Raise at once if nothing listens there. Ray itself would go on trying for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise BadInput(f"--ray {address}: give the head node's HOST:PORT (usually 6379), `auto` or `local`.")

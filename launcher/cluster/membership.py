@@ -17,11 +17,13 @@ from gpuplan.planner.plan import Constraints
 
 REST_SECONDS = 15  # before a node that was given back is asked for again
 GRANT_SECONDS = 120  # another job may have taken the GPUs first
-FAILURES_TO_SHUN = 3
+FAILURES_TO_EXCLUDE = 3
 
 
 @dataclass(eq=False)
 class Member:
+    """A node that this run holds."""
+
     id: str
     name: str
     actor: Any
@@ -29,11 +31,11 @@ class Member:
     call: Any  # the one under way
     deadline: float | None  # for its first reply
     running: bool = False
-    held: dict[int, Request] = field(default_factory=dict)
+    in_flight: dict[int, Request] = field(default_factory=dict)
     update: NodeUpdate = field(default_factory=NodeUpdate)
 
     def reply(self) -> object | None:
-        """None while the call is under way."""
+        """The value or the error that the call has ended with. None while it is under way."""
         if not ray.wait([self.call], timeout=0)[0]:
             late = self.deadline and time.monotonic() > self.deadline
             return TimeoutError(f"Ray did not grant it within {GRANT_SECONDS} s") if late else None
@@ -45,6 +47,8 @@ class Member:
 
 
 class Membership:
+    """The nodes that this run holds, and the record of those that it has given back."""
+
     def __init__(self, constraints: Constraints) -> None:
         self.members: list[Member] = []
         self._names: dict[str, str] = {}
@@ -52,17 +56,19 @@ class Membership:
         self._failures: Counter[str] = Counter()
         self._on_gpus = not names_cpu(constraints.devices or "") and "GPU" in ray.cluster_resources()
 
-    def recruit(self, constraints: Constraints) -> None:
-        """Ask each node that has something free for a snapshot of it."""
+    def acquire(self, constraints: Constraints) -> None:
+        """Start an actor on each further node that has something free, and ask it for a snapshot."""
         free = available_resources_per_node()
         for node in self._usable():
-            id, has = node["NodeID"], free.get(node["NodeID"], {})
+            id = node["NodeID"]
+            has = free.get(id, {})
             if any(member.id == id for member in self.members) or time.monotonic() < self._resting.get(id, 0):
                 continue
             allowed = (constraints.max_gpus or 2**31) - sum(member.gpus for member in self.members)
             gpus = min(int(has.get("GPU", 0)), allowed) if self._on_gpus else 0
             cpus = min(int(has.get("CPU", 0)), gpus or 2**31)
-            if gpus if self._on_gpus else cpus:
+            granted = gpus if self._on_gpus else cpus
+            if granted:
                 place = NodeAffinitySchedulingStrategy(id, soft=False)
                 remote: Any = ray.remote(NodeActor)
                 actor = remote.options(num_gpus=gpus, num_cpus=cpus, scheduling_strategy=place).remote(self._name(node))
@@ -72,24 +78,30 @@ class Membership:
                 )
 
     def wait(self, seconds: float) -> None:
-        ray.wait([member.call for member in self.members], timeout=seconds) if self.members else time.sleep(seconds)
+        """Wait until a member's call ends, for at most so long."""
+        if self.members:
+            ray.wait([member.call for member in self.members], timeout=seconds)
+        else:
+            time.sleep(seconds)
 
     def release(self, member: Member, rest: bool = True, failed: bool = False) -> None:
-        """Its workers die with it."""
+        """Kill the node's actor, and with it its workers. With `rest`, the node is left alone for a while."""
         self.members.remove(member)
-        self._resting[member.id] = time.monotonic() + REST_SECONDS * rest
-        self._failures[member.id] += failed
+        if rest:
+            self._resting[member.id] = time.monotonic() + REST_SECONDS
+        if failed:
+            self._failures[member.id] += 1
         with contextlib.suppress(ray.exceptions.RayError):
             ray.kill(member.actor)
 
-    def worked(self, member: Member) -> None:
+    def succeeded(self, member: Member) -> None:
         self._failures[member.id] = 0
 
-    def shun(self, member: Member) -> None:
-        self._failures[member.id] = FAILURES_TO_SHUN
+    def exclude(self, member: Member) -> None:
+        self._failures[member.id] = FAILURES_TO_EXCLUDE
 
     def exhausted(self) -> bool:
-        """No node is left to try."""
+        """True if no node is left to try."""
         return not self.members and not self._usable()
 
     def _usable(self) -> list[dict[str, Any]]:
@@ -97,7 +109,7 @@ class Membership:
             node
             for node in ray.nodes()
             if node["Alive"]
-            and self._failures[node["NodeID"]] < FAILURES_TO_SHUN
+            and self._failures[node["NodeID"]] < FAILURES_TO_EXCLUDE
             and node["Resources"].get("GPU" if self._on_gpus else "CPU", 0) >= 1
         ]
 
@@ -109,5 +121,5 @@ class Membership:
 
 
 def cause(error: BaseException) -> str:
-    """Ray puts the remote traceback in the message, so its last line says the most."""
+    """The last line of a Ray error, whose message holds the remote traceback."""
     return "".join(str(error).strip().splitlines()[-1:])[:300] or type(error).__name__

@@ -7,24 +7,27 @@ from gpuplan.errors import GpuplanError
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Event, WorkerStatus
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
-from gpuplan.launcher.pool.placement import live_hardware
+from gpuplan.launcher.pool.interface import Demand
+from gpuplan.launcher.pool.live_hardware import live_hardware
 from gpuplan.launcher.pool.pool import Pool
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.launcher.torchrun import own_environment
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.checkpoint import Checkpoint, find_checkpoint
 from gpuplan.planner.plan import Constraints, Placement, Plan
 
-TURN_SECONDS = 0.2
+POLL_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NodeUpdate:
-    results: tuple[Result, ...] = ()
+    """A node's reply to a poll."""
+
+    outputs: tuple[Partial | Result, ...] = ()
     events: tuple[Event, ...] = ()
-    returned: tuple[int, ...] = ()  # requests that it has no replica for now
-    wanted: int = 0
+    returned: tuple[int, ...] = ()  # ids of the requests that it has no replica for now
+    credit: int = 0  # how many more requests it wants
     ready: bool = False
     new_tokens: int = 0
     statuses: tuple[WorkerStatus, ...] = ()
@@ -32,14 +35,16 @@ class NodeUpdate:
 
 
 class NodeActor:
-    """Errors are returned, not raised, as Ray would wrap them in a traceback."""
+    """The far end of a `RayPool`, which calls `survey`, `start`, then `poll` again and again, and `close`.
 
-    pool: Pool
+    Errors are returned, not raised, as Ray would wrap them in a traceback.
+    """
 
     def __init__(self, name: str) -> None:
         import ray
 
         self.name = name
+        self._pool: Pool | None = None
         self._events: list[Event] = []
         environment = own_environment() | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))  # a cluster may tell Ray not to
@@ -49,45 +54,54 @@ class NodeActor:
     def survey(self, constraints: Constraints) -> Hardware:
         return self._named(snapshot(constraints.devices, constraints.min_devices))
 
-    def start(self, need: DeploymentSpec, fingerprint: str, pool_config: PoolConfig) -> Plan | GpuplanError:
+    def start(self, deployment: DeploymentSpec, fingerprint: str, config: PoolConfig) -> Plan | GpuplanError:
         try:
-            if (checkpoint := _found_here(need.checkpoint)).fingerprint() != fingerprint:
+            checkpoint = _found_here(deployment.checkpoint)
+            if checkpoint.fingerprint() != fingerprint:
                 raise GpuplanError(f"its copy of {checkpoint.name} differs from the one that the run began with.")
-            here = LocalExecutor(lambda: self._named(live_hardware(need.constraints)))
-            launch = here.prepare(replace(need, checkpoint=checkpoint), False, lambda _: None)
-            self.pool = launch.start(pool_config, self._events.append)
+            executor = LocalExecutor(lambda: self._named(live_hardware(deployment.constraints)))
+            launch = executor.prepare(replace(deployment, checkpoint=checkpoint), False, lambda _: None)
+            self._pool = launch.start(config, self._events.append)
         except GpuplanError as error:
             return error
         return launch.plan
 
-    def turn(self, requests: list[Request], rows_left: int | None) -> NodeUpdate | GpuplanError:
-        pool = self.pool
+    def poll(self, requests: list[Request], rows_left: int | None) -> NodeUpdate | GpuplanError:
+        """Submit these requests, and poll the node's pool once."""
+        pool = self._pool
+        assert pool is not None
+        pool.set_demand(Demand(rows_left=rows_left))
         pool.submit(requests)
-        pool.rows_left = rows_left
         try:
-            results = pool.poll(TURN_SECONDS)
+            outputs = pool.poll(POLL_SECONDS)
         except GpuplanError as error:
             pool.close()
             return error
         returned = () if pool.replicas else tuple(pool.queue.drain())
-        wanted = sum(replica.wanted for replica in pool.replicas) - len(pool.queue)
         events = tuple(self._events)
         self._events.clear()
         return NodeUpdate(
-            tuple(results), events, returned, max(0, wanted), pool.ready, pool.new_tokens, pool.statuses()
+            outputs=tuple(outputs),
+            events=events,
+            returned=returned,
+            credit=max(0, sum(replica.credit for replica in pool.replicas) - len(pool.queue)),
+            ready=pool.ready,
+            new_tokens=pool.new_tokens,
+            statuses=pool.statuses(),
         )
 
     def close(self) -> NodeUpdate:
-        return NodeUpdate(
-            tuple(self.pool.close()), new_tokens=self.pool.new_tokens, peaks=tuple(self.pool.peaks.values())
-        )
+        pool = self._pool
+        assert pool is not None
+        outputs = pool.close()
+        return NodeUpdate(outputs=tuple(outputs), new_tokens=pool.new_tokens, peaks=tuple(pool.peaks.values()))
 
     def _named(self, hardware: Hardware) -> Hardware:
         return replace(hardware, devices=tuple(replace(device, node=self.name) for device in hardware.devices))
 
 
 def _found_here(checkpoint: Checkpoint) -> Checkpoint:
-    """A Hub model at the same commit, in this node's cache; a folder at the same path."""
+    """This node's copy: a Hub model at the same commit in its own cache, or a folder at the same path."""
     source = checkpoint.name if checkpoint.commit else str(checkpoint.folder)
     found = find_checkpoint(source, checkpoint.commit or "main", checkpoint.trust_remote_code)
     return replace(found, name=checkpoint.name, adapter=checkpoint.adapter and _found_here(checkpoint.adapter))

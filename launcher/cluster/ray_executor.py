@@ -1,6 +1,8 @@
 """A cluster's first plan: a snapshot of each node, one precision for all, and each node's own layout in it."""
 
+import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
@@ -9,65 +11,60 @@ from gpuplan.launcher.cluster.ray_pool import RayPool
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Notice, Planned, Waiting
 from gpuplan.launcher.pool.executor import DeploymentSpec
-from gpuplan.launcher.pool.placement import LOOK_SECONDS, pinned_as
+from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS, with_precision
 from gpuplan.planner.hardware.types import Hardware
-from gpuplan.planner.plan import Constraints, Plan
-from gpuplan.planner.planner import make_plan
+from gpuplan.planner.plan import Constraints, Plan, Replica
 
-SETTLE_SECONDS = 10  # Ray's count of what is free lags, as after an earlier stage of this run
+SETTLE_SECONDS = 10  # Ray's count of what is free lags, as after an earlier step of this run
+NOTHING_FREE = "Ray has no free GPU or core to grant. `ray status` shows who holds them."
 
 
 @dataclass
 class RayLaunch:
     membership: Membership
-    need: DeploymentSpec
+    deployment: DeploymentSpec
     plan: Plan
     machines: list[Hardware]
 
-    def start(self, pool_config: PoolConfig, emit: Emit) -> RayPool:
-        return RayPool(self.membership, self.need, self.plan, pool_config, emit)
+    def start(self, config: PoolConfig, emit: Emit) -> RayPool:
+        return RayPool(self.membership, self.deployment, self.plan, config, emit)
 
-    def would_fit(self, constraints: Constraints) -> bool:
-        return any(
-            make_plan(self.need.shape, machine, self.need.workload, constraints).fits for machine in self.machines
-        )
+    def would_fit(self, deployment: DeploymentSpec) -> bool:
+        return _best(deployment, self.machines) is not None
 
 
 class RayExecutor:
-    def prepare(self, need: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> RayLaunch:
-        membership, said, patient_until = Membership(need.constraints), False, time.monotonic() + SETTLE_SECONDS
+    """The nodes of the Ray cluster that this process has joined."""
+
+    def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> RayLaunch:
+        membership = Membership(deployment.constraints)
+        settled_at = time.monotonic() + SETTLE_SECONDS
+        announced = False
         while True:
-            machines = survey(membership, need.constraints, emit)
-            if (ideal := _best(need, [_emptied(machine) for machine in machines.values()] * wait)) is not None:
-                need = _pinned(need, ideal)
-            if (best := _best(need, list(machines.values()))) is not None:
-                break
+            machines = survey(membership, deployment.constraints, emit)
+            if wait and (ideal := _best(deployment, map(_emptied, machines.values()))):
+                deployment = _pinned(deployment, ideal)
+            if best := _best(deployment, machines.values()):
+                return _launch(membership, _pinned(deployment, best), best, machines, emit)
+
             for member in list(membership.members):
                 membership.release(member, rest=False)
-            refusals = [f"{member.name}: {_refusal(need, machine)}" for member, machine in machines.items()]
-            refusal = "\n".join(refusals) or "Ray has no free GPU or core to grant. `ray status` shows who holds them."
-            if not wait and (machines or time.monotonic() > patient_until):
-                raise DoesNotFit(f"{refusal}\n  {why}".rstrip())
-            if wait and not said and (said := bool(machines) or time.monotonic() > patient_until):
-                emit(Waiting(f"Waiting for room on the cluster. {why}\n{refusal}"))
-            time.sleep(LOOK_SECONDS)
-        need, plans = _pinned(need, best), []
-        share = need.workload.rows and -(-need.workload.rows // len(machines))
-        for member, machine in machines.items():
-            if plan := _fitting(replace(need, workload=replace(need.workload, rows=share)), machine):
-                plans.append(plan)
-            else:
-                emit(Notice(f"{member.name} has no room for the model in {best.precision}, and is left out for now."))
-                membership.release(member)
-        plan = replace(best, replicas=tuple(replica for plan in plans for replica in plan.replicas), rejected=())
-        plan = replace(plan, seconds=plan.replicas[0].load_seconds + (need.workload.rows or 0) / plan.rows_per_second)
-        emit(Planned(plan))
-        return RayLaunch(membership, need, plan, list(machines.values()))
+            refusals = [f"{member.name}: {deployment.plan_on(machine).refusal}" for member, machine in machines.items()]
+            refusal = "\n".join(refusals) or NOTHING_FREE
+            if machines or time.monotonic() > settled_at:
+                if not wait:
+                    raise DoesNotFit(f"{refusal}\n  {why}".rstrip())
+                if not announced:
+                    emit(Waiting(f"Waiting for room on the cluster. {why}\n{refusal}"))
+                    announced = True
+            time.sleep(SNAPSHOT_SECONDS)
 
 
 def survey(membership: Membership, constraints: Constraints, emit: Emit) -> dict[Member, Hardware]:
-    membership.recruit(constraints)
-    machines, trouble = {}, None
+    """Acquire the nodes that have something free, and take a snapshot of each."""
+    membership.acquire(constraints)
+    machines = {}
+    trouble = None
     for member in list(membership.members):
         while (reply := member.reply()) is None:
             time.sleep(0.05)
@@ -75,33 +72,55 @@ def survey(membership: Membership, constraints: Constraints, emit: Emit) -> dict
             machines[member] = reply
             continue
         why = cause(reply) if isinstance(reply, BaseException) else getattr(reply, "fault", "")
-        emit(Notice(trouble := f"{member.name} cannot be used: {why}"))
+        trouble = f"{member.name} cannot be used: {why}"
+        emit(Notice(trouble))
         membership.release(member, failed=True)
     if trouble and not machines:
         raise GpuplanError(f"{trouble}\n  Each node needs the same gpuplan and Python as this one.")
     return machines
 
 
-def _fitting(need: DeploymentSpec, machine: Hardware) -> Plan | None:
+def _launch(
+    membership: Membership, deployment: DeploymentSpec, best: Plan, machines: dict[Member, Hardware], emit: Emit
+) -> RayLaunch:
+    """Plan each node for its share of the rows, in the pinned precision, and join their replicas in one plan."""
+    rows = deployment.workload.rows
+    share = replace(deployment.workload, rows=rows and math.ceil(rows / len(machines)))
+    replicas: list[Replica] = []
+    for member, machine in machines.items():
+        if node_plan := _fitting(replace(deployment, workload=share), machine):
+            replicas += node_plan.replicas
+        else:
+            emit(Notice(f"{member.name} has no room for the model in {best.precision}, and is left out for now."))
+            membership.release(member)
+    plan = replace(best, replicas=tuple(replicas), rejected=())
+    plan = replace(plan, seconds=plan.replicas[0].load_seconds + (rows or 0) / plan.rows_per_second)
+    emit(Planned(plan))
+    return RayLaunch(membership, deployment, plan, list(machines.values()))
+
+
+def _fitting(deployment: DeploymentSpec, machine: Hardware) -> Plan | None:
     try:
-        plan = make_plan(need.shape, machine, need.workload, need.constraints)
+        plan = deployment.plan_on(machine)
     except BadInput:  # the layout that was asked for may suit another node
         return None
     return plan if plan.fits else None
 
 
-def _refusal(need: DeploymentSpec, machine: Hardware) -> str | None:
-    return make_plan(need.shape, machine, need.workload, need.constraints).refusal
+def _best(deployment: DeploymentSpec, machines: Iterable[Hardware]) -> Plan | None:
+    """Of the nodes' plans, the least quantized, and then the quickest. None if it fits on no node."""
+
+    def merit(plan: Plan) -> tuple[int, float]:
+        quantization = plan.precision.quantization
+        return quantization.bits if quantization else 16, plan.rows_per_second
+
+    plans = (_fitting(deployment, machine) for machine in machines)
+    return max(filter(None, plans), key=merit, default=None)
 
 
-def _best(need: DeploymentSpec, machines: list[Hardware]) -> Plan | None:
-    """The least quantized, and then the quickest."""
-    plans = filter(None, (_fitting(need, machine) for machine in machines))
-    return max(plans, key=lambda p: (getattr(p.precision.quantization, "bits", 16), p.rows_per_second), default=None)
-
-
-def _pinned(need: DeploymentSpec, plan: Plan) -> DeploymentSpec:
-    return replace(need, constraints=pinned_as(need.constraints, plan))
+def _pinned(deployment: DeploymentSpec, plan: Plan) -> DeploymentSpec:
+    overrides = with_precision(deployment.overrides, plan.shape, plan.precision.dtype, plan.precision.method)
+    return replace(deployment, overrides=overrides)
 
 
 def _emptied(machine: Hardware) -> Hardware:

@@ -12,62 +12,68 @@ from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints
 from gpuplan.launcher.ipc.commands import BenchConfig, PoolConfig
 from gpuplan.launcher.ipc.events import Benched, Emit, Event, Notice, Recovery
 from gpuplan.launcher.ipc.messages import Rebatch
+from gpuplan.launcher.pool.driver import answer_all, wait_until_loaded
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
 from gpuplan.launcher.pool.pool import Pool
-from gpuplan.launcher.request import Request
+from gpuplan.launcher.request import FailedResult, GenerateRequest
 from gpuplan.planner.plan import Replica
 from gpuplan.planner.search.layouts import Search
 
-SETTLE_SECONDS = 0.3  # for the workers' word on their memory
+SETTLE_SECONDS = 0.3  # for the heartbeats that carry the workers' peaks
 
 
-def bench(order: BenchConfig, here: LocalExecutor, emit: Emit) -> Benched:
-    """Sizes go upward, so that the peak so far is the peak of the latest."""
-    model, new_tokens = ModelInfo.of(order.job), order.job.max_new_tokens
-    if (context := model.shape.context_tokens) and order.input_tokens + new_tokens > context:
+def bench(config: BenchConfig, executor: LocalExecutor, emit: Emit) -> Benched:
+    """Time each batch size. Sizes go upward, so that the peak so far is the peak of the latest."""
+    model = ModelInfo.of(config.job)
+    new_tokens = config.job.max_new_tokens
+    if (context := model.shape.context_tokens) and config.input_tokens + new_tokens > context:
         raise BadInput(f"the model's context holds {context:,} tokens. Lower --input-tokens or --max-new-tokens.")
-    workload = assumed_workload(model.shape, order.input_tokens, new_tokens, None)
-    constraints = job_constraints(order.job, replace(order.constraints, replicas=order.constraints.replicas or 1))
-    launch = here.prepare(DeploymentSpec(model.checkpoint, model.shape, workload, constraints), False, emit)
-    plan, most = launch.plan, launch.plan.batch.sequences
+    workload = assumed_workload(model.shape, config.input_tokens, new_tokens, None)
+    constraints = job_constraints(config.job, replace(config.constraints, replicas=config.constraints.replicas or 1))
+    launch = executor.prepare(DeploymentSpec(model.checkpoint, model.shape, workload, constraints), False, emit)
+    plan = launch.plan
+    largest = plan.batch.sequences
     fitter = Search(plan.shape, launch.hardware, workload, constraints).fitter(plan.precision, plan.layout.tensor)
     launch.plan = replace(plan, replicas=tuple(replace(r, batch=fitter.rebatched(r, 1).batch) for r in plan.replicas))
     recoveries: list[Recovery] = []
 
-    def told(event: Event) -> None:
-        recoveries.extend([event] if isinstance(event, Recovery) else [])
+    def record_and_emit(event: Event) -> None:
+        if isinstance(event, Recovery):
+            recoveries.append(event)
         emit(event)
 
     started = time.monotonic()
-    pool, rng, batches = launch.start(PoolConfig(), told), random.Random(0), []
+    pool = launch.start(PoolConfig(), record_and_emit)
+    rng = random.Random(0)
+    batches = []
     try:
-        pool.await_all()
+        wait_until_loaded(pool)
         load_seconds = time.monotonic() - started
-        for size in sorted({most, *(2**power for power in range(most.bit_length()))}):
-            emit(Notice(f"Measuring batch {size} of up to {most}"))
+        for size in sorted({largest, *(2**power for power in range(largest.bit_length()))}):
+            emit(Notice(f"Measuring batch {size} of up to {largest}"))
             seconds = []
-            for _ in range(order.cycles):
+            for _ in range(config.cycles):
                 predicted = [
                     fitter.rebatched(replace(r.assignment.replica, batch=plan.batch), size) for r in pool.replicas
                 ]
                 for running, replica in zip(pool.replicas, predicted, strict=True):
-                    running.tell(Rebatch(replica.batch))
+                    running.send(Rebatch(replica.batch))
                 # Random tokens share no prefix, and with no end token every answer runs to its limit.
                 vocabulary = range(min(model.shape.vocab_size, len(model.tokenizer)))
-                prompts = [rng.choices(vocabulary, k=order.input_tokens) for _ in range(size * len(plan.replicas))]
-                seconds.append(_timed(pool, [Request(id, tuple(p), new_tokens) for id, p in enumerate(prompts)]))
-            settled = time.monotonic() + SETTLE_SECONDS
-            while time.monotonic() < settled:
-                pool.poll(0.05)
+                prompts = [rng.choices(vocabulary, k=config.input_tokens) for _ in range(size * len(plan.replicas))]
+                seconds.append(
+                    _timed(pool, [GenerateRequest(id, tuple(p), new_tokens) for id, p in enumerate(prompts)])
+                )
+            wait_until_loaded(pool, SETTLE_SECONDS)
             batches.append(_figures(pool, predicted, size, statistics.median(seconds), new_tokens))
     finally:
         pool.close()
     return Benched(
         {
             "plan": plan.to_json(),
-            "input_tokens": order.input_tokens,
+            "input_tokens": config.input_tokens,
             "new_tokens": new_tokens,
-            "cycles": order.cycles,
+            "cycles": config.cycles,
             "load_seconds": load_seconds,
             "predicted_load_seconds": plan.replicas[0].load_seconds,
             "batches": batches,
@@ -76,16 +82,16 @@ def bench(order: BenchConfig, here: LocalExecutor, emit: Emit) -> Benched:
     )
 
 
-def _timed(pool: Pool, requests: list[Request]) -> float:
+def _timed(pool: Pool, requests: list[GenerateRequest]) -> float:
     started = time.monotonic()
-    results = pool.answer(requests)
-    if error := next((result.error for result in results if result.error), None):
+    results = answer_all(pool, requests)
+    if error := next((result.error for result in results if isinstance(result, FailedResult)), None):
         raise GpuplanError(f"the benchmark cannot go on: {error}. Try another --dtype, or run `gpuplan doctor`.")
     return time.monotonic() - started
 
 
 def _figures(pool: Pool, predicted: list[Replica], size: int, seconds: float, new_tokens: int) -> dict[str, Any]:
-    """Memory is that of the fullest device."""
+    """One batch size's row of the report. Memory is that of the fullest device."""
     return {
         "sequences": size,
         "latency_seconds": seconds,

@@ -12,7 +12,7 @@ from gpuplan.launcher.doctor.job_checks import JobChecks
 from gpuplan.launcher.doctor.link_checks import copy_checks, link_checks
 from gpuplan.launcher.doctor.probe import Findings, probe
 from gpuplan.launcher.doctor.smoke_tests import Trials
-from gpuplan.launcher.pool.placement import live_hardware
+from gpuplan.launcher.pool.live_hardware import live_hardware
 from gpuplan.launcher.pool.software import installed_torch, package_version
 from gpuplan.planner.hardware.calibration import load_calibrations, save_calibrations
 from gpuplan.planner.hardware.detect import snapshot

@@ -1,7 +1,6 @@
 """Small jobs on a random model, through the same pool and workers as a real run."""
 
 import random
-import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,17 +13,18 @@ from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
 from gpuplan.launcher.ipc.messages import FastPathStatus
+from gpuplan.launcher.pool.driver import answer_all, wait_until_loaded
 from gpuplan.launcher.pool.placement import Placer
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.pool.replica import ReplicaHandle
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import GenerateRequest, GenerateResult, Request, Result
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.plan import Constraints, Placement, Plan, Workload
 
 LAYERS = 16  # a stage on each card of the largest servers
 NEW_TOKENS = 8
-SETTLE_SECONDS = 0.3  # for the pulse that follows a worker's last answer
+SETTLE_SECONDS = 0.3  # for the heartbeat that follows a worker's last answer
 Alter = Callable[[Placement], Placement]
 
 
@@ -54,15 +54,12 @@ class Trial:
         return [event for event in self._events if isinstance(event, Recovery)]
 
     def answer(self, requests: Collection[Request]) -> list[Result]:
-        self.pool.await_all()
-        return self.pool.answer(requests)
+        wait_until_loaded(self.pool)
+        return answer_all(self.pool, requests)
 
     def memory(self) -> list[MemoryUse]:
-        """Each device's peak so far. The workers must be idle, so that NVML and their last pulses agree."""
-        settled = time.monotonic() + SETTLE_SECONDS
-        while time.monotonic() < settled:
-            self.pool.poll(0.05)
-        self.pool.await_all()  # a worker may have died meanwhile
+        """Each device's peak so far. The workers must be idle, so that NVML and their last heartbeats agree."""
+        wait_until_loaded(self.pool, SETTLE_SECONDS)
         uses = []
         for replica in self.pool.replicas:
             contexts = self._contexts(replica)
@@ -74,7 +71,7 @@ class Trial:
         self.pool.close()
 
     def _contexts(self, replica: ReplicaHandle) -> dict[str, int | None]:
-        """By UUID, for the cards of the driver rank: the pool keeps no other rank's pulse."""
+        """By UUID, for the cards of the driver rank: the pool keeps no other rank's heartbeat."""
         rank = replica.assignment.driver
         cards = [placement.device for placement in replica.assignment.placements(rank)]
         before, after = self._cards_before, _cards_now(cards)
@@ -117,7 +114,7 @@ class Trials:
         self.model = ModelInfo.of(read_job({"model": folder}))
         rng = random.Random(0)
         prompts = (tuple(rng.choices(range(8, VOCAB_SIZE), k=rng.randint(20, 200))) for _ in range(16))
-        self.requests = [Request(id, prompt, NEW_TOKENS) for id, prompt in enumerate(prompts)]
+        self.requests = [GenerateRequest(id, prompt, NEW_TOKENS) for id, prompt in enumerate(prompts)]
 
     def run(
         self, devices: Sequence[Device], constraints: Constraints, prompt_tokens: int = 200, alter: Alter = unaltered
@@ -127,7 +124,7 @@ class Trials:
         hardware = replace(self.hardware, devices=tuple(devices))
         constraints = replace(constraints, quantize="never", offload=False)
         with closing(Trial(self.model, hardware, workload, constraints, alter)) as trial:
-            tokens = [result.tokens for result in trial.answer(self.requests)]
+            tokens = [r.tokens if isinstance(r, GenerateResult) else () for r in trial.answer(self.requests)]
             memory = trial.memory()
         return Outcome(tokens, trial.recoveries, memory, trial.pool.fast_paths)
 

@@ -4,13 +4,14 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from typing import Generic, TypeVar
 
 import torch
 
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.decoding import DecodeState
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import Partial, Request, Result
+from gpuplan.launcher.request import GenerateRequest, Partial, Request, Result
 from gpuplan.planner.plan import BatchLimits
 
 MIN_STEP_TOKENS = 16
@@ -30,7 +31,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-class Engine(ABC):
+RequestKind = TypeVar("RequestKind", bound=Request)
+
+
+class Engine(ABC, Generic[RequestKind]):
+    warm_up_request: Request = GenerateRequest(-1, (0,) * 4, 2)
+
     def __init__(self, planned: BatchLimits, report: Callable[[Resized], None], oom_backoff: int = 0) -> None:
         self.planned, self.report, self.oom_backoff = planned, report, oom_backoff
         self.new_tokens = 0
@@ -77,7 +83,7 @@ class Engine(ABC):
         return []
 
     def partials(self) -> list[Partial]:
-        return [partial for writer in self.writers.values() if writer.request.stream and (partial := writer.partial())]
+        return [partial for writer in self.writers.values() if (partial := writer.partial())]
 
     def rebatch(self, planned: BatchLimits) -> None:
         if planned != self.planned:
@@ -95,7 +101,7 @@ class Engine(ABC):
     can_retry = True
 
     @abstractmethod
-    def add(self, request: Request) -> None: ...
+    def add(self, request: RequestKind) -> None: ...
 
     @abstractmethod
     def cancel(self, ids: Collection[int]) -> None: ...

@@ -8,11 +8,21 @@ import math
 import random
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from gpuplan.job.answer_format import FieldFormat, Thinking
 from gpuplan.launcher.engine.sampler import NOT_FINITE, SamplingMetadata
-from gpuplan.launcher.request import Filled, FinishReason, Partial, Request, Result
+from gpuplan.launcher.request import (
+    DecodeRequest,
+    FailedResult,
+    FieldResult,
+    GenerateResult,
+    Partial,
+    Result,
+    Sampling,
+    ScoreRequest,
+    ScoreResult,
+)
 
 Decode = Callable[[Sequence[int]], str]
 NEGLIGIBLE = 1e-7  # a branch of a field's options that is less likely is not worth a step
@@ -29,27 +39,31 @@ Writing = Generator[_Need, tuple[int, Sequence[float]], Value]
 
 
 class DecodeState:
-    def __init__(self, request: Request, decode: Decode) -> None:
+    def __init__(self, request: DecodeRequest, decode: Decode) -> None:
         self.request, self.decode = request, decode
         self.tokens = list(request.prompt)
         self.unchanged = len(self.tokens)  # how many of `tokens` are as they were before the last `take`
         self._draws = self._streamed = 0
-        self._answer_at: int | None = None  # where free text begins, once it has
+        self._answer_at: int | None = None  # where streamed text begins, once it has
         self._thought: tuple[int, ...] = ()
-        self._script = self._write()
+        if isinstance(request, ScoreRequest):
+            self.sampling, self.form = Sampling(), None
+            self._script = self._score(request)
+        else:
+            self.sampling, self.form = request.sampling, request.form
+            self._generating = request
+            self._script = self._write()
         self._need = next(self._script)
 
     @property
     def draw(self) -> SamplingMetadata:
-        return SamplingMetadata(
-            self.request.sampling, self.tokens, self._draws, self._need.candidates, self._need.banned
-        )
+        return SamplingMetadata(self.sampling, self.tokens, self._draws, self._need.candidates, self._need.banned)
 
     def take(self, token: int, log_probabilities: Sequence[float]) -> Result | None:
         if token == NOT_FINITE:
             at = len(self.tokens) - len(self.request.prompt) + 1
-            return Result(
-                self.request.id, (), "not_finite", f"the model's logits were NaN or infinite at new token {at}"
+            return FailedResult(
+                self.request.id, f"the model's logits were NaN or infinite at new token {at}", "not_finite"
             )
         self._draws += 1
         self.unchanged = len(self.tokens)
@@ -67,9 +81,7 @@ class DecodeState:
         return Partial(self.request.id, offset, new, () if offset else self._thought)
 
     def _write(self) -> Writing[Result]:
-        request, form = self.request, self.request.form
-        if request.scored:
-            return (yield from self._score())
+        request, form = self._generating, self.form
         thought: tuple[int, ...] = ()
         first = None
         if form and form.thinking:
@@ -77,42 +89,44 @@ class DecodeState:
         start = len(self.tokens)
         if not form or not form.blanks:
             most = min(form.answer_tokens if form else request.max_new_tokens, request.max_tokens - start)
-            self._answer_at, self._thought = start, thought
+            self._answer_at, self._thought = (start if request.stream else None), thought
             reason = yield from self._free(most, first)
-            return Result(request.id, tuple(self.tokens[start:]), reason, thinking=thought)
+            return GenerateResult(request.id, tuple(self.tokens[start:]), reason, thinking=thought)
         filled = []
         for blank in form.blanks:
             self.tokens += blank.lead
             filled.append((yield from self._choose(blank) if blank.options else self._line(blank)))
         cut = any(len(done.text) == blank.text_tokens > 0 for done, blank in zip(filled, form.blanks, strict=True))
-        return Result(request.id, tuple(self.tokens[start:]), "length" if cut else "stop", None, thought, tuple(filled))
+        return GenerateResult(
+            request.id, tuple(self.tokens[start:]), "length" if cut else "stop", thought, tuple(filled)
+        )
 
     def _next(self, banned: Collection[int] = ()) -> Writing[int]:
         return (yield _Need(banned=banned))[0]
 
-    def _score(self) -> Writing[Result]:
+    def _score(self, request: ScoreRequest) -> Writing[Result]:
         total = 0.0
-        for token in self.request.scored:
+        for token in request.continuation:
             total += (yield _Need((token,)))[1][0]
             self.tokens.append(token)
-        return Result(self.request.id, self.request.scored, "stop", score=total)
+        return ScoreResult(request.id, total)
 
     def _banned(self, written: int) -> list[int]:
-        request, tokens = self.request, self.tokens
+        request, tokens = self._generating, self.tokens
         banned = list(request.stop_token_ids) if written < request.min_tokens else []
         if n := request.no_repeat_tokens:
             tail = tokens[len(tokens) - n + 1 :]
             banned += [tokens[at + n - 1] for at in range(len(tokens) - n + 1) if tokens[at : at + n - 1] == tail]
         return banned
 
-    def _free(self, most: int, token: int | None) -> Writing[FinishReason]:
-        start, stops = len(self.tokens), self.request.stop
+    def _free(self, most: int, token: int | None) -> Writing[Literal["stop", "length"]]:
+        start, stops = len(self.tokens), self._generating.stop
         # A token is at least a byte, and one more keeps the first one's leading space.
         tail = 1 + max((len(stop.encode()) for stop in stops), default=0)
         while (written := len(self.tokens) - start) < most:
             self.tokens.append((yield from self._next(self._banned(written))) if token is None else token)
             token = None
-            if self.tokens[-1] in self.request.stop_token_ids:
+            if self.tokens[-1] in self._generating.stop_token_ids:
                 return "stop"
             if stops and any(map(self.decode(self.tokens[max(start, len(self.tokens) - tail) :]).__contains__, stops)):
                 return "stop"
@@ -120,7 +134,7 @@ class DecodeState:
 
     def _think(self, thinking: Thinking) -> Writing[tuple[tuple[int, ...], int | None]]:
         """The thinking; and if the model chose not to think, the token that it chose instead."""
-        form = self.request.form
+        form = self.form
         assert form is not None
         # A template may end by opening the thinking, or by opening and closing it to switch it off.
         marks = [token for token in self.tokens[-4:] if token in (thinking.open, thinking.close)]
@@ -136,7 +150,8 @@ class DecodeState:
         )
         thought: list[int] = []
         while (
-            len(thought) < budget and (token := (yield from self._next(self.request.stop_token_ids))) != thinking.close
+            len(thought) < budget
+            and (token := (yield from self._next(self._generating.stop_token_ids))) != thinking.close
         ):
             thought.append(token)
             self.tokens.append(token)
@@ -144,28 +159,28 @@ class DecodeState:
         self.tokens += (*(thinking.cut if cut else [thinking.close]), *(thinking.after if cut or form.blanks else ()))
         return tuple(thought), None
 
-    def _line(self, blank: FieldFormat) -> Writing[Filled]:
-        form = self.request.form
+    def _line(self, blank: FieldFormat) -> Writing[FieldResult]:
+        form = self.form
         assert form is not None
-        ends = form.line_ends.union(self.request.stop_token_ids)
+        ends = form.line_ends.union(self._generating.stop_token_ids)
         text: list[int] = []
         while len(text) < blank.text_tokens:
             text.append((yield from self._next(() if text else ends | form.spaces)))
             if text[-1] in ends:  # it may hold the line's last words; the next lead brings its own line end
                 break
             self.tokens.append(text[-1])
-        return Filled(text=tuple(text))
+        return FieldResult(text=tuple(text))
 
-    def _choose(self, blank: FieldFormat) -> Writing[Filled]:
+    def _choose(self, blank: FieldFormat) -> Writing[FieldResult]:
         start = len(self.tokens)
         shares = [0.0] * len(blank.options)
         yield from self._weigh(blank, start, (), list(range(len(shares))), 1.0, shares)
         chosen = max(range(len(shares)), key=shares.__getitem__)
-        if temperature := self.request.sampling.temperature:
+        if temperature := self.sampling.temperature:
             weights = [(share / shares[chosen]) ** (1 / temperature) for share in shares]
-            chosen = random.Random(f"{self.request.sampling.seed} {start}").choices(range(len(shares)), weights)[0]
+            chosen = random.Random(f"{self.sampling.seed} {start}").choices(range(len(shares)), weights)[0]
         self._continue_with(start, blank.options[chosen])
-        return Filled(chosen, tuple(shares))
+        return FieldResult(chosen, tuple(shares))
 
     def _weigh(
         self,

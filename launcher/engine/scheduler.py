@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.kv_cache import Indices, SlotAllocator
-from gpuplan.launcher.request import Request
+from gpuplan.launcher.request import DecodeRequest
 from gpuplan.planner.plan import BatchLimits
 
 HEADROOM_TOKENS = 24  # kept free for each running row when another is let in, so that preemption is rare
@@ -19,7 +19,7 @@ RUN_TOKENS = 32  # while slots are plentiful an answer takes this many at a time
 
 @dataclass(eq=False)
 class Sequence:
-    request: Request
+    request: DecodeRequest
     tokens: list[int]  # the prompt, then the answer so far
     slots: Indices = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     cached: int = 0  # tokens whose keys and values are in the pool, or in a step under way
@@ -54,7 +54,7 @@ class Scheduler:
         self._by_prompt: list[Sequence] = []
         self._kept: Sequence | None = None  # the last to finish: its prompt may begin the next one
 
-    def add(self, request: Request, tokens: list[int] | None = None) -> None:
+    def add(self, request: DecodeRequest, tokens: list[int] | None = None) -> None:
         """`tokens` begins as the prompt, and whoever holds it writes the answer into it."""
         self.waiting.append(Sequence(request, tokens or list(request.prompt)))
 

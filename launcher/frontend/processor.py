@@ -1,4 +1,4 @@
-"""A job's model as the supervisor knows it: files, shape and tokenizer, but no weights."""
+"""A job's model as the supervisor knows it, with no weights: from prompts to requests, and from results to answers."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from gpuplan.job.outputs import Answer
 from gpuplan.job.prompts import Prompt, Prompter
 from gpuplan.job.spec import Job, Task
 from gpuplan.job.tokenizer import answer_text, load_tokenizer, stop_token_ids
-from gpuplan.launcher.request import Filled, Request, Result, Sampling
+from gpuplan.launcher.request import FailedResult, FieldResult, GenerateRequest, GenerateResult, Result, Sampling
 from gpuplan.planner.model.checkpoint import Checkpoint, find_model
 from gpuplan.planner.model.spec import ModelShape
 
@@ -20,6 +20,8 @@ DECIMALS = 6  # of a mean or a probability; float32 holds no more
 
 @dataclass
 class ModelInfo:
+    """A model's files, shape and tokenizer."""
+
     checkpoint: Checkpoint
     shape: ModelShape
 
@@ -52,19 +54,20 @@ class RequestProcessor:
     ends: tuple[int, ...]
     fields: tuple[AnswerField, ...]
 
-    def request(self, id: int, prompt: Prompt, identity: bytes, run_seed: int) -> Request:
-        """The draws depend on the seed and on `identity` alone, not on where the row stands."""
+    def request(self, id: int, prompt: Prompt, identity: bytes, run_seed: int) -> GenerateRequest:
+        """The request for a prompt. Its samples depend on the seed and `identity` alone, not on the row's position."""
         task = self.prompter.task
         seed = run_seed if task.seed is None else task.seed
         own_seed = int.from_bytes(hashlib.blake2b(b"%d:" % seed + identity, digest_size=8).digest(), "little")
         sampling = Sampling(task.temperature, task.top_p, task.top_k, task.repetition_penalty, own_seed)
         form = self.prompter.form if self.fields or self.prompter.form.thinking else None
-        return Request(id, prompt.tokens, prompt.max_new_tokens, self.ends, task.stop, sampling, form)
+        return GenerateRequest(id, prompt.tokens, prompt.max_new_tokens, self.ends, task.stop, sampling, form)
 
     def answer(self, result: Result, prompt: Prompt) -> Answer:
         extra: dict[str, Any] = {"truncated": True} if prompt.truncated else {}
-        if result.error:
+        if isinstance(result, FailedResult):
             return Answer(None, result.finish_reason, len(prompt.tokens), 0, result.error, extra)
+        assert isinstance(result, GenerateResult)
         if result.thinking:
             extra["thinking"] = self.text(result.thinking).strip()
         if result.fields:
@@ -72,7 +75,8 @@ class RequestProcessor:
         text = self.text(result.tokens, () if result.fields else self.prompter.task.stop)
         return Answer(text, result.finish_reason, len(prompt.tokens), len(result.thinking + result.tokens), None, extra)
 
-    def _value(self, field: AnswerField, filled: Filled) -> tuple[object, ...]:
+    def _value(self, field: AnswerField, filled: FieldResult) -> tuple[object, ...]:
+        """A field's cells: its value, and for a choice its probability, or for an integer its mean."""
         if field.kind == "text":
             return (self.text(filled.text, ("\n", "\r")).strip(),)
         chosen, shares = field.options[filled.chosen], filled.probabilities

@@ -3,40 +3,56 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
 
 class Closed:
     """Delivered last, once the other end has gone."""
 
 
-class Channel:
-    def __init__(self, connection: Connection, deliver: Callable[[object], None]) -> None:
+@dataclass(frozen=True)
+class WorkerPipes:
+    """A worker's ends of its pipes. The dictionaries are by the rank at the other end."""
+
+    supervisor: Connection
+    commands: dict[int, Connection]  # the driver rank's to each other rank; another rank's to the driver
+    tensors: dict[int, Connection]  # to every other rank, where the route is through host memory
+
+
+class Channel(Generic[Sent, Received]):
+    """Pickles messages both ways, with a thread for each direction. `deliver` is called on the reading one."""
+
+    def __init__(self, connection: Connection, deliver: Callable[[Received | Closed], None]) -> None:
         self._connection = connection
-        self._outbox: SimpleQueue[object] = SimpleQueue()
+        self._outbox: SimpleQueue[Sent | Closed] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
         threading.Thread(target=self._read, args=(deliver,), daemon=True).start()
 
-    def send(self, message: object) -> None:
+    def send(self, message: Sent) -> None:
         self._outbox.put(message)
 
     def flush(self, timeout_seconds: float = 5) -> None:
         """Send what is queued, and nothing after it."""
-        self._outbox.put(Closed)
+        self._outbox.put(Closed())
         self._writer.join(timeout_seconds)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
-            while (message := self._outbox.get()) is not Closed:
+            while not isinstance(message := self._outbox.get(), Closed):
                 self._connection.send(message)
 
-    def _read(self, deliver: Callable[[object], None]) -> None:
+    def _read(self, deliver: Callable[[Received | Closed], None]) -> None:
         try:
             with contextlib.suppress(EOFError, OSError):
                 while True:
                     deliver(self._connection.recv())
         finally:
-            self._outbox.put(Closed)
+            self._outbox.put(Closed())
             deliver(Closed())

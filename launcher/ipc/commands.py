@@ -1,6 +1,6 @@
-"""What a client asks the supervisor to do."""
+"""Commands: what a client asks the supervisor to do."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from gpuplan.job.spec import Job
@@ -34,11 +34,14 @@ class Data:
 
 @dataclass(frozen=True)
 class RunConfig:
+    """`gpuplan run`."""
+
     job: Job
     data: Data
     constraints: Constraints
     folder: Path  # for the journal and the log
     output: Path | None
+    _: KW_ONLY
     pool_config: PoolConfig = PoolConfig()
     report: Path | None = None
     fresh: bool = False
@@ -71,6 +74,8 @@ class ServerLimits:
 
 @dataclass(frozen=True)
 class ServeConfig:
+    """`gpuplan serve`."""
+
     job: Job
     constraints: Constraints
     folder: Path  # for the log
@@ -84,6 +89,8 @@ class ServeConfig:
 
 @dataclass(frozen=True)
 class BenchConfig:
+    """`gpuplan bench`."""
+
     job: Job
     constraints: Constraints
     input_tokens: int
@@ -110,6 +117,10 @@ class CallResult:
     id: int
     answers: tuple[object, ...]  # text, or the fields by name
     errors: tuple[str | None, ...]
+
+
+# A command comes first. A string is a viewer's action, such as "pause".
+FromClient = Command | GenerateCall | AbortCall | str
 
 
 def folder_for(output: Path) -> Path:

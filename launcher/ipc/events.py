@@ -1,4 +1,4 @@
-"""What the supervisor tells whoever is watching."""
+"""Events: what the supervisor sends to its client and to viewers. Run records store them, field by field."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +8,27 @@ from gpuplan.launcher.ipc.report import Report
 from gpuplan.planner.plan import Plan
 
 PROGRESS_SECONDS = 0.5  # between two reports of progress
+
+WorkerState = Literal["loading", "working", "idle"]
+RecoveryKind = Literal[
+    "budget_raised",
+    "out_of_memory",
+    "regrown",
+    "neighbour",
+    "waiting",
+    "replanned",
+    "grown",
+    "worker_died",
+    "worker_hung",
+    "row_isolated",
+    "device_dropped",
+    "link",
+    "generate_path",
+    "dtype_widened",
+    "journal_repaired",
+    "node_joined",
+    "node_lost",
+]
 
 
 @dataclass(frozen=True)
@@ -36,7 +57,9 @@ class Downloading:
 
 @dataclass(frozen=True)
 class Recovery:
-    kind: str
+    """Something went wrong or changed, and the run has dealt with it. It goes into the report."""
+
+    kind: RecoveryKind
     text: str
     devices: tuple[int, ...] = ()
 
@@ -44,11 +67,11 @@ class Recovery:
 @dataclass(frozen=True)
 class WorkerStatus:
     label: str
-    state: Literal["loading", "working", "idle"]
+    state: WorkerState
     loaded_bytes: int
     load_bytes: int
     sequences: int
-    most_sequences: int
+    most_sequences: int  # `max_num_seqs`, by the name that run records store
     kv_share: float
     predicted_peak_bytes: int
     measured_peak_bytes: int
@@ -75,6 +98,11 @@ class Progress:
     paused: bool = False
     scoring: bool = False  # the answers are done, and this is about the metrics
     serving: bool = False  # the rows are a server's prompts: those answered, and those asked so far
+
+
+@dataclass(frozen=True)
+class SessionReady:
+    """A loaded model takes calls from now on."""
 
 
 @dataclass(frozen=True)
@@ -107,11 +135,24 @@ class Failed:
     exit_status: int
 
 
-Event = Notice | Waiting | Planned | Downloading | Recovery | Progress | Detached | Finished | Benched | Failed
+Event = (
+    Notice
+    | Waiting
+    | Planned
+    | Downloading
+    | Recovery
+    | Progress
+    | SessionReady
+    | Detached
+    | Finished
+    | Benched
+    | Failed
+)
 Emit = Callable[[Event], None]
 
 
 def log_line(event: object) -> str | None:
+    """An event's line in the run's log, if it has one."""
     match event:
         case Notice(text) | Waiting(text):
             return text

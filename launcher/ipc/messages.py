@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpuplan.launcher.request import Partial, Request, Result
+from gpuplan.planner.backends import Backend
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape, Precision
-from gpuplan.planner.plan import BackendName, BatchLimits, Constraints, Placement, Replica, Workload
+from gpuplan.planner.plan import BatchLimits, Constraints, Placement, Replica, Workload
 
 GRAPHS, VARLEN, IN_PLACE = "CUDA graphs", "variable-length attention", "attention in place"
 PACKED = "packed matrix products"
@@ -15,14 +16,14 @@ Route = Literal["direct", "nccl_without_p2p", "host"]
 FaultKind = Literal["memory", "link", "attention", "crash", "hang", "neighbour", "fatal"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Assignment:
     """All that a replica's processes need to start."""
 
     checkpoint: Checkpoint
     shape: ModelShape
     precision: Precision
-    path: BackendName
+    backend: Backend
     workload: Workload
     replica: Replica
     budgets_bytes: tuple[int, ...]  # for each of the replica's devices
@@ -36,8 +37,8 @@ class Assignment:
 
     @property
     def ranks(self) -> int:
-        """Under `generate` and vLLM, one process of ours has all the devices."""
-        return len(self.replica.placements) if self.path == "tuned" else 1
+        """How many workers the launcher starts: one for each device, or one for them all."""
+        return len(self.replica.placements) if self.backend.process_per_device else 1
 
     @property
     def uses_nccl(self) -> bool:
@@ -120,7 +121,7 @@ class Heartbeat:
     peak_bytes: tuple[int, ...]  # on each of this process's devices
     new_tokens: int = 0  # since it started
     sequences: int = 0
-    most_sequences: int = 0
+    max_num_seqs: int = 0
     kv_share: float = 0.0
     reserved_bytes: tuple[int, ...] = ()  # what torch's CUDA allocator holds now, on each of those devices
 
@@ -145,3 +146,7 @@ class Fault:
     kind: FaultKind
     message: str
     exit_status: int = 1
+
+
+ToWorker = Assignment | Work | Cancel | Rebatch | Stop
+FromWorker = Loaded | FastPathStatus | Ready | Credit | Done | Streamed | Heartbeat | Resized | BudgetRaised | Fault

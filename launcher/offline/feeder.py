@@ -1,5 +1,6 @@
-"""Put a table's open questions to a pool, and journal what comes back."""
+"""Feed a table's open work items to a pool, and journal what comes back."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -9,10 +10,14 @@ from itertools import islice
 from gpuplan.job.outputs import Answer
 from gpuplan.job.prompts import BadPrompt, Prompt
 from gpuplan.launcher.frontend.processor import RequestProcessor
-from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Emit, Progress
-from gpuplan.launcher.offline.journal import Journal
-from gpuplan.launcher.offline.row_store import RowStore, WorkItem
-from gpuplan.launcher.pool.executor import WorkerPool
+from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Progress
+from gpuplan.launcher.offline import resume
+from gpuplan.launcher.offline.journal import JournalSection
+from gpuplan.launcher.offline.progress import TimeLeft
+from gpuplan.launcher.offline.row_store import WorkItem
+from gpuplan.launcher.offline.steps import RunContext
+from gpuplan.launcher.pool.driver import POLL_SECONDS, RequestSource
+from gpuplan.launcher.pool.interface import Demand, WorkerPool
 from gpuplan.launcher.pool.throughput import ThroughputMeter
 from gpuplan.launcher.request import Request, Result
 
@@ -20,113 +25,145 @@ SHOWN_ROWS = 4
 # At thousands of rows a second, a sync for each step would be the bottleneck.
 SAVING_SHARE = 0.1  # of the time
 MAX_UNSAVED_SECONDS = 1.0
-# To weigh a row for the time that is left: about 4 bytes a token, and a new token costs two of a prompt's.
-BYTES_A_NEW_TOKEN = 8
-_WIDER = ", which it may overflow: try --dtype bfloat16 or float32"
+UNSAVED_POLL_SECONDS = 0.02
+Tag = tuple[WorkItem, Prompt]
 
 
-class Answering:
+class Feeder(RequestSource[Tag]):
+    """Tokenizes work items as the pool has room, longest first. A row is shown as done only once it is on disk."""
+
     def __init__(
-        self,
-        row_store: RowStore,
-        journal: Journal,
-        processors: Sequence[RequestProcessor],
-        seed: int,
-        dtype: str,
-        emit: Emit,
+        self, context: RunContext, answers: JournalSection, processors: Sequence[RequestProcessor], dtype: str
     ) -> None:
-        self.row_store, self.journal, self.processors, self.seed, self.emit = row_store, journal, processors, seed, emit
+        self.context = context
+        self.answers = answers
+        self.processors = processors
         self.dtype = dtype
-        self.left = row_store.open_count()
-        self.prompt_tokens = self.new_tokens = self.failed = 0
-        self.not_finite = False
-        self.started_at = time.monotonic()
-        self.ready_at: float | None = None
-        self.ended_at = self.started_at
-        self._questions = row_store.longest_first()
-        self._asked: dict[int, tuple[WorkItem, Prompt]] = {}
+        self.stops_on_overflow = False
+        self.overflowed = False  # some logits were NaN or infinite
+        self.prompt_tokens = 0
+        self.new_tokens = 0
+
+        row_store = context.row_store
+        self._seed = resume.run_seed(context.journal)
+        self._items = row_store.longest_first()
+        self._left = row_store.open_count()
+        self._in_flight = 0
+        self._failed = 0
         self._unsaved: list[tuple[bytes, Answer]] = []
-        self._latest: list[deque[tuple[WorkItem, Answer]]] = [deque(maxlen=SHOWN_ROWS) for _ in ("answers", "failures")]
-        self._row_weight = BYTES_A_NEW_TOKEN * max(processor.prompter.form.max_tokens for processor in processors)
-        self._work_left = row_store.open_size() + self.left * self._row_weight
-        self._rate = ThroughputMeter()
-        self._first_work = self._work_left
-        self._shown_at = self._measured_at = self._save_at = self._paused_seconds = 0.0
+        self._latest_answers: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
+        self._latest_failures: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
+        max_new_tokens = max(processor.prompter.form.max_tokens for processor in processors)
+        self._time_left = TimeLeft(self._left, row_store.open_size(), max_new_tokens)
+        self._throughput = ThroughputMeter()
+        self._started_at = self._last_result_at = time.monotonic()
+        self._ready_at: float | None = None
+        self._save_at = self._show_at = 0.0
 
-    def turn(self, pool: WorkerPool) -> None:
-        pool.submit(self.requests(pool.room()))
-        results = pool.poll(0.02 if self._unsaved else 0.2) if self.left else []
-        if self.ready_at is None and pool.ready:
-            self.ready_at = time.monotonic()
-        self.take(results)
-        pool.rows_left = self.left
-        if time.monotonic() >= self._save_at or not self.left:
-            self.save()
-        if not self._unsaved and (time.monotonic() >= self._shown_at + PROGRESS_SECONDS or not self.left):
-            self._shown_at = time.monotonic()  # a row is shown as done only once it is on disk
-            self.emit(self._progress(pool))
+    @property
+    def load_seconds(self) -> float:
+        return (self._ready_at or self._last_result_at) - self._started_at
 
-    def requests(self, count: int) -> list[Request]:
-        requests, questions = [], list(islice(self._questions, count))
-        encoded = [
-            iter(processor.prompter.encode([question.cells for question in questions if question.task == task]))
+    @property
+    def generate_seconds(self) -> float:
+        return max(0.0, self._last_result_at - self._started_at - self.load_seconds)
+
+    @property
+    def finished(self) -> bool:
+        return not self._left or self.context.control.stop_requested or (self.stops_on_overflow and self.overflowed)
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(paused=self.context.control.paused, rows_left=self._left)
+
+    @property
+    def poll_seconds(self) -> float:
+        return UNSAVED_POLL_SECONDS if self._unsaved else POLL_SECONDS
+
+    def next_requests(self, room: int) -> list[tuple[Request, Tag]]:
+        items = list(islice(self._items, room))
+        # Each task's prompts are tokenized in one call.
+        tokens_by_task = [
+            iter(processor.prompter.encode([item.cells for item in items if item.task == task]))
             for task, processor in enumerate(self.processors)
         ]
-        for question in questions:
-            processor = self.processors[question.task]
+        tagged: list[tuple[Request, Tag]] = []
+        for item in items:
+            processor = self.processors[item.task]
             try:
-                prompt = processor.prompter.prompt(question.cells, next(encoded[question.task]))
+                prompt = processor.prompter.prompt(item.cells, next(tokens_by_task[item.task]))
             except BadPrompt as error:
-                self._settle(question, Answer(error=str(error)))
+                self._finish(item, Answer(error=str(error)))
                 continue
-            self._asked[question.id] = question, prompt
-            requests.append(processor.request(question.id, prompt, question.key, self.seed))
-        return requests
+            tagged.append((processor.request(item.id, prompt, item.key, self._seed), (item, prompt)))
+        self._in_flight += len(tagged)
+        return tagged
 
-    def take(self, results: Sequence[Result]) -> None:
-        for result in results:
-            question, prompt = self._asked.pop(result.id)
-            answer = self.processors[question.task].answer(result, prompt)
-            if result.finish_reason == "not_finite":
-                answer = replace(answer, error=f"{answer.error}, in {self.dtype}" + _WIDER * (self.dtype == "float16"))
-            self._settle(question, answer)
-            self.prompt_tokens += answer.prompt_tokens
-            self.new_tokens += answer.new_tokens
-            self.not_finite |= result.finish_reason == "not_finite"
-            self.ended_at = time.monotonic()
+    def handle_result(self, result: Result, tag: Tag) -> None:
+        item, prompt = tag
+        answer = self.processors[item.task].answer(result, prompt)
+        if answer.finish_reason == "not_finite":
+            self.overflowed = True
+            advice = ", which it may overflow: try --dtype bfloat16 or float32" if self.dtype == "float16" else ""
+            answer = replace(answer, error=f"{answer.error}, in {self.dtype}{advice}")
+        self._finish(item, answer)
+        self._in_flight -= 1
+        self.prompt_tokens += answer.prompt_tokens
+        self.new_tokens += answer.new_tokens
+        self._last_result_at = time.monotonic()
+
+    def after_poll(self, pool: WorkerPool) -> None:
+        now = time.monotonic()
+        if self._ready_at is None and pool.ready:
+            self._ready_at = now
+        if now >= self._save_at or not self._left:
+            self.save()
+        if not self._unsaved and (now >= self._show_at or not self._left):
+            self._show_at = now + PROGRESS_SECONDS
+            self.context.emit(self._progress(pool))
 
     def save(self) -> None:
-        if self._unsaved:
-            started = time.monotonic()
-            self.journal.record(self._unsaved)
-            self._unsaved.clear()
-            self._save_at = time.monotonic() + min(MAX_UNSAVED_SECONDS, (time.monotonic() - started) / SAVING_SHARE)
+        """Sync the finished answers to the journal."""
+        if not self._unsaved:
+            return
+        started = time.monotonic()
+        self.answers.record(self._unsaved)
+        self._unsaved.clear()
+        ended = time.monotonic()
+        self._save_at = ended + min(MAX_UNSAVED_SECONDS, (ended - started) / SAVING_SHARE)
 
-    def _settle(self, question: WorkItem, answer: Answer) -> None:
-        self._unsaved.append((question.key, answer))
-        self._latest[answer.error is not None].append((question, answer))
-        self.left -= 1
-        self.failed += answer.error is not None
-        self._work_left -= question.size + self._row_weight
+    def _finish(self, item: WorkItem, answer: Answer) -> None:
+        self._unsaved.append((item.key, answer))
+        self._left -= 1
+        self._time_left.finish(item.size)
+        if answer.error is None:
+            self._latest_answers.append((item, answer))
+        else:
+            self._latest_failures.append((item, answer))
+            self._failed += 1
 
     def _progress(self, pool: WorkerPool) -> Progress:
-        now = time.monotonic()
-        tokens_per_second, seconds_left = 0.0, None
-        if self.ready_at is not None:
-            tokens_per_second = self._rate.given(pool.new_tokens)
-            self._paused_seconds += (now - self._measured_at) if pool.paused and self._measured_at else 0
-            self._measured_at = now
-            if work_done := self._first_work - self._work_left:
-                # Long answers all end late, so what has been written of them counts too.
-                written = BYTES_A_NEW_TOKEN * max(0, pool.new_tokens - self.new_tokens)
-                begun = min(written, len(self._asked) * self._row_weight)
-                pace = (work_done + begun) / max(1e-3, now - self.ready_at - self._paused_seconds)
-                seconds_left = (self._work_left - begun) / pace
-        rows_left = -(-self.left // len(self.row_store.outputs.slots))
-        latest = tuple(self._shown(*rows.popleft()) for rows in self._latest for _ in range(len(rows)))
-        counts = self.row_store.n_rows - rows_left, self.row_store.n_rows, self.failed
-        return Progress(*counts, tokens_per_second, seconds_left, pool.statuses(), latest, pool.paused)
+        row_store, paused = self.context.row_store, self.context.control.paused
+        tokens_per_second = 0.0
+        seconds_left = None
+        if self._ready_at is not None:
+            tokens_per_second = self._throughput.update(pool.new_tokens)
+            unfinished_tokens = max(0, pool.new_tokens - self.new_tokens)
+            seconds_left = self._time_left.estimate(self._ready_at, self._in_flight, unfinished_tokens, paused)
+        latest = tuple(self._shown(*pair) for pair in (*self._latest_answers, *self._latest_failures))
+        self._latest_answers.clear()
+        self._latest_failures.clear()
+        return Progress(
+            rows_done=row_store.n_rows - math.ceil(self._left / len(row_store.slots)),
+            rows=row_store.n_rows,
+            rows_failed=self._failed,
+            tokens_per_second=tokens_per_second,
+            seconds_left=seconds_left,
+            workers=pool.statuses(),
+            latest=latest,
+            paused=paused,
+        )
 
-    def _shown(self, question: WorkItem, answer: Answer) -> Answered:
-        prompt = self.processors[question.task].prompter.text(question.cells)
-        return Answered(question.row + 1, prompt, answer.text, answer.error)
+    def _shown(self, item: WorkItem, answer: Answer) -> Answered:
+        prompt = self.processors[item.task].prompter.text(item.cells)
+        return Answered(item.row + 1, prompt, answer.text, answer.error)

@@ -5,6 +5,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from gpuplan.errors import GpuplanError
 from gpuplan.job.outputs import Answer
 
 VERSION = 1
-METRICS = "metrics"  # in place of an experiment: a score does not depend on which model wrote its texts
+METRICS = "metrics"  # the metrics' section: a score does not depend on which model wrote its texts
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -28,13 +29,12 @@ _SALVAGE_GAP = 100_000  # unreadable rows in a run, after which the table is tak
 
 
 class Journal:
-    """One process has it open, under the run folder's lock."""
+    """The run's SQLite file: notes, and answers in sections. Only the supervisor opens it, under the folder's lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.repair: str | None = None
-        self.experiment = ""  # the model's fingerprint and precision; answers are kept apart by it
-        with self._errors():
+        with self.errors_explained():
             try:
                 self.db = self._open()
             except sqlite3.DatabaseError as error:
@@ -47,43 +47,14 @@ class Journal:
         return json.loads(row[0]) if row else None
 
     def set_note(self, name: str, value: Any) -> None:
-        with self._errors(), self.db:
+        with self.errors_explained(), self.db:
             self.db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
 
-    def record(self, answers: Iterable[tuple[bytes, Answer]], experiment: str | None = None) -> None:
-        rows = (
-            (
-                experiment or self.experiment,
-                key,
-                a.text,
-                a.finish_reason,
-                a.prompt_tokens,
-                a.new_tokens,
-                a.error,
-                json.dumps(a.extra) if a.extra else None,
-            )
-            for key, a in answers
-        )
-        with self._errors(), self.db:
-            self.db.executemany("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-
-    def answer(self, key: bytes, experiment: str | None = None) -> Answer | None:
-        row = self.db.execute(
-            "SELECT * FROM answers WHERE experiment = ? AND key = ?", (experiment or self.experiment, key)
-        ).fetchone()
-        return Answer(row[2], row[3], row[4], row[5], row[6], json.loads(row[7]) if row[7] else {}) if row else None
-
-    def answered(self, key: bytes, experiment: str | None = None) -> bool:
-        """A failed row is not: it is tried again."""
-        query = "SELECT 1 FROM answers WHERE experiment = ? AND key = ? AND error IS NULL"
-        return self.db.execute(query, (experiment or self.experiment, key)).fetchone() is not None
-
-    def has_answers(self, experiment: str) -> bool:
-        query = "SELECT 1 FROM answers WHERE experiment = ? AND error IS NULL LIMIT 1"
-        return self.db.execute(query, (experiment,)).fetchone() is not None
+    def section(self, name: str) -> "JournalSection":
+        return JournalSection(self, name)
 
     def clear(self) -> None:
-        with self._errors(), self.db:
+        with self.errors_explained(), self.db:
             self.db.execute("DELETE FROM answers")
             self.db.execute("DELETE FROM notes")
 
@@ -106,6 +77,7 @@ class Journal:
         return db
 
     def _salvage(self) -> None:
+        """Put a damaged file aside, and start a new one with all that can be read from it."""
         aside = self.path.with_name(f"{self.path.name}.damaged-{time.time_ns()}")
         self.path.rename(aside)
         self.path.with_name(f"{self.path.name}-journal").unlink(missing_ok=True)
@@ -122,7 +94,8 @@ class Journal:
         )
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def errors_explained(self) -> Iterator[None]:
+        """Turn a failure to write into an error for the user."""
         try:
             yield
         except (sqlite3.DatabaseError, OSError) as error:
@@ -132,8 +105,51 @@ class Journal:
             ) from None
 
 
+@dataclass(frozen=True)
+class JournalSection:
+    """One step's answers, by key. A model's section is named by its `RunFingerprint`, so answers never mix."""
+
+    journal: Journal
+    name: str  # stored in the column `experiment`
+
+    def record(self, answers: Iterable[tuple[bytes, Answer]]) -> None:
+        """Write these answers in one transaction, and sync."""
+        rows = (
+            (
+                self.name,
+                key,
+                answer.text,
+                answer.finish_reason,
+                answer.prompt_tokens,
+                answer.new_tokens,
+                answer.error,
+                json.dumps(answer.extra) if answer.extra else None,
+            )
+            for key, answer in answers
+        )
+        with self.journal.errors_explained(), self.journal.db as db:
+            db.executemany("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def answer(self, key: bytes) -> Answer | None:
+        query = "SELECT * FROM answers WHERE experiment = ? AND key = ?"
+        row = self.journal.db.execute(query, (self.name, key)).fetchone()
+        if row is None:
+            return None
+        _, _, text, finish_reason, prompt_tokens, new_tokens, error, extra = row
+        return Answer(text, finish_reason, prompt_tokens, new_tokens, error, json.loads(extra) if extra else {})
+
+    def answered(self, key: bytes) -> bool:
+        """True if the key has an answer with no error. A failed row is tried again."""
+        query = "SELECT 1 FROM answers WHERE experiment = ? AND key = ? AND error IS NULL"
+        return self.journal.db.execute(query, (self.name, key)).fetchone() is not None
+
+    def has_answers(self) -> bool:
+        query = "SELECT 1 FROM answers WHERE experiment = ? AND error IS NULL LIMIT 1"
+        return self.journal.db.execute(query, (self.name,)).fetchone() is not None
+
+
 def _connect(path: Path) -> sqlite3.Connection:
-    """SQLite's own locks are off: many network file systems do not have them, and ours is already held."""
+    """Open the file with SQLite's own locks off: many network file systems lack them, and ours is already held."""
     return sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
 
 

@@ -7,9 +7,13 @@ from gpuplan.job.spec import Job
 from gpuplan.launcher.offline.journal import Journal
 from gpuplan.planner.plan import Constraints
 
+NOTE = "experiment"  # its name in the journal
+
 
 @dataclass(frozen=True)
 class RunFingerprint:
+    """The model and the precision. The journal stores these fields by name."""
+
     model: str
     revision: str
     commit: str | None
@@ -26,7 +30,7 @@ class RunFingerprint:
         return f"{self.quantization} with {self.dtype} compute" if self.quantization else self.dtype
 
     def commit_for(self, job: Job) -> str | None:
-        """`main` may have moved on the Hub since the run began."""
+        """The commit to resume with, if the job names the same model: `main` may have moved since."""
         return self.commit if (self.model, self.revision) == (job.model, job.revision) else None
 
     def change(self, fingerprint: str, constraints: Constraints, stored_quantized: bool) -> str | None:
@@ -41,19 +45,20 @@ class RunFingerprint:
 
 
 def pinned(journal: Journal) -> RunFingerprint | None:
-    """Nothing is pinned until there is an answer to keep."""
-    note = journal.note("experiment")
-    experiment = RunFingerprint(**note) if note else None
-    return experiment if experiment and journal.has_answers(experiment.id) else None
+    """What the journal's answers were made with. None until there is an answer to keep."""
+    note = journal.note(NOTE)
+    if not note:
+        return None
+    fingerprint = RunFingerprint(**note)
+    return fingerprint if journal.section(fingerprint.id).has_answers() else None
 
 
-def pin(journal: Journal, experiment: RunFingerprint) -> None:
-    journal.set_note("experiment", asdict(experiment))
-    journal.experiment = experiment.id
+def pin(journal: Journal, fingerprint: RunFingerprint) -> None:
+    journal.set_note(NOTE, asdict(fingerprint))
 
 
 def run_seed(journal: Journal) -> int:
-    """For a job that names no seed: drawn once, so that a resumed run samples as the first would have."""
+    """The seed of a job that names none. It is drawn once, so that a resumed run samples as the first would."""
     if journal.note("seed") is None:
         journal.set_note("seed", secrets.randbits(63))
     return int(journal.note("seed"))

@@ -1,4 +1,4 @@
-"""The table and its questions, in a scratch database: memory does not grow with the row count.
+"""The table and its work items, in a temporary database: memory does not grow with the row count.
 
 Reading it all first also finds a broken line before any model loads, and frees the input file.
 """
@@ -21,7 +21,7 @@ from gpuplan.launcher.ipc.commands import Data, InMemoryTable
 
 Row = tuple[object, ...]
 _PAGE = 1000
-_OPEN = "SELECT q.id, q.row, q.task, q.key, q.size, r.cells FROM questions q JOIN rows r ON r.id = q.row WHERE q.open"
+_OPEN = "SELECT q.id, q.row, q.task, q.key, q.size, r.cells FROM items q JOIN rows r ON r.id = q.row WHERE q.open"
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class WorkItem:
 
 
 class RowStore:
+    """Holds the input's rows, and a work item for each prompt. An item is open until the journal answers it."""
+
     def __init__(self, job: Job, data: Data) -> None:
         self.tasks = tuple(job.questions.values())
         if not all(task.columns for task in self.tasks):
@@ -45,54 +47,58 @@ class RowStore:
         self.n_rows = self.rows_with_empty_cells = 0
         wanted = list(dict.fromkeys(column for task in self.tasks for column in task.columns))
         wanted = wanted or [metric.reference for metric in job.metrics]
-        with _opened(data, wanted) as table, scratch_errors():
-            self.columns, self.style, self.notes = (
-                table.columns,
-                getattr(table, "style", None),
-                getattr(table, "notes", ()),
-            )
-            self._places = [{name: find_column(self.columns, name) for name in task.columns} for task in self.tasks]
-            self.outputs = Outputs(job, self.columns)
+        with _opened(data, wanted) as table, _disk_errors():
+            self.columns = table.columns
+            self.style = getattr(table, "style", None)  # a table in memory has neither
+            self.notes = getattr(table, "notes", ())
+            self._column_indices = [
+                {name: find_column(self.columns, name) for name in task.columns} for task in self.tasks
+            ]
+            # Making the outputs finds a misspelt column before the whole table is read.
+            self.slots = Outputs(job, self.columns).slots  # the task and sample of each item of a row
             self._fill(islice(table.rows, data.limit))
 
     def cells(self, task: int, row: Row) -> dict[str, str]:
-        return {name: cell_text(row[at]) for name, at in self._places[task].items()}
+        return {name: cell_text(row[index]) for name, index in self._column_indices[task].items()}
 
     def close_answered(self, answered: Callable[[bytes], bool]) -> int:
-        """Mark the questions that need no asking. Returns the rows that leaves with none open."""
+        """Leave open only the items that are not `answered`. Returns how many rows have items, and none open."""
         self.db.create_function("answered", 1, answered)
-        self.db.execute("UPDATE questions SET open = NOT answered(key)")
-        return int(self._one("SELECT count(DISTINCT row) - count(DISTINCT CASE WHEN open THEN row END) FROM questions"))
+        self.db.execute("UPDATE items SET open = NOT answered(key)")
+        return int(self._one("SELECT count(DISTINCT row) - count(DISTINCT CASE WHEN open THEN row END) FROM items"))
+
+    def reopen_all(self) -> None:
+        self.db.execute("UPDATE items SET open = 1")
 
     def open_count(self) -> int:
-        return int(self._one("SELECT count(*) FROM questions WHERE open"))
+        return int(self._one("SELECT count(*) FROM items WHERE open"))
 
     def open_size(self) -> int:
-        return int(self._one("SELECT total(size) FROM questions WHERE open"))
+        return int(self._one("SELECT total(size) FROM items WHERE open"))
 
     def sample(self, count: int) -> list[WorkItem]:
-        """Keys end in hashes, so those with the smallest are a fair sample, and the same one each time."""
-        smallest = "SELECT id FROM questions WHERE open ORDER BY substr(key, 9) LIMIT ?"
-        return self._questions(f"{_OPEN} AND q.id IN ({smallest})", count)
+        """A fair sample of the open items, and the same each time: those whose keys hold the smallest hashes."""
+        smallest = "SELECT id FROM items WHERE open ORDER BY substr(key, 9) LIMIT ?"
+        return self._items(f"{_OPEN} AND q.id IN ({smallest})", count)
 
     def longest(self, count: int) -> list[WorkItem]:
-        return self._questions(f"{_OPEN} ORDER BY q.id LIMIT ?", count)
+        return self._items(f"{_OPEN} ORDER BY q.id LIMIT ?", count)
 
     def longest_first(self) -> Iterator[WorkItem]:
         after = 0
-        while page := self._questions(f"{_OPEN} AND q.id > ? ORDER BY q.id LIMIT 64", after):
+        while page := self._items(f"{_OPEN} AND q.id > ? ORDER BY q.id LIMIT 64", after):
             yield from page
             after = page[-1].id
 
     def in_order(self) -> Iterator[tuple[Row, dict[int, bytes]]]:
-        """Each row, with the keys of its questions by their place among the outputs."""
-        questions = self.db.execute("SELECT row, slot, key FROM questions ORDER BY row")
-        question = questions.fetchone()
+        """Each row, with the keys of its items by their slot."""
+        items = self.db.execute("SELECT row, slot, key FROM items ORDER BY row")
+        item = items.fetchone()
         for id, cells in self.db.execute("SELECT id, cells FROM rows ORDER BY id"):
             keys = {}
-            while question and question[0] == id:
-                keys[question[1]] = question[2]
-                question = questions.fetchone()
+            while item and item[0] == id:
+                keys[item[1]] = item[2]
+                item = items.fetchone()
             yield pickle.loads(cells), keys
 
     def _fill(self, rows: Iterator[Row]) -> None:
@@ -101,7 +107,7 @@ class RowStore:
             PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE; PRAGMA cache_size = -8000;
             CREATE TABLE rows (id INTEGER PRIMARY KEY, cells BLOB);
             CREATE TABLE found (row INTEGER, slot INTEGER, task INTEGER, digest TEXT, size INTEGER);
-            CREATE TABLE questions (id INTEGER PRIMARY KEY, row, slot, task, key BLOB, size, open);
+            CREATE TABLE items (id INTEGER PRIMARY KEY, row, slot, task, key BLOB, size, open);
             BEGIN;
             """
         )
@@ -112,19 +118,19 @@ class RowStore:
             self.db.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?)", self._found(page, settings))
         self.db.executescript(
             """
-            INSERT INTO questions (row, slot, task, key, size, open)
+            INSERT INTO items (row, slot, task, key, size, open)
             SELECT row, slot, task,
                    CAST(digest || row_number() OVER (PARTITION BY digest ORDER BY row, slot) AS BLOB), size, 1
             FROM found ORDER BY max(size) OVER (PARTITION BY row) DESC, row, slot;
             DROP TABLE found;
-            CREATE INDEX by_row ON questions (row);
+            CREATE INDEX by_row ON items (row);
             """
         )
 
     def _found(self, page: Iterable[tuple[int, Row]], settings: Sequence[bytes]) -> Iterator[tuple[Any, ...]]:
         for id, row in page:
             any_empty = False
-            for slot, (task, sample) in enumerate(self.outputs.slots):
+            for slot, (task, sample) in enumerate(self.slots):
                 cells = [cell.encode() for cell in self.cells(task, row).values()]
                 filled = [bool(cell.strip()) for cell in cells]
                 any_empty |= not all(filled)
@@ -135,7 +141,7 @@ class RowStore:
                     yield id, slot, task, f"{size:08x}{hashlib.blake2b(text, digest_size=16).hexdigest()}", size
             self.rows_with_empty_cells += any_empty
 
-    def _questions(self, query: str, parameter: int) -> list[WorkItem]:
+    def _items(self, query: str, parameter: int) -> list[WorkItem]:
         return [
             WorkItem(id, row, task, key, size, self.cells(task, pickle.loads(cells)))
             for id, row, task, key, size, cells in self.db.execute(query, (parameter,))
@@ -146,7 +152,7 @@ class RowStore:
 
 
 def _settings(task: Task) -> bytes:
-    """Only what differs from its default, so that a key added in a later release changes no digest."""
+    """A task's part of its items' keys: only what differs from the default, so that a new job key changes none."""
     settings = task.model_dump(mode="json", include=set(Task.model_fields) - {"n", "output"}, exclude_defaults=True)
     if task.fields:
         settings["fields"] = list(settings["fields"].items())  # their order matters
@@ -163,7 +169,7 @@ def _opened(data: Data, wanted: Sequence[str]) -> Iterator[Any]:
 
 
 @contextmanager
-def scratch_errors() -> Iterator[None]:
+def _disk_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:

@@ -1,6 +1,7 @@
 """Measure a job's token counts on a sample of its table."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 
 from gpuplan.job.answer_format import shared_length
@@ -14,33 +15,32 @@ LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV pool
 
 
 def measure_workload(row_store: RowStore, processors: Sequence[RequestProcessor]) -> Workload | None:
-    """Of the questions that are still open. None if none of those sampled can be asked."""
+    """Measure the open work items. None if none of those sampled makes a valid prompt."""
     rows = row_store.open_count()
     usual = _prompts(row_store.sample(SAMPLE_ROWS), processors)
     longest = _prompts(row_store.longest(LONGEST_ROWS), processors) if rows > SAMPLE_ROWS else []
-    if not (usual := usual or longest):
+    usual = usual or longest
+    if not usual:
         return None
-    by_task = [[tokens for task, tokens in usual if task == at] for at in range(len(processors))]
+    by_task = [[tokens for task, tokens in usual if task == index] for index in range(len(processors))]
     shared = sum(shared_length(prompts) * len(prompts) for prompts in by_task if len(prompts) > 1)
-    mean = -(-sum(len(tokens) for _, tokens in usual) // len(usual))
+    mean = math.ceil(sum(len(tokens) for _, tokens in usual) / len(usual))
     return Workload(
         prompt_tokens=mean,
         longest_prompt_tokens=max(len(tokens) for _, tokens in usual + longest),
-        new_tokens=max(_most_new_tokens(processor) for processor in processors),
+        new_tokens=max(_max_new_tokens(processor) for processor in processors),
         shared_tokens=min(shared // len(usual), mean - 1),
         rows=rows,
     )
 
 
-def _most_new_tokens(processor: RequestProcessor) -> int:
+def _max_new_tokens(processor: RequestProcessor) -> int:
     return min(processor.prompter.form.max_tokens, processor.prompter.context_tokens or 2**31)
 
 
-def _prompts(
-    questions: Sequence[WorkItem], processors: Sequence[RequestProcessor]
-) -> list[tuple[int, tuple[int, ...]]]:
+def _prompts(items: Sequence[WorkItem], processors: Sequence[RequestProcessor]) -> list[tuple[int, tuple[int, ...]]]:
     prompts = []
-    for question in questions:
+    for item in items:
         with contextlib.suppress(BadPrompt):
-            prompts.append((question.task, processors[question.task].prompter.prompt(question.cells).tokens))
+            prompts.append((item.task, processors[item.task].prompter.prompt(item.cells).tokens))
     return prompts

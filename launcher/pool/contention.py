@@ -20,27 +20,40 @@ class Arrival:
 
 
 class Neighbours:
+    """Compares NVML's process lists from snapshot to snapshot."""
+
     def __init__(self) -> None:
-        self._known: dict[tuple[str, int], int] = {}
+        # By card UUID and pid.
+        self._known_bytes: dict[tuple[str, int], int] = {}
         self._ours: set[tuple[str, int]] = set()
-        self.latest: dict[str, Arrival] = {}
+        self._latest: dict[str, Arrival] = {}  # by card UUID
 
     def planned_beside(self, devices: Collection[Device]) -> None:
+        """Note the processes that a plan has allowed for. They are no news."""
         for device in devices:
-            self.latest.pop(device.uuid, None)
-            self._known |= {(device.uuid, p.pid): p.used_bytes or 0 for p in device.processes}
+            self._latest.pop(device.uuid, None)
+            self._known_bytes |= {(device.uuid, process.pid): process.used_bytes or 0 for process in device.processes}
+
+    def culprit(self, devices: Collection[Device]) -> str | None:
+        """The latest arrival on one of these cards since they were planned for, in words."""
+        return next((str(self._latest[device.uuid]) for device in devices if device.uuid in self._latest), None)
 
     def arrivals(self, hardware: Hardware, uuid: str, own_pids: Collection[int], loading: bool) -> Iterator[Arrival]:
-        for device in (device for device in hardware.devices if device.uuid == uuid):
-            # In a container NVML shows the host's pids, so a worker that is loading looks like a stranger.
-            hidden = not any(process.pid in own_pids for process in device.processes)
-            for process in device.processes:
-                key, used = (uuid, process.pid), process.used_bytes or 0
-                if process.pid in own_pids or (hidden and loading and process.user is None and key not in self._known):
-                    self._ours.add(key)
-                before = self._known.setdefault(key, 0)
-                if key not in self._ours and abs(used - before) >= NOTABLE_BYTES:
-                    self._known[key] = used
-                    if used > before:
-                        self.latest[uuid] = Arrival(device, process, used - before)
-                        yield self.latest[uuid]
+        """The other processes that have taken notably more of this card since the last call."""
+        device = next((device for device in hardware.devices if device.uuid == uuid), None)
+        if device is None:
+            return
+        # In a container NVML shows the host's pids, so a worker that is loading looks like a stranger.
+        may_be_hidden = loading and not any(process.pid in own_pids for process in device.processes)
+        for process in device.processes:
+            key = uuid, process.pid
+            new_and_nameless = process.user is None and key not in self._known_bytes
+            if process.pid in own_pids or (may_be_hidden and new_and_nameless):
+                self._ours.add(key)
+            taken_bytes = (process.used_bytes or 0) - self._known_bytes.setdefault(key, 0)
+            if key in self._ours or abs(taken_bytes) < NOTABLE_BYTES:
+                continue
+            self._known_bytes[key] += taken_bytes
+            if taken_bytes > 0:
+                self._latest[uuid] = Arrival(device, process, taken_bytes)
+                yield self._latest[uuid]

@@ -1,6 +1,5 @@
 """Where a model runs. Every command starts one the same way: plan, fetch the weights, start workers."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -8,48 +7,30 @@ from typing import Protocol
 from gpuplan.launcher.frontend.download import fetch_weights, require_packages
 from gpuplan.launcher.frontend.workload import with_vllm_hint
 from gpuplan.launcher.ipc.commands import PoolConfig
-from gpuplan.launcher.ipc.events import Emit, Notice, Planned, WorkerStatus
-from gpuplan.launcher.pool.placement import Look, Placer, live_hardware
+from gpuplan.launcher.ipc.events import Emit, Notice, Planned
+from gpuplan.launcher.pool.interface import WorkerPool
+from gpuplan.launcher.pool.live_hardware import live_hardware
+from gpuplan.launcher.pool.placement import Placer, TakeSnapshot
 from gpuplan.launcher.pool.pool import Pool
-from gpuplan.launcher.request import Request, Result
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import Constraints, Placement, Plan, Workload
+from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, RuntimeOverrides, Workload
 from gpuplan.planner.planner import make_plan
 
 
 @dataclass(frozen=True)
 class DeploymentSpec:
+    """A model, and all that the planner needs to place it but the machine."""
+
     checkpoint: Checkpoint
     shape: ModelShape
     workload: Workload
     constraints: Constraints
+    overrides: RuntimeOverrides = NO_OVERRIDES
 
-
-class WorkerPool(Protocol):
-    """What a table's run uses of a `Pool`. A cluster's nodes together offer the same."""
-
-    plan: Plan
-    paused: bool
-    rows_left: int | None
-    peaks: dict[str, tuple[Placement, int]]
-
-    @property
-    def ready(self) -> bool: ...
-
-    @property
-    def new_tokens(self) -> int: ...
-
-    def room(self) -> int: ...
-
-    def statuses(self) -> tuple[WorkerStatus, ...]: ...
-
-    def submit(self, requests: Iterable[Request]) -> None: ...
-
-    def poll(self, timeout_seconds: float) -> list[Result]: ...
-
-    def close(self) -> list[Result]: ...
+    def plan_on(self, hardware: Hardware) -> Plan:
+        return make_plan(self.shape, hardware, self.workload, self.constraints, self.overrides)
 
 
 class Launch(Protocol):
@@ -57,55 +38,66 @@ class Launch(Protocol):
 
     plan: Plan
 
-    def start(self, pool_config: PoolConfig, emit: Emit) -> WorkerPool: ...
+    def start(self, config: PoolConfig, emit: Emit) -> WorkerPool: ...
 
-    def would_fit(self, constraints: Constraints) -> bool:
-        """On the devices as they were before the start."""
+    def would_fit(self, deployment: DeploymentSpec) -> bool:
+        """True if that would fit on the devices as they were before the start."""
 
 
 class Executor(Protocol):
-    def prepare(self, need: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> Launch:
-        """`why` is added to a refusal, or to the notice of a wait."""
+    """This machine, or a Ray cluster."""
+
+    def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> Launch:
+        """Plan, or with `wait` wait until a plan fits. `why` is added to a refusal, or to the notice of a wait."""
 
 
 @dataclass
 class LocalLaunch:
-    need: DeploymentSpec
+    checkpoint: Checkpoint
     plan: Plan
     placer: Placer
     hardware: Hardware
 
-    def start(self, pool_config: PoolConfig, emit: Emit) -> Pool:
-        return Pool(self.need.checkpoint, self.plan, self.placer, pool_config, emit)
+    def start(self, config: PoolConfig, emit: Emit) -> Pool:
+        return Pool(self.checkpoint, self.plan, self.placer, config, emit)
 
-    def would_fit(self, constraints: Constraints) -> bool:
-        return make_plan(self.need.shape, self.hardware, self.plan.workload, constraints).fits
+    def would_fit(self, deployment: DeploymentSpec) -> bool:
+        return deployment.plan_on(self.hardware).fits
 
 
 class LocalExecutor:
     """This machine."""
 
-    def __init__(self, look: Look) -> None:
-        self.look = look
-        self._notes = list(look().notes)
+    def __init__(self, take_snapshot: TakeSnapshot) -> None:
+        self.take_snapshot = take_snapshot
+        self._unsaid_notes = list(take_snapshot().notes)
 
     @classmethod
     def live(cls, constraints: Constraints) -> "LocalExecutor":
         return cls(partial(live_hardware, constraints))
 
-    def prepare(self, need: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> LocalLaunch:
-        while self._notes:
-            emit(Notice(self._notes.pop(0)))
-        placer = Placer(need.shape, need.workload, need.constraints, self.look, emit)
+    def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> LocalLaunch:
+        while self._unsaid_notes:
+            emit(Notice(self._unsaid_notes.pop(0)))
+        checkpoint = deployment.checkpoint
+        placer = Placer(
+            shape=deployment.shape,
+            workload=deployment.workload,
+            constraints=deployment.constraints,
+            take_snapshot=self.take_snapshot,
+            emit=emit,
+            overrides=deployment.overrides,
+        )
         try:
             plan = placer.first(wait, why)
-            require_packages(plan, need.checkpoint)
-            emit(Planned(with_vllm_hint(plan, need.checkpoint)))
-            if fetch_weights(need.checkpoint, emit):  # memory may have changed meanwhile
-                before, plan = plan, placer.first(wait=True)
-                if (plan.layout, plan.batch) != (before.layout, before.batch):
+            require_packages(plan, checkpoint)
+            emit(Planned(with_vllm_hint(plan, checkpoint)))
+            if fetch_weights(checkpoint, emit):  # free memory may have changed meanwhile
+                shown = plan
+                plan = placer.first(wait=True)
+                if (plan.layout, plan.batch) != (shown.layout, shown.batch):
                     emit(Planned(plan))
         except BaseException:
             placer.reservations.release()
             raise
-        return LocalLaunch(need, plan, placer, placer.now())
+        return LocalLaunch(checkpoint, plan, placer, placer.hardware())

@@ -1,7 +1,8 @@
-"""Replicas that pull requests, and that are replaced when they fail. Submit, cancel, poll."""
+"""One machine's replicas of a model, behind one queue."""
 
+import logging
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -9,48 +10,55 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher.ipc import messages
 from gpuplan.launcher.ipc.channel import Closed
 from gpuplan.launcher.ipc.commands import PoolConfig
-from gpuplan.launcher.ipc.events import Emit, Notice, Planned, Recovery, WorkerStatus
-from gpuplan.launcher.ipc.messages import Assignment, Fault
+from gpuplan.launcher.ipc.events import Emit, Notice, Planned, Recovery, RecoveryKind, WorkerStatus
+from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker
+from gpuplan.launcher.pool.autoscaler import Autoscaler
 from gpuplan.launcher.pool.contention import Neighbours
-from gpuplan.launcher.pool.placement import LOOK_SECONDS, Placer
-from gpuplan.launcher.pool.recovery import RECOVERY_KINDS, RecoveryPolicy
+from gpuplan.launcher.pool.interface import Demand
+from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS, Placer
+from gpuplan.launcher.pool.recovery import RecoveryPolicy
 from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.launcher.pool.request_queue import RequestQueue
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
-from gpuplan.launcher.request import Partial, Request, Result
+from gpuplan.launcher.request import FailedResult, Partial, Request, Result
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.plan import Placement, Plan, Replica
 from gpuplan.units import count, size
 
+logger = logging.getLogger(__name__)
+
 STOP_SECONDS = 1.0
-GROW_GAIN = 2  # the work that is left must take this many times a load
+LINK_TEST_SECONDS = 60.0
+SPARE_REQUESTS = 8  # queued for each replica beyond its batch
 
 
 class Pool:
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, placer: Placer, pool_config: PoolConfig, emit: Emit) -> None:
-        self.checkpoint, self.plan, self.placer, self.pool_config, self.emit = (
-            checkpoint,
-            plan,
-            placer,
-            pool_config,
-            emit,
-        )
+    """Starts replicas, feeds them as they ask, and replaces those that fail. It implements `WorkerPool`.
+
+    It lives in the supervisor, and only `wake` may be called from another thread. Every request that was submitted,
+    and has neither a result nor been aborted, is either in `queue` or in exactly one replica's `in_flight`.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, placer: Placer, config: PoolConfig, emit: Emit) -> None:
+        self.checkpoint = checkpoint
+        self.plan = plan
+        self.placer = placer
+        self.config = config
+        self.emit = emit
         self.replicas: list[ReplicaHandle] = []
         self.queue = RequestQueue()
-        self.paused = False
-        self.rows_left: int | None = plan.workload.rows  # kept up by the owner, for later plans
         self.peaks: dict[str, tuple[Placement, int]] = {}
         self.fast_paths: dict[str, messages.FastPathStatus] = {}
-        self.on_partial: Callable[[Partial], None] = lambda _: None
-        self._inbox: SimpleQueue[tuple[ReplicaHandle, int, object] | None] = SimpleQueue()
-        self._results: list[Result] = []
+        # The channels' threads put messages here. None only wakes `poll`.
+        self._inbox: SimpleQueue[tuple[ReplicaHandle, int, FromWorker | Closed] | None] = SimpleQueue()
+        self._outputs: list[Partial | Result] = []
+        self._demand = Demand(rows_left=plan.workload.rows)
         self._neighbours = Neighbours()
-        self._planned = {placement.device.uuid for placement in plan.placements}
-        self._recovery = RecoveryPolicy(placer)
-        self._waiting = False
-        self._past_tokens = 0
-        self._look_at = time.monotonic() + LOOK_SECONDS
+        self._recovery = RecoveryPolicy(placer.constraints)
+        self._autoscaler = Autoscaler(placer, plan, config.grow, emit)
+        self._retired_tokens = 0
+        self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
         for replica in plan.replicas:
             self._start(plan, replica)
 
@@ -60,260 +68,231 @@ class Pool:
 
     @property
     def new_tokens(self) -> int:
-        return self._past_tokens + sum(replica.heartbeat.new_tokens for replica in self.replicas)
+        return self._retired_tokens + sum(replica.heartbeat.new_tokens for replica in self.replicas)
 
     def room(self) -> int:
-        """How many requests to submit now, so that a replica never waits for its next ones."""
-        return max(0, sum(r.assignment.replica.batch.sequences + 8 for r in self.replicas) - len(self.queue))
+        wanted = sum(replica.batch.sequences + SPARE_REQUESTS for replica in self.replicas)
+        return max(0, wanted - len(self.queue))
 
     def statuses(self) -> tuple[WorkerStatus, ...]:
         return tuple(status for replica in self.replicas for status in replica.statuses())
 
+    def set_demand(self, demand: Demand) -> None:
+        self._demand = demand
+
     def submit(self, requests: Iterable[Request]) -> None:
         self.queue.add(requests)
 
-    def cancel(self, ids: Collection[int]) -> None:
+    def abort(self, ids: Collection[int]) -> None:
         self.queue.cancel(ids)
         for replica in self.replicas:
-            if there := frozenset(id for id in ids if replica.held.pop(id, None)):
-                replica.tell(messages.Cancel(there))
+            replica.abort(ids)
 
     def wake(self) -> None:
         """Make `poll` return. Safe from another thread or a signal handler."""
         self._inbox.put(None)
 
-    def poll(self, timeout_seconds: float) -> list[Result]:
-        self._feed()
-        self._drain(0 if self._results else timeout_seconds)
+    def poll(self, timeout_seconds: float) -> list[Partial | Result]:
+        self._dispatch()
+        self._receive(0 if self._outputs else timeout_seconds)
         for replica in list(self.replicas):
             if replica.closed or replica.faults:
-                self._drain(0.1)  # the rank that failed first may not be the first to be heard
-                self._lose(replica, replica.cause_of_death())
-            elif fault := replica.hang(self.pool_config.hang_seconds):
-                self._lose(replica, fault)
-        if time.monotonic() >= self._look_at:
-            self._look_at = time.monotonic() + LOOK_SECONDS
+                self._receive(0.1)  # the rank that failed first may not be the first to be heard
+                self._recover(replica, replica.cause_of_death())
+            elif hang := replica.hang(self.config.hang_seconds):
+                self._recover(replica, hang)
+        if time.monotonic() >= self._snapshot_at:
+            self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
             self._watch_neighbours()
-            self._refill()
-        self._feed()
-        results, self._results = self._results, []
-        return results
+            self._scale_up()
+        self._dispatch()
+        return self._take_outputs()
 
-    def await_all(self) -> None:
-        """Until every replica is ready."""
-        while not self.replicas or not all(replica.ready for replica in self.replicas):
-            self.poll(0.05)
-
-    def answer(self, requests: Collection[Request]) -> list[Result]:
-        """For a caller that has nothing else under way. In the order of their ids."""
-        self.submit(requests)
-        results: list[Result] = []
-        while len(results) < len(requests):
-            results += self.poll(0.2)
-        return sorted(results, key=lambda result: result.id)
-
-    def close(self) -> list[Result]:
-        """Returns what finished meanwhile."""
-        idle = [replica for replica in self.replicas if replica.ready and not replica.held]
+    def close(self) -> list[Partial | Result]:
+        idle = [replica for replica in self.replicas if replica.ready and not replica.in_flight]
         for replica in idle:
-            replica.ask_to_stop()  # for their last word on memory
+            replica.ask_to_stop()  # for a last heartbeat, with the peak
         deadline = time.monotonic() + STOP_SECONDS
-        self._drain(0)
+        self._receive(0)
         while time.monotonic() < deadline and any(len(r.closed) < r.assignment.ranks for r in idle):
-            self._drain(0.02)
+            self._receive(0.02)
         for replica in list(self.replicas):
             self._retire(replica)
         self.placer.reservations.release()
-        return self._results
+        return self._take_outputs()
+
+    def _take_outputs(self) -> list[Partial | Result]:
+        outputs = self._outputs
+        self._outputs = []
+        return outputs
 
     def _start(self, plan: Plan, replica: Replica) -> None:
-        scratch = ReplicaTempDir()
+        folder = ReplicaTempDir()
         assignment = Assignment(
             checkpoint=self.checkpoint,
             shape=plan.shape,
             precision=plan.precision,
-            path=plan.path,
+            backend=plan.backend,
             workload=plan.workload,
             replica=replica,
             budgets_bytes=tuple(map(self._recovery.budget_bytes, replica.placements)),
-            folder=scratch.path,
+            folder=folder.path,
             route=self._recovery.route,
             oom_backoff=self._recovery.oom_backoff(replica.devices),
-            link_seconds=min(60.0, self.pool_config.hang_seconds),
+            link_seconds=min(LINK_TEST_SECONDS, self.config.hang_seconds),
             constraints=self.placer.constraints,
         )
         self._neighbours.planned_beside(replica.devices)
-        self.replicas.append(ReplicaHandle(assignment, scratch, lambda *letter: self._inbox.put(letter)))
-
-    def _feed(self) -> None:
-        if self.paused:
-            return
-        trusted = min(
-            (r for r in self.replicas if r.ready), key=lambda r: self._recovery.failures(r.devices), default=None
+        handle = ReplicaHandle(assignment, folder, lambda *delivery: self._inbox.put(delivery))
+        self.replicas.append(handle)
+        budgets = ", ".join(map(size, assignment.budgets_bytes))
+        logger.debug(
+            "%s: started pids %s, with %s and budgets of %s", handle.label, handle.pids, replica.batch, budgets
         )
+
+    def _dispatch(self) -> None:
+        """Give each replica as many requests as it has credit for."""
+        if self._demand.paused:
+            return
+        ready = [replica for replica in self.replicas if replica.ready]
+        soundest = min(ready, key=lambda replica: self._recovery.failures(replica.devices), default=None)
         for replica in self.replicas:
-            if replica.wanted and (requests := self.queue.take(replica.wanted, replica.held, replica is trusted)):
-                room = replica.assignment.replica.batch.kv_tokens
-                self._too_long([request for request in requests if request.max_tokens > room])
-                if fitting := [request for request in requests if request.max_tokens <= room]:
-                    replica.give(fitting)
+            if not replica.credit:
+                continue
+            fitting = []
+            for request in self.queue.take(replica.credit, replica.in_flight, takes_suspects=replica is soundest):
+                if request.max_tokens <= replica.batch.kv_tokens:
+                    fitting.append(request)
+                else:
+                    self._requeue_or_fail(request)
+            if fitting:
+                replica.submit(fitting)
 
-    def _too_long(self, requests: list[Request]) -> None:
-        """Another replica may have a larger pool. If none has, the row fails alone."""
-        most = max(other.assignment.replica.batch.kv_tokens for other in self.replicas)
-        self.queue.add(request for request in requests if request.max_tokens <= most)
-        self._results += [
-            Result(
-                request.id,
-                (),
-                "error",
-                f"this row needs {request.max_tokens} tokens of KV cache ({len(request.prompt)} for its prompt), "
-                f"and the plan has room for {most}",
-            )
-            for request in requests
-            if request.max_tokens > most
-        ]
+    def _requeue_or_fail(self, request: Request) -> None:
+        """For a request that is too long for one replica's KV cache. Another's may be larger."""
+        largest = max(replica.batch.kv_tokens for replica in self.replicas)
+        if request.max_tokens <= largest:
+            self.queue.add([request])
+            return
+        error = (
+            f"this row needs {request.max_tokens} tokens of KV cache ({request.num_prompt_tokens} for its prompt), "
+            f"and the plan has room for {largest}"
+        )
+        self._outputs.append(FailedResult(request.id, error))
 
-    def _drain(self, timeout_seconds: float) -> None:
+    def _receive(self, timeout_seconds: float) -> None:
+        """Handle all the messages that have come, waiting up to the timeout for the first."""
         with suppress(Empty):
-            letter = self._inbox.get(timeout=timeout_seconds) if timeout_seconds else self._inbox.get_nowait()
+            delivery = self._inbox.get(block=timeout_seconds > 0, timeout=timeout_seconds)
             while True:
-                if letter and letter[0] in self.replicas:
-                    self._hear(*letter)
-                letter = self._inbox.get_nowait()
+                if delivery and delivery[0] in self.replicas:  # a retired replica's rows have been requeued
+                    self._handle(*delivery)
+                delivery = self._inbox.get_nowait()
 
-    def _hear(self, replica: ReplicaHandle, rank: int, message: object) -> None:
-        replica.heard(rank, message)
+    def _handle(self, replica: ReplicaHandle, rank: int, message: FromWorker | Closed) -> None:
+        replica.handle(rank, message)
         match message:
             case messages.Done(results):
-                self._results += [result for result in results if replica.held.pop(result.id, None)]
+                self._outputs += [result for result in results if replica.in_flight.pop(result.id, None)]
                 self.queue.forget(result.id for result in results)
-                self._recovery.worked(replica.devices)
+                self._recovery.succeeded(replica.devices)
             case messages.Streamed(partials):
-                for partial in partials:
-                    self.on_partial(partial)
+                self._outputs += partials
             case messages.Resized(before, after, None):
-                self._tell(
-                    "regrown",
-                    replica.devices,
-                    f"{replica.label}: trying a larger batch again; batch {before} -> {after}",
-                )
+                text = f"{replica.label}: trying a larger batch again; batch {before} -> {after}"
+                self._report("regrown", replica.devices, text)
             case messages.Resized(before, after, cause):
                 self._watch_neighbours()
-                why = self._culprit(replica) or f"{replica.label}: out of memory ({cause})"
-                self._tell("out_of_memory", replica.devices, f"{why}; batch {before} -> {after}")
+                why = self._neighbours.culprit(replica.devices) or f"{replica.label}: out of memory ({cause})"
+                self._report("out_of_memory", replica.devices, f"{why}; batch {before} -> {after}")
             case messages.BudgetRaised(before_bytes, after_bytes):
-                self._recovery.raise_budgets(replica)
+                self._recovery.raise_budgets(replica.assignment)
                 text = f"out of memory within the planned {size(before_bytes)}; it may now use {size(after_bytes)}"
-                self._tell("budget_raised", replica.devices, f"{replica.label}: {text}")
+                self._report("budget_raised", replica.devices, f"{replica.label}: {text}")
             case messages.FastPathStatus(name, used, detail):
+                logger.debug("%s: fast path %r, used: %s (%s)", replica.label, name, used, detail)
                 self.fast_paths[name] = message
                 if not used:
                     self.emit(Notice(f"{replica.label}: running without {name} ({detail})."))
             case messages.Ready():
-                self._claim()
-            case Closed():
-                replica.closed.append(rank)
+                logger.debug("%s: ready", replica.label)
+                self._autoscaler.reserve_for(self.replicas)
 
-    def _lose(self, replica: ReplicaHandle, fault: Fault) -> None:
+    def _recover(self, replica: ReplicaHandle, fault: Fault) -> None:
+        """Retire a replica that has failed, and requeue its rows. `_scale_up` then starts its successor."""
         if replica not in self.replicas:
             return
+        logger.debug("%s: %s, with %d rows in flight", replica.label, fault, len(replica.in_flight))
         self._retire(replica)
         if fault.kind == "fatal":
-            raise (BadInput if fault.exit_status == BadInput.exit_status else GpuplanError)(fault.message)
-        self._look_at = 0
-        if fault.kind == "memory" and self._recovery.raise_budgets(replica):
-            # The plan is to blame, not the rows or the devices.
-            self.queue.give_back(replica.held.values(), None)
-            text = (
-                f"out of memory ({self._culprit(replica) or fault.message}); starting again with all that is on offer"
+            error = BadInput if fault.exit_status == BadInput.exit_status else GpuplanError
+            raise error(fault.message)
+        self._snapshot_at = 0  # at once
+
+        lone_row = self.queue.quarantined(replica.in_flight)
+        response = self._recovery.respond(replica.assignment, fault, self._neighbours.culprit(replica.devices))
+        self.placer.learn(response.generate_because, response.links_through_host)
+        poisoned = self.queue.requeue(replica.in_flight.values(), fault if response.blames else None)
+        self._outputs += poisoned
+
+        text = f"{replica.label}: {response.text}"
+        if replica.in_flight and not poisoned:
+            text += f", and redoing {count(len(replica.in_flight), 'row')}"
+        self._report(response.kind, replica.devices, text)
+        for result in poisoned:
+            text = f"Giving up on one row: {result.error}"
+            if self._recovery.restore_devices_dropped_over(result.id):
+                text += "; the device that was dropped over it is taken back"
+            self._report("row_isolated", replica.devices, text)
+        if response.blames and not poisoned:
+            self._count_failure(replica, fault, lone_row)
+
+    def _count_failure(self, replica: ReplicaHandle, fault: Fault, lone_row: int | None) -> None:
+        """Drop a device that keeps failing, if the job can go on without it."""
+        if not self._recovery.count_failure(replica.devices):
+            return
+        suspect = replica.first_to_fail()
+        if self.replicas or self.placer.could_ever_fit(without=self._recovery.dropped | {suspect.uuid}):
+            self._recovery.drop(suspect, replica.devices, lone_row)
+            self._report("device_dropped", [suspect], f"{suspect.label} keeps failing, and is dropped")
+            return
+        cannot_start = bool(replica.faults) and not replica.ready
+        if cannot_start or self._recovery.hopeless(replica.devices):
+            failures = self._recovery.failures(replica.devices)
+            raise GpuplanError(
+                f"{replica.label} failed {failures} times in a row, and no other device can take over: {fault.message}"
             )
-            return self._tell("budget_raised", replica.devices, f"{replica.label}: {text}")
-        lone_row = next(iter(replica.held)) if self.queue.isolating(replica.held) else None
-        blamed = fault.kind in ("crash", "hang", "memory")
-        failed = self.queue.give_back(replica.held.values(), fault if blamed else None)
-        self._results += failed
-        redone = f", and redoing {count(len(replica.held), 'row')}" if replica.held and not failed else ""
-        response = self._recovery.respond(replica, fault, self._culprit(replica))
-        self._tell(RECOVERY_KINDS[fault.kind], replica.devices, f"{replica.label}: {response}{redone}")
-        for result in failed:
-            pardon = "; the device that was dropped over it is taken back" * self._recovery.convict(result.id)
-            self._tell("row_isolated", replica.devices, f"Giving up on one row: {result.error}{pardon}")
-        if blamed and not failed and (suspect := self._recovery.failed(replica, fault, lone_row, bool(self.replicas))):
-            self._tell("device_dropped", [suspect], f"{suspect.label} keeps failing, and is dropped")
 
     def _retire(self, replica: ReplicaHandle) -> None:
         replica.kill()
         self.replicas.remove(replica)
-        self._past_tokens += replica.heartbeat.new_tokens
-        for placement, peak in zip(replica.assignment.replica.placements, replica.peaks_bytes, strict=True):
-            if peak >= self.peaks.get(placement.device.uuid, (placement, 0))[1]:
-                self.peaks[placement.device.uuid] = placement, peak
+        self._retired_tokens += replica.heartbeat.new_tokens
+        for placement, peak_bytes in zip(replica.assignment.replica.placements, replica.peaks_bytes, strict=True):
+            _, earlier_bytes = self.peaks.get(placement.device.uuid, (placement, 0))
+            if peak_bytes >= earlier_bytes:
+                self.peaks[placement.device.uuid] = placement, peak_bytes
 
-    def _refill(self) -> None:
-        """Put replicas on the planned devices that have none; with no replica left, or to grow, on any."""
-        used = {device.uuid for replica in self.replicas for device in replica.devices}
-        anywhere = not self.replicas or (self.pool_config.grow and self._repays_a_load())
-        if not anywhere and not self._planned - used - self._recovery.dropped:
-            return self._claim()
-
-        def usable(device: Device) -> bool:
-            if device.uuid in used | self._recovery.dropped:
-                return False
-            return not self.replicas or device.uuid in self._planned or (anywhere and not device.busy)
-
-        sizes = [len(replica.devices) for replica in self.replicas]
-        plan = self.placer.more(usable, sizes, self.rows_left and max(1, self.rows_left), self._unclaimed())
+    def _scale_up(self) -> None:
+        plan = self._autoscaler.further_replicas(self.replicas, self._recovery.dropped, self._demand.rows_left)
         if plan is None:
-            return self._go_short()
-        if plan.path != self.plan.path or (not used and plan.layout.tensor != self.plan.layout.tensor):
+            return
+        new_split = not self.replicas and plan.layout.tensor != self.plan.layout.tensor
+        if new_split or plan.backend != self.plan.backend:
             self.plan = plan
             self.emit(Planned(plan))
         for replica in plan.replicas:
-            if self._waiting or not {device.uuid for device in replica.devices} <= self._planned:
-                kind = "grown" if used else "replanned"
-                self._tell(
-                    kind,
-                    replica.devices,
-                    f"{replica.label}: there is room; starting a replica with batch {replica.batch.sequences}",
-                )
-            self._planned |= {device.uuid for device in replica.devices}
             self._start(plan, replica)
-        self._waiting = False
-
-    def _go_short(self) -> None:
-        self._claim()
-        if not self.replicas and not self._waiting:
-            if not self.placer.could_ever_fit(self._recovery.dropped):
-                raise GpuplanError(f"the devices that are left cannot hold {self.checkpoint.name}.")
-            self._waiting = True
-            self._tell("waiting", (), self.placer.waiting_text(self.placer.now()))
-
-    def _repays_a_load(self) -> bool:
-        if not all(replica.ready for replica in self.replicas):
-            return False
-        pace = sum(replica.assignment.replica.rows_per_second for replica in self.replicas)
-        return self.rows_left is None or self.rows_left / pace > GROW_GAIN * self.plan.replicas[0].load_seconds
 
     def _watch_neighbours(self) -> None:
-        hardware = self.placer.now()
-        pids = [pid for replica in self.replicas for pid in (*replica.pids, *(p.pid for p in replica.offspring()))]
+        """Report the processes that have taken memory on our cards, and fail a load that no longer fits."""
+        hardware = self.placer.hardware()
+        own_pids = {pid for replica in self.replicas for pid in replica.family_pids()}
         for replica in self.replicas:
-            for device, wanted_bytes in replica.unclaimed() or [(device, 0) for device in replica.devices]:
-                for arrival in self._neighbours.arrivals(hardware, device.uuid, pids, not replica.ready):
-                    self._tell("neighbour", [device], str(arrival))
+            for device, wanted_bytes in zip(replica.devices, replica.unallocated_bytes(), strict=True):
+                for arrival in self._neighbours.arrivals(hardware, device.uuid, own_pids, loading=not replica.ready):
+                    self._report("neighbour", [device], str(arrival))
                     if arrival.device.free_bytes < wanted_bytes - device.context_bytes:
                         replica.faults[0] = Fault("neighbour", f"{arrival.process.label} took the memory")
 
-    def _culprit(self, replica: ReplicaHandle) -> str | None:
-        arrivals = (self._neighbours.latest.get(device.uuid) for device in replica.devices)
-        return next((str(arrival) for arrival in arrivals if arrival), None)
-
-    def _unclaimed(self) -> list[tuple[Device, int]]:
-        return [amount for replica in self.replicas for amount in replica.unclaimed()]
-
-    def _claim(self) -> None:
-        self.placer.claim(self._unclaimed())
-
-    def _tell(self, kind: str, devices: Iterable[Device], text: str) -> None:
+    def _report(self, kind: RecoveryKind, devices: Iterable[Device], text: str) -> None:
         self.emit(Recovery(kind, text, tuple(device.index for device in devices)))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import combinations
 from multiprocessing.connection import Connection
@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 import psutil
 
 from gpuplan.launcher.ipc import messages
-from gpuplan.launcher.ipc.channel import Channel
-from gpuplan.launcher.ipc.events import WorkerStatus
-from gpuplan.launcher.ipc.messages import Assignment, Fault, Heartbeat
+from gpuplan.launcher.ipc.channel import Channel, Closed, WorkerPipes
+from gpuplan.launcher.ipc.events import WorkerState, WorkerStatus
+from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker, Heartbeat, ToWorker
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import Request
 from gpuplan.launcher.worker import main
@@ -23,39 +23,52 @@ from gpuplan.planner.plan import devices_label
 
 LOAD_PATIENCE = 5  # times the hang limit: imports from a network mount say nothing for minutes
 STEP_PATIENCE = 10  # times the longest step so far
-Deliver = Callable[["ReplicaHandle", int, object], None]  # a message, and the rank that sent it
+SLOW_LOAD_BYTES_PER_SECOND = 50e6
+Deliver = Callable[["ReplicaHandle", int, FromWorker | Closed], None]  # a message, and the rank that sent it
 
 
 class ReplicaHandle:
-    def __init__(self, assignment: Assignment, scratch: ReplicaTempDir, deliver: Deliver) -> None:
-        self.assignment, self._scratch = assignment, scratch
+    """Starts a replica's workers, and keeps what their messages have said. Only the pool's thread uses it."""
+
+    def __init__(self, assignment: Assignment, folder: ReplicaTempDir, deliver: Deliver) -> None:
+        self.assignment = assignment
         self.label = assignment.replica.label
         self.devices = assignment.replica.devices
+        self.batch = assignment.replica.batch
         self.ready = False
-        self.wanted = 0
-        self.held: dict[int, Request] = {}
-        self.faults: dict[int, Fault] = {}
+        self.credit = 0  # how many requests the driver rank has asked for
+        self.in_flight: dict[int, Request] = {}
+        self.faults: dict[int, Fault] = {}  # by rank
         self.closed: list[int] = []  # ranks whose processes have gone, first to last
-        self.heartbeat = Heartbeat(())
+        self.heartbeat = Heartbeat(())  # the driver rank's latest
         self.peaks_bytes = [0] * len(self.devices)
+        self._folder = folder
         self._loaded: dict[int, messages.Loaded] = {}
         self._heard_at = time.monotonic()
         self._longest_step_seconds = 0.0
+        self._channels: list[Channel[ToWorker, FromWorker]] = []
         self._start(deliver)
 
-    def give(self, requests: list[Request]) -> None:
-        if not self.held:
+    def submit(self, requests: list[Request]) -> None:
+        if not self.in_flight:  # an idle worker has had nothing to say
             self._heard_at = time.monotonic()
-        self.held |= {request.id: request for request in requests}
-        self.wanted = 0
-        self.tell(messages.Work(tuple(requests)))
+        self.in_flight |= {request.id: request for request in requests}
+        self.credit = 0
+        self.send(messages.Work(tuple(requests)))
 
-    def tell(self, message: object) -> None:
+    def abort(self, ids: Collection[int]) -> None:
+        here = frozenset(id for id in ids if self.in_flight.pop(id, None))
+        if here:
+            self.send(messages.Cancel(here))
+
+    def send(self, message: ToWorker) -> None:
+        """Send to the driver rank."""
         self._channels[self.assignment.driver].send(message)
 
-    def heard(self, rank: int, message: object) -> None:
+    def handle(self, rank: int, message: FromWorker | Closed) -> None:
+        """Note what a message says of the replica's state."""
         now = time.monotonic()
-        if self.ready and self.held and rank == self.assignment.driver:
+        if self.ready and self.in_flight and rank == self.assignment.driver:
             self._longest_step_seconds = max(self._longest_step_seconds, now - self._heard_at)
         self._heard_at = now
         match message:
@@ -64,78 +77,80 @@ class ReplicaHandle:
             case messages.Ready():
                 self.ready = True
             case messages.Credit(requests):
-                self.wanted = requests
+                self.credit = requests
             case Heartbeat(peaks):
                 self.peaks_bytes[rank : rank + len(peaks)] = peaks
                 if rank == self.assignment.driver:
                     self.heartbeat = message
             case Fault():
                 self.faults[rank] = message
+            case Closed():
+                self.closed.append(rank)
 
     def hang(self, hang_seconds: float) -> Fault | None:
-        limit = (
-            max(hang_seconds, STEP_PATIENCE * self._longest_step_seconds)
-            if self.ready
-            else LOAD_PATIENCE * hang_seconds
-        )
-        # A quantized or remote-code checkpoint loads without progress, so its size sets its time.
-        if not self.ready and not self._loaded:
-            limit += self.assignment.checkpoint.weight_file_bytes / 50e6
-        if (self.held or not self.ready) and time.monotonic() - self._heard_at > limit:
+        """A fault, if the replica has work and has been silent for too long."""
+        if self.ready and not self.in_flight:
+            return None
+        if self.ready:
+            limit = max(hang_seconds, STEP_PATIENCE * self._longest_step_seconds)
+        else:
+            limit = LOAD_PATIENCE * hang_seconds
+            if not self._loaded:  # a quantized or remote-code checkpoint loads without reporting progress
+                limit += self.assignment.checkpoint.weight_file_bytes / SLOW_LOAD_BYTES_PER_SECOND
+        if time.monotonic() - self._heard_at > limit:
             return Fault("hang", f"the worker said nothing for {limit:.0f} s")
         return None
 
     def cause_of_death(self) -> Fault:
-        """When one rank fails, the others fail for want of it. The most telling fault is the cause."""
-        telling = [fault for fault in self.faults.values() if fault.kind != "crash"]
+        """The most telling of the ranks' faults. When one rank fails, the others crash for want of it."""
+        for fault in self.faults.values():
+            if fault.kind != "crash":
+                return fault
         silent = [rank for rank in self.closed if rank not in self.faults]
-        if telling or not silent:
-            return (telling or list(self.faults.values()))[0]
+        if not silent:
+            return next(iter(self.faults.values()))
         process = self._processes[silent[0]]
         process.join(2)
-        code = process.exitcode or 0
-        how = (
-            f"was killed by {signal.strsignal(-code)!s} (signal {-code})" if code < 0 else f"exited with status {code}"
-        )
-        return Fault("crash", f"the worker (pid {process.pid}) {how.replace('by Killed ', '')}")
+        return Fault("crash", f"the worker (pid {process.pid}) {_exit_text(process.exitcode or 0)}")
 
-    def unclaimed(self) -> list[tuple[Device, int]]:
-        """What it will take but has not yet, so that NVML does not show it."""
+    def first_to_fail(self) -> Device:
+        """The device whose process went first."""
+        return self.devices[next(iter(self.closed or self.faults), 0)]
+
+    def unallocated_bytes(self) -> list[int]:
+        """For each device, what the replica will take but has not yet, so that NVML does not show it."""
         if self.ready:
-            return []
-        placements = self.assignment.replica.placements
-        loaded = [self._loaded.get(min(at, self.assignment.ranks - 1)) for at in range(len(placements))]
-        shares = [entry.done_bytes / max(1, entry.total_bytes) if entry else 0 for entry in loaded]
-        return [
-            (p.device, p.footprint.budget_bytes - int(p.footprint.weights_bytes * share))
-            for p, share in zip(placements, shares, strict=True)
-        ]
+            return [0] * len(self.devices)
+        amounts = []
+        for index, placement in enumerate(self.assignment.replica.placements):
+            loaded = self._loaded.get(min(index, self.assignment.ranks - 1), messages.Loaded(0, 0))
+            share = loaded.done_bytes / max(1, loaded.total_bytes)
+            amounts.append(placement.footprint.budget_bytes - int(placement.footprint.weights_bytes * share))
+        return amounts
 
     @property
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes if process.pid]
 
-    def offspring(self) -> list[psutil.Process]:
-        """The processes that vLLM has started."""
-        with contextlib.suppress(psutil.Error):
-            if self.assignment.path == "vllm" and self._processes[0].is_alive():
-                return psutil.Process(self.pids[0]).children(recursive=True)
-        return []
+    def family_pids(self) -> list[int]:
+        """The workers' pids, and those of the processes that they have started."""
+        return [*self.pids, *(child.pid for child in self._children())]
 
     def statuses(self) -> Iterator[WorkerStatus]:
         for rank, pid in enumerate(self.pids):
-            placements, loaded = self.assignment.placements(rank), self._loaded.get(rank, messages.Loaded(0, 0))
+            placements = self.assignment.placements(rank)
+            loaded = self._loaded.get(rank, messages.Loaded(0, 0))
             yield WorkerStatus(
-                devices_label([placement.device for placement in placements]),
-                "loading" if not self.ready else "working" if self.held else "idle",
-                loaded.done_bytes,
-                loaded.total_bytes,
-                self.heartbeat.sequences,
-                self.heartbeat.most_sequences or self.assignment.replica.batch.sequences,
-                self.heartbeat.kv_share,
-                sum(placement.footprint.peak_bytes for placement in placements),
-                sum(self.peaks_bytes[rank : rank + len(placements)]),
-                (pid,),
+                label=devices_label([placement.device for placement in placements]),
+                state=self._state(),
+                loaded_bytes=loaded.done_bytes,
+                load_bytes=loaded.total_bytes,
+                sequences=self.heartbeat.sequences,
+                most_sequences=self.heartbeat.max_num_seqs or self.batch.sequences,
+                kv_share=self.heartbeat.kv_share,
+                predicted_peak_bytes=sum(placement.footprint.peak_bytes for placement in placements),
+                measured_peak_bytes=sum(self.peaks_bytes[rank : rank + len(placements)]),
+                pids=(pid,),
             )
 
     def ask_to_stop(self) -> None:
@@ -143,40 +158,65 @@ class ReplicaHandle:
             channel.send(messages.Stop())
 
     def kill(self) -> None:
-        for child in self.offspring():
+        for child in self._children():
             with contextlib.suppress(psutil.Error):
                 child.kill()
         for process in self._processes:
             process.kill()
         for process in self._processes:
             process.join(5)  # one that is stuck in the driver may never go
-        self._scratch.remove()
+        self._folder.remove()
+
+    def _state(self) -> WorkerState:
+        if not self.ready:
+            return "loading"
+        return "working" if self.in_flight else "idle"
+
+    def _children(self) -> list[psutil.Process]:
+        """The ranks that a backend has started by itself."""
+        with contextlib.suppress(psutil.Error):
+            if self.assignment.backend.spawns_workers and self._processes[0].is_alive():
+                return psutil.Process(self.pids[0]).children(recursive=True)
+        return []
 
     def _start(self, deliver: Deliver) -> None:
         import torch.multiprocessing
 
         context = torch.multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-        ranks, driver = range(self.assignment.ranks), self.assignment.driver
-        orders = _pipes(context.Pipe, [(driver, rank) for rank in ranks if rank != driver], len(ranks))
-        through_host = list(combinations(ranks, 2)) if self.assignment.route == "host" else []
+        assignment = self.assignment
+        ranks = range(assignment.ranks)
+        driver_to_others = [(assignment.driver, rank) for rank in ranks if rank != assignment.driver]
+        through_host = list(combinations(ranks, 2)) if assignment.route == "host" else []
+        commands = _pipes(context.Pipe, driver_to_others, len(ranks))
         tensors = _pipes(context.Pipe, through_host, len(ranks))
-        self._processes, self._channels = [], []
+        self._processes = []
         for rank in ranks:
             ours, theirs = context.Pipe()
-            pipes = main.WorkerPipes(theirs, orders[rank], tensors[rank])
-            childless = self.assignment.path != "vllm"  # as a daemon must be
-            process = context.Process(target=main.main, args=(rank, pipes, os.getpid()), daemon=childless)
+            process = context.Process(
+                target=main.main,
+                args=(rank, WorkerPipes(theirs, commands[rank], tensors[rank]), os.getpid()),
+                daemon=not assignment.backend.spawns_workers,  # a daemon may have no children
+            )
             process.start()
-            for end in (theirs, *orders[rank].values(), *tensors[rank].values()):
+            for end in (theirs, *commands[rank].values(), *tensors[rank].values()):
                 end.close()  # or the other end would never see this process go
             self._processes.append(process)
             self._channels.append(Channel(ours, partial(deliver, self, rank)))
-            self._channels[-1].send(self.assignment)
+            self._channels[-1].send(assignment)
+
+
+def _exit_text(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    if exit_code == -signal.SIGKILL:
+        return f"was killed (signal {-exit_code})"
+    return f"was killed by {signal.strsignal(-exit_code)} (signal {-exit_code})"
 
 
 def _pipes(
     pipe: Callable[[], tuple[Connection, Connection]], pairs: list[tuple[int, int]], ranks: int
 ) -> list[dict[int, Connection]]:
+    """For each rank, its ends of the pipes between these pairs, by the rank at the other end."""
     ends: list[dict[int, Connection]] = [{} for _ in range(ranks)]
     for one, other in pairs:
         ends[one][other], ends[other][one] = pipe()

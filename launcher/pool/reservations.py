@@ -1,7 +1,7 @@
 """Memory that runs on this machine have planned for but not yet taken, so that two never count it twice.
 
-Each run keeps a file in a folder that all users share. A claim counts only while its file is locked,
-so it ends with its process. Claims are advice: if the folder cannot be used, planning goes on without.
+Each run keeps a file in a folder that all users share. A reservation counts only while its file is locked,
+so it ends with its process. They are advice: if the folder cannot be used, planning goes on without.
 """
 
 import contextlib
@@ -18,15 +18,17 @@ from pathlib import Path
 from gpuplan.planner.hardware.host import RUNTIME_BYTES
 from gpuplan.planner.hardware.types import Device, Hardware
 
-TURN_SECONDS = 10  # planning takes under one; a run that was suspended in its turn must not block others
+LOCK_SECONDS = 10  # planning takes under one; a run that was suspended with the lock must not block others
 HOST = "host"
 
 
-def claim_key(device: Device) -> str:
+def reservation_key(device: Device) -> str:
     return device.uuid if device.kind == "cuda" else HOST
 
 
 class Reservations:
+    """This run's own file, and its view of the others'."""
+
     def __init__(self) -> None:
         self.folder = Path(os.environ.get("GPUPLAN_CLAIMS_DIR") or "/tmp/gpuplan-claims")
         self._own: tuple[int, str] | None = None
@@ -39,18 +41,19 @@ class Reservations:
             os.fchmod(self._own[0], 0o644)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """For looking, planning and claiming, one run at a time."""
+    def locked(self) -> Iterator[None]:
+        """Hold the machine-wide lock, so that one run at a time takes a snapshot, plans and reserves."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
                 stack.callback(os.close, folder)
-                deadline = time.monotonic() + TURN_SECONDS
+                deadline = time.monotonic() + LOCK_SECONDS
                 while not _lock(folder, fcntl.LOCK_EX) and time.monotonic() < deadline:
                     time.sleep(0.02)
             yield
 
     def set(self, bytes_by_key: Mapping[str, int]) -> None:
+        """Replace this run's reservations."""
         if self._own:
             with contextlib.suppress(OSError):  # one write of a fixed length, so a reader never sees half
                 os.pwrite(self._own[0], json.dumps(bytes_by_key).encode().ljust(4096), 0)
@@ -63,14 +66,14 @@ class Reservations:
             self._own = None
 
     def subtracted_from(self, hardware: Hardware) -> Hardware:
-        """What other runs' claims leave free."""
+        """The machine, less what other runs have reserved."""
         claimed: Counter[str] = Counter()
         for path in self.folder.glob("*.claim"):
             if not self._own or str(path) != self._own[1]:
-                claimed.update(_live_claim(path))
+                claimed.update(_read_if_live(path))
 
         def left(device: Device) -> Device:
-            taken = claimed[claim_key(device)]
+            taken = claimed[reservation_key(device)]
             if not taken:
                 return device
             free = device.free_bytes - taken
@@ -84,8 +87,8 @@ class Reservations:
         return replace(hardware, devices=tuple(map(left, hardware.devices)))
 
 
-def _live_claim(path: Path) -> dict[str, int]:
-    """Anyone may have made this file, so nothing in it is trusted to be well formed."""
+def _read_if_live(path: Path) -> dict[str, int]:
+    """Another run's reservations, if it still holds their file. Anyone may have written it, so it is checked."""
     with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError):
         file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:

@@ -10,7 +10,8 @@ class ThroughputMeter:
     def __init__(self) -> None:
         self._history: deque[tuple[float, int]] = deque()
 
-    def given(self, total: int) -> float:
+    def update(self, total: int) -> float:
+        """Note the count, and return its growth a second over the last `RATE_SECONDS`."""
         now = time.monotonic()
         self._history.append((now, total))
         while len(self._history) > 2 and self._history[1][0] < now - RATE_SECONDS:

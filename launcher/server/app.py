@@ -26,7 +26,7 @@ def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str) -> A
     app.include_router(Bloom(pool_client).router)
     app.include_router(openai_api.OpenAI(pool_client, model).router)
     for kind in (ApiError, HTTPException, Exception):
-        app.add_exception_handler(kind, _refused)
+        app.add_exception_handler(kind, _error_response)
 
     @app.get(HEALTH)
     async def health() -> dict[str, str]:
@@ -38,19 +38,22 @@ def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str) -> A
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        http, started, status = Request(scope), time.monotonic(), CLIENT_LEFT
+        """Check the API key, and count the request by its route and status."""
+        http = Request(scope)
+        started = time.monotonic()
+        status = CLIENT_LEFT  # unless a reply begins
 
-        async def noted(message: Message) -> None:
+        async def recording_send(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
             if scope["path"] == HEALTH or _has_key(http, pool_client.server_limits.api_key):
-                await app(scope, receive, noted)
+                await app(scope, receive, recording_send)
             else:
                 refusal = ApiError(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.")
-                await (await _refused(http, refusal))(scope, receive, noted)
+                await (await _error_response(http, refusal))(scope, receive, recording_send)
         finally:
             route = getattr(scope.get("route"), "path", "other")  # never a client's own text: labels are kept for ever
             metrics.requests.labels(route, status).inc()
@@ -64,7 +67,8 @@ def _has_key(http: Request, key: str | None) -> bool:
     return not key or (scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode()))
 
 
-async def _refused(http: Request, error: Any) -> Response:
+async def _error_response(http: Request, error: Any) -> Response:
+    """Any exception, as an error body in the protocol of the route."""
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}. Try POST /generate/ or POST /v1/chat/completions.")
     elif not isinstance(error, ApiError):  # uvicorn logs the traceback
@@ -74,4 +78,5 @@ async def _refused(http: Request, error: Any) -> Response:
     else:
         name = "Client Left" if error.status == CLIENT_LEFT else HTTPStatus(error.status).phrase
         body = {"error": name, "message": error.message, "query_id": getattr(http.state, "query_id", None)} | error.more
-    return JSONResponse(body, error.status, {"Retry-After": str(error.retry_seconds)} if error.retry_seconds else None)
+    headers = {"Retry-After": str(error.retry_seconds)} if error.retry_seconds else None
+    return JSONResponse(body, error.status, headers)

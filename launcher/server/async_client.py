@@ -1,125 +1,174 @@
-"""Where the HTTP thread and the pool's thread meet. Counts are changed on the HTTP thread alone."""
+"""The HTTP thread's client of the pool, which runs on the supervisor's main thread."""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Literal, TypeVar
 
 from starlette.requests import Request as Http
 
 from gpuplan.launcher.ipc.commands import ServerLimits
 from gpuplan.launcher.ipc.messages import Cancel, Work
-from gpuplan.launcher.request import Partial, Result
+from gpuplan.launcher.request import FailedResult, GenerateResult, Partial, Result
 from gpuplan.launcher.server.errors import CLIENT_LEFT, ApiError
-from gpuplan.launcher.server.preprocess import PreparedRequest, Preprocessor
+from gpuplan.launcher.server.preprocess import Prepared, Preprocessor
 from gpuplan.units import size
 
 RETRY_SECONDS = 5
 SHOWN_ROWS = 4
-Output = Partial | Result | ApiError
+State = Literal["planning", "waiting", "downloading", "loading", "ready", "paused", "stopping"]
+Kind = TypeVar("Kind", bound=Result)
 
 
 class RequestStream:
-    """One HTTP request's questions."""
+    """The outputs of one HTTP request's prompts, as they come."""
 
-    def __init__(self, questions: Sequence[PreparedRequest]) -> None:
-        self.questions = questions
-        self.places = {question.request.id: at for at, question in enumerate(questions)}
-        self.letters: asyncio.Queue[Output] = asyncio.Queue()
+    def __init__(self, prepared: Sequence[Prepared]) -> None:
+        self.prepared = prepared
+        self.indices = {one.request.id: index for index, one in enumerate(prepared)}
+        self.outputs: asyncio.Queue[Partial | Result | ApiError] = asyncio.Queue()
 
-    async def follow(self) -> AsyncIterator[tuple[int, Partial | Result]]:
-        left = len(self.questions)
-        while left:
-            if isinstance(letter := await self.letters.get(), ApiError):
-                raise letter
-            if isinstance(letter, Result) and letter.error:
-                raise ApiError(500, f"there is no answer: {letter.error}.")
-            left -= isinstance(letter, Result)
-            yield self.places[letter.id], letter
+    async def follow(self, kind: type[Kind]) -> AsyncIterator[tuple[int, Partial | Kind]]:
+        """Yield each output with its prompt's index. Raises `ApiError` as soon as one prompt fails."""
+        unanswered = len(self.prepared)
+        while unanswered:
+            output = await self.outputs.get()
+            if isinstance(output, ApiError):
+                raise output
+            if isinstance(output, FailedResult):
+                raise ApiError(500, f"there is no answer: {output.error}.")
+            if not isinstance(output, Partial):
+                assert isinstance(output, kind)
+                unanswered -= 1
+            yield self.indices[output.id], output
 
-    async def results(self) -> list[Result]:
-        found = {at: letter async for at, letter in self.follow() if isinstance(letter, Result)}
-        return [found[at] for at in range(len(found))]
+    async def results(self, kind: type[Kind]) -> list[Kind]:
+        """Wait for all, and return them in the order of the prompts."""
+        found = {index: output async for index, output in self.follow(kind) if isinstance(output, kind)}
+        return [found[index] for index in range(len(found))]
+
+
+@dataclass
+class PoolStatus:
+    """Written by the pool's thread alone."""
+
+    state: State = "planning"
+    progress_bytes: tuple[int, int] = (0, 0)  # done and in all, of a download or a load
+    max_num_seqs: int = 0  # over all replicas
+    preprocessor: Preprocessor | None = None  # set before the state is first "ready"
+
+
+@dataclass
+class Totals:
+    """Written by the HTTP thread alone."""
+
+    answered: int = 0
+    failed: int = 0
+    prompt_tokens: int = 0
+    new_tokens: int = 0
 
 
 class AsyncPoolClient:
-    preprocessor: Preprocessor  # from the time that `state` is first "ready"
+    """Carries requests from the event loop to the pool, and outputs back.
+
+    Requests cross in `commands`, and outputs through `deliver`. Only that and `close` are for the pool's thread.
+    """
 
     def __init__(self, server_limits: ServerLimits) -> None:
         self.server_limits = server_limits
         self.loop = asyncio.new_event_loop()
-        self.orders: SimpleQueue[Work | Cancel] = SimpleQueue()
-        self.wake: Callable[[], None] = lambda: None
-        # Set by the pool's thread.
-        self.state = "planning"
-        self.progress_bytes = (0, 0)
-        self.max_num_seqs = 0
-        # Read by it.
-        self.answered = self.failed = self.prompt_tokens = self.new_tokens = 0
-        self.latest: deque[tuple[int, PreparedRequest, Result]] = deque(maxlen=SHOWN_ROWS)
-        self.open: dict[int, RequestStream] = {}
+        self.commands: SimpleQueue[Work | Cancel] = SimpleQueue()
+        self.wake_pool: Callable[[], None] = lambda: None
+        self.status = PoolStatus()
+        self.totals = Totals()
+        self.latest: deque[tuple[int, Prepared, Result]] = deque(maxlen=SHOWN_ROWS)  # for the dashboard
+        self.in_flight: dict[int, RequestStream] = {}  # by request id
         self._watchers: set[asyncio.Task[None]] = set()
 
+    @property
+    def preprocessor(self) -> Preprocessor:
+        """For use once `require_ready` has passed."""
+        assert self.status.preprocessor is not None
+        return self.status.preprocessor
+
     def require_ready(self) -> None:
-        if (state := self.state) != "ready":
-            done, total = self.progress_bytes if state in ("downloading", "loading") else (0, 0)
-            how_far = f", {size(done)} of {size(total)}" if total else ""
-            progress = {"done_bytes": done, "total_bytes": total}
-            message = f"the model is not ready ({state}{how_far}). Try again shortly."
-            raise ApiError(503, message, RETRY_SECONDS, state=state, progress=progress)
+        """Raise a 503 that says how far the model has got, unless it takes requests."""
+        state = self.status.state
+        if state == "ready":
+            return
+        done, total = self.status.progress_bytes if state in ("downloading", "loading") else (0, 0)
+        how_far = f", {size(done)} of {size(total)}" if total else ""
+        message = f"the model is not ready ({state}{how_far}). Try again shortly."
+        raise ApiError(503, message, RETRY_SECONDS, state=state, progress={"done_bytes": done, "total_bytes": total})
 
     def require_room(self, prompts: int) -> None:
-        if prompts > (most := self.max_num_seqs + self.server_limits.queue):
-            raise ApiError(400, f"the request asks for {prompts:,} answers, and this server holds {most:,}. Divide it.")
-        if len(self.open) + prompts > most:
-            raise ApiError(429, f"the queue is full ({len(self.open):,} prompts). Try again shortly.", 1)
+        """Raise a 429 if the queue has no room for so many now, and a 400 if it never will."""
+        capacity = self.status.max_num_seqs + self.server_limits.queue
+        if prompts > capacity:
+            message = f"the request asks for {prompts:,} answers, and this server holds {capacity:,}. Divide it."
+            raise ApiError(400, message)
+        if len(self.in_flight) + prompts > capacity:
+            raise ApiError(429, f"the queue is full ({len(self.in_flight):,} prompts). Try again shortly.", 1)
 
-    def submit(self, questions: Sequence[PreparedRequest], http: Http) -> RequestStream:
+    def submit(self, prepared: Sequence[Prepared], http: Http) -> RequestStream:
+        """Send the requests to the pool. They are aborted if the client leaves."""
         self.require_ready()
-        self.require_room(len(questions))
-        ticket = RequestStream(questions)
-        self.open |= dict.fromkeys(ticket.places, ticket)
-        self._order(Work(tuple(question.request for question in questions)))
-        self._watchers.add(watcher := asyncio.create_task(self._watch(ticket, http)))
+        self.require_room(len(prepared))
+        stream = RequestStream(prepared)
+        self.in_flight |= dict.fromkeys(stream.indices, stream)
+        self._send(Work(tuple(one.request for one in prepared)))
+        watcher = asyncio.create_task(self._abort_on_disconnect(stream, http))
+        self._watchers.add(watcher)  # the loop keeps only a weak reference
         watcher.add_done_callback(self._watchers.discard)
-        return ticket
+        return stream
 
-    def deliver(self, letters: Sequence[Partial | Result]) -> None:
-        """From the pool's thread."""
-        if letters:
-            self.loop.call_soon_threadsafe(self._hand_out, letters)
+    def deliver(self, outputs: Sequence[Partial | Result]) -> None:
+        """Pass outputs to the requests that wait for them."""
+        if outputs:
+            self.loop.call_soon_threadsafe(self._dispatch, outputs)
 
     def close(self) -> None:
-        """From the pool's thread."""
-        self.state = "stopping"
-        self.loop.call_soon_threadsafe(self._turn_away)
+        """Fail the requests in flight, and refuse new ones."""
+        self.status.state = "stopping"
+        self.loop.call_soon_threadsafe(self._fail_all)
 
-    async def _watch(self, ticket: RequestStream, http: Http) -> None:
-        """The server says `disconnect` when the client has left, and also once any reply is complete."""
+    async def _abort_on_disconnect(self, stream: RequestStream, http: Http) -> None:
+        # uvicorn says this when the client has left, and also once any reply is complete.
         while (await http.receive())["type"] != "http.disconnect":
             pass
-        if unanswered := frozenset(id for id in ticket.places if self.open.pop(id, None)):
-            self._order(Cancel(unanswered))
-        ticket.letters.put_nowait(ApiError(CLIENT_LEFT, "the client has left."))
+        unanswered = frozenset(id for id in stream.indices if self.in_flight.pop(id, None))
+        if unanswered:
+            self._send(Cancel(unanswered))
+        stream.outputs.put_nowait(ApiError(CLIENT_LEFT, "the client has left."))
 
-    def _order(self, order: Work | Cancel) -> None:
-        self.orders.put(order)
-        self.wake()
+    def _send(self, command: Work | Cancel) -> None:
+        self.commands.put(command)
+        self.wake_pool()
 
-    def _hand_out(self, letters: Sequence[Partial | Result]) -> None:
-        for letter in letters:
-            if (ticket := self.open.get(letter.id)) is None:
+    def _dispatch(self, outputs: Sequence[Partial | Result]) -> None:
+        for output in outputs:
+            stream = self.in_flight.get(output.id)
+            if stream is None:
                 continue
-            ticket.letters.put_nowait(letter)
-            if isinstance(letter, Result):
-                del self.open[letter.id]
-                question = ticket.questions[ticket.places[letter.id]]
-                self.answered += 1
-                self.failed += letter.error is not None
-                self.prompt_tokens += len(question.request.prompt)
-                self.new_tokens += len(letter.thinking) + len(letter.tokens)
-                self.latest.append((self.answered, question, letter))
+            stream.outputs.put_nowait(output)
+            if not isinstance(output, Partial):
+                del self.in_flight[output.id]
+                self._count(stream.prepared[stream.indices[output.id]], output)
 
-    def _turn_away(self) -> None:
-        for ticket in set(self.open.values()):
-            ticket.letters.put_nowait(ApiError(503, "the server is stopping.", RETRY_SECONDS))
+    def _count(self, prepared: Prepared, result: Result) -> None:
+        totals = self.totals
+        totals.answered += 1
+        totals.prompt_tokens += prepared.request.num_prompt_tokens
+        if isinstance(result, FailedResult):
+            totals.failed += 1
+        elif isinstance(result, GenerateResult):
+            totals.new_tokens += len(result.thinking) + len(result.tokens)
+        else:
+            totals.new_tokens += prepared.request.max_new_tokens  # a scored continuation
+        self.latest.append((totals.answered, prepared, result))
+
+    def _fail_all(self) -> None:
+        for stream in set(self.in_flight.values()):
+            stream.outputs.put_nowait(ApiError(503, "the server is stopping.", RETRY_SECONDS))

@@ -7,9 +7,10 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from gpuplan.launcher.request import GenerateResult, ScoreResult
 from gpuplan.launcher.server.async_client import AsyncPoolClient
 from gpuplan.launcher.server.errors import ApiError, Body, parsed
-from gpuplan.launcher.server.preprocess import PreparedRequest
+from gpuplan.launcher.server.preprocess import PreparedRequest, PreparedScore
 
 INPUT_TOKENS = 512
 SAMPLING_TOP_K = 50  # transformers' default, which that server leaves in force
@@ -52,8 +53,11 @@ class Forward(Body):
 
 
 class Bloom:
-    def __init__(self, pool_client: AsyncPoolClient) -> None:
-        self.pool_client, self.most = pool_client, pool_client.server_limits.input_tokens or INPUT_TOKENS
+    """The routes. Each counts its own queries, as that server does."""
+
+    def __init__(self, client: AsyncPoolClient) -> None:
+        self.client = client
+        self.max_prompt_tokens = client.server_limits.input_tokens or INPUT_TOKENS
         self.counts = dict.fromkeys(("generate", "tokenize", "forward"), 0)
         self.router = APIRouter()
         for end in ("/", ""):  # a redirect would lose a plain curl's body
@@ -69,22 +73,24 @@ class Bloom:
         body = await parsed(http, Generate)
         body.refuse_unsupported(_UNSUPPORTED)
         self._check_batch(body.text)
-        questions = await self.pool_client.preprocessor.of(
-            lambda: [q for text in body.text for q in self._questions(text, body)]
-        )
-        results = await self.pool_client.submit(questions, http).results()
-        repeats = not body.remove_input_from_output and not self.pool_client.preprocessor.model.shape.encoder_decoder
-        texts = [
-            q.processor.text(q.request.prompt + result.tokens) if repeats else q.text(result.tokens)
-            for q, result in zip(questions, results, strict=True)
-        ]
+        preprocessor = self.client.preprocessor
+        prepared = await preprocessor.run(lambda: [one for text in body.text for one in self._prepare(text, body)])
+        results = await self.client.submit(prepared, http).results(GenerateResult)
+        pairs = list(zip(prepared, results, strict=True))
+        if body.remove_input_from_output or preprocessor.model.shape.encoder_decoder:
+            texts = [one.text(result.tokens) for one, result in pairs]
+        else:
+            texts = [one.processor.text(one.request.prompt + result.tokens) for one, result in pairs]
         return self._reply(http, "generate", text=texts, num_generated_tokens=[len(r.tokens) for r in results])
 
     async def tokenize(self, http: Request) -> dict[str, Any]:
         self._begin(http, "tokenize")
-        body, preprocessor = await parsed(http, Tokenize), self.pool_client.preprocessor
+        body = await parsed(http, Tokenize)
         self._check_batch(body.text)
-        rows = await preprocessor.of(lambda: [preprocessor.tokens(text, 16 * self.most) for text in body.text])
+        preprocessor = self.client.preprocessor
+        rows = await preprocessor.run(
+            lambda: [preprocessor.tokens(text, 16 * self.max_prompt_tokens) for text in body.text]
+        )
         gaps = [max(map(len, rows)) - len(row) if body.padding else 0 for row in rows]
         pad = preprocessor.model.tokenizer.pad_token_id or 0
         return self._reply(
@@ -101,58 +107,62 @@ class Bloom:
         if len(body.conditioning_text) != len(body.response):
             raise ApiError(400, "`conditioning_text` and `response` must be lists of the same length.")
         self._check_batch(body.response)
-        questions = await self.pool_client.preprocessor.of(
-            lambda: list(map(self._scored, body.conditioning_text, body.response))
+        prepared = await self.client.preprocessor.run(
+            lambda: list(map(self._prepare_score, body.conditioning_text, body.response))
         )
-        results = await self.pool_client.submit(questions, http).results()
-        nll = -sum(max(result.score or 0, -1e30) for result in results) / sum(len(r.tokens) for r in results)
-        return self._reply(http, "forward", nll=nll)
+        results = await self.client.submit(prepared, http).results(ScoreResult)
+        logprob = sum(max(result.logprob, -1e30) for result in results)  # JSON has no infinity
+        return self._reply(http, "forward", nll=-logprob / sum(len(one.request.continuation) for one in prepared))
 
-    def _questions(self, text: str, body: Generate) -> list[PreparedRequest]:
-        allowed = self.pool_client.server_limits.bloom_new_tokens
-        questions = self.pool_client.preprocessor.completions(
+    def _prepare(self, text: str, body: Generate) -> list[PreparedRequest]:
+        preprocessor = self.client.preprocessor
+        allowed = self.client.server_limits.bloom_new_tokens
+        temperature = 1.0 if body.temperature is None else body.temperature
+        prepared = preprocessor.completions(
             text,
-            self.most,
+            self.max_prompt_tokens,
             body.num_return_sequences or 1,
             max_new_tokens=min(body.max_new_tokens or allowed, allowed),
-            temperature=(1.0 if body.temperature is None else body.temperature) if body.do_sample else 0.0,
+            temperature=temperature if body.do_sample else 0.0,
             top_p=body.top_p or 1.0,
             top_k=SAMPLING_TOP_K if body.top_k is None else body.top_k,
             repetition_penalty=body.repetition_penalty or 1.0,
             stop=(),
         )
-        first = questions[0].request
-        counted = (
-            1 if self.pool_client.preprocessor.model.shape.encoder_decoder else len(first.prompt)
-        )  # in `min_length`
+        first = prepared[0].request
+        # transformers' `min_length` counts a decoder's prompt, or an encoder-decoder's start token.
+        counted = 1 if preprocessor.model.shape.encoder_decoder else len(first.prompt)
         changes: dict[str, Any] = {
             "stop_token_ids": first.stop_token_ids if body.eos_token_id is None else (body.eos_token_id,),
             "min_tokens": (body.min_length or 0) - counted,
             "no_repeat_tokens": body.no_repeat_ngram_size or 0,
         }
-        return [replace(question, request=replace(question.request, **changes)) for question in questions]
+        return [replace(one, request=replace(one.request, **changes)) for one in prepared]
 
-    def _scored(self, condition: str, response: str) -> PreparedRequest:
-        preprocessor = self.pool_client.preprocessor
-        if not (scored := preprocessor.tokens(response, self.most, framed=preprocessor.model.shape.encoder_decoder)):
+    def _prepare_score(self, condition: str, response: str) -> PreparedScore:
+        preprocessor = self.client.preprocessor
+        framed = preprocessor.model.shape.encoder_decoder
+        continuation = preprocessor.tokens(response, self.max_prompt_tokens, framed)
+        if not continuation:
             raise ApiError(400, "a `response` is empty.")
-        (question,) = preprocessor.completions(condition, self.most, 1, max_new_tokens=len(scored), temperature=0.0)
-        return replace(question, request=replace(question.request, scored=tuple(scored)))
+        return preprocessor.score(condition, continuation, self.max_prompt_tokens)
 
     def _begin(self, http: Request, name: str) -> None:
-        http.state.query_id, http.state.started = self.counts[name], time.monotonic()
+        http.state.query_id = self.counts[name]
+        http.state.started = time.monotonic()
         self.counts[name] += 1
-        self.pool_client.require_ready()
+        self.client.require_ready()
 
     def _check_batch(self, texts: list[str]) -> None:
-        if len(texts) > (most := self.pool_client.server_limits.bloom_texts):
-            raise ApiError(400, f"the request has {len(texts)} texts, and MAX_BATCH_SIZE is {most}. Divide it.")
+        max_texts = self.client.server_limits.bloom_texts
+        if len(texts) > max_texts:
+            raise ApiError(400, f"the request has {len(texts)} texts, and MAX_BATCH_SIZE is {max_texts}. Divide it.")
 
     def _reply(self, http: Request, method: str, **fields: Any) -> dict[str, Any]:
         seconds = time.monotonic() - http.state.started
         return fields | {
             "query_id": http.state.query_id,
             "total_time_taken": f"{seconds * 1000:.2f} msecs" if method == "tokenize" else f"{seconds:.2f} secs",
-            "is_encoder_decoder": self.pool_client.preprocessor.model.shape.encoder_decoder,
+            "is_encoder_decoder": self.client.preprocessor.model.shape.encoder_decoder,
             "method": method,
         }

@@ -1,6 +1,6 @@
 """An answer's text, a piece at a time, such that the pieces add up to the whole."""
 
-from gpuplan.launcher.request import Partial, Result
+from gpuplan.launcher.request import GenerateResult, Partial
 from gpuplan.launcher.server.errors import ApiError
 from gpuplan.launcher.server.preprocess import PreparedRequest
 
@@ -11,9 +11,9 @@ class IncrementalDetokenizer:
         self._tokens: list[int] = []
         self._sent = ""
 
-    def take(self, letter: Partial | Result) -> str:
+    def take(self, letter: Partial | GenerateResult) -> str:
         """The text that is new, and that no later token can change."""
-        done = isinstance(letter, Result)
+        done = isinstance(letter, GenerateResult)
         self._tokens[letter.offset if isinstance(letter, Partial) else 0 :] = letter.tokens
         text = self.question.text(self._tokens)
         if not done:

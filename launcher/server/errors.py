@@ -1,4 +1,4 @@
-"""Reading a request's body, and saying no to it."""
+"""HTTP errors, and the parsing of a request's body."""
 
 import asyncio
 from typing import Any, TypeVar
@@ -12,18 +12,23 @@ CLIENT_LEFT = 499  # nginx's status; it shows only in the metrics
 
 
 class ApiError(Exception):
+    """An error to send to the client. `more` holds further fields of its body."""
+
     def __init__(self, status: int, message: str, retry_seconds: int | None = None, **more: Any) -> None:
         super().__init__(message)
-        self.status, self.message, self.retry_seconds, self.more = status, message, retry_seconds, more
+        self.status = status
+        self.message = message
+        self.retry_seconds = retry_seconds
+        self.more = more
 
 
 class Body(BaseModel):
-    """A field that is null counts as left out."""
+    """A request's JSON body. A field that is null counts as left out."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     def refuse_unsupported(self, harmless: dict[str, tuple[object, ...]]) -> None:
-        """These fields would change the answer, unless they have one of these values."""
+        """Raise a 400 for a field that would change the answer: one of these, with a value that is not listed."""
         for name, value in (self.model_extra or {}).items():
             if name in harmless and value is not None and value not in harmless[name]:
                 raise ApiError(400, f"`{name}` is not supported. Leave it out.")
@@ -33,7 +38,7 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 
 async def parsed(http: Request, kind: type[Parsed]) -> Parsed:
-    """As JSON, whatever type it declares: `curl -d` declares a form."""
+    """Parse the body as JSON, whatever type it declares: `curl -d` declares a form."""
     too_large = ApiError(413, f"the request is larger than {MAX_BODY_BYTES >> 20} MiB. Send fewer or shorter prompts.")
     if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -51,5 +56,5 @@ async def parsed(http: Request, kind: type[Parsed]) -> Parsed:
         raise ApiError(CLIENT_LEFT, "the client has left.") from None
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        field = str(first["loc"][0])[:60] if first["loc"] else None
-        raise ApiError(400, f"{f'`{field}`' if field else 'the body'}: {first['msg']}.") from None
+        where = f"`{str(first['loc'][0])[:60]}`" if first["loc"] else "the body"
+        raise ApiError(400, f"{where}: {first['msg']}.") from None

@@ -1,9 +1,9 @@
-"""A server from start to stop. HTTP has a thread of its own from the first moment; this one plans and runs the pool."""
+"""A server from start to stop. HTTP has a thread of its own from the first moment; the main thread runs the pool."""
 
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import uvicorn
 
@@ -11,143 +11,198 @@ from gpuplan.errors import GpuplanError
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.frontend.workload import job_constraints, served_workload
+from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.commands import ServeConfig
-from gpuplan.launcher.ipc.events import (
-    PROGRESS_SECONDS,
-    Answered,
-    Downloading,
-    Emit,
-    Event,
-    Notice,
-    Progress,
-    Recovery,
-    Waiting,
-)
+from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Emit, Event, Notice, Progress
 from gpuplan.launcher.ipc.messages import Work
+from gpuplan.launcher.pool.driver import PoolDriver, RequestSource
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
+from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.pool.throughput import ThroughputMeter
-from gpuplan.launcher.request import Partial, Result
+from gpuplan.launcher.request import FailedResult, Partial, Request, Result
 from gpuplan.launcher.run_dir import LOG
 from gpuplan.launcher.server.app import application
-from gpuplan.launcher.server.async_client import AsyncPoolClient
+from gpuplan.launcher.server.async_client import AsyncPoolClient, State
 from gpuplan.launcher.server.metrics import Metrics
-from gpuplan.launcher.server.preprocess import PreparedRequest, Preprocessor
+from gpuplan.launcher.server.preprocess import Prepared, Preprocessor
 from gpuplan.launcher.signals import RunControl
 
-FAREWELL_SECONDS = 2
+SHUTDOWN_SECONDS = 2
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that it is they who close it
 
 
-class Serving:
-    def __init__(self, order: ServeConfig, control: RunControl, emit: Emit, launched: Callable[[], None]) -> None:
-        self.order, self.control, self._emit, self.launched = order, control, emit, launched
-        self.pool_client = AsyncPoolClient(order.server_limits)
-        self.metrics = Metrics(self.pool_client)
-        self._rate = ThroughputMeter()
+class Server:
+    """Owns the HTTP thread and the pool, in the supervisor."""
+
+    def __init__(self, config: ServeConfig, control: RunControl, emit: Emit, on_launch: Callable[[], None]) -> None:
+        self.config = config
+        self.control = control
+        self._emit = emit
+        self.on_launch = on_launch
+        self.client = AsyncPoolClient(config.server_limits)
+        self.metrics = Metrics(self.client)
 
     def run(self) -> None:
-        app = application(self.pool_client, self.metrics, self.order.job.model)
+        http = self._http_server()
+        serving = http.serve([socket.socket(fileno=self.config.listener)])
+        thread = threading.Thread(target=self.client.loop.run_until_complete, args=(serving,), daemon=True)
+        thread.start()
+        self.emit(Notice(f"Listening at {self.config.url}. Until the model is ready, requests get status 503."))
+        if self.config.tunnel:
+            self.emit(Notice(f"To reach it from your own machine: {self.config.tunnel}"))
+        try:
+            pool = self._start_pool()
+            self.client.wake_pool = pool.wake
+            with self.control.deferred():
+                try:
+                    PoolDriver(pool, _HttpRequests(self, pool, thread)).run()
+                finally:
+                    self.client.close()
+                    pool.close()
+        finally:
+            http.should_exit = True
+            thread.join(SHUTDOWN_SECONDS + 1)
+
+    def emit(self, event: Event) -> None:
+        """Pass an event on, and keep `/health` and `/metrics` up with it."""
+        status = self.client.status
+        match event:
+            case events.Recovery(kind):
+                self.metrics.recoveries.labels(kind).inc()
+            case events.Downloading(done_bytes, total_bytes):
+                status.progress_bytes = done_bytes, total_bytes
+                status.state = "downloading"
+            case events.Waiting():
+                status.state = "waiting"
+        self._emit(event)
+
+    def _http_server(self) -> uvicorn.Server:
         config = uvicorn.Config(
-            app,
+            application(self.client, self.metrics, self.config.job.model),
             interface="asgi3",
             lifespan="off",
             ws="none",
             log_level="warning",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=FAREWELL_SECONDS,
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         config.load()  # its imports must not race with ours
-        server = uvicorn.Server(config)
-        serving = server.serve([socket.socket(fileno=self.order.listener)])
-        thread = threading.Thread(target=self.pool_client.loop.run_until_complete, args=(serving,), daemon=True)
-        thread.start()
-        self.emit(Notice(f"Listening at {self.order.url}. Until the model is ready, requests get status 503."))
-        if self.order.tunnel:
-            self.emit(Notice(f"To reach it from your own machine: {self.order.tunnel}"))
-        try:
-            pool = self._start()
-            with self.control.deferred():
-                try:
-                    self._work(pool, thread)
-                finally:
-                    self.pool_client.close()
-                    pool.close()
-        finally:
-            server.should_exit = True
-            thread.join(FAREWELL_SECONDS + 1)
+        return uvicorn.Server(config)
 
-    def emit(self, event: Event) -> None:
-        if isinstance(event, Recovery):
-            self.metrics.recoveries.labels(event.kind).inc()
-        elif isinstance(event, Downloading):
-            self.pool_client.state, self.pool_client.progress_bytes = (
-                "downloading",
-                (event.done_bytes, event.total_bytes),
-            )
-        self._emit(event)
-        if isinstance(event, Waiting):
-            self.pool_client.state = "waiting"
-
-    def _start(self) -> Pool:
-        order, job = self.order, self.order.job
-        here, model = LocalExecutor.live(order.constraints), ModelInfo.of(job)
-        self.pool_client.preprocessor = Preprocessor(model, job, order.constraints.engine)
+    def _start_pool(self) -> Pool:
+        config, job = self.config, self.config.job
+        executor = LocalExecutor.live(config.constraints)
+        model = ModelInfo.of(job)
+        preprocessor = Preprocessor(model, job)
         if job.turns or job.tasks or job.fields or job.metrics:
             self.emit(Notice("Clients send the prompts. Of the job file, only the model and the sampling keys apply."))
-        workload = served_workload(model.shape, order.server_limits.input_tokens, job.max_new_tokens)
-        need = DeploymentSpec(model.checkpoint, model.shape, workload, job_constraints(job, order.constraints))
-        pool = here.prepare(need, order.pool_config.wait, self.emit).start(order.pool_config, self.emit)
-        self.launched()
+        deployment = DeploymentSpec(
+            checkpoint=model.checkpoint,
+            shape=model.shape,
+            workload=served_workload(model.shape, config.server_limits.input_tokens, job.max_new_tokens),
+            constraints=job_constraints(job, config.constraints),
+        )
+        self.client.status.preprocessor = preprocessor
+        pool = executor.prepare(deployment, config.pool_config.wait, self.emit).start(config.pool_config, self.emit)
+        self.on_launch()
         return pool
 
-    def _work(self, pool: Pool, http: threading.Thread) -> None:
-        pool_client, show_at = self.pool_client, 0.0
-        partials: list[Partial | Result] = []
-        pool_client.wake, pool.on_partial = pool.wake, partials.append
-        while not self.control.asked:
-            if not http.is_alive():
-                raise GpuplanError(f"the HTTP server has stopped. See {self.order.folder / LOG}.")
-            while not pool_client.orders.empty():
-                order = pool_client.orders.get()
-                pool.submit(order.requests) if isinstance(order, Work) else pool.cancel(order.ids)
-            results = pool.poll(0.2)
-            pool_client.deliver([*partials, *results])
-            partials.clear()
-            self._note_state(pool)
-            if time.monotonic() >= show_at:
-                show_at = time.monotonic() + PROGRESS_SECONDS
-                self._emit(self._progress(pool))
 
-    def _note_state(self, pool: Pool) -> None:
-        pool_client = self.pool_client
-        if batches := [replica.assignment.replica.batch for replica in pool.replicas]:
-            pool_client.max_num_seqs = sum(batch.sequences for batch in batches)
-            pool_client.preprocessor.kv_tokens = _max_request_tokens(pool)
-        state = "paused" if self.control.paused else "ready" if pool.ready else "loading" if batches else "waiting"
-        if state == "ready" != pool_client.state:
-            self._emit(Notice(f"Ready at {self.order.url}"))
-        pool_client.state = state
+class _HttpRequests(RequestSource[None]):
+    """Feeds the pool with what clients send. The HTTP thread knows each request by its id, so there are no tags."""
 
-    def _progress(self, pool: Pool) -> Progress:
-        pool_client = self.pool_client
-        self.metrics.workers = workers = pool.statuses()
-        pool_client.progress_bytes = sum(w.loaded_bytes for w in workers), sum(w.load_bytes for w in workers)
-        latest = tuple(_shown(*pool_client.latest.popleft()) for _ in range(len(pool_client.latest)))
-        counts = pool_client.answered, pool_client.answered + len(pool_client.open), pool_client.failed
+    def __init__(self, server: Server, pool: Pool, http_thread: threading.Thread) -> None:
+        self.server = server
+        self.client = server.client
+        self.pool = pool
+        self.http_thread = http_thread
+        self._aborted: set[int] = set()
+        self._outputs: list[Partial | Result] = []
+        self._throughput = ThroughputMeter()
+        self._progress_at = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.server.control.stop_requested
+
+    def next_requests(self, room: int) -> list[tuple[Request, None]]:
+        """All that has come. The client has refused what the queue has no room for."""
+        if not self.http_thread.is_alive():
+            raise GpuplanError(f"the HTTP server has stopped. See {self.server.config.folder / LOG}.")
+        requests: list[Request] = []
+        while not self.client.commands.empty():
+            command = self.client.commands.get()
+            if isinstance(command, Work):
+                requests += command.requests
+            else:
+                self._aborted |= command.ids
+        return [(request, None) for request in requests]
+
+    def next_aborts(self) -> Collection[int]:
+        aborted = self._aborted
+        self._aborted = set()
+        return aborted
+
+    def handle_partial(self, partial: Partial) -> None:
+        self._outputs.append(partial)
+
+    def handle_result(self, result: Result, tag: None) -> None:
+        self._outputs.append(result)
+
+    def after_poll(self, pool: WorkerPool) -> None:
+        self.client.deliver(self._outputs)
+        self._outputs = []
+        self._update_status()
+        if time.monotonic() >= self._progress_at:
+            self._progress_at = time.monotonic() + PROGRESS_SECONDS
+            self.server.emit(self._progress())
+
+    def _update_status(self) -> None:
+        status = self.client.status
+        if self.pool.replicas:
+            status.max_num_seqs = sum(replica.assignment.replica.batch.sequences for replica in self.pool.replicas)
+            self.client.preprocessor.set_pool(self.pool.plan.backend, _max_request_tokens(self.pool))
+        state = self._state()
+        if state == "ready" and status.state != "ready":
+            self.server.emit(Notice(f"Ready at {self.server.config.url}"))
+        status.state = state
+
+    def _state(self) -> State:
+        if self.server.control.paused:
+            return "paused"
+        if self.pool.ready:
+            return "ready"
+        return "loading" if self.pool.replicas else "waiting"
+
+    def _progress(self) -> Progress:
+        client, totals = self.client, self.client.totals
+        workers = self.pool.statuses()
+        self.server.metrics.workers = workers
+        client.status.progress_bytes = sum(w.loaded_bytes for w in workers), sum(w.load_bytes for w in workers)
         return Progress(
-            *counts, self._rate.given(pool.new_tokens), None, workers, latest, self.control.paused, serving=True
+            rows_done=totals.answered,
+            rows=totals.answered + len(client.in_flight),
+            rows_failed=totals.failed,
+            tokens_per_second=self._throughput.update(self.pool.new_tokens),
+            seconds_left=None,
+            workers=workers,
+            latest=tuple(_shown(*client.latest.popleft()) for _ in range(len(client.latest))),
+            paused=self.server.control.paused,
+            serving=True,
         )
 
 
 def _max_request_tokens(pool: Pool) -> int:
     """The most tokens, of prompt and answer together, that the pool is sure to take."""
     assignments = [replica.assignment for replica in pool.replicas]
-    if pool.plan.path == "vllm":  # a request may go to any replica
+    if pool.plan.backend.manages_memory:  # a request may go to any replica, which then refuses it
         return min(map(max_model_len, assignments))
     return max(assignment.replica.batch.kv_tokens for assignment in assignments)
 
 
-def _shown(number: int, question: PreparedRequest, result: Result) -> Answered:
-    prompt = question.processor.prompter.tokenizer.decode(list(question.request.prompt))
-    return Answered(number, prompt, None if result.error else question.text(result.tokens), result.error)
+def _shown(number: int, prepared: Prepared, result: Result) -> Answered:
+    prompt = prepared.processor.prompter.tokenizer.decode(list(prepared.request.prompt))
+    if isinstance(result, FailedResult):
+        return Answered(number, prompt, None, result.error)
+    return Answered(number, prompt, prepared.shown(result), None)

@@ -12,6 +12,8 @@ BUCKETS_SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
+    """The server's Prometheus registry, and the collector of the figures that are read at each scrape."""
+
     def __init__(self, pool_client: AsyncPoolClient) -> None:
         self.pool_client = pool_client
         self.workers: tuple[WorkerStatus, ...] = ()
@@ -24,11 +26,11 @@ class Metrics:
         own.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        pool_client = self.pool_client
-        yield GaugeMetricFamily("gpuplan_ready", "1 while requests are taken", pool_client.state == "ready")
-        yield GaugeMetricFamily("gpuplan_open_prompts", "Prompts that wait or run", len(pool_client.open))
-        yield CounterMetricFamily("gpuplan_prompt_tokens", "Tokens of the prompts answered", pool_client.prompt_tokens)
-        yield CounterMetricFamily("gpuplan_new_tokens", "Tokens of the answers", pool_client.new_tokens)
+        pool_client, totals = self.pool_client, self.pool_client.totals
+        yield GaugeMetricFamily("gpuplan_ready", "1 while requests are taken", pool_client.status.state == "ready")
+        yield GaugeMetricFamily("gpuplan_open_prompts", "Prompts that wait or run", len(pool_client.in_flight))
+        yield CounterMetricFamily("gpuplan_prompt_tokens", "Tokens of the prompts answered", totals.prompt_tokens)
+        yield CounterMetricFamily("gpuplan_new_tokens", "Tokens of the answers", totals.new_tokens)
         for name, about in (
             ("sequences", "Sequences running"),
             ("kv_share", "Share of the KV cache in use"),

@@ -16,7 +16,7 @@ _SUBMIT_HOSTS = ("SLURM_SUBMIT_HOST", "SGE_O_HOST", "PBS_O_HOST")
 
 
 def listen(host: str, port: int, guarded: bool) -> socket.socket:
-    """`guarded`: there is an API key, or the user has said that none is wanted."""
+    """Open the listening socket. Only loopback is allowed unless `guarded`: by an API key, or by `--no-auth`."""
     if not 0 <= port <= 65535:
         raise BadInput(f"--port {port} is no port. Give one from 1 to 65535, or 0 for any that is free.")
     try:
@@ -38,16 +38,21 @@ def is_loopback(ip: str) -> bool:
 
 
 def authority(listener: socket.socket) -> str:
+    """The HOST:PORT of a URL that reaches the socket."""
     ip, port = listener.getsockname()[:2]
-    host = socket.gethostname() if ipaddress.ip_address(ip).is_unspecified else f"[{ip}]" if ":" in ip else ip
-    return f"{host}:{port}"
+    if ipaddress.ip_address(ip).is_unspecified:
+        return f"{socket.gethostname()}:{port}"
+    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
 
 
 def tunnel_command(listener: socket.socket, login_node: str | None, environment: Mapping[str, str] = os.environ) -> str:
-    """Under a scheduler, the host that the job was submitted from is taken for the login node."""
-    node, user = socket.gethostname(), ""
+    """The ssh command that reaches the server. Under a scheduler, the submitting host is taken for the login node."""
+    node = socket.gethostname()
+    user = ""
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         user = f"{getpass.getuser()}@"
     login = login_node or next(filter(None, map(environment.get, _SUBMIT_HOSTS)), node)
-    jump = [] if login.split(".")[0] == node.split(".")[0] else ["-J", login if "@" in login else user + login]
+    jump = []
+    if login.split(".")[0] != node.split(".")[0]:
+        jump = ["-J", login if "@" in login else user + login]
     return shlex.join(["ssh", "-N", "-L", f"{listener.getsockname()[1]}:{authority(listener)}", *jump, user + node])

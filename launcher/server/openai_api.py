@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
@@ -14,7 +15,7 @@ from pydantic import BeforeValidator, Field, StrictInt
 
 from gpuplan.job.base_model import listed
 from gpuplan.launcher.frontend.workload import SERVED_PROMPT_TOKENS
-from gpuplan.launcher.request import Result
+from gpuplan.launcher.request import GenerateResult
 from gpuplan.launcher.server.async_client import AsyncPoolClient, RequestStream
 from gpuplan.launcher.server.detokenizer import IncrementalDetokenizer
 from gpuplan.launcher.server.errors import ApiError, Body, parsed
@@ -84,12 +85,12 @@ class Chat(SamplingFields):
 
 
 class OpenAI:
-    def __init__(self, pool_client: AsyncPoolClient, model: str) -> None:
-        self.pool_client, self.model, self.most = (
-            pool_client,
-            model,
-            pool_client.server_limits.input_tokens or SERVED_PROMPT_TOKENS,
-        )
+    """The routes under /v1."""
+
+    def __init__(self, client: AsyncPoolClient, model: str) -> None:
+        self.client = client
+        self.model = model
+        self.max_prompt_tokens = client.server_limits.input_tokens or SERVED_PROMPT_TOKENS
         self.card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "gpuplan"}
         self.router = APIRouter(prefix="/v1")
         self.router.add_api_route("/models", self.models)
@@ -98,36 +99,43 @@ class OpenAI:
         self.router.add_api_route("/chat/completions", self.chat, methods=["POST"])
 
     async def models(self) -> dict[str, Any]:
-        self.pool_client.require_ready()
+        self.client.require_ready()
         return {"object": "list", "data": [self.card]}
 
     async def one_model(self, name: str) -> dict[str, Any]:
-        self.pool_client.require_ready()
+        self.client.require_ready()
         self._check_name(name)
         return self.card
 
     async def complete(self, http: Request) -> Response:
-        self.pool_client.require_ready()
-        body, preprocessor = await parsed(http, Completion), self.pool_client.preprocessor
+        self.client.require_ready()
+        body = await parsed(http, Completion)
         given: Any = body.prompt
         prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         self._admit(body, len(prompts))
-        questions = await preprocessor.of(
-            lambda: [q for p in prompts for q in preprocessor.completions(p, self.most, body.n or 1, **body.settings)]
-        )
-        return await self._answer(http, body, questions)
+        preprocessor = self.client.preprocessor
+
+        def prepare() -> list[PreparedRequest]:
+            groups = (
+                preprocessor.completions(p, self.max_prompt_tokens, body.n or 1, **body.settings) for p in prompts
+            )
+            return list(chain.from_iterable(groups))
+
+        return await self._answer(http, body, await preprocessor.run(prepare))
 
     async def chat(self, http: Request) -> Response:
-        self.pool_client.require_ready()
-        body, preprocessor = await parsed(http, Chat), self.pool_client.preprocessor
+        self.client.require_ready()
+        body = await parsed(http, Chat)
         self._admit(body, 1)
         if body.messages[-1].role != "user":
             raise ApiError(400, "the last of `messages` must be the user's, for the model to answer.")
-        turns, arguments = [turn.plain for turn in body.messages], body.chat_template_kwargs or {}
-        questions = await preprocessor.of(
-            lambda: preprocessor.chats(turns, arguments, self.most, body.n or 1, **body.settings)
+        turns = [turn.plain for turn in body.messages]
+        arguments = body.chat_template_kwargs or {}
+        preprocessor = self.client.preprocessor
+        prepared = await preprocessor.run(
+            lambda: preprocessor.chats(turns, arguments, self.max_prompt_tokens, body.n or 1, **body.settings)
         )
-        return await self._answer(http, body, questions)
+        return await self._answer(http, body, prepared)
 
     def _check_name(self, name: str | None) -> None:
         if name and name not in (self.model, os.path.basename(self.model.rstrip("/"))):
@@ -136,56 +144,70 @@ class OpenAI:
     def _admit(self, body: SamplingFields, prompts: int) -> None:
         self._check_name(body.model)
         body.refuse_unsupported(_UNSUPPORTED)
-        self.pool_client.require_room(prompts * (body.n or 1))
+        self.client.require_room(prompts * (body.n or 1))
 
-    async def _answer(self, http: Request, body: SamplingFields, questions: list[PreparedRequest]) -> Response:
+    async def _answer(self, http: Request, body: SamplingFields, prepared: list[PreparedRequest]) -> Response:
+        head = self._head(body)
+        if body.stream:
+            prepared = [replace(one, request=replace(one.request, stream=True)) for one in prepared]
+            stream = self.client.submit(prepared, http)
+            return StreamingResponse(_events(stream, prepared, body, head), media_type="text/event-stream")
         chat = isinstance(body, Chat)
-        head = {
-            "id": f"{'chat' * chat}cmpl-{secrets.token_hex(12)}",
-            "object": ("chat.completion" + ".chunk" * bool(body.stream)) if chat else "text_completion",
+        results = await self.client.submit(prepared, http).results(GenerateResult)
+        choices = []
+        for index, (question, result) in enumerate(zip(prepared, results, strict=True)):
+            text = IncrementalDetokenizer(question, stripped=chat).take(result)
+            said = {"message": _opening(question, result.thinking) | {"content": text}} if chat else {"text": text}
+            choices.append({"index": index, **said, "logprobs": None, "finish_reason": result.finish_reason})
+        return JSONResponse(head | {"choices": choices, "usage": _usage(prepared, results, body)})
+
+    def _head(self, body: SamplingFields) -> dict[str, Any]:
+        """The fields that a reply, and each chunk of a streamed one, begins with."""
+        if not isinstance(body, Chat):
+            prefix, kind = "cmpl", "text_completion"
+        elif body.stream:
+            prefix, kind = "chatcmpl", "chat.completion.chunk"
+        else:
+            prefix, kind = "chatcmpl", "chat.completion"
+        return {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
             "created": int(time.time()),
             "model": self.model,
         }
-        if body.stream:
-            ticket = self.pool_client.submit(
-                [replace(q, request=replace(q.request, stream=True)) for q in questions], http
-            )
-            return StreamingResponse(_events(ticket, body, head), media_type="text/event-stream")
-        results = await self.pool_client.submit(questions, http).results()
-        choices = []
-        for at, (question, result) in enumerate(zip(questions, results, strict=True)):
-            text = IncrementalDetokenizer(question, stripped=chat).take(result)
-            said = {"message": _opening(question, result.thinking) | {"content": text}} if chat else {"text": text}
-            choices.append({"index": at, **said, "logprobs": None, "finish_reason": result.finish_reason})
-        return JSONResponse(head | {"choices": choices, "usage": _usage(questions, results, body)})
 
 
-def error_body(refusal: ApiError) -> dict[str, Any]:
-    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-    return {"error": {"message": refusal.message, "type": kind, "param": None, "code": refusal.status, **refusal.more}}
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": error.message, "type": kind, "param": None, "code": error.status, **error.more}}
 
 
-async def _events(ticket: RequestStream, body: SamplingFields, head: dict[str, Any]) -> AsyncIterator[str]:
+async def _events(
+    stream: RequestStream, prepared: Sequence[PreparedRequest], body: SamplingFields, head: dict[str, Any]
+) -> AsyncIterator[str]:
+    """A streamed reply, as server-sent events."""
     chat = isinstance(body, Chat)
-    streams = [IncrementalDetokenizer(question, stripped=chat) for question in ticket.questions]
-    unopened, results = set(range(len(streams))), []
+    detokenizers = [IncrementalDetokenizer(question, stripped=chat) for question in prepared]
+    unopened = set(range(len(prepared)))
+    results = []
     try:
-        async for at, letter in ticket.follow():
-            text, reason = streams[at].take(letter), None
-            if isinstance(letter, Result):
-                results.append(letter)
-                reason = letter.finish_reason
-            opening = _opening(ticket.questions[at], letter.thinking) if chat and at in unopened else {}
+        async for index, output in stream.follow(GenerateResult):
+            text = detokenizers[index].take(output)
+            reason = None
+            if isinstance(output, GenerateResult):
+                results.append(output)
+                reason = output.finish_reason
+            opening = _opening(prepared[index], output.thinking) if chat and index in unopened else {}
             if not (text or reason or opening):
                 continue
-            unopened.discard(at)
+            unopened.discard(index)
             said = {"delta": opening | {"content": text}} if chat else {"text": text}
-            yield _event(head | {"choices": [{"index": at, **said, "logprobs": None, "finish_reason": reason}]})
-    except ApiError as refusal:
-        yield _event(error_body(refusal))
+            yield _event(head | {"choices": [{"index": index, **said, "logprobs": None, "finish_reason": reason}]})
+    except ApiError as error:
+        yield _event(error_body(error))
         return
     if body.stream_options and body.stream_options.include_usage:
-        yield _event(head | {"choices": [], "usage": _usage(ticket.questions, results, body)})
+        yield _event(head | {"choices": [], "usage": _usage(prepared, results, body)})
     yield "data: [DONE]\n\n"
 
 
@@ -193,13 +215,16 @@ def _event(data: dict[str, Any]) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-def _opening(question: PreparedRequest, thinking: Sequence[int]) -> dict[str, str]:
-    return {"role": "assistant"} | (
-        {"reasoning_content": question.processor.text(thinking).strip()} if thinking else {}
-    )
+def _opening(prepared: PreparedRequest, thinking: Sequence[int]) -> dict[str, str]:
+    """What an assistant's message holds before its content."""
+    if not thinking:
+        return {"role": "assistant"}
+    return {"role": "assistant", "reasoning_content": prepared.processor.text(thinking).strip()}
 
 
-def _usage(questions: Sequence[PreparedRequest], results: Sequence[Result], body: SamplingFields) -> dict[str, int]:
-    read = sum(len(question.request.prompt) for question in questions) // (body.n or 1)
+def _usage(
+    prepared: Sequence[PreparedRequest], results: Sequence[GenerateResult], body: SamplingFields
+) -> dict[str, int]:
+    read = sum(len(one.request.prompt) for one in prepared) // (body.n or 1)
     written = sum(len(result.thinking) + len(result.tokens) for result in results)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

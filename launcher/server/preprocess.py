@@ -1,4 +1,4 @@
-"""From what a client sends to requests for the pool, as a job's rows are. The tokenizer has one thread."""
+"""Turn what a client sends into requests for the pool, as a job's rows are turned."""
 
 import asyncio
 import functools
@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 from gpuplan.errors import BadInput
 from gpuplan.job.prompts import BadPrompt, Prompt
 from gpuplan.job.spec import Job, Message, Task
-from gpuplan.launcher.engine.backends.vllm_limits import sampling_obstacle
 from gpuplan.launcher.frontend.processor import ModelInfo, RequestProcessor
-from gpuplan.launcher.request import Request
+from gpuplan.launcher.frontend.sampling_checks import sampling_obstacle
+from gpuplan.launcher.request import GenerateRequest, GenerateResult, Result, ScoreRequest
 from gpuplan.launcher.server.errors import ApiError
+from gpuplan.planner.backends import NATIVE, Backend
 
 MAX_CHARACTERS_A_TOKEN = 32  # on average over a prompt; beyond it, a prompt is refused unread
 LEAD_TOKENS = 4
@@ -27,104 +28,150 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    request: Request
+    """A request to generate, with what turns its tokens back into text."""
+
+    request: GenerateRequest
     processor: RequestProcessor
 
     def text(self, tokens: Sequence[int]) -> str:
-        """A chat's answer stands alone. A completion follows its prompt, which decides on its first space."""
+        """Decode an answer. A chat's stands alone; a completion's follows its prompt, and keeps its first space."""
         prompter = self.processor.prompter
-        alone = self.processor.text(tokens, self.request.stop)
-        if not prompter.task.raw or prompter.encoder_decoder:
-            return alone
+        text = self.processor.text(tokens, self.request.stop)
+        if prompter.task.raw and not prompter.encoder_decoder and self._loses_first_space(tokens):
+            return " " + text
+        return text
+
+    def shown(self, result: Result) -> str:
+        """The answer, for the dashboard."""
+        assert isinstance(result, GenerateResult)
+        return self.text(result.tokens)
+
+    def _loses_first_space(self, tokens: Sequence[int]) -> bool:
+        """True if the first token has a space after the prompt, and none when it is decoded alone."""
+        decode = self.processor.text
         lead = self.request.prompt[-LEAD_TOKENS:]
-        before, both = self.processor.text((*lead, *self.processor.ends[:1])), self.processor.text((*lead, *tokens[:1]))
-        return (
-            " " + alone
-            if both.startswith(f"{before} ") and not self.processor.text(tokens[:1]).startswith(" ")
-            else alone
-        )
+        before = decode((*lead, *self.processor.ends[:1]))  # `text` drops one stop token, which must not be the lead's
+        return decode((*lead, *tokens[:1])).startswith(f"{before} ") and not decode(tokens[:1]).startswith(" ")
+
+
+@dataclass(frozen=True)
+class PreparedScore:
+    request: ScoreRequest
+    processor: RequestProcessor
+
+    def shown(self, result: Result) -> str:
+        """The continuation that was scored, for the dashboard."""
+        return self.processor.text(self.request.continuation)
+
+
+Prepared = PreparedRequest | PreparedScore
 
 
 class Preprocessor:
-    def __init__(self, model: ModelInfo, job: Job, engine: str) -> None:
-        self.model, self.job, self.engine = model, job, engine
-        self.kv_tokens = 0  # what one request may take; set once there is a plan
+    """Tokenizes and checks prompts, on one thread of its own: call its methods through `run`."""
+
+    def __init__(self, model: ModelInfo, job: Job) -> None:
+        self.model = model
+        self.job = job
+        self._backend = NATIVE
+        self._max_request_tokens = 0
         self._ids = itertools.count()
         self._thread = ThreadPoolExecutor(1)
-        self._asker = functools.lru_cache(maxsize=256)(self._new_asker)
+        self._chat_processor = functools.lru_cache(maxsize=256)(self._new_chat_processor)
         self._raw = model.processor(Task.model_construct(prompt="{0}", raw=True))
 
-    async def of(self, work: Callable[[], Value]) -> Value:
-        """All other methods are to be called through this."""
+    def set_pool(self, backend: Backend, max_request_tokens: int) -> None:
+        """Note what the pool takes. The pool's thread calls this before the first request, and after a replan."""
+        self._backend = backend
+        self._max_request_tokens = max_request_tokens
+
+    async def run(self, work: Callable[[], Value]) -> Value:
+        """Call `work` on the tokenizer's thread. A bad prompt becomes a 400."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except (BadInput, BadPrompt) as error:
             raise ApiError(400, str(error)) from None
 
-    def tokens(self, text: str | list[int], most: int, framed: bool = True) -> list[int]:
-        """Special tokens that the text spells count, as in any raw prompt."""
+    def tokens(self, text: str | list[int], max_tokens: int, framed: bool = True) -> list[int]:
+        """Tokenize a raw prompt. Special tokens that the text spells count as such."""
         if isinstance(text, str):
-            _check_characters(len(text), most)
+            _check_characters(len(text), max_tokens)
             text = self._raw.prompter.encode([{"0": text}])[0]
-            text = self._raw.prompter.framed(text) if framed else text
-        return self._checked(text, most)
+            if framed:
+                text = self._raw.prompter.framed(text)
+        return self._checked(text, max_tokens)
 
-    def completions(self, prompt: str | list[int], most: int, n: int, **settings: Any) -> list[PreparedRequest]:
-        return self._questions(self._raw, self.tokens(prompt, most), n, settings)
+    def completions(self, prompt: str | list[int], max_tokens: int, n: int, **settings: Any) -> list[PreparedRequest]:
+        """`n` requests to continue a raw prompt of at most `max_tokens`."""
+        return self._requests(self._raw, self.tokens(prompt, max_tokens), n, settings)
 
     def chats(
-        self, messages: Sequence[tuple[str, str]], arguments: dict[str, Any], most: int, n: int, **settings: Any
+        self, messages: Sequence[tuple[str, str]], arguments: dict[str, Any], max_tokens: int, n: int, **settings: Any
     ) -> list[PreparedRequest]:
-        """Each message is a cell, so text that spells an end-of-turn marker stays text."""
-        _check_characters(sum(len(text) for _, text in messages), most)
-        if own := arguments.keys() & inspect.signature(self.model.tokenizer.apply_chat_template).parameters:
-            raise ApiError(400, f"`{min(own)}` is an argument of transformers, not of the template. Leave it out.")
-        processor = self._asker(tuple(role for role, _ in messages), json.dumps(self.job.template_args | arguments))
-        tokens = processor.prompter.encode([{str(at): text for at, (_, text) in enumerate(messages)}])[0]
-        return self._questions(processor, self._checked(tokens, most), n, settings)
+        """`n` requests to answer a chat. Each message is a cell, so one that spells an end-of-turn mark stays text."""
+        _check_characters(sum(len(text) for _, text in messages), max_tokens)
+        reserved = arguments.keys() & inspect.signature(self.model.tokenizer.apply_chat_template).parameters
+        if reserved:
+            raise ApiError(400, f"`{min(reserved)}` is an argument of transformers, not of the template. Leave it out.")
+        roles = tuple(role for role, _ in messages)
+        processor = self._chat_processor(roles, json.dumps(self.job.template_args | arguments))
+        (tokens,) = processor.prompter.encode([{str(index): text for index, (_, text) in enumerate(messages)}])
+        return self._requests(processor, self._checked(tokens, max_tokens), n, settings)
 
-    def _new_asker(self, roles: tuple[Any, ...], arguments: str) -> RequestProcessor:
-        messages = tuple(Message(role=role, content=f"{{{at}}}") for at, role in enumerate(roles))
-        return self.model.processor(
-            Task.model_construct(messages=messages, chat=self.job.chat, template_args=json.loads(arguments))
-        )
+    def score(self, prompt: str, continuation: list[int], max_tokens: int) -> PreparedScore:
+        """A request for the log-probability of `continuation` after a raw prompt."""
+        tokens = self.tokens(prompt, max_tokens)
+        self._answer_room(tokens, len(continuation))
+        return PreparedScore(ScoreRequest(next(self._ids), tuple(tokens), tuple(continuation)), self._raw)
 
-    def _checked(self, tokens: list[int], most: int) -> list[int]:
-        if len(tokens) > most:
-            raise ApiError(400, f"the prompt has {len(tokens):,} tokens, and this server takes {most:,}. Shorten it.")
-        if tokens and max(tokens) >= self.model.shape.vocab_size:
-            raise ApiError(
-                400, f"the prompt holds token {max(tokens)}, but the model has {self.model.shape.vocab_size}."
-            )
+    def _new_chat_processor(self, roles: tuple[Any, ...], arguments: str) -> RequestProcessor:
+        messages = tuple(Message(role=role, content=f"{{{index}}}") for index, role in enumerate(roles))
+        task = Task.model_construct(messages=messages, chat=self.job.chat, template_args=json.loads(arguments))
+        return self.model.processor(task)
+
+    def _checked(self, tokens: list[int], max_tokens: int) -> list[int]:
+        vocab_size = self.model.shape.vocab_size
+        if len(tokens) > max_tokens:
+            message = f"the prompt has {len(tokens):,} tokens, and this server takes {max_tokens:,}. Shorten it."
+            raise ApiError(400, message)
+        if tokens and max(tokens) >= vocab_size:
+            raise ApiError(400, f"the prompt holds token {max(tokens)}, but the model has {vocab_size}.")
         return tokens
 
-    def _questions(
+    def _requests(
         self, processor: RequestProcessor, tokens: list[int], n: int, settings: dict[str, Any]
     ) -> list[PreparedRequest]:
-        """A setting that the client leaves out is the job's."""
+        """`n` samples of one prompt. A setting that the client leaves out is the job's."""
         given = {name: value for name, value in settings.items() if value is not None}
-        processor = replace(
-            processor, prompter=processor.prompter.with_settings(self.job.model_dump(include=SETTINGS) | given)
-        )
-        shape, form = self.model.shape, processor.prompter.form
-        context = min(self.kv_tokens, shape.context_tokens or self.kv_tokens)
-        room = min(context, self.kv_tokens - len(tokens)) - 1 if shape.encoder_decoder else context - len(tokens)
-        if not tokens:
-            raise ApiError(400, "the prompt is empty.")
-        if len(tokens) > context or room < (wanted := given.get("max_new_tokens", 1)):
-            raise ApiError(
-                400,
-                f"the prompt ({len(tokens):,} tokens) and its answer ({given.get('max_new_tokens', 1):,}) do not fit "
-                f"in {context:,} tokens. Shorten the one or ask for less of the other.",
-            )
-        prompt = Prompt(tuple(tokens), wanted if "max_new_tokens" in given else min(room, form.max_tokens))
+        prompter = processor.prompter.with_settings(self.job.model_dump(include=SETTINGS) | given)
+        processor = replace(processor, prompter=prompter)
+        room = self._answer_room(tokens, given.get("max_new_tokens", 1))
+        prompt = Prompt(tuple(tokens), given.get("max_new_tokens", min(room, prompter.form.max_tokens)))
         seed = secrets.randbits(63)
         requests = [processor.request(next(self._ids), prompt, b"%d" % sample, seed) for sample in range(n)]
-        if self.engine == "vllm" and (obstacle := sampling_obstacle(requests[0].sampling)):
+        if obstacle := sampling_obstacle(requests[0].sampling, self._backend):
             raise ApiError(400, f"{obstacle}. Send a value in that range.")
-        if processor.prompter.task.raw or prompt.max_new_tokens < form.min_tokens:  # thinking is then text like any
+        if prompter.task.raw or prompt.max_new_tokens < prompter.form.min_tokens:  # thinking is then text like any
             requests = [replace(request, form=None) for request in requests]
         return [PreparedRequest(request, processor) for request in requests]
+
+    def _answer_room(self, tokens: list[int], wanted_tokens: int) -> int:
+        """How many tokens can follow this prompt. Raises a 400 if that is fewer than are wanted."""
+        if not tokens:
+            raise ApiError(400, "the prompt is empty.")
+        shape = self.model.shape
+        context = min(self._max_request_tokens, shape.context_tokens or self._max_request_tokens)
+        if shape.encoder_decoder:  # the decoder has a context of its own, and starts with one token
+            room = min(context, self._max_request_tokens - len(tokens)) - 1
+        else:
+            room = context - len(tokens)
+        if len(tokens) > context or room < wanted_tokens:
+            raise ApiError(
+                400,
+                f"the prompt ({len(tokens):,} tokens) and its answer ({wanted_tokens:,}) do not fit "
+                f"in {context:,} tokens. Shorten the one or ask for less of the other.",
+            )
+        return room
 
 
 def _check_characters(characters: int, max_tokens: int) -> None:

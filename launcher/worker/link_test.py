@@ -11,8 +11,8 @@ from gpuplan.errors import first_line
 from gpuplan.launcher.engine.base import is_out_of_memory
 from gpuplan.launcher.engine.distributed.communicator import Communicator, DistCommunicator, HostCommunicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import check_copy
+from gpuplan.launcher.ipc.channel import WorkerPipes
 from gpuplan.launcher.ipc.messages import Assignment
-from gpuplan.launcher.worker.main import WorkerPipes
 
 
 def tested_links(

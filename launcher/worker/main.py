@@ -6,24 +6,18 @@ import gc
 import os
 import signal
 import sys
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
 
+from gpuplan.launcher.ipc.channel import WorkerPipes
 from gpuplan.launcher.ipc.messages import Assignment
+from gpuplan.log import configure_logging
 
 _PR_SET_PDEATHSIG = 1
-
-
-@dataclass(frozen=True)
-class WorkerPipes:
-    supervisor: Connection
-    orders: dict[int, Connection]  # the driver's to each other rank; another rank's to the driver
-    tensors: dict[int, Connection]  # to every other rank, where the route is through host memory
 
 
 def main(rank: int, pipes: WorkerPipes, supervisor_pid: int) -> None:
     die_with(supervisor_pid)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    configure_logging()
     assignment = pipes.supervisor.recv()
     os.environ.update(environment(assignment, rank, dict(os.environ)))
     if cores := _cores(assignment, rank):
@@ -70,7 +64,7 @@ def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> d
     }
     if assignment.route == "nccl_without_p2p":
         fixed["NCCL_P2P_DISABLE"] = "1"
-    if assignment.path == "vllm":
+    if assignment.backend.spawns_workers:
         defaults.pop("PYTORCH_CUDA_ALLOC_CONF", None)  # its ranks share buffers, which expandable segments forbid
         defaults |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         fixed |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}

@@ -189,7 +189,7 @@ class VllmBudget:
 
 def hold(assignment: Assignment, rank: int) -> CudaBudget | CpuBudget | VllmBudget:
     placements = assignment.placements(rank)
-    if assignment.path == "vllm":
+    if assignment.backend.manages_memory:
         return VllmBudget(placements)
     budgets = assignment.budgets_bytes[rank : rank + len(placements)]
     if placements[0].device.kind == "cpu":

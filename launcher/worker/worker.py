@@ -16,7 +16,7 @@ from gpuplan.errors import GpuplanError, first_line
 from gpuplan.job.tokenizer import load_tokenizer
 from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
 from gpuplan.launcher.engine.backends.native import NativeEngine
-from gpuplan.launcher.engine.backends.pooling import SimilarityEngine
+from gpuplan.launcher.engine.backends.pooling import PoolingEngine
 from gpuplan.launcher.engine.backends.vllm import VllmEngine
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkFault
@@ -27,23 +27,21 @@ from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.ipc import messages
-from gpuplan.launcher.ipc.channel import Channel, Closed
+from gpuplan.launcher.ipc.channel import Channel, Closed, WorkerPipes
 from gpuplan.launcher.ipc.messages import Assignment, Fault
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import Result
 from gpuplan.launcher.worker.link_test import tested_links
-from gpuplan.launcher.worker.main import WorkerPipes
 from gpuplan.launcher.worker.memory_budget import hold
 from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
 from gpuplan.launcher.worker.tuning import bound_memory, tune
 from gpuplan.planner.cost.memory import SIZING
 
 HEARTBEAT_SECONDS = 0.25
-WARM_UP = Request(-1, (0,) * 4, 2)
 
 
 def run_worker(assignment: Assignment, rank: int, pipes: WorkerPipes) -> None:
     inbox: SimpleQueue[object] = SimpleQueue()
-    supervisor = Channel(pipes.supervisor, inbox.put)
+    supervisor: Channel[Any, Any] = Channel(pipes.supervisor, inbox.put)
     try:
         Worker(assignment, rank, pipes, supervisor, inbox).run()
     except Exception as error:
@@ -77,11 +75,11 @@ class Worker:
             supervisor,
             inbox,
         )
-        self.engine: Engine | None = None
+        self.engine: Engine[Any] | None = None
         self._spoke_at = 0.0
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        if assignment.path != "vllm":
+        if not assignment.backend.manages_memory:
             self.loader = (EncoderLoader if assignment.shape.encoder_only else Loader)(assignment, rank)
         checkpoint = assignment.checkpoint
         self.drives = rank == assignment.driver
@@ -89,8 +87,8 @@ class Worker:
             load_tokenizer(checkpoint.tokenizer_folder, checkpoint.trust_remote_code) if self.drives else None
         )
         # Before the hold is taken: these threads' stacks belong to the idle runtime.
-        self.orders = [
-            Channel(wire, inbox.put if not self.drives else lambda _: None) for wire in pipes.orders.values()
+        self.orders: list[Channel[Any, Any]] = [
+            Channel(wire, inbox.put if not self.drives else lambda _: None) for wire in pipes.commands.values()
         ]
         gc.freeze()
         gc.enable()
@@ -98,7 +96,7 @@ class Worker:
         self.scratch_bytes = SIZING[self.hold.devices[0].type].scratch_bytes
 
     def run(self) -> None:
-        if self.assignment.path == "vllm":
+        if self.assignment.backend.manages_memory:
             return self._drive(VllmEngine(self.assignment, self.tokenizer.decode, self.supervisor.send))
         links = tested_links(self.assignment, self.rank, self.hold.devices, self.pipes, self._link_hung)
         spread_over_bad_links = self.assignment.route == "host" and len(set(self.hold.devices)) > 1
@@ -110,12 +108,12 @@ class Worker:
             else:
                 self._follow(self._rank(model, links))
 
-    def _engine(self, model: Any, links: Communicator | None) -> Engine:
+    def _engine(self, model: Any, links: Communicator | None) -> Engine[Any]:
         shape, workload, report = self.assignment.shape, self.assignment.workload, self.supervisor.send
         batch, oom_backoff, decode = self.assignment.replica.batch, self.assignment.oom_backoff, self.tokenizer.decode
         if shape.encoder_only:
-            return SimilarityEngine(model, batch, report, oom_backoff)
-        if self.assignment.path == "generate":
+            return PoolingEngine(model, batch, report, oom_backoff)
+        if not self.assignment.backend.continuous_batching:
             recurrent = any(layer.state_width for layer in shape.layers)
             return GenerateEngine(
                 model, batch, decode, report, self._finished, self.scratch_bytes, oom_backoff, recurrent
@@ -140,10 +138,10 @@ class Worker:
         tune(rank, self.assignment, self.assignment.placements(self.rank)[0])
         return rank
 
-    def _drive(self, engine: Engine) -> None:
+    def _drive(self, engine: Engine[Any]) -> None:
         self.hold.loaded()
         self.engine = engine
-        engine.add(WARM_UP)
+        engine.add(engine.warm_up_request)
         while engine.held():
             engine.advance(raise_budget=self._raise_budget)
         engine.new_tokens = 0
@@ -193,7 +191,7 @@ class Worker:
             self.supervisor.send(messages.Loaded(done_bytes, total_bytes))
 
     def _finished(self, results: list[Result]) -> None:
-        if results := [result for result in results if result.id != WARM_UP.id]:
+        if results := [result for result in results if result.id != Engine.warm_up_request.id]:
             self.supervisor.send(messages.Done(tuple(results)))
         if self.engine and (partials := self.engine.partials()):
             self.supervisor.send(messages.Streamed(tuple(partials)))
@@ -209,7 +207,7 @@ class Worker:
                 heartbeat,
                 new_tokens=self.engine.new_tokens,
                 sequences=sequences,
-                most_sequences=self.engine.batch.sequences,
+                max_num_seqs=self.engine.batch.sequences,
                 kv_share=kv_share,
             )
         self.supervisor.send(heartbeat)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from gpuplan.planner.backends import VLLM, Backend
+from gpuplan.planner.backends import Backend
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Layer, ModelShape, Precision
 from gpuplan.planner.model.weights import BITSANDBYTES, weight_bytes
@@ -25,7 +25,6 @@ class Sizing:
     link_bytes: int  # communication buffers
     margin_bytes: int
     margin_share: float  # of the peak
-    vllm_block_tokens: int
 
     def with_slack(self, activation_bytes: int) -> int:
         """What the allocator reserves to hold these activations."""
@@ -43,7 +42,6 @@ SIZING = {
         link_bytes=640 * MIB,
         margin_bytes=256 * MIB,
         margin_share=0.02,
-        vllm_block_tokens=VLLM.kv_block_tokens["cuda"],
     ),
     "cpu": Sizing(
         sequences=64,
@@ -54,7 +52,6 @@ SIZING = {
         link_bytes=8 * MIB,
         margin_bytes=32 * MIB,
         margin_share=0.05,
-        vllm_block_tokens=VLLM.kv_block_tokens["cpu"],
     ),
 }
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size

@@ -129,7 +129,6 @@ class Hardware:
     notes: tuple[str, ...] = ()
     fault: str | None = None  # why cards that seem to be there cannot be used
     driver_cuda: CudaVersion | None = None  # the newest CUDA that the driver supports
-    links_through_host: bool = False  # the direct links have failed a run's test
 
     def link(self, one: Device, other: Device) -> Link | None:
         return self.links.get(frozenset((one.uuid, other.uuid)))

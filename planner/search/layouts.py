@@ -79,7 +79,6 @@ class Search:
         self.overrides = overrides
         self.effective = overrides.applied_to(constraints)
         self.backend = choose_backend(shape, self.effective, overrides.generate_because)
-        self.links_through_host = overrides.links_through_host or hardware.links_through_host
 
     def run(self, offered: Sequence[Device]) -> list[Candidate]:
         """Every layout that fits, in the best precision that fits at all.
@@ -102,7 +101,7 @@ class Search:
 
     def fitter(self, precision: Precision, tensor: int = 1) -> Fitter:
         memory = MemoryModel(self.shape, self.workload, self.effective, precision, self.backend, tensor)
-        return Fitter(memory, TimeModel(memory, self.hardware, self.links_through_host))
+        return Fitter(memory, TimeModel(memory, self.hardware, self.overrides.links_through_host))
 
     def _tier_candidates(self, tier: Sequence[PrecisionOption], use_busy: bool) -> list[Candidate]:
         candidates: list[Candidate] = []

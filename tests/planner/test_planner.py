@@ -257,9 +257,3 @@ def test_the_search_imports_nothing_that_reads_a_machine_or_a_model():
     imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "gpuplan.planner.search.options" in imported
     assert not imported & {"pynvml", "psutil", "torch", "transformers"}
-
-
-def test_links_through_host_memory_turn_tensor_ranks_into_a_pipeline():
-    model, pair, workload = "meta-llama/Llama-3.1-8B-Instruct", load_profile("2xt4"), Workload(512, 512, 256)
-    assert plan(model, pair, workload).layout == Layout(1, 1, 2)
-    assert plan(model, replace(pair, links_through_host=True), workload).layout == Layout(1, 2, 1)

@@ -12,7 +12,7 @@ from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.messages import Assignment
-from gpuplan.launcher.request import Request
+from gpuplan.launcher.request import GenerateRequest
 from gpuplan.launcher.worker.model_loader import Loader
 from gpuplan.launcher.worker.tuning import tune
 from gpuplan.planner.hardware.detect import snapshot
@@ -33,7 +33,16 @@ def planned(source, workload=None, devices="cpu", adapter=None, **constraints):
 def assignment_of(model, plan, folder):
     replica = plan.replicas[0]
     budgets = tuple(placement.footprint.budget_bytes for placement in replica.placements)
-    return Assignment(model.checkpoint, plan.shape, plan.precision, plan.path, plan.workload, replica, budgets, folder)
+    return Assignment(
+        checkpoint=model.checkpoint,
+        shape=plan.shape,
+        precision=plan.precision,
+        backend=plan.backend,
+        workload=plan.workload,
+        replica=replica,
+        budgets_bytes=budgets,
+        folder=folder,
+    )
 
 
 def load(model, plan, rank=0):
@@ -78,4 +87,7 @@ class Local:
 
 
 def requests_for(prompts, new_tokens, **settings):
-    return [Request(n, prompt, new_tokens, **{"stop_token_ids": (2,)} | settings) for n, prompt in enumerate(prompts)]
+    return [
+        GenerateRequest(n, prompt, new_tokens, **{"stop_token_ids": (2,)} | settings)
+        for n, prompt in enumerate(prompts)
+    ]

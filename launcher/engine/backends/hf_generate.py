@@ -13,7 +13,7 @@ from gpuplan.launcher.engine.backends.static_batch import BatchedEngine, padded
 from gpuplan.launcher.engine.decoding import Decode, DecodeState
 from gpuplan.launcher.engine.sampler import sample
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import DecodeRequest, Result
 from gpuplan.planner.plan import BatchLimits
 
 MIN_FILL = 0.5  # a batch ends before a prompt that would be mostly padding
@@ -30,7 +30,7 @@ class _Row:
     active: bool = True
 
 
-class GenerateEngine(BatchedEngine):
+class GenerateEngine(BatchedEngine[DecodeRequest]):
     """Our writers and sampler still choose the tokens, so seeds, stops, fields and the NaN check hold here too."""
 
     def __init__(
@@ -58,7 +58,7 @@ class GenerateEngine(BatchedEngine):
             forced_bos_token_id=own.forced_bos_token_id,
         )
 
-    def add(self, request: Request) -> None:
+    def add(self, request: DecodeRequest) -> None:
         super().add(request)
         self.writers[request.id] = DecodeState(request, self.decode)
 
@@ -88,7 +88,7 @@ class GenerateEngine(BatchedEngine):
             self.model.generate(
                 input_ids=tokens,
                 attention_mask=mask,
-                max_new_tokens=requests[0].max_new_tokens + (requests[0].form is not None),
+                max_new_tokens=requests[0].max_new_tokens + (rows[0].writer.form is not None),
                 logits_processor=LogitsProcessorList([decided]),
             )
         return []
@@ -111,6 +111,6 @@ class GenerateEngine(BatchedEngine):
                 row.active = result is None and row.writer.unchanged >= row.fed
         self.finished(results)
 
-    def _alike(self, first: Request, other: Request) -> bool:
+    def _alike(self, first: DecodeRequest, other: DecodeRequest) -> bool:
         """No row may be run past its own last position."""
         return len(other.prompt) >= self.fill * len(first.prompt) and other.max_new_tokens <= first.max_new_tokens

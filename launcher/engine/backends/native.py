@@ -12,11 +12,11 @@ from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.sampler import sample
 from gpuplan.launcher.engine.scheduler import Scheduler, Sequence
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
 from gpuplan.planner.plan import BatchLimits
 
 
-class NativeEngine(Engine):
+class NativeEngine(Engine[DecodeRequest]):
     def __init__(
         self,
         rank: Rank,
@@ -36,7 +36,7 @@ class NativeEngine(Engine):
         self._under_way: deque[tuple[ForwardBatch, list[Sequence]]] = deque()
         self._pool_is_stale = True
 
-    def add(self, request: Request) -> None:
+    def add(self, request: DecodeRequest) -> None:
         self.writers[request.id] = DecodeState(request, self.decode)
         self.scheduler.add(request, self.writers[request.id].tokens)
         self._pool_is_stale |= request.max_tokens > self.scheduler.batch.kv_tokens
@@ -82,7 +82,7 @@ class NativeEngine(Engine):
     def _extend(self, sequence: Sequence, token: int, log_probabilities: list[float]) -> Result | None:
         writer, before = self.writers[sequence.request.id], len(sequence.tokens)
         if result := writer.take(token, log_probabilities):
-            self.scheduler.finish(sequence, reusable=result.error is None)
+            self.scheduler.finish(sequence, reusable=not isinstance(result, FailedResult))
             del self.writers[result.id]
         else:
             self.scheduler.rewind(sequence, writer.unchanged)

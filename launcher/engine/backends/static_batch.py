@@ -5,19 +5,18 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.base import Engine
+from gpuplan.launcher.engine.base import Engine, RequestKind
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import Request
 from gpuplan.planner.plan import BatchLimits
 
 
-class BatchedEngine(Engine):
+class BatchedEngine(Engine[RequestKind]):
     def __init__(self, planned: BatchLimits, report: Callable[[Resized], None], oom_backoff: int) -> None:
         super().__init__(planned, report, oom_backoff)
-        self.waiting: dict[int, Request] = {}
+        self.waiting: dict[int, RequestKind] = {}
         self._usage = (0, 0.0)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RequestKind) -> None:
         self.waiting[request.id] = request
 
     def cancel(self, ids: Collection[int]) -> None:
@@ -35,11 +34,11 @@ class BatchedEngine(Engine):
     def usage(self) -> tuple[int, float]:
         return self._usage
 
-    def next_batch(self, alike: Callable[[Request, Request], bool]) -> list[Request]:
+    def next_batch(self, alike: Callable[[RequestKind, RequestKind], bool]) -> list[RequestKind]:
         """The longest request, and as many that are `alike` as the token budget has room for."""
-        first, *others = sorted(self.waiting.values(), key=lambda request: -len(request.prompt))
+        first, *others = sorted(self.waiting.values(), key=lambda request: -request.num_prompt_tokens)
         batch = self.batch
-        room = min(batch.kv_tokens // first.max_tokens, batch.step_tokens // len(first.prompt))
+        room = min(batch.kv_tokens // first.max_tokens, batch.step_tokens // first.num_prompt_tokens)
         most = max(1, min(batch.sequences, room))
         requests = [first, *(other for other in others if alike(first, other))][:most]
         self._usage = len(requests), min(1.0, len(requests) * first.max_tokens / self.batch.kv_tokens)

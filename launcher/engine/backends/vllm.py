@@ -13,7 +13,7 @@ from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.decoding import Decode, DecodeState
 from gpuplan.launcher.engine.sampler import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
 from gpuplan.planner.hardware.host import read_host
 
 # vLLM's limits for one request.
@@ -68,7 +68,7 @@ class _Call:
     draws: int = 0
 
 
-class VllmEngine(Engine):
+class VllmEngine(Engine[DecodeRequest]):
     """Runs a replica's requests on one `vllm.LLMEngine`. A request that vLLM refuses fails alone."""
 
     can_retry = False
@@ -96,7 +96,7 @@ class VllmEngine(Engine):
         self._names = map(str, count())
         self._refused: list[Result] = []
 
-    def add(self, request: Request) -> None:
+    def add(self, request: DecodeRequest) -> None:
         if obstacle := request_obstacle(request, self.context_tokens, self.vocab_size):
             self._fail(request, obstacle)
             return
@@ -174,7 +174,7 @@ class VllmEngine(Engine):
     def _sampling_params(self, call: _Call) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        writer, sampling = call.writer, call.writer.request.sampling
+        writer, sampling = call.writer, call.writer.sampling
         candidates = list(call.candidates[len(call.logs) :][:MAX_CANDIDATES])
         banned = [token for token in call.banned if token < self.vocab_size]  # an end token may lie beyond it
         return SamplingParams(
@@ -192,9 +192,9 @@ class VllmEngine(Engine):
             output_kind=RequestOutputKind.DELTA,
         )
 
-    def _fail(self, request: Request, error: str) -> None:
+    def _fail(self, request: DecodeRequest, error: str) -> None:
         self.writers.pop(request.id, None)
-        self._refused.append(Result(request.id, (), "error", error))
+        self._refused.append(FailedResult(request.id, error))
 
     def _end(self, name: str) -> _Call:
         self.vllm.abort_request([name])

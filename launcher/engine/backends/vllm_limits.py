@@ -1,10 +1,7 @@
 """What vLLM accepts in a request. The supervisor checks these too, so neither vLLM nor torch is imported here."""
 
-from gpuplan.errors import BadInput
-from gpuplan.job.spec import Job
 from gpuplan.launcher.ipc.messages import Assignment
-from gpuplan.launcher.request import Request, Sampling
-from gpuplan.planner.cost.memory import SIZING
+from gpuplan.launcher.request import DecodeRequest, Sampling, ScoreRequest
 
 # SamplingParams refuses a higher temperature, and raises a lower one to the minimum.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
@@ -18,7 +15,7 @@ def max_model_len(assignment: Assignment) -> int:
     workload, replica = assignment.workload, assignment.replica
     prompt_tokens = max(2 * workload.longest_prompt_tokens, MIN_PROMPT_ROOM_TOKENS)  # the longest is an estimate
     wanted_tokens = prompt_tokens + workload.new_tokens
-    block_tokens = SIZING[replica.devices[0].kind].vllm_block_tokens
+    block_tokens = assignment.backend.kv_block_tokens[replica.devices[0].kind]
     usable_blocks = replica.batch.kv_tokens // block_tokens - 1  # vLLM holds one back
     return min(wanted_tokens, assignment.shape.context_tokens or wanted_tokens, usable_blocks * block_tokens)
 
@@ -38,21 +35,15 @@ def sampling_obstacle(sampling: Sampling) -> str | None:
     return None
 
 
-def request_obstacle(request: Request, context_tokens: int, vocab_size: int) -> str | None:
+def request_obstacle(request: DecodeRequest, context_tokens: int, vocab_size: int) -> str | None:
     """Why a request must not reach vLLM, or None."""
     if request.max_tokens > context_tokens:
         return f"this row needs {request.max_tokens} tokens, and vLLM was started for {context_tokens}"
     # With no tokenizer, vLLM does not check token ids, and a bad one fails the whole step in the embedding.
-    for token in (*request.prompt, *request.scored):
+    continuation = request.continuation if isinstance(request, ScoreRequest) else ()
+    for token in (*request.prompt, *continuation):
         if not 0 <= token < vocab_size:
             return f"this row holds token {token}, and the model's vocabulary has {vocab_size}"
+    if isinstance(request, ScoreRequest):
+        return None
     return sampling_obstacle(request.sampling)
-
-
-def check_job(job: Job) -> None:
-    """Raise BadInput if vLLM cannot take the sampling settings of one of the job's tasks."""
-    for name, task in job.questions.items():
-        sampling = Sampling(temperature=task.temperature, repetition_penalty=task.repetition_penalty)
-        if obstacle := sampling_obstacle(sampling):
-            subject = f"the task `{name}`" if name else "this job"
-            raise BadInput(f"--engine vllm cannot run {subject}: {obstacle}. Change it, or leave the flag out.")

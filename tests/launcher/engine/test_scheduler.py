@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuplan.launcher.engine.scheduler import Scheduler
-from gpuplan.launcher.request import Request
+from gpuplan.launcher.request import GenerateRequest
 from gpuplan.planner.plan import BatchLimits
 
 
@@ -13,7 +13,7 @@ def drive(rows, batch, stages=1):
     """Run a model whose cache entry for a token is the whole prefix up to it. Returns the steps."""
     scheduler, pool, steps, under_way, finished = Scheduler(batch, stages), {}, [], deque(), []
     for id, (prompt, new_tokens) in enumerate(rows):
-        scheduler.add(Request(id, tuple(prompt), new_tokens))
+        scheduler.add(GenerateRequest(id, tuple(prompt), new_tokens))
     while scheduler.running or scheduler.waiting:
         while len(under_way) < stages and (due := scheduler.schedule()):
             under_way.append(due)

@@ -157,6 +157,9 @@ def test_an_unknown_attention_argument_sends_the_model_to_generate(tiny, tmp_pat
     assert run(TEXTS) == [Plain(tiny("llama")).chat(text, 8) for text in TEXTS]
     assert run.report["plan"]["path"] == "generate"
     assert "`novel`" in run.report["recoveries"][0]["text"]
+    reasons = " ".join(run.report["plan"]["reasons"])
+    assert "`novel`" in reasons
+    assert "--engine" not in reasons
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
@@ -172,7 +175,7 @@ def test_a_truncated_weights_file_is_named(name, tiny, tmp_path):
 
 def filled_journal(path):
     journal = Journal(path)
-    journal.record((b"%d" % n, Answer(f"answer {n} " * 20, "stop", 3, 4)) for n in range(2000))
+    journal.section("m").record((b"%d" % n, Answer(f"answer {n} " * 20, "stop", 3, 4)) for n in range(2000))
     journal.db.close()
     return path.read_bytes()
 
@@ -190,7 +193,7 @@ def test_a_damaged_journal_keeps_what_can_be_read_and_the_file_itself(damage, le
     path = tmp_path / "journal.sqlite"
     path.write_bytes(damaged := damage(filled_journal(path)))
     journal = Journal(path)
-    answers = {n: answer.text for n in range(2000) if (answer := journal.answer(b"%d" % n))}
+    answers = {n: answer.text for n in range(2000) if (answer := journal.section("m").answer(b"%d" % n))}
     assert "was damaged" in journal.repair
     assert least_saved <= len(answers) < 2000
     assert all(text == f"answer {n} " * 20 for n, text in answers.items())

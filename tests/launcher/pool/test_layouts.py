@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput
 from gpuplan.launcher.ipc.commands import PoolConfig
+from gpuplan.launcher.request import GenerateResult
 from gpuplan.planner.model.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
 from gpuplan.planner.plan import Layout, Workload
 from tests.support.commands import SMOL
@@ -30,7 +31,7 @@ def check_layout(source, replicas, pipeline, tensor, **constraints):
         assert driven.pool.plan.layout == Layout(replicas, pipeline, tensor)
         driven.until(lambda: all(replica.ready for replica in driven.pool.replicas))
         assert driven.answer(REQUESTS) == on_one_device(source, **constraints)
-        assert all(replica.heartbeat.most_sequences for replica in driven.pool.replicas)
+        assert all(replica.heartbeat.max_num_seqs for replica in driven.pool.replicas)
         return driven
 
 
@@ -85,7 +86,7 @@ def test_two_replicas_of_a_quantized_pipeline_answer_every_row(tiny):
         results = driven.answer(REQUESTS)
         assert driven.told() == []
     exact = on_one_device(tiny("bloom"))
-    assert all(result.error is None for result in results)
+    assert all(isinstance(result, GenerateResult) for result in results)
     assert sum(a.tokens[0] == b.tokens[0] for a, b in zip(results, exact, strict=True)) >= 9
 
 
@@ -105,7 +106,7 @@ def test_a_bad_link_is_found_and_routed_round(name, layout, tiny, fault):
     (told,) = driven.told()
     assert told.kind == "link"
     assert "through host memory" in told.text
-    assert driven.pool.placer.now().links_through_host
+    assert driven.pool.placer.overrides.links_through_host
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral", "phi3", "gpt2", "bloom", "gemma3"])

@@ -13,12 +13,13 @@ from gpuplan.errors import DoesNotFit, GpuplanError
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
+from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.placement import Placer
-from gpuplan.launcher.request import Request
+from gpuplan.launcher.request import GenerateRequest
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints, Workload
 from tests.planner.published import shape_of
-from tests.support.commands import SMOL, needs_shared, until
+from tests.support.commands import SMOL, until
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
 from tests.support.nvml import card
@@ -26,7 +27,7 @@ from tests.support.pools import pool_of
 
 REQUESTS = requests_for(prompts(24), 10)
 ALICE = os.getppid()  # a real process that is not a worker
-POISON = Request(99, tuple(ord(letter) - 25 for letter in "POISON"), 5)
+POISON = GenerateRequest(99, tuple(ord(letter) - 25 for letter in "POISON"), 5)
 
 
 @pytest.fixture
@@ -71,10 +72,10 @@ def test_a_hung_worker_is_replaced(tiny, expected, fault):
     fault("slow", seconds=0.01)
     with pool_of(tiny("llama"), batch=4) as driven:
         midway(driven)
-        driven.pool.pool_config = PoolConfig(hang_seconds=1)
+        driven.pool.config = PoolConfig(hang_seconds=1)
         os.kill(driven.pool.replicas[0].pids[0], signal.SIGSTOP)
         driven.until(driven.told)
-        driven.pool.pool_config = PoolConfig()
+        driven.pool.config = PoolConfig()
         assert finish(driven) == expected
     assert [told.kind for told in driven.told()] == ["worker_hung"]
 
@@ -110,7 +111,7 @@ def test_a_device_that_was_dropped_over_a_bad_row_is_taken_back(tiny, expected, 
 
 def test_a_row_beyond_the_kv_pool_fails_alone_with_its_numbers(tiny, expected):
     with pool_of(tiny("llama"), batch=1) as driven:
-        *others, long = driven.answer([*REQUESTS, Request(99, (9,) * 400, 10)])
+        *others, long = driven.answer([*REQUESTS, GenerateRequest(99, (9,) * 400, 10)])
     assert others == expected
     assert "410 tokens" in long.error
     assert "room for 220" in long.error
@@ -205,7 +206,7 @@ def test_a_card_that_frees_up_gets_a_replica_only_with_grow_and_time_to_repay_it
         nvml.set(card(), card())
         for rows_left in (3, 10**7):
             assert len(driven.pool.replicas) == 1
-            driven.pool.rows_left = rows_left
+            driven.pool.set_demand(Demand(rows_left=rows_left))
             for _ in range(5):
                 driven.pool.poll(0.5)
         assert len(driven.pool.replicas) == 1 + grow
@@ -222,7 +223,6 @@ def placer_for(shape, events=None, **constraints):
     )
 
 
-@needs_shared
 def test_two_runs_at_the_same_moment_do_not_count_the_same_memory(nvml):
     nvml.set(card(24), card(24))
     placers = [
@@ -242,7 +242,6 @@ def test_two_runs_at_the_same_moment_do_not_count_the_same_memory(nvml):
     assert placers[0].reservations.folder.stat().st_mode & 0o7777 == 0o1777
 
 
-@needs_shared
 def test_wait_queues_for_full_precision_where_a_plain_start_would_quantize(nvml):
     nvml.set(card(24, processes=[(ALICE, 12)]))
     shape, events, plans = shape_of("meta-llama/Llama-2-7b-hf"), [], []

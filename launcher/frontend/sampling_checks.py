@@ -1,0 +1,29 @@
+"""Refuse sampling settings that a backend would reject or alter, before they reach a worker."""
+
+from collections.abc import Callable
+
+from gpuplan.errors import BadInput
+from gpuplan.job.spec import Job
+from gpuplan.launcher.engine.backends import vllm_limits
+from gpuplan.launcher.request import Sampling
+from gpuplan.planner.backends import VLLM, Backend
+
+# For the backends that sample by themselves. Our own sampler takes whatever a job may say.
+_OBSTACLES: dict[Backend, Callable[[Sampling], str | None]] = {VLLM: vllm_limits.sampling_obstacle}
+
+
+def sampling_obstacle(sampling: Sampling, backend: Backend) -> str | None:
+    """Why the backend cannot take these settings as they are, or None."""
+    check = _OBSTACLES.get(backend)
+    return check(sampling) if check else None
+
+
+def check_sampling(job: Job, backend: Backend) -> None:
+    """Raise `BadInput` if the backend cannot take the settings of one of the job's tasks."""
+    for name, task in job.questions.items():
+        sampling = Sampling(temperature=task.temperature, repetition_penalty=task.repetition_penalty)
+        if obstacle := sampling_obstacle(sampling, backend):
+            subject = f"the task `{name}`" if name else "this job"
+            raise BadInput(
+                f"--engine {backend.name} cannot run {subject}: {obstacle}. Change it, or leave the flag out."
+            )
