@@ -8,6 +8,7 @@ from gpuplan.errors import BadInput
 MAX_CELL_CHARS = 16_000_000
 MAX_LINE_CHARS = 64_000_000
 MAX_COLUMNS = 16_384  # as in Excel
+MAX_SHEET_ROWS = 1_048_576  # as in Excel
 MAX_NESTING = 100
 
 Row = tuple[object, ...]

@@ -7,19 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
 import openpyxl
-from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 from gpuplan.errors import BadInput, first_line, nearest
 from gpuplan.job.table.cells import cell_text
 from gpuplan.job.table.columns import fold
 from gpuplan.job.table.header import SAMPLE_ROWS, find_header
 from gpuplan.job.table.source import Source
-from gpuplan.job.table.table import ReadOptions, Row, Style, Table
+from gpuplan.job.table.table import MAX_SHEET_ROWS, ReadOptions, Row, Style, Table
 from gpuplan.units import GIB, size
-
-MAX_SHEET_ROWS = 1_048_576
 
 _MAX_PART_BYTES = GIB
 _READ_ROWS = 256
@@ -27,9 +25,20 @@ _READ_ROWS = 256
 _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 
 
+class _Sheet(Protocol):
+    """A sheet of a read-only workbook, whose class openpyxl does not export."""
+
+    title: str
+    sheet_state: str
+
+    def reset_dimensions(self) -> None: ...
+
+    def iter_rows(self, *, min_row: int, values_only: bool) -> Iterator[Row]: ...
+
+
 @dataclass(frozen=True)
 class _Found:
-    sheet: ReadOnlyWorksheet
+    sheet: _Sheet
     header_row: int
     columns: tuple[str, ...]
     matches: int
@@ -79,7 +88,7 @@ def _check_unpacked_size(source: Source) -> None:
                 )
 
 
-def _candidates(name: str, sheets: list[ReadOnlyWorksheet], title: str | None) -> list[ReadOnlyWorksheet]:
+def _candidates(name: str, sheets: list[_Sheet], title: str | None) -> list[_Sheet]:
     if title is None:
         return [sheet for sheet in sheets if sheet.sheet_state == "visible"]
     named = [sheet for sheet in sheets if fold(sheet.title) == fold(title)]
@@ -89,7 +98,7 @@ def _candidates(name: str, sheets: list[ReadOnlyWorksheet], title: str | None) -
     return named or numbered
 
 
-def _find_table(name: str, sheet: ReadOnlyWorksheet, options: ReadOptions, wanted: Sequence[str]) -> _Found | None:
+def _find_table(name: str, sheet: _Sheet, options: ReadOptions, wanted: Sequence[str]) -> _Found | None:
     first_row = options.header_row or 1
     rows = [[cell_text(cell) for cell in row] for row in islice(_values(name, sheet, first_row), SAMPLE_ROWS)]
     header = find_header(rows[:1] if options.header_row else rows, wanted)
@@ -101,7 +110,7 @@ def _find_table(name: str, sheet: ReadOnlyWorksheet, options: ReadOptions, wante
     return _Found(sheet, first_row + header.index, columns, header.matches, any(rows[: header.index]))
 
 
-def _values(name: str, sheet: ReadOnlyWorksheet, first_row: int) -> Iterator[list[object]]:
+def _values(name: str, sheet: _Sheet, first_row: int) -> Iterator[list[object]]:
     """Each row from `first_row`, without its trailing empty cells."""
     sheet.reset_dimensions()  # some programs declare too small a range
     rows = islice(sheet.iter_rows(min_row=first_row, values_only=True), MAX_SHEET_ROWS)

@@ -1,128 +1,137 @@
-"""Writing Excel workbooks, through openpyxl."""
+"""Writing Excel workbooks, through XlsxWriter, a row at a time."""
 
+import io
 import math
-import re
-from bisect import bisect_left
+import tempfile
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import BinaryIO
-from zipfile import ZIP_DEFLATED, ZipFile
+from typing import Any, BinaryIO
 
-import openpyxl
-from openpyxl.cell import WriteOnlyCell
-from openpyxl.writer.excel import ExcelWriter
+import xlsxwriter
+from xlsxwriter.exceptions import FileCreateError
 
 from gpuplan.errors import GpuplanError
 from gpuplan.job.table.cells import cell_text, is_missing
-from gpuplan.job.table.table import MAX_COLUMNS
-from gpuplan.job.table.xlsx_reader import MAX_SHEET_ROWS
+from gpuplan.job.table.table import MAX_COLUMNS, MAX_SHEET_ROWS
 from gpuplan.units import count
 
-_MAX_CELL_UNITS = 32_767  # of UTF-16
+_MAX_CELL_CHARS = 32_767
 _MAX_DIGITS = 15
-# What XML cannot hold or would change, and the underscore of text that looks like an escape.
-_NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
+_STRING_WAS_CUT = -2  # returned by `write_string`
+# A datetime is also a date, so it comes first.
+_TIME_FORMATS = {datetime: "yyyy-mm-dd h:mm:ss", date: "yyyy-mm-dd", time: "h:mm:ss", timedelta: "[hh]:mm:ss"}
 
 
 def write_xlsx(file: BinaryIO, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Write a workbook to `file`, and return notes for the user."""
     if len(columns) > MAX_COLUMNS:
         raise GpuplanError(f"xlsx holds {MAX_COLUMNS:,} columns, not {len(columns):,}. Write a .csv file.")
-    book = _Book(columns)
-    try:
+    # XlsxWriter removes its temporary files only when it succeeds.
+    with tempfile.TemporaryDirectory() as tmpdir, _LentFile(file) as lent_file:
+        book = xlsxwriter.Workbook(lent_file, {"constant_memory": True, "tmpdir": tmpdir, "use_zip64": True})
+        writer = _RowWriter(book, columns)
         for row in rows:
-            book.append(row)
-        book.save(file)
-    finally:
-        book.close()
-    return book.notes()
+            writer.append(row)
+        try:
+            book.close()
+        except FileCreateError as error:
+            raise error.args[0] from None  # the OSError that it wraps
+    return writer.notes()
 
 
-class _Book:
-    def __init__(self, columns: Sequence[str]) -> None:
-        self._book = openpyxl.Workbook(write_only=True)
+class _RowWriter:
+    """Appends rows to a workbook. When a sheet is full, it starts another with the same header."""
+
+    def __init__(self, book: xlsxwriter.Workbook, columns: Sequence[str]) -> None:
+        self._book = book
         self._columns = columns
-        self._n_cut = 0
+        self._time_formats = {kind: book.add_format({"num_format": code}) for kind, code in _TIME_FORMATS.items()}
+        self._quoted_format = book.add_format({"quote_prefix": True})  # still text after someone edits the cell
+        self._num_cut_cells = 0
         self._start_sheet()
 
     def append(self, row: Sequence[object]) -> None:
-        if self._n_rows == MAX_SHEET_ROWS:
+        if self._row_index == MAX_SHEET_ROWS:
             self._start_sheet()
-        self._sheet.append([self._cell(value) for value in row])
-        self._n_rows += 1
-
-    def save(self, file: BinaryIO) -> None:
-        # Unlike `Workbook.save`, this closes the archive when the disk is full.
-        with ZipFile(file, "w", ZIP_DEFLATED) as archive:
-            ExcelWriter(self._book, archive).save()
-
-    def close(self) -> None:
-        """A sheet that is left open prints a traceback when it is collected."""
-        for sheet in self._book.worksheets:
-            if not sheet.closed:
-                with suppress(Exception):
-                    sheet.close()
+        for column_index, value in enumerate(row):
+            if not is_missing(value):
+                self._write_cell(column_index, value)
+        self._row_index += 1
 
     def notes(self) -> list[str]:
         notes = []
-        if self._n_cut:
+        if self._num_cut_cells:
             notes.append(
-                f"Cut {count(self._n_cut, 'cell')} to xlsx's limit of {_MAX_CELL_UNITS:,} characters. "
+                f"Cut {count(self._num_cut_cells, 'cell')} to xlsx's limit of {_MAX_CELL_CHARS:,} characters. "
                 "Write .csv, .jsonl or .parquet for the whole text."
             )
-        if (n_sheets := len(self._book.worksheets)) > 1:
-            notes.append(f"A sheet holds {MAX_SHEET_ROWS:,} rows, so the table runs over {n_sheets} sheets.")
+        num_sheets = len(self._book.worksheets())
+        if num_sheets > 1:
+            notes.append(f"A sheet holds {MAX_SHEET_ROWS:,} rows, so the table runs over {num_sheets} sheets.")
         return notes
 
     def _start_sheet(self) -> None:
-        self._sheet = self._book.create_sheet(f"Sheet{len(self._book.worksheets) + 1}")
-        self._n_rows = 0
+        self._sheet = self._book.add_worksheet()
+        self._row_index = 0
         self.append(self._columns)
 
-    def _cell(self, value: object) -> object:
-        if is_missing(value):
-            return None
-        if _is_native(value):
-            return value
-        if isinstance(value, float) and math.isfinite(value):
-            return self._spelt(str(value), "n")  # openpyxl itself would round it to 16 digits
-        text = cell_text(value)
-        stored = _stored_text(text)
-        if not _fits(stored):
-            stored = _cut(text)
-            self._n_cut += 1
-        return self._spelt(stored, "s") if stored else None
-
-    def _spelt(self, text: str, data_type: str) -> object:
-        """A cell of a stated type, where openpyxl would take `=1+1` for a formula."""
-        cell = WriteOnlyCell(self._sheet, text)
-        cell.data_type = data_type
-        if data_type == "s" and text[0] in "=+-@":
-            cell.quotePrefix = True  # still text after someone edits it
-        return cell
+    def _write_cell(self, column_index: int, value: Any) -> None:
+        """Write with the method for the value's type. The generic `write` takes some text for formulas and links."""
+        cell = (self._row_index, column_index)
+        if not _has_excel_type(value):
+            text = cell_text(value)
+            cell_format = self._quoted_format if text.startswith(("=", "+", "-", "@")) else None
+            if text and self._sheet.write_string(*cell, text, cell_format) == _STRING_WAS_CUT:
+                self._num_cut_cells += 1
+        elif isinstance(value, bool):
+            self._sheet.write_boolean(*cell, value)
+        elif isinstance(value, float):
+            self._sheet.write_number(*cell, _ExactFloat(value))
+        elif isinstance(value, int | Decimal):
+            self._sheet.write_number(*cell, value)
+        else:
+            kind = next(kind for kind in _TIME_FORMATS if isinstance(value, kind))
+            self._sheet.write_datetime(*cell, value, self._time_formats[kind])
 
 
-def _is_native(value: object) -> bool:
-    """Whether Excel has a type that holds `value` without loss."""
+def _has_excel_type(value: object) -> bool:
+    """Whether Excel has a number or time type that holds `value` without loss."""
     if isinstance(value, int):
         return abs(value) < 10**_MAX_DIGITS
+    if isinstance(value, float):
+        return math.isfinite(value)
     if isinstance(value, Decimal):
-        return value.is_finite() and len(value.as_tuple().digits) <= _MAX_DIGITS
+        return value.is_finite() and math.isfinite(value) and len(value.as_tuple().digits) <= _MAX_DIGITS
     if isinstance(value, datetime | time) and (value.tzinfo is not None or value.microsecond % 1000):
         return False
-    return value.year > 1900 if isinstance(value, date) else isinstance(value, time | timedelta)
+    if isinstance(value, date):
+        return value.year > 1900
+    return isinstance(value, time | timedelta)
 
 
-def _stored_text(text: str) -> str:
-    return _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+class _ExactFloat(float):
+    """A float that keeps all its digits. XlsxWriter formats 16, and a float can need 17."""
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
 
 
-def _fits(stored: str) -> bool:
-    return len(stored.encode("utf-16-le")) <= 2 * _MAX_CELL_UNITS
+class _LentFile:
+    """Stands for `file` inside a `with` block, and for a throwaway buffer after it.
 
+    When a write fails, XlsxWriter leaves its zip archive open. The archive writes again when it is collected,
+    and on a closed file or a full disk that would print a traceback.
+    """
 
-def _cut(text: str) -> str:
-    """The longest start of `text` that fits once it is escaped."""
-    lengths = range(1, _MAX_CELL_UNITS + 1)
-    return _stored_text(text[: bisect_left(lengths, True, key=lambda n: not _fits(_stored_text(text[:n])))])
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __enter__(self) -> "_LentFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file = io.BytesIO()

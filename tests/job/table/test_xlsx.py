@@ -1,4 +1,5 @@
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 
 import openpyxl
 import pytest
@@ -63,13 +64,25 @@ def test_text_is_never_a_formula_or_an_error(tmp_path):
     assert [(cell.value, cell.data_type) for cell in cells] == [("=1+1", "s"), ("#N/A", "s"), ("@x", "s")]
 
 
+@pytest.mark.parametrize("text", ["{=1+1}", "https://example.com", "007", "<r><t>a</t></r>", " a\r\n", "_x0041_"])
+def test_text_is_never_taken_for_markup_a_link_or_a_number(text, tmp_path):
+    write_table(tmp_path / "t.xlsx", ["text"], [(text,)], None, {})
+    assert read(tmp_path / "t.xlsx").rows == [(text,)]
+
+
+def test_numbers_and_times_keep_their_types(tmp_path):
+    row = (True, 7, 2.0, datetime(2024, 3, 4, 5, 6, 7, 8000), time(5, 6), timedelta(hours=30))
+    write_table(tmp_path / "t.xlsx", list("abcdefgh"), [(*row, date(2024, 3, 4), Decimal("1.10"))], None, {})
+    assert repr(read(tmp_path / "t.xlsx").rows) == repr([(*row, datetime(2024, 3, 4), 1.1)])
+
+
 def test_what_excel_would_round_or_refuse_is_written_as_text(tmp_path):
     row = (12345678901234567, datetime(2024, 3, 4, tzinfo=UTC), [1], 0.1 + 0.2)
     write_table(tmp_path / "t.xlsx", ["a", "b", "c", "d"], [row], None, {})
     assert read(tmp_path / "t.xlsx").rows == [("12345678901234567", "2024-03-04 00:00:00+00:00", "[1]", 0.1 + 0.2)]
 
 
-@pytest.mark.parametrize(("character", "n_kept"), [("a", 32_767), ("😀", 16_383), ("\x1b", 4681)])
+@pytest.mark.parametrize(("character", "n_kept"), [("a", 32_767), ("😀", 16_383), ("\x1b", 32_767)])
 def test_a_cell_that_is_too_long_is_cut_with_a_note(character, n_kept, tmp_path):
     (note,) = write_table(tmp_path / "t.xlsx", ["text"], [(character * 40_000,)], None, {})
     assert "Cut 1 cell " in note
