@@ -1,6 +1,7 @@
 """YAML as people type it, for job files and hardware profiles."""
 
-import codecs
+import io
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +10,11 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from gpuplan.encoding import detect_encoding, encoding_label
 from gpuplan.errors import BadInput, nearest
 from gpuplan.units import MIB, size
+
+logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = MIB
 MAX_DEPTH = 32
@@ -79,13 +83,15 @@ def _read_text(path: Path, what: str) -> str:
         raise BadInput(f"cannot read the {what} {path}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise BadInput(f"{path} is over {size(MAX_FILE_BYTES)}, too large for a {what}. Is it the right file?")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise BadInput(f"{path} is not text. Save the {what} as UTF-8.")
+    encoding = detect_encoding(io.BytesIO(data))
+    label = encoding_label(encoding)
+    try:
+        text = data.decode(encoding)
+    except UnicodeError:
+        raise BadInput(f"{path} is not valid {label} text. Save the {what} as UTF-8.") from None
+    if encoding != "utf-8":
+        logger.warning("Read the %s %s as %s. If that is wrong, save it as UTF-8.", what, path, label)
+    return text.removeprefix("\ufeff")
 
 
 def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:

@@ -24,10 +24,22 @@ def test_the_examples_are_valid(path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-def test_a_job_file_is_read_however_it_was_saved(tmp_path, encoding, line_end):
+def test_a_job_file_is_read_however_it_was_saved(tmp_path, caplog, encoding, line_end):
     text = "model: m\nprompt: |\n  Café {a}\n  two\ntemperature: 1e-1\nstop: no\nchat: no\nsystem:\n"
     job = job_from(tmp_path, text.replace("\n", line_end).encode(encoding))
     assert (job.prompt, job.temperature, job.stop, job.chat) == ("Café {a}\ntwo\n", 0.1, ("no",), False)
+    assert ("Read the job file" in caplog.text) == (not encoding.startswith("utf-8"))
+
+
+def test_a_job_file_in_another_script_is_read_and_announced(tmp_path, caplog):
+    job = job_from(tmp_path, "model: m\nprompt: Переведи на английский {a}\n".encode("cp1251"))
+    assert job.prompt == "Переведи на английский {a}"
+    assert "as Windows-1251" in caplog.text
+
+
+def test_a_job_file_in_damaged_utf8_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="not valid UTF-8"):
+        job_from(tmp_path, "model: m\nprompt: Café {a}\n".encode() + b"system: \xff\n")
 
 
 @pytest.mark.parametrize(

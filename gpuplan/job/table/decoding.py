@@ -1,47 +1,40 @@
-"""From bytes to lines of text. All of the file is checked first, as one accent at its end can decide."""
+"""A table's bytes as lines of text. The whole file is validated before its first row is read."""
 
 import codecs
 import io
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
+from gpuplan.encoding import detect_encoding, encoding_label
 from gpuplan.errors import BadInput
 from gpuplan.job.table.source import Source
 from gpuplan.job.table.table import MAX_LINE_CHARS
 
 _CHUNK_BYTES = 2**18
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_CONTROL = re.compile("[\x00-\x08\x0e-\x1a]")
-_HIGH_RUN = re.compile(rb"[\x80-\xff]+")
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 
-@dataclass(frozen=True)
-class Text:
+@dataclass(frozen=True, kw_only=True)
+class TextFile:
+    """A decoded table that can be read from its start any number of times, by one reader at a time."""
+
     name: str
     stream: io.TextIOWrapper
-    bom: bool
-    is_utf8: bool
+    is_plain_utf8: bool  # UTF-8 with no byte-order mark
     notes: tuple[str, ...]
 
     def rewind(self) -> None:
+        """Go to the first character after the byte-order mark, if there is one."""
         self.stream.seek(0)
         if self.stream.read(1) != "\ufeff":
             self.stream.seek(0)
 
     def lines(self) -> Iterator[str]:
-        """Every line from the first, with its line end."""
+        """Yield every line from the first, with its line end."""
         self.rewind()
-        readline, number = self.stream.readline, 0
-        while line := readline(MAX_LINE_CHARS + 1):
+        number = 0
+        while line := self.stream.readline(MAX_LINE_CHARS + 1):
             number += 1
             if len(line) > MAX_LINE_CHARS:
                 raise BadInput(
@@ -51,31 +44,28 @@ class Text:
             yield line
 
 
-def open_text(source: Source, requested: str | None) -> Text:
-    marked = next((encoding for bom, encoding in _BOMS if source.head.startswith(bom)), None)
-    encoding = _known(requested) if requested else marked or _unmarked_utf16(source.head) or "utf-8"
-    if encoding == "utf-8" and not requested:
-        _refuse_binary(source)
-    bad_line = _first_bad_line(source, encoding)
-    if bad_line and not requested and not marked and encoding == "utf-8" and _looks_western(source):
-        encoding = "cp1252"
-        bad_line = _first_bad_line(source, encoding)
-    if bad_line:
-        raise BadInput(
-            f"{source.name}, line {bad_line}: it is not valid {_label(encoding)} text. Save the file as "
-            "UTF-8, or name its encoding with --encoding (such as cp1252, cp1251, shift_jis or gb18030)."
-        )
+def open_text(source: Source, requested_encoding: str | None) -> TextFile:
+    """Decode `source` as `--encoding` asks, or else as detected, with a note unless that is UTF-8."""
+    notes: tuple[str, ...] = ()
+    if requested_encoding:
+        encoding = _codec_name(requested_encoding)
+    else:
+        encoding = detect_encoding(source.stream)
+        if not encoding.startswith(("utf-16", "utf-32")):
+            _refuse_binary(source)
+        if encoding != "utf-8":
+            notes = (f"Read the text as {encoding_label(encoding)}; --encoding picks another.",)
+    _validate(source, encoding)
     source.stream.seek(0)
-    stream = io.TextIOWrapper(source.stream, encoding, newline="")
-    notes = () if requested or encoding == "utf-8" else (f"Read the text as {_label(encoding)}.",)
-    return Text(source.name, stream, marked is not None, encoding.startswith("utf-8"), notes)
+    return TextFile(
+        name=source.name,
+        stream=io.TextIOWrapper(source.stream, encoding, newline=""),
+        is_plain_utf8=encoding.startswith("utf-8") and not source.head.startswith(codecs.BOM_UTF8),
+        notes=notes,
+    )
 
 
-def _label(encoding: str) -> str:
-    return "Windows-1252" if encoding == "cp1252" else encoding.upper().removesuffix("-LE").removesuffix("-BE")
-
-
-def _known(encoding: str) -> str:
+def _codec_name(encoding: str) -> str:
     try:
         "a".encode(encoding)  # unlike a look-up, this refuses codecs that are not for text
         return codecs.lookup(encoding).name
@@ -85,59 +75,41 @@ def _known(encoding: str) -> str:
         ) from None
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    """In UTF-16, every other byte of an ASCII character is zero."""
-    even, odd, pairs = head[0::2].count(0), head[1::2].count(0), len(head) // 2
-    if max(even, odd) > pairs / 2 and min(even, odd) <= pairs / 10:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
 def _refuse_binary(source: Source) -> None:
-    if len(_CONTROL.findall(source.head.decode("latin-1"))) > max(16, len(source.head) / 20):
+    """Refuse a file that is full of control bytes. Such a file, a tar archive for one, may be valid UTF-8."""
+    if len(_CONTROL_BYTE.findall(source.head)) > max(16, len(source.head) / 20):
         raise BadInput(
             f"{source.name} does not look like text, Parquet or xlsx. Save it as CSV; "
             "or, if it is text, name its encoding with --encoding."
         )
 
 
-def _chunks(source: Source) -> Iterator[bytes]:
-    source.stream.seek(0)
-    return iter(lambda: source.stream.read(_CHUNK_BYTES), b"")
-
-
-def _first_bad_line(source: Source, encoding: str) -> int | None:
+def _validate(source: Source, encoding: str) -> None:
+    """Decode the whole file, and name the first line that is not valid in `encoding`."""
     decoder = codecs.getincrementaldecoder(encoding)()
-    n_chunks = 0
+    num_valid_bytes = 0
+    source.stream.seek(0)
     try:
-        for chunk in _chunks(source):
+        while chunk := source.stream.read(_CHUNK_BYTES):
             decoder.decode(chunk)
-            n_chunks += 1
+            num_valid_bytes += len(chunk)
         decoder.decode(b"", final=True)
     except UnicodeError:
-        return _count_good_lines(source, encoding, n_chunks) + 1
-    return None
+        raise BadInput(
+            f"{source.name}, line {_invalid_line(source, encoding, num_valid_bytes)}: it is not valid "
+            f"{encoding_label(encoding)} text. Save the file as UTF-8, or name its encoding with --encoding "
+            "(such as cp1252, cp1251, shift_jis or gb18030)."
+        ) from None
 
 
-def _count_good_lines(source: Source, encoding: str, bad_chunk: int) -> int:
+def _invalid_line(source: Source, encoding: str, num_valid_bytes: int) -> int:
+    """Count lines up to the first invalid byte: by chunks through the part known to be valid, then by bytes."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    n_lines = 0
-    with suppress(UnicodeError):
-        for index, chunk in enumerate(_chunks(source)):
-            step = 1 if index == bad_chunk else len(chunk)
-            for start in range(0, len(chunk), step):
-                n_lines += decoder.decode(chunk[start : start + step]).count("\n")
-    return n_lines
-
-
-def _looks_western(source: Source) -> bool:
-    """Windows-1252 decodes nearly anything, so rule out damaged UTF-8 and other scripts first.
-
-    Western text has its accents in ones and twos, which only by rare chance spell valid UTF-8.
-    """
-    n_runs = n_unlikely = 0
-    for chunk in _chunks(source):
-        runs = [] if chunk.isascii() else _HIGH_RUN.findall(chunk)
-        n_runs += len(runs)
-        n_unlikely += sum(1 for run in runs if len(run) > 3 or run.decode(errors="ignore"))
-    return n_unlikely <= n_runs / 5
+    line = 1
+    source.stream.seek(0)
+    while chunk := source.stream.read(_CHUNK_BYTES if source.stream.tell() < num_valid_bytes else 1):
+        try:
+            line += decoder.decode(chunk).count("\n")
+        except UnicodeError:
+            break
+    return line

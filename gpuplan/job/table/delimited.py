@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from gpuplan.errors import BadInput
 from gpuplan.job.table.cells import cell_text
-from gpuplan.job.table.decoding import Text
+from gpuplan.job.table.decoding import TextFile
 from gpuplan.job.table.dialect import DELIMITER_NAMES, TableLayout, detect_layout
 from gpuplan.job.table.header import n_filled
 from gpuplan.job.table.records import NO_DELIMITER, split_records
@@ -19,7 +19,7 @@ from gpuplan.units import count
 _FORMULA = re.compile(r"\s*[-=+@]")
 
 
-def read_delimited(text: Text, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
+def read_delimited(text: TextFile, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
     layout = detect_layout(text, options, wanted)
     if _is_plain_text(layout, extension, options, wanted):
         return _read_plain_text(text, wanted[0] if wanted else "text")
@@ -34,9 +34,9 @@ def read_delimited(text: Text, extension: str, options: ReadOptions, wanted: Seq
     return Table(tuple(header), _even_rows(text.name, records, len(header)), notes, style)
 
 
-def _needs_bom(text: Text) -> bool:
+def _needs_bom(text: TextFile) -> bool:
     """Other encodings mostly come from Excel, which knows UTF-8 only by its byte-order mark."""
-    return text.bom or not text.is_utf8
+    return not text.is_plain_utf8
 
 
 def _is_plain_text(layout: TableLayout, extension: str, options: ReadOptions, wanted: Sequence[str]) -> bool:
@@ -51,7 +51,7 @@ def _is_plain_text(layout: TableLayout, extension: str, options: ReadOptions, wa
     return not (regular and (layout.dialect.delimiter == "\t" or extension != ".txt"))
 
 
-def _read_plain_text(text: Text, column: str) -> Table:
+def _read_plain_text(text: TextFile, column: str) -> Table:
     rows = ((line.rstrip("\r\n"),) for line in text.lines() if not line.isspace())
     note = f"Read as plain text with no header: each line is one `{column}`."
     return Table((column,), rows, (*text.notes, note), Style(bom=_needs_bom(text)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from gpuplan.errors import BadInput
-from gpuplan.job.table.decoding import Text
+from gpuplan.job.table.decoding import TextFile
 from gpuplan.job.table.header import SAMPLE_ROWS, find_header, n_filled
 from gpuplan.job.table.records import NO_DELIMITER, Dialect, split_records
 from gpuplan.job.table.table import MAX_CELL_CHARS, ReadOptions
@@ -29,7 +29,7 @@ class TableLayout:
     line_end: str
 
 
-def detect_layout(text: Text, options: ReadOptions, wanted: Sequence[str]) -> TableLayout:
+def detect_layout(text: TextFile, options: ReadOptions, wanted: Sequence[str]) -> TableLayout:
     declared = _SEP_LINE.fullmatch(next(text.lines(), ""))
     given = declared[1] if declared else None
     if options.delimiter is not None:
@@ -64,7 +64,7 @@ def _parse_delimiter(flag: str) -> str:
     return delimiter
 
 
-def _sample(text: Text, first_line: int) -> list[str]:
+def _sample(text: TextFile, first_line: int) -> list[str]:
     sample, room = [], _SAMPLE_CHARS
     for line in islice(text.lines(), first_line - 1, first_line - 1 + SAMPLE_ROWS):
         sample.append(line[:room])

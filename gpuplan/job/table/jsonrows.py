@@ -8,14 +8,14 @@ from typing import BinaryIO
 from gpuplan.errors import BadInput
 from gpuplan.job.table.cells import json_value
 from gpuplan.job.table.columns import distinct_names, fold
-from gpuplan.job.table.decoding import Text
+from gpuplan.job.table.decoding import TextFile
 from gpuplan.job.table.jsonstream import JsonStream
 from gpuplan.job.table.table import MAX_NESTING, Style, Table, check_width
 
 _Records = Iterable[tuple[int, object]]  # line number and value
 
 
-def read_json(text: Text, extension: str, wanted: Sequence[str]) -> Table:
+def read_json(text: TextFile, extension: str, wanted: Sequence[str]) -> Table:
     """Reads the file twice, as any row may bring a new key."""
     records, notes = _find_records(text, extension, wanted)
     keys: dict[str, object] = {}
@@ -30,7 +30,9 @@ def read_json(text: Text, extension: str, wanted: Sequence[str]) -> Table:
     return Table(columns, rows, text.notes + notes, Style())
 
 
-def _find_records(text: Text, extension: str, wanted: Sequence[str]) -> tuple[Callable[[], _Records], tuple[str, ...]]:
+def _find_records(
+    text: TextFile, extension: str, wanted: Sequence[str]
+) -> tuple[Callable[[], _Records], tuple[str, ...]]:
     stream = JsonStream(text)
     first = list(islice(stream.values(), 2))
     if not first and not stream.is_array:

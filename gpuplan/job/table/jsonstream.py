@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from gpuplan.errors import BadInput, first_line
-from gpuplan.job.table.decoding import Text
+from gpuplan.job.table.decoding import TextFile
 from gpuplan.job.table.table import MAX_LINE_CHARS, MAX_NESTING
 
 _CHUNK_CHARS = 2**16
@@ -27,7 +27,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
 class JsonStream:
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: TextFile) -> None:
         text.rewind()
         self._text = text
         self._buffer, self._position, self._line = "", 0, 1

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from gpuplan.errors import BadInput
-from gpuplan.job.table.decoding import Text, open_text
+from gpuplan.job.table.decoding import TextFile, open_text
 from gpuplan.job.table.delimited import read_delimited
 from gpuplan.job.table.jsonrows import read_json
 from gpuplan.job.table.source import Source, open_source, read_errors, split_name
@@ -63,7 +63,7 @@ def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence
     return read_delimited(text, extension, options, wanted)
 
 
-def _is_json(text: Text, extension: str) -> bool:
+def _is_json(text: TextFile, extension: str) -> bool:
     if extension in (".json", ".jsonl", ".ndjson"):
         return True
     text.rewind()

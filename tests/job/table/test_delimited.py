@@ -101,6 +101,31 @@ def test_one_accent_at_the_end_decides_the_encoding(tmp_path):
     assert read(save(tmp_path / "t.csv", content)).texts[-1] == "café"
 
 
+@pytest.mark.parametrize("num_ascii_rows", [0, 600])
+@pytest.mark.parametrize(
+    ("text", "encoding", "label"),
+    [
+        ("Привет мир", "cp1251", "Windows-1251"),
+        ("Od wczoraj boli mnie głowa i mam gorączkę", "cp1250", "Windows-1250"),
+        ("こんにちは", "shift_jis", "CP932"),
+        ("患者主诉头痛和发烧三天", "gbk", "GB18030"),
+        ("患者主訴頭痛和發燒三天", "big5", "BIG5"),
+        *[(text, "cp1252", "Windows-1252") for text in ("naïve", "£5", "5 µg", "déjà vu", "città", "José", "Zoë")],
+    ],
+)
+def test_a_legacy_encoding_is_detected_and_announced(text, encoding, label, num_ascii_rows, tmp_path):
+    content = "id,text\n" + f"1,{'a' * 1000}\n" * num_ascii_rows + f"2,{text}\n"
+    table = read(save(tmp_path / "t.csv", content.encode(encoding)))
+    assert table.texts[-1] == text
+    assert label in table.notes and "--encoding" in table.notes
+
+
+@pytest.mark.parametrize("text", ["<meta charset=koi8-r>", "\x1b$B$3$s\x1b(B", "\x1b[31mred\x1b[0m", "a\0b", "+AOk-"])
+def test_valid_utf8_is_never_taken_for_another_encoding(text, tmp_path):
+    table = read(save(tmp_path / "t.csv", f"id,text\n1,{text}\n"))
+    assert (table.texts, table.notes) == ([text], "")
+
+
 def test_reads_a_cell_of_two_megabytes(tmp_path):
     cell = "word, word\n" * 200_000
     assert read(save(tmp_path / "t.csv", f'id,text\n1,"{cell}"\n2,b\n')).texts == [cell, "b"]
@@ -120,8 +145,8 @@ def test_rows_before_a_broken_line_are_given_first(tmp_path):
         ("", {}, "is empty"),
         ('id,text\n1,"a\n2,"b"\n', {}, "line 2: a quote"),
         ("id,text\n1,é\n".encode() + b"2,\xff\n", {}, "line 3: .*UTF-8.*--encoding"),
-        ("id,text\n1,Привет мир\n".encode("cp1251"), {}, "line 2: .*--encoding"),
-        ("id,text\n1,こんにちは\n".encode("shift_jis"), {}, "line 2: .*--encoding"),
+        ("id,text\n1,Привет мир\n".encode("cp1251"), {"encoding": "utf-8"}, "line 2: .*--encoding"),
+        (b"\xef\xbb\xbfid,text\n1,caf\xe9\n", {}, "line 2: .*UTF-8.*--encoding"),
         (CSV.encode("utf-16")[:-1], {}, "UTF-16"),
         (bytes(range(256)), {}, "does not look like text"),
         (CSV, {"encoding": "klingon"}, "not a known encoding"),

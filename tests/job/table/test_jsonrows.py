@@ -17,6 +17,8 @@ LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
         ("t.jsonl", LINES.encode("utf-16")),
         ("t.jsonl", json.dumps(RECORDS)),
         ("t.json", LINES),
+        ("t.jsonl", "\n".join(json.dumps(record, indent=2) for record in RECORDS)),  # as jq prints them
+        ("t.json", "[" + LINES.replace("\n", ",\n") + "]"),
         ("t.json", json.dumps(RECORDS, indent=2)),
         ("t.json", json.dumps({"version": 1, "data": RECORDS})),
         ("t.json", json.dumps({"id": [1, 2], "text": ["é", None]})),

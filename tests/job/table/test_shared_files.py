@@ -48,6 +48,14 @@ def test_every_way_of_saving_gives_the_same_prompts(name):
     assert read(CASES / name).texts == CLEAN
 
 
+@pytest.mark.parametrize("encoding", ["cp1250", "gbk", "big5"])
+def test_legacy_encodings_read_as_they_were_typed(encoding):
+    path = CASES / f"{encoding}.csv"
+    table = read(path)
+    assert table.rows == read(path, encoding=encoding).rows
+    assert "Read the text as" in table.notes
+
+
 def test_one_column_keeps_its_commas():
     table = read(CASES / "one-column.csv")
     assert table.texts == ["Fever, cough and chills", "No allergies", "Aspirin, 81 mg, daily"]
