@@ -1,8 +1,14 @@
 """Fetch a model's weights, and check that they can be loaded before any worker starts."""
 
+import hashlib
+import multiprocessing
+import re
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
 from gpuplan.errors import BadInput, GpuplanError, require, require_all
-from gpuplan.launcher.frontend.transfer import Transfer
-from gpuplan.launcher.ipc.events import Emit, Notice
+from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Downloading, Emit, Notice
 from gpuplan.planner.hardware.host import disk_free_bytes
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.hub import hub_errors
@@ -10,6 +16,8 @@ from gpuplan.planner.model.safetensors_index import read_header
 from gpuplan.planner.model.weights import BITSANDBYTES
 from gpuplan.planner.plan import Plan
 from gpuplan.units import count, size
+
+MAX_PARALLEL_FILES = 4
 
 # What transformers imports for each kind of quantized weights, and the package that holds it.
 _PACKAGES = {
@@ -21,6 +29,7 @@ _PACKAGES = {
 
 
 def require_packages(plan: Plan, checkpoint: Checkpoint) -> None:
+    """Stop, with the install command, if the plan's backend or quantization needs a missing package."""
     if plan.path == "vllm":
         require("vllm", "--engine vllm")
         if checkpoint.adapter:
@@ -30,7 +39,7 @@ def require_packages(plan: Plan, checkpoint: Checkpoint) -> None:
 
 
 def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
-    """True if anything had to be fetched. A broken download goes on from where it stopped."""
+    """Download the weight files that the cache lacks, and check their headers. Return whether any were lacking."""
     files = checkpoint.weight_files
     if checkpoint.adapter:
         require("peft", "An adapter")
@@ -57,13 +66,73 @@ def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
 
 def _download(checkpoint: Checkpoint, files: list[str], emit: Emit) -> None:
     cache = checkpoint.folder.parents[2]
-    transfer = Transfer(checkpoint, files)
-    needed = sum(checkpoint.sizes.get(name, 0) for name in files) - transfer.done_bytes()
-    if (free := disk_free_bytes(cache)) is not None and free < needed:
+    total_bytes = sum(checkpoint.sizes.get(name, 0) for name in files)
+    free_bytes = disk_free_bytes(cache)
+    if free_bytes is not None and free_bytes < total_bytes:
         raise GpuplanError(
-            f"{checkpoint.name} needs {size(needed)} more in {cache}, which has {size(free)} free. "
+            f"{checkpoint.name} needs {size(total_bytes)} more in {cache}, which has {size(free_bytes)} free. "
             "Point HF_HOME at a larger disk, or TRANSFORMERS_CACHE or HF_HUB_CACHE if that is set."
         )
-    emit(Notice(f"Downloading {checkpoint.name}: {size(needed)} in {count(len(files), 'file')}, to {cache}"))
-    with hub_errors(checkpoint.name, cache):
-        transfer.run(emit)
+    emit(Notice(f"Downloading {checkpoint.name}: {size(total_bytes)} in {count(len(files), 'file')}, to {cache}"))
+    downloads = [_FileDownload(checkpoint, name, cache) for name in files]
+    # Not `snapshot_download`: its threads are joined at exit, so Ctrl-C would wait for whole shards.
+    with hub_errors(checkpoint.name, cache), ThreadPool(MAX_PARALLEL_FILES) as pool:
+        finished = pool.imap_unordered(_FileDownload.run, downloads)
+        num_unfinished = len(downloads)
+        while num_unfinished:
+            try:
+                finished.next(timeout=PROGRESS_SECONDS)
+                num_unfinished -= 1
+            except multiprocessing.TimeoutError:
+                done_bytes = sum(download.done_bytes for download in downloads)
+                emit(Downloading(min(done_bytes, total_bytes - 1), total_bytes))  # the total would mean finished
+    emit(Downloading(total_bytes, total_bytes))
+
+
+class _FileDownload:
+    """One weight file. A pool thread runs it and writes `done_bytes`; the caller's thread only reads that."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, cache: Path) -> None:
+        self.checkpoint = checkpoint
+        self.name = name
+        self.cache = cache
+        self.done_bytes = 0
+
+    def run(self) -> None:
+        """Download the file and check its SHA-256, since over HTTP the Hub's client checks only the size."""
+        import huggingface_hub as hub
+
+        repo_id = self.checkpoint.name
+        commit = self.checkpoint.commit
+        etag = hub.get_hf_file_metadata(hub.hf_hub_url(repo_id, self.name, revision=commit)).etag or ""
+        path = Path(
+            hub.hf_hub_download(repo_id, self.name, revision=commit, cache_dir=self.cache, tqdm_class=self._bar_class())
+        )
+        self.done_bytes = path.stat().st_size
+        is_sha256 = re.fullmatch("[0-9a-f]{64}", etag)  # a small file has git's hash instead
+        if is_sha256 and _sha256(path) != etag:
+            path.resolve().unlink()  # the blob
+            path.unlink(missing_ok=True)  # the snapshot's link to it
+            raise GpuplanError(f"{self.name} arrived damaged, and is discarded. Run the same command again.")
+
+    def _bar_class(self) -> Any:
+        """A progress bar that draws nothing and records `done_bytes`. Bars are the client's one progress hook."""
+        from huggingface_hub.utils import tqdm
+
+        download = self
+
+        class Bar(tqdm):
+            def __init__(self, **options: Any) -> None:
+                super().__init__(**options | {"disable": True})
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
+                # Xet has two bars for a file, of bytes received and of bytes written.
+                download.done_bytes = max(download.done_bytes, int(self.n))
+
+        return Bar
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

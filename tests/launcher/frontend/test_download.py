@@ -1,21 +1,29 @@
 """The Hub, as a small server on loopback that the real client talks to."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlparse
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+from gpuplan.launcher.ipc.events import Downloading
 from tests.support.commands import TableJob, gpuplan
 from tests.support.models import sentences
 
 FIRST, SECOND = "a" * 40, "b" * 40
+STALL_BYTES = 10 * 2**20  # the client reports progress by chunks of this size
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -55,7 +63,12 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            if len(body) > STALL_BYTES:
+                self.wfile.write(body[:STALL_BYTES])
+                self.server.go_on.wait(60)
+                body = body[STALL_BYTES:]
+            with contextlib.suppress(ConnectionError):  # the client was interrupted
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -68,12 +81,14 @@ def hub(tiny, tmp_path, monkeypatch):
     (server.folder / "pytorch_model.bin").write_text("the same weights in another format")
     server.commit, server.asked, server.broken, server.claimed = FIRST, [], False, 0
     server.starts, server.alter = [], lambda data: data
+    server.go_on = threading.Event()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     for name in [name for name in os.environ if name.lower().endswith("_proxy")] + ["HF_HUB_CACHE", "HF_HUB_OFFLINE"]:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "mount"))
     yield server
+    server.go_on.set()
     server.shutdown()
     server.server_close()
 
@@ -125,7 +140,7 @@ def test_disk_space_is_checked_before_the_download(hub, tmp_path):
     assert "model.safetensors" not in hub.asked
 
 
-def test_download_goes_on_within_a_file_and_keeps_no_damaged_one(hub, tmp_path, monkeypatch):
+def test_download_keeps_no_damaged_or_unfinished_file(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_CACHE", str(tmp_path / "scratch"))
     whole = (hub.folder / "model.safetensors").read_bytes()
     hub.alter = lambda data: data[:-1] + bytes([data[-1] ^ 1])
@@ -134,13 +149,31 @@ def test_download_goes_on_within_a_file_and_keeps_no_damaged_one(hub, tmp_path, 
     assert "run the same command again" in gpuplan("download", "lab/tiny").stderr
     hub.alter = lambda data: data
     done = gpuplan("download", "lab/tiny")
-    assert (done.returncode, hub.starts) == (0, [0, 0, 50_000])
+    assert (done.returncode, len(hub.starts)) == (0, 3)
     assert re.search(r"Downloading: (\d+ KiB) of \1", done.stderr)
     assert done.stdout.startswith(str(tmp_path / "scratch"))
     assert Path(done.stdout.strip(), "model.safetensors").read_bytes() == whole
     assert not list(tmp_path.rglob("*.incomplete"))
     assert "pytorch_model.bin" not in hub.asked
     assert gpuplan("download", "lab/tiny", "--cache-dir", tmp_path / "other").stdout.startswith(str(tmp_path / "other"))
+
+
+def test_progress_is_reported_within_a_file_and_an_interrupt_does_not_wait_for_it(hub):
+    weights = hub.folder / "model.safetensors"
+    save_file({"weight": np.zeros(2 * STALL_BYTES, np.uint8)}, weights)
+    code = (
+        "from gpuplan.launcher.frontend.download import fetch_weights\n"
+        "from gpuplan.planner.model.checkpoint import find_model\n"
+        "fetch_weights(find_model('lab/tiny', 'main', False, None), lambda event: print(repr(event), flush=True))"
+    )
+    halfway = f"{Downloading(STALL_BYTES, weights.stat().st_size)!r}\n"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert halfway in process.stdout
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=20) == -signal.SIGINT
+        finally:
+            process.kill()
 
 
 def test_a_deepspeed_checkpoint_is_refused_with_the_model_to_use(tmp_path):
