@@ -2,22 +2,26 @@
 
 import re
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?b?)", re.IGNORECASE)
 
 
 def parse_bytes(text: str | int) -> int:
-    """`22.22 GiB`, `500MB`, `2G` (binary, as schedulers read it) or a number of bytes."""
+    """Parse `22.22 GiB`, `500MB`, `2G` (binary, as schedulers read it) or a number of bytes."""
     match = _SIZE.fullmatch(str(text).strip())
     if not match:
         raise ValueError(f"`{text}` is not a size; write it like 20GiB or 500MiB")
     number, prefix, suffix = match.groups()
     base = 1000 if suffix.lower() == "b" else 1024
-    return round(float(number) * base ** " kmgt".index(prefix.lower() or " "))
+    exponent = ("", "k", "m", "g", "t").index(prefix.lower())
+    return round(float(number) * base**exponent)
 
 
 def size(n_bytes: float) -> str:
+    """Format a size in binary units: `1.5 GiB`, `300 MiB`, `12 KiB`."""
     if abs(n_bytes) >= GIB:
         return f"{n_bytes / GIB:.1f} GiB"
     if abs(n_bytes) >= MIB:
@@ -26,6 +30,7 @@ def size(n_bytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a duration in its two largest units: `45s`, `3m05s`, `2h10m`, `1d04h`."""
     whole = round(seconds)
     if whole < 60:
         return f"{whole}s"
@@ -37,4 +42,5 @@ def duration(seconds: float) -> str:
 
 
 def count(n: int, noun: str) -> str:
+    """Format a number with its noun: `1 row`, `1,200 rows`."""
     return f"{n:,} {noun}{'' if n == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""YAML as people type it, for job files and hardware profiles."""
+"""Reading job files and hardware profiles: YAML in, a validated model or a clear error out."""
 
 import io
 import logging
@@ -24,7 +24,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def read_yaml(path: Path, what: str) -> Any:
-    """The file as dicts, lists, strings and None.
+    """Read the file as dicts, lists, strings and None. `what` names the kind of file in messages.
 
     Scalars stay text, and the schema gives them their types. So `yes`, `007` and `1e-1` mean what
     their key expects, and no tag builds an object.
@@ -41,6 +41,7 @@ def read_yaml(path: Path, what: str) -> Any:
 
 
 def validate(schema: type[Schema], data: Any, source: str) -> Schema:
+    """Build `schema` from `data`, or raise `BadInput` for its first problem. `source` names it in messages."""
     if not isinstance(data, Mapping):
         raise BadInput(f"{source} must hold `key: value` lines, such as `{next(iter(schema.model_fields))}: ...`.")
     try:
@@ -52,6 +53,7 @@ def validate(schema: type[Schema], data: Any, source: str) -> Schema:
 
 
 def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    """Word one of pydantic's errors for someone who is editing the file."""
     where = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
         *parents, key = problem["loc"]
@@ -62,7 +64,8 @@ def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"the key `{where}` is missing."
     if problem["type"] == "value_error":
-        return (f"`{where}`: " if where else "") + problem["msg"].removeprefix("Value error, ")
+        cause = problem["msg"].removeprefix("Value error, ")
+        return f"`{where}`: {cause}" if where else cause
     message = f"`{where}` is {str(problem['input'])[:80]!r}, but {problem['msg'].replace('Input', 'it', 1)}."
     if problem["type"] == "string_type" and isinstance(problem["input"], dict):
         message += " Put text that starts with { in quotes."
@@ -70,12 +73,14 @@ def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
 
 
 def _schema_in(annotation: Any) -> type[BaseModel] | None:
+    """Find the model inside an annotation such as `dict[str, Task]`."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_schema_in, get_args(annotation))), None)
 
 
 def _read_text(path: Path, what: str) -> str:
+    """Read and decode the file, with a warning if it is not UTF-8."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -95,35 +100,40 @@ def _read_text(path: Path, what: str) -> str:
 
 
 def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    """Word a syntax error, naming the usual causes: tabs, Markdown fences, no-break spaces and missing quotes."""
     mark = error.problem_mark or error.context_mark
-    number = mark.line if mark else 0
-    line = "".join(text.splitlines()[number : number + 1])
-    if "\t" in line[: (mark.column if mark else 0) + 1]:
-        return f"{path}, line {number + 1}: YAML does not allow a tab here. Use spaces."
-    lines = text.splitlines()[: number + 1]
+    line_number = mark.line + 1 if mark else 1
+    column = mark.column if mark else 0
+    lines = text.splitlines()
+    line = lines[line_number - 1] if line_number <= len(lines) else ""
+    if "\t" in line[: column + 1]:
+        return f"{path}, line {line_number}: YAML does not allow a tab here. Use spaces."
     if line.startswith("```"):
-        return f"{path}, line {number + 1}: this is a Markdown fence, not YAML. Remove the line."
-    if odd := next((n for n, text in enumerate(lines, 1) if re.match(r" *\xa0| *[\w-]+:\xa0", text)), None):
-        return f"{path}, line {odd}: there is a no-break space, as pasted from a web page. Retype it as a space."
+        return f"{path}, line {line_number}: this is a Markdown fence, not YAML. Remove the line."
+    for number, earlier in enumerate(lines[:line_number], 1):
+        if re.match(r" *\xa0| *[\w-]+:\xa0", earlier):
+            return f"{path}, line {number}: there is a no-break space, as pasted from a web page. Retype it as a space."
     return (
-        f"{path}, line {number + 1}: {error.problem}. Text that holds `: ` or starts with `{{` "
+        f"{path}, line {line_number}: {error.problem}. Text that holds `: ` or starts with `{{` "
         "needs quotes, or `|` after the key and the text indented below it."
     )
 
 
 class _Builder:
+    """Builds plain values from YAML's nodes. It refuses tags, repeated keys, and aliases that expand too far."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.nodes = 0
+        self.num_nodes = 0
 
     def build(self, node: yaml.Node | None, depth: int) -> Any:
-        self.nodes += 1
-        if depth > MAX_DEPTH or self.nodes > MAX_NODES:
+        self.num_nodes += 1
+        if depth > MAX_DEPTH or self.num_nodes > MAX_NODES:
             raise BadInput(f"{self.path} is over {MAX_DEPTH} levels deep or holds over {MAX_NODES:,} values.")
         if node is None or node.tag.endswith(":null"):
             return None
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
-            raise BadInput(f"{self._at(node)}: tags are not allowed. Put text that starts with ! in quotes.")
+            raise BadInput(f"{self._location(node)}: tags are not allowed. Put text that starts with ! in quotes.")
         if isinstance(node, yaml.ScalarNode):
             return node.value
         if isinstance(node, yaml.SequenceNode):
@@ -135,9 +145,9 @@ class _Builder:
         own: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise BadInput(f"{self._at(key)}: put text that starts with {{ or [ in quotes.")
+                raise BadInput(f"{self._location(key)}: put text that starts with {{ or [ in quotes.")
             if key.value in own:
-                raise BadInput(f"{self._at(key)}: the key `{key.value}` is given twice. Keep one.")
+                raise BadInput(f"{self._location(key)}: the key `{key.value}` is given twice. Keep one.")
             built = self.build(value, depth + 1)
             if key.tag.endswith(":merge") and isinstance(built, dict):
                 merged |= built
@@ -145,5 +155,5 @@ class _Builder:
                 own[key.value] = built
         return merged | own
 
-    def _at(self, node: yaml.Node) -> str:
+    def _location(self, node: yaml.Node) -> str:
         return f"{self.path}, line {node.start_mark.line + 1}"

@@ -1,1 +1,1 @@
-"""What is asked: the job file, the table in and out, and prompts."""
+"""The job file, the input and output tables, and the prompts that are built from them."""

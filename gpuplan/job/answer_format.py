@@ -1,22 +1,23 @@
-"""The shape of an answer, in tokens: thinking first, if the model does that, and then any fields."""
+"""The structure of an answer in tokens, for constrained decoding: any thinking, and then any fields."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from gpuplan.errors import BadInput
 from gpuplan.job.fields import AnswerField
 from gpuplan.job.spec import Task
+from gpuplan.job.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
-THINKING_TOKENS = 1024
-OPEN, CLOSE = "<think>", "</think>"
+DEFAULT_THINKING_BUDGET = 1024
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 
 
 @dataclass(frozen=True)
 class FieldFormat:
-    """One field. Its `lead` is fed in; then one of `options` follows, or else free text."""
+    """One field. `lead` is forced; then the model picks one of `options`, or writes up to `text_tokens` freely."""
 
     lead: Tokens
     options: tuple[Tokens, ...] = ()
@@ -29,63 +30,87 @@ class FieldFormat:
 
 @dataclass(frozen=True)
 class Thinking:
+    """A reasoning model's delimiter tokens, and how many tokens it may spend between them."""
+
     open: int
     close: int
     budget: int
-    cut: Tokens  # fed in when the budget runs out; it ends with `close`
-    after: Tokens  # fed in between the thinking and the fields
+    cut: Tokens  # forced when the budget runs out; it ends with `close`
+    after: Tokens  # forced between the thinking and the fields
 
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    answer_tokens: int
-    blanks: tuple[FieldFormat, ...] = ()
+    """All that the engine needs to constrain one task's answers. With no `blanks`, the answer is free text."""
+
+    answer_tokens: int  # the most that the answer takes, without its thinking
+    blanks: tuple[FieldFormat, ...] = ()  # one for each field
     thinking: Thinking | None = None
     line_ends: frozenset[int] = frozenset()  # tokens that end a text field
-    spaces: frozenset[int] = frozenset()  # and those that may not begin one
+    spaces: frozenset[int] = frozenset()  # tokens that may not begin one
 
     @property
     def frame_tokens(self) -> int:
-        """That thinking takes even with no budget at all."""
-        return 1 + len(self.thinking.cut) + len(self.thinking.after) if self.thinking else 0
+        """Tokens used by the `<think>` delimiters, even with a budget of 0."""
+        if not self.thinking:
+            return 0
+        return 1 + len(self.thinking.cut) + len(self.thinking.after)
 
     @property
     def min_tokens(self) -> int:
+        """The room that an answer needs: all its fields, or one token of free text."""
         return self.frame_tokens + (self.answer_tokens if self.blanks else 1)
 
     @property
     def max_tokens(self) -> int:
-        return self.frame_tokens + self.answer_tokens + (self.thinking.budget if self.thinking else 0)
+        """The most that an answer can take, thinking included."""
+        thinking_budget = self.thinking.budget if self.thinking else 0
+        return self.frame_tokens + thinking_budget + self.answer_tokens
 
 
-def build_form(task: Task, tokenizer: Any) -> AnswerFormat:
+def build_answer_format(task: Task, tokenizer: Tokenizer) -> AnswerFormat:
+    """Tokenize a task's fields and thinking delimiters."""
     fields = task.answer_fields
-    blanks = tuple(_blank(tokenizer, field, first=at == 0) for at, field in enumerate(fields))
-    line_ends, spaces = _breaks(tokenizer) if any(field.kind == "text" for field in fields) else (frozenset(),) * 2
-    answer_tokens = sum(blank.max_tokens for blank in blanks) or task.max_new_tokens
-    return AnswerFormat(answer_tokens, blanks, _thinking(task, tokenizer), line_ends, spaces)
+    formats = tuple(_field_format(tokenizer, field, is_first=i == 0) for i, field in enumerate(fields))
+    line_ends: frozenset[int] = frozenset()
+    spaces: frozenset[int] = frozenset()
+    if any(field.kind == "text" for field in fields):
+        line_ends, spaces = _line_end_and_space_tokens(tokenizer)
+    return AnswerFormat(
+        answer_tokens=sum(field.max_tokens for field in formats) or task.max_new_tokens,
+        blanks=formats,
+        thinking=_thinking(task, tokenizer),
+        line_ends=line_ends,
+        spaces=spaces,
+    )
 
 
-def _blank(tokenizer: Any, field: AnswerField, first: bool) -> FieldFormat:
-    """Each line is tokenized whole, since a tokenizer may join a value to what comes before it."""
-    context, lead = ("\n", f"{field.name}:") if first else ("1", f"\n{field.name}:")
+def _field_format(tokenizer: Tokenizer, field: AnswerField, is_first: bool) -> FieldFormat:
+    """Tokenize a field. Each option's line is tokenized whole, since a value may merge with what precedes it."""
+    if is_first:
+        context = "\n"
+        lead = f"{field.name}:"
+    else:
+        context = "1"  # stands for the previous field's value
+        lead = f"\n{field.name}:"
     if field.kind == "text":
-        return FieldFormat(_following(tokenizer, context, lead), text_tokens=field.max_tokens)
-    lines = [_following(tokenizer, context, f"{lead} {option}") for option in field.options]
+        return FieldFormat(_encode_after(tokenizer, context, lead), text_tokens=field.max_tokens)
+    lines = [_encode_after(tokenizer, context, f"{lead} {option}") for option in field.options]
     if len(set(lines)) < len(lines):
         raise BadInput(f"the model's tokenizer cannot tell the choices of `{field.name}` apart. Reword them.")
-    shared = shared_length(lines)
-    return FieldFormat(lines[0][:shared], tuple(line[shared:] for line in lines))
+    prefix_length = shared_length(lines)
+    return FieldFormat(lines[0][:prefix_length], tuple(line[prefix_length:] for line in lines))
 
 
 def shared_length(sequences: Sequence[Tokens]) -> int:
-    """Of the start that all have. What the first and the last in sorted order share, all share."""
-    first, last = min(sequences), max(sequences)
-    return next((at for at, token in enumerate(first) if token != last[at]), len(first))
+    """The length of the prefix that all `sequences` share, which is that of the first and last in sorted order."""
+    first = min(sequences)
+    last = max(sequences)
+    return next((i for i, token in enumerate(first) if token != last[i]), len(first))
 
 
-def _following(tokenizer: Any, context: str, text: str) -> Tokens:
-    """The tokens of `text` in the middle of a document: alone, some tokenizers would put a space before it."""
+def _encode_after(tokenizer: Tokenizer, context: str, text: str) -> Tokens:
+    """Tokenize `text` as it follows `context`. Alone, some tokenizers would put a space before it."""
     before, both, alone = (
         tuple(tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True))
         for piece in (context, context + text, text)
@@ -94,7 +119,8 @@ def _following(tokenizer: Any, context: str, text: str) -> Tokens:
 
 
 @functools.lru_cache(maxsize=1)
-def _breaks(tokenizer: Any) -> tuple[frozenset[int], frozenset[int]]:
+def _line_end_and_space_tokens(tokenizer: Tokenizer) -> tuple[frozenset[int], frozenset[int]]:
+    """The tokens that hold a line break, and those that are only white space. It decodes the whole vocabulary."""
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
     return (
         frozenset(token for token, text in enumerate(texts) if "\n" in text or "\r" in text),
@@ -102,12 +128,14 @@ def _breaks(tokenizer: Any) -> tuple[frozenset[int], frozenset[int]]:
     )
 
 
-def _thinking(task: Task, tokenizer: Any) -> Thinking | None:
+def _thinking(task: Task, tokenizer: Tokenizer) -> Thinking | None:
+    """The task's thinking format, or None if the tokenizer has no `<think>` tokens."""
     added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}
-    if OPEN not in added or CLOSE not in added:
+    if THINK_OPEN not in added or THINK_CLOSE not in added:
         if task.thinking_budget:
-            raise BadInput(f"`thinking_budget` is for reasoning models, and this one has no {OPEN} token.")
+            raise BadInput(f"`thinking_budget` is for reasoning models, and this one has no {THINK_OPEN} token.")
         return None
-    budget = THINKING_TOKENS if task.thinking_budget is None else task.thinking_budget
-    cut = (*_following(tokenizer, "1", "\n"), added[CLOSE])
-    return Thinking(added[OPEN], added[CLOSE], budget, cut, _following(tokenizer, "1", "\n\n"))
+    budget = DEFAULT_THINKING_BUDGET if task.thinking_budget is None else task.thinking_budget
+    cut = (*_encode_after(tokenizer, "1", "\n"), added[THINK_CLOSE])
+    after = _encode_after(tokenizer, "1", "\n\n")
+    return Thinking(open=added[THINK_OPEN], close=added[THINK_CLOSE], budget=budget, cut=cut, after=after)

@@ -1,4 +1,4 @@
-"""What all parts of a job file have in common."""
+"""The pydantic base class and the field types that all parts of a job file share."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 
 def listed(value: Any) -> Any:
-    """One item may be written without brackets."""
+    """Wrap a single item in a list, so that it may be written without brackets."""
     return [value] if isinstance(value, str | Mapping) else value
 
 
@@ -15,7 +15,9 @@ Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(listed)]
 
 
-class Keys(BaseModel):
+class JobSection(BaseModel):
+    """A frozen mapping in a job file. An unknown key is an error, and a key with no value takes its default."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")

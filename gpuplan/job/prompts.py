@@ -1,16 +1,18 @@
 """From a row's cells to the tokens that the model reads."""
 
 import copy
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from gpuplan.errors import BadInput, first_line
-from gpuplan.job.answer_format import CLOSE, OPEN, build_form
+from gpuplan.job.answer_format import THINK_CLOSE, THINK_OPEN, build_answer_format
 from gpuplan.job.spec import Task
-from gpuplan.job.tokenizer import encode_all
+from gpuplan.job.tokenizer import Tokenizer, encode_all
+
+logger = logging.getLogger(__name__)
 
 Cells = Mapping[str, str]
 _MASK = "\U000f0000{}\U000f0001"  # private-use characters, round the number of a special token
@@ -18,88 +20,139 @@ _MASKED = re.compile(_MASK.format(r"(\d+)"))
 
 
 class BadPrompt(Exception):
-    """This row cannot be asked. The others can."""
+    """One row's prompt cannot be run. The row fails, and the run goes on."""
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenized prompt that fits the model's context."""
+
     tokens: tuple[int, ...]
     max_new_tokens: int  # the task's, or what the context has left
     truncated: bool = False
 
 
 class Prompter:
+    """Renders and tokenizes one task's prompts for one model.
+
+    It shares the model's tokenizer, so only one thread may encode at a time. Unless the task is `raw`, a cell is
+    always text: one that spells a special token is tokenized as ordinary characters. `notes` are for the user.
+    """
+
     def __init__(
-        self, task: Task, tokenizer: Any, context_tokens: int | None, vocab_size: int, encoder_decoder: bool = False
+        self,
+        task: Task,
+        tokenizer: Tokenizer,
+        context_tokens: int | None,
+        vocab_size: int,
+        encoder_decoder: bool = False,
     ) -> None:
-        self.task, self.tokenizer, self.turns = task, tokenizer, task.turns
-        self.context_tokens, self.vocab_size, self.encoder_decoder = (context_tokens, vocab_size, encoder_decoder)
+        self.task = task
+        self.turns = task.turns
+        self.tokenizer = tokenizer
+        self.context_tokens = context_tokens
+        self.vocab_size = vocab_size
+        self.encoder_decoder = encoder_decoder
         if task.chat and not tokenizer.chat_template:
             raise BadInput("the job says `chat: true`, but the model has no chat template. Leave `chat` out.")
         self.chat = not task.raw and task.chat is not False and bool(tokenizer.chat_template)
-        self.notes: list[str] = []
-        self.form = build_form(task, tokenizer)
+        self.form = build_answer_format(task, tokenizer)
         if task.template_args and not self.chat:
             raise BadInput("`template_args` are for a chat template, and this job applies none.")
-        for name in task.template_args:
-            if name not in str(tokenizer.chat_template):
-                self.notes.append(f"The model's chat template does not mention `{name}`, so that has no effect.")
-        if task.n > 1 and not task.temperature:
-            self.notes.append(f"With `temperature: 0` all {task.n} samples of a row are the same.")
         self._fold_system = self.chat and not self._template_takes_system()
-        if self._fold_system:
-            self.notes.append("The model's chat template has no system role, so `system` opens the user turn.")
-        added = tokenizer.added_tokens_decoder.values()
-        names = {
-            *tokenizer.all_special_tokens,
-            *(token.content for token in added if token.special or token.content in (OPEN, CLOSE)),
-        }
-        self._specials = sorted(filter(str.strip, names), key=lambda name: (-len(name), name))
-        self._special = re.compile("(" + ("|".join(map(re.escape, self._specials)) or "(?!)") + ")")
-        framed, bare = tokenizer.encode("x"), self._plain("x")
-        at = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
-        self._frame = framed[:at], framed[at + len(bare) :]
-        if task.raw and at and self.turns and (start := tokenizer.decode(framed[:at])) not in self.turns[0][1].texts[0]:
-            self.notes.append(f"With `raw` nothing is added: the prompts should begin with {start} themselves.")
+        self._special_tokens = _special_tokens(tokenizer)
+        alternatives = "|".join(map(re.escape, self._special_tokens)) or "(?!)"  # which never matches
+        self._special_pattern = re.compile(f"({alternatives})")
+        self._opening, self._closing = self._added_tokens()
+        self.notes = list(self._notes())
 
     def prompt(self, cells: Cells, encoded: list[int] | None = None) -> Prompt:
+        """Fit a row's prompt into the context, or raise `BadPrompt`. `encoded` is its result from `encode`."""
         tokens = self.encode([cells])[0] if encoded is None else encoded
-        wanted, context = self.form.max_tokens, self.context_tokens
         if not tokens:
             raise BadPrompt("the prompt has no tokens")
         if max(tokens) >= self.vocab_size:  # on a GPU this would be a device-side assert
             raise BadPrompt(f"the tokenizer gives token {max(tokens)}, but the model has only {self.vocab_size}")
+        max_new_tokens = self.form.max_tokens
+        context = self.context_tokens
         if context is None:
-            return Prompt(tuple(tokens), wanted)
-        least = self.form.min_tokens
-        room = context if self.encoder_decoder else context - max(min(wanted, context // 2), least)
-        truncated = self.task.too_long == "truncate" and len(tokens) > room
+            return Prompt(tuple(tokens), max_new_tokens)
+
+        min_new_tokens = self.form.min_tokens
+        # Truncation leaves the answer up to half of a context that it shares with the prompt.
+        reserved = max(min(max_new_tokens, context // 2), min_new_tokens)
+        max_prompt_tokens = context if self.encoder_decoder else context - reserved
+        truncated = self.task.too_long == "truncate" and len(tokens) > max_prompt_tokens
         if truncated:
-            tokens = self._truncated(dict(cells), len(tokens) - room, room)
-        left = context - (1 if self.encoder_decoder else len(tokens))
-        if left < least or len(tokens) > context:
-            raise BadPrompt(
-                f"the prompt has {len(tokens)} tokens, and the model's context holds {context}"
-                + f", of which the answer needs {least}" * (least > 1)
-                + "; `too_long: truncate` cuts the longest cell"
-            )
-        return Prompt(tuple(tokens), min(wanted, left), truncated)
+            tokens = self._truncate(dict(cells), len(tokens), max_prompt_tokens)
 
-    def with_settings(self, settings: Mapping[str, Any]) -> "Prompter":
-        """The same prompts, with other sampling keys and another length of answer."""
-        other = copy.copy(self)
-        other.task = self.task.model_copy(update=settings)
-        other.form = build_form(other.task, self.tokenizer)
-        return other
+        answer_room = context - (1 if self.encoder_decoder else len(tokens))
+        if answer_room < min_new_tokens or len(tokens) > context:
+            cause = f"the prompt has {len(tokens)} tokens, and the model's context holds {context}"
+            if min_new_tokens > 1:
+                cause += f", of which the answer needs {min_new_tokens}"
+            raise BadPrompt(f"{cause}; `too_long: truncate` cuts the longest cell")
+        return Prompt(tuple(tokens), min(max_new_tokens, answer_room), truncated)
 
-    def shown(self, cells: Cells) -> str:
-        """Exactly what the model reads, special tokens included."""
-        return str(self.tokenizer.decode(list(self.prompt(cells).tokens), clean_up_tokenization_spaces=False))
+    def encode(self, rows: Sequence[Cells]) -> list[list[int]]:
+        """Render and tokenize rows, with no check of their length. A batch is several times as fast as single rows."""
+        if not rows:
+            return []
+        prompts = self._encode_batch(self._render(rows))
+        if self.task.raw:
+            return prompts
+        for i, cells in enumerate(rows):
+            if any(map(self._special_pattern.search, cells.values())):
+                prompts[i] = self._encode_cells_as_text(cells)
+        return prompts if self.chat else list(map(self.framed, prompts))
+
+    def framed(self, tokens: list[int]) -> list[int]:
+        """Add the tokenizer's own opening and closing tokens, unless the prompt spells them already."""
+        framed = list(tokens)
+        if tokens[: len(self._opening)] != self._opening:
+            framed = self._opening + framed
+        if tokens[len(tokens) - len(self._closing) :] != self._closing:
+            framed += self._closing
+        return framed
 
     def text(self, cells: Cells) -> str:
-        return self._texts([cells])[0]
+        """A row's rendered prompt, before it is tokenized, framed or truncated."""
+        return self._render([cells])[0]
 
-    def _texts(self, rows: Sequence[Cells]) -> list[str]:
+    def shown(self, cells: Cells) -> str:
+        """Exactly what the model reads for a row, special tokens included."""
+        return str(self.tokenizer.decode(list(self.prompt(cells).tokens), clean_up_tokenization_spaces=False))
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Prompter":
+        """A copy that makes the same prompts, with other sampling keys and another length of answer."""
+        other = copy.copy(self)
+        other.task = self.task.model_copy(update=settings)
+        other.form = build_answer_format(other.task, self.tokenizer)
+        return other
+
+    def _notes(self) -> Iterator[str]:
+        task = self.task
+        for name in task.template_args:
+            if name not in str(self.tokenizer.chat_template):
+                yield f"The model's chat template does not mention `{name}`, so that has no effect."
+        if task.n > 1 and not task.temperature:
+            yield f"With `temperature: 0` all {task.n} samples of a row are the same."
+        if self._fold_system:
+            yield "The model's chat template has no system role, so `system` opens the user turn."
+        if task.raw and self._opening and self.turns:
+            opening = self.tokenizer.decode(self._opening)
+            _, template = self.turns[0]
+            if opening not in template.texts[0]:
+                yield f"With `raw` nothing is added: the prompts should begin with {opening} themselves."
+
+    def _added_tokens(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer adds before and after a text, such as BOS and EOS."""
+        framed = self.tokenizer.encode("x")
+        bare = self._encode_plain("x")
+        start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
+        return framed[:start], framed[start + len(bare) :]
+
+    def _render(self, rows: Sequence[Cells]) -> list[str]:
         chats = [[{"role": role, "content": t.render(cells)} for role, t in self.turns] for cells in rows]
         if not self.chat:
             return ["\n\n".join(message["content"] for message in messages) for messages in chats]
@@ -109,81 +162,86 @@ class Prompter:
                 for system, first, *rest in chats
             ]
         try:
-            return self._templated(chats)
+            return self._apply_chat_template(chats)
         except Exception as error:  # a template is a program, and may raise anything
             raise BadInput(f"the model's chat template refuses these messages: {first_line(error)}") from None
 
-    def _templated(self, chats: list[list[dict[str, str]]]) -> list[str]:
+    def _apply_chat_template(self, chats: list[list[dict[str, str]]]) -> list[str]:
         arguments = {"add_generation_prompt": True, **self.task.template_args, "tokenize": False}
         return list(self.tokenizer.apply_chat_template(chats, **arguments))
 
     def _template_takes_system(self) -> bool:
-        """Some templates raise at a system message, and some drop it in silence."""
+        """Whether the task's system message, if any, survives the chat template. Some raise, and some drop it."""
         if not self.turns or self.turns[0][0] != "system":
             return True
-        mark = _MASK.format(0)
+        marker = _MASK.format(0)
+        probe = [{"role": "system", "content": marker}, {"role": "user", "content": "x"}]
         try:
-            return mark in self._templated([[{"role": "system", "content": mark}, {"role": "user", "content": "x"}]])[0]
-        except Exception:
+            return marker in self._apply_chat_template([probe])[0]
+        except Exception as error:
+            logger.debug("the chat template raises %s at a system message", type(error).__name__)
             return False
 
-    def encode(self, rows: Sequence[Cells]) -> list[list[int]]:
-        """Many at once is several times as quick."""
-        if not rows:
-            return []
-        encoded = self._encoded(self._texts(rows))
-        if self.task.raw:
-            return encoded
-        prompts = [
-            self._with_cells_as_text(cells) if any(map(self._special.search, cells.values())) else tokens
-            for cells, tokens in zip(rows, encoded, strict=True)
-        ]
-        return prompts if self.chat else list(map(self.framed, prompts))
-
-    def _encoded(self, texts: list[str]) -> list[list[int]]:
-        """The turns that all begin with are tokenized once: a tokenizer starts afresh at a special token."""
-        least, most = min(texts), max(texts)  # what these two begin with, all do
-        marks = takewhile(lambda mark: most.startswith(least[: mark.end()]), self._special.finditer(least))
-        if len(texts) > 2 and (cut := max((mark.start() for mark in marks), default=0)):
-            whole, head, *rests = encode_all(self.tokenizer, [texts[0], texts[0][:cut], *(t[cut:] for t in texts)])
-            if whole == head + rests[0]:  # not so where the token swallows the spaces before it
-                return [head + rest for rest in rests]
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Tokenize `texts`, and the turns that all begin with only once: a tokenizer restarts at a special token."""
+        first = min(texts)
+        last = max(texts)  # what the first and the last in sorted order begin with, all do
+        cut = 0
+        for match in self._special_pattern.finditer(first):
+            if not last.startswith(first[: match.end()]):
+                break
+            cut = match.start()
+        if cut and len(texts) > 2:
+            pieces = [texts[0], texts[0][:cut], *(text[cut:] for text in texts)]
+            whole, prefix, *suffixes = encode_all(self.tokenizer, pieces)
+            if whole == prefix + suffixes[0]:  # not so where the token swallows the spaces before it
+                return [prefix + suffix for suffix in suffixes]
         return encode_all(self.tokenizer, texts)
 
-    def _plain(self, text: str, **options: bool) -> list[int]:
+    def _encode_plain(self, text: str, **options: bool) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))
 
-    def framed(self, tokens: list[int]) -> list[int]:
-        """With the tokenizer's own opening and closing tokens, unless the prompt spells them already."""
-        opening, closing = self._frame
-        opened, closed = tokens[: len(opening)] == opening, tokens[len(tokens) - len(closing) :] == closing
-        return [*(() if opened else opening), *tokens, *(() if closed else closing)]
+    def _encode_cells_as_text(self, cells: Cells) -> list[int]:
+        """Tokenize a row whose cells spell special tokens, so that an end-of-turn marker in a cell ends no turn.
 
-    def _with_cells_as_text(self, cells: Cells) -> list[int]:
-        """A cell that spells an end-of-turn marker must not end the turn."""
+        Those are masked while the template is rendered. What is then left of special tokens is the template's own.
+        """
 
         def mask(match: re.Match[str]) -> str:
-            return _MASK.format(self._specials.index(match[0]))
+            return _MASK.format(self._special_tokens.index(match[0]))
 
         def unmask(match: re.Match[str]) -> str:
-            return self._specials[int(match[1])] if int(match[1]) < len(self._specials) else match[0]
+            index = int(match[1])
+            return self._special_tokens[index] if index < len(self._special_tokens) else match[0]
 
-        pieces = self._special.split(self.text({name: self._special.sub(mask, cell) for name, cell in cells.items()}))
-        return [
-            token
-            for at, piece in enumerate(pieces)  # the odd ones are the template's own special tokens
-            for token in self._plain(_MASKED.sub(unmask, piece), split_special_tokens=at % 2 == 0)
-        ]
+        masked = {name: self._special_pattern.sub(mask, cell) for name, cell in cells.items()}
+        tokens = []
+        for i, piece in enumerate(self._special_pattern.split(self.text(masked))):
+            is_text = i % 2 == 0  # the odd pieces are the template's special tokens
+            tokens += self._encode_plain(_MASKED.sub(unmask, piece), split_special_tokens=is_text)
+        return tokens
 
-    def _truncated(self, cells: dict[str, str], excess: int, room: int) -> list[int]:
+    def _truncate(self, cells: dict[str, str], num_tokens: int, max_tokens: int) -> list[int]:
         """Cut the end off the longest cell until the prompt fits. The instructions stay whole."""
         while any(cells.values()):
-            lengths = {name: len(self._plain(cell)) for name, cell in cells.items()}
+            lengths = {name: len(self._encode_plain(cell)) for name, cell in cells.items()}
             name = max(cells, key=lambda name: (lengths[name], len(cells[name])))
-            uses = sum(template.columns.count(name) for _, template in self.turns)
-            keep = max(lengths[name] - max(1, excess // uses), lengths[name] // 2)
-            cells[name] = cells[name][: len(cells[name]) * keep // max(1, lengths[name])]
+            num_uses = sum(template.columns.count(name) for _, template in self.turns)
+            excess = max(1, (num_tokens - max_tokens) // num_uses)
+            kept_tokens = max(lengths[name] - excess, lengths[name] // 2)  # at most half goes, as another may be longer
+            kept_chars = len(cells[name]) * kept_tokens // max(1, lengths[name])
+            cells[name] = cells[name][:kept_chars]
             tokens = self.encode([cells])[0]
-            if (excess := len(tokens) - room) <= 0:
+            num_tokens = len(tokens)
+            if num_tokens <= max_tokens:
                 return tokens
-        raise BadPrompt(f"the instructions alone have {room + excess} tokens, and there is room for {room}")
+        raise BadPrompt(f"the instructions alone have {num_tokens} tokens, and there is room for {max_tokens}")
+
+
+def _special_tokens(tokenizer: Tokenizer) -> list[str]:
+    """The tokens that a cell must not produce, longest first so that a pattern of them matches whole ones."""
+    names = set(tokenizer.all_special_tokens)
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.special or token.content in (THINK_OPEN, THINK_CLOSE):
+            names.add(token.content)
+    return sorted(filter(str.strip, names), key=lambda name: (-len(name), name))

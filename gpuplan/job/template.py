@@ -1,42 +1,50 @@
-"""Prompt text with `{column}` places in it."""
+"""Prompt text with `{column}` placeholders."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 # Braces around anything that reads as JSON are text, so that an example answer needs no escaping.
-_PLACE = re.compile(r"""\{([^{}"'\n]*[^{}"'\s][^{}"'\n]*)\}""")
-_PIECE = re.compile(rf"""\{{\{{|\}}\}}|{_PLACE.pattern}|\{{(?=\s*["'}}])|\}}""")
+_PLACEHOLDER = re.compile(r"""\{([^{}"'\n]*[^{}"'\s][^{}"'\n]*)\}""")
+# An escaped brace, a placeholder, or a brace that opens or closes a JSON object.
+_PIECE = re.compile(rf"""\{{\{{|\}}\}}|{_PLACEHOLDER.pattern}|\{{(?=\s*["'}}])|\}}""")
 
 
 @dataclass(frozen=True)
 class Template:
-    texts: tuple[str, ...]  # around the columns, so one more than they
+    """A parsed prompt: literal texts, with a column between each two."""
+
+    texts: tuple[str, ...]  # one more than `columns`
     columns: tuple[str, ...]
 
     @classmethod
     def parse(cls, source: str) -> "Template":
-        texts, columns = [""], []
-        at = depth = 0  # of JSON objects, inside which `}}` is two closing braces
-        while match := _PIECE.search(source, at):
-            texts[-1] += source[at : match.start()]
-            at = match.end()
+        texts = [""]
+        columns = []
+        position = 0
+        json_depth = 0  # inside a JSON object, `}}` is two closing braces and not an escape
+        while match := _PIECE.search(source, position):
+            texts[-1] += source[position : match.start()]
+            position = match.end()
             if match[1]:
                 columns.append(match[1].strip())
                 texts.append("")
                 continue
-            texts[-1] += match[0][0]
+            brace = match[0][0]
+            texts[-1] += brace
             if match[0] == "{":
-                depth += 1
-            elif match[0][0] == "}" and depth:
-                depth, at = depth - 1, match.start() + 1
-        texts[-1] += source[at:]
+                json_depth += 1
+            elif brace == "}" and json_depth:
+                json_depth -= 1
+                position = match.start() + 1
+        texts[-1] += source[position:]
         return cls(tuple(texts), tuple(columns))
 
     def render(self, cells: Mapping[str, str]) -> str:
-        """In one pass, so braces in a cell are never read as places."""
+        """Fill in the cells, in one pass, so that braces in a cell are never read as placeholders."""
         filled = (cells[column] + text for column, text in zip(self.columns, self.texts[1:], strict=True))
         return self.texts[0] + "".join(filled)
 
     def followed_by(self, paragraph: str) -> "Template":
+        """This template with a paragraph of literal text at its end."""
         return Template((*self.texts[:-1], f"{self.texts[-1].rstrip()}\n\n{paragraph}"), self.columns)

@@ -1,4 +1,4 @@
-"""A model's tokenizer, and the tokens that end its answers."""
+"""Loading a model's tokenizer, encoding prompts and decoding answers."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ REPLACEMENT = "\ufffd"  # what bytes that are not a whole character decode to
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    """Load the tokenizer in `folder`, or raise `BadInput`."""
     from transformers import AutoTokenizer
 
     try:
@@ -26,7 +27,11 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
 
 
 def encode_all(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """With nothing added. Where transformers only hands texts on, its offsets and wrappers are a third of the time."""
+    """Tokenize a batch, adding no special tokens.
+
+    Where it can, this calls the `tokenizers` backend itself: transformers' offsets and wrappers take a third of
+    the time.
+    """
     if _delegates_to_backend(tokenizer, "__call__", "_encode_plus"):
         backend = tokenizer.backend_tokenizer
         if not (backend.truncation or backend.padding):
@@ -44,9 +49,13 @@ def _delegates_to_backend(tokenizer: Tokenizer, *methods: str) -> bool:
 
 
 def stop_token_ids(tokenizer: Tokenizer, configs: Iterable[Mapping[str, Any]], chat: bool) -> tuple[int, ...]:
-    """Those of the first config that names any; for a chat, the tokenizer's own too."""
-    named: Any = next((ids for config in configs if (ids := config.get("eos_token_id")) not in (None, [])), [])
-    ends = list(named) if isinstance(named, list) else [named]
+    """The `eos_token_id` of the first config that has one. The tokenizer's is added for a chat, or if none has."""
+    ends: list[int] = []
+    for config in configs:
+        ids = config.get("eos_token_id")
+        if ids is not None and ids != []:
+            ends = list(ids) if isinstance(ids, list) else [ids]
+            break
     if (chat or not ends) and tokenizer.eos_token_id is not None:
         ends.append(tokenizer.eos_token_id)
     return tuple(dict.fromkeys(ends))

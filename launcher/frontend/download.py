@@ -34,8 +34,9 @@ def require_packages(plan: Plan, checkpoint: Checkpoint) -> None:
         require("vllm", "--engine vllm")
         if checkpoint.adapter:
             raise BadInput("--engine vllm is not given adapters. Leave the flag out, or merge the adapter first.")
-    elif quantization := plan.precision.quantization:
-        require_all(f"Running in {quantization.method}", _PACKAGES.get(quantization.method, ()))
+    elif plan.precision.quantization:
+        method = plan.precision.quantization.method
+        require_all(f"Running in {method}", _PACKAGES.get(method, ()))
 
 
 def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
@@ -44,7 +45,7 @@ def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
     if checkpoint.adapter:
         require("peft", "An adapter")
         fetch_weights(checkpoint.adapter, emit)
-    if not files and checkpoint.commit:  # known from the cache alone, which holds no weights
+    if not files and checkpoint.commit:  # only the cache answered, and it has no weights: report why the Hub did not
         with hub_errors(checkpoint.name, checkpoint.folder.parents[2]):
             from huggingface_hub import HfApi
 

@@ -16,8 +16,11 @@ _LEXICOGRAPHER_FILES = 45
 
 @functools.cache
 def lexical_scorer(name: str) -> Scorer:
-    """Raises, with the command that cures it, if a package or WordNet is missing."""
-    require_all(f"The metric `{name}`", [("nltk", "nltk"), *[("rouge_score", "rouge-score")] * (name == "rouge")])
+    """Build the scorer for a metric. If a package or WordNet is missing, the error gives the install command."""
+    packages = [("nltk", "nltk")]
+    if name == "rouge":
+        packages.append(("rouge_score", "rouge-score"))
+    require_all(f"The metric `{name}`", packages)
     return {"rouge": _rouge, "bleu": _bleu, "meteor": _meteor}[name]()
 
 
@@ -44,7 +47,7 @@ def _meteor() -> Scorer:
 
 @functools.cache
 def wordnet() -> Any:
-    """NLTK's own copy, or else the same version, 3.0, from Debian's and Ubuntu's package."""
+    """Load WordNet 3.0: NLTK's own copy, or else the one in Debian's and Ubuntu's package."""
     import nltk
     from nltk.corpus.reader import WordNetCorpusReader
 
@@ -57,7 +60,7 @@ def wordnet() -> Any:
         return nltk.corpus.wordnet
 
     class Packaged(WordNetCorpusReader):
-        """The package lacks the names of the lexicographer files, and METEOR needs neither those nor maps."""
+        """Reads Debian's copy, which lacks `lexnames`. METEOR needs neither that nor maps between versions."""
 
         def open(self, file: str) -> Any:
             if file == "lexnames":
@@ -68,5 +71,5 @@ def wordnet() -> Any:
             return None
 
     nltk.data.path.append(str(DEBIAN_WORDNET))  # NLTK reads only under the folders listed there
-    with warnings.catch_warnings(action="ignore"):  # that other languages are not loaded
+    with warnings.catch_warnings(action="ignore"):  # it warns that other languages are not loaded
         return Packaged(str(DEBIAN_WORDNET), None)

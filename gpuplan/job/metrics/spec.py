@@ -4,8 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gpuplan.job.base_model import Keys, Text, listed
+from gpuplan.job.base_model import JobSection, Text, listed
 
+# The output columns of each metric.
 COLUMNS = {
     "rouge": ("rouge1", "rouge2", "rougeL"),
     "bleu": ("bleu",),
@@ -26,7 +27,9 @@ BERTSCORE_LAYERS = {
 Name = Literal["rouge", "bleu", "meteor", "bertscore"]
 
 
-class Metric(Keys):
+class Metric(JobSection):
+    """Compares prediction columns with a reference column, by each metric in `use`."""
+
     reference: Text
     prediction: Annotated[tuple[Text, ...], BeforeValidator(listed), Field(min_length=1)]
     use: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] = (
@@ -40,7 +43,9 @@ class Metric(Keys):
 
     @property
     def layer(self) -> int:
-        return self.bertscore_layer or BERTSCORE_LAYERS.get(self.bertscore_model.rsplit("/", 1)[-1], 0)
+        """The encoder layer that BERTScore compares; 0 if it is neither given nor known."""
+        model_name = self.bertscore_model.rsplit("/", 1)[-1]
+        return self.bertscore_layer or BERTSCORE_LAYERS.get(model_name, 0)
 
     @model_validator(mode="after")
     def _layer_is_known(self) -> Self:

@@ -19,7 +19,7 @@ def cell_text(value: object) -> str:
 
 
 def json_value(value: object) -> object:
-    """`value` in the types that standard JSON has: what JSON lacks becomes text, and NaN null."""
+    """Convert `value` to standard JSON's types. NaN becomes null, and what JSON lacks becomes text."""
     if is_missing(value):
         return None
     if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
@@ -35,12 +35,14 @@ def json_value(value: object) -> object:
 
 
 def is_missing(value: object) -> bool:
+    """Whether `value` is None, NaN or one of pandas' missing values."""
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or type(value).__name__ in _PANDAS_MISSING
 
 
 def _typed_text(value: object) -> str:
+    """The text of a cell that is not a plain string."""
     if is_missing(value):
         return ""
     if isinstance(value, dict | list | tuple):
@@ -59,6 +61,7 @@ def _typed_text(value: object) -> str:
 
 
 def _bytes_text(value: bytes) -> str:
+    """UTF-8 text, which older Parquet writers store as bytes; or else base64, which loses nothing."""
     try:
         return value.decode()
     except UnicodeDecodeError:

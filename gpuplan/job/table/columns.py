@@ -1,4 +1,4 @@
-"""Column names: matching them as people type them."""
+"""Matching column names, and making repeated ones distinct."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 
 def fold(name: str) -> str:
-    """`name` without its case, stray spaces and Unicode normal form."""
+    """Normalise a name for comparison: drop its case, stray spaces and invisible marks, and apply NFKC."""
     return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold().split())
 
 
 def find_column(columns: Sequence[str], name: str) -> int:
-    """The position of the one column called `name`: exactly so, or else nearly so."""
+    """Return the index of the one column called `name`: an exact match, or else one after `fold`."""
     found = [i for i, column in enumerate(columns) if column == name]
     found = found or [i for i, column in enumerate(columns) if fold(column) == fold(name)]
     if not found:
@@ -31,9 +31,11 @@ def find_column(columns: Sequence[str], name: str) -> int:
 
 
 def distinct_names(columns: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Names for a format that cannot repeat one, and a note for each that had to change."""
-    taken, seen = set(columns), set()
-    names, notes = [], []
+    """Rename repeated columns for a format that forbids them. Return the names, and a note for each change."""
+    taken = set(columns)
+    seen = set()
+    names = []
+    notes = []
     for position, column in enumerate(columns, 1):
         name = column
         if column in seen:

@@ -1,4 +1,4 @@
-"""CSV, TSV and plain text."""
+"""Reading CSV, TSV and plain text, and writing CSV and TSV."""
 
 import csv
 import re
@@ -9,8 +9,8 @@ from typing import BinaryIO
 from gpuplan.errors import BadInput
 from gpuplan.job.table.cells import cell_text
 from gpuplan.job.table.decoding import TextFile
-from gpuplan.job.table.dialect import DELIMITER_NAMES, TableLayout, detect_layout
-from gpuplan.job.table.header import n_filled
+from gpuplan.job.table.dialect import DELIMITER_NAMES, Detection, detect_dialect
+from gpuplan.job.table.header import num_filled
 from gpuplan.job.table.records import NO_DELIMITER, split_records
 from gpuplan.job.table.table import ReadOptions, Row, Style, Table
 from gpuplan.units import count
@@ -20,35 +20,37 @@ _FORMULA = re.compile(r"\s*[-=+@]")
 
 
 def read_delimited(text: TextFile, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
-    layout = detect_layout(text, options, wanted)
-    if _is_plain_text(layout, extension, options, wanted):
+    """Detect the delimiter and the header, and stream the rows below it."""
+    detection = detect_dialect(text, options, wanted)
+    if _is_plain_text(detection, extension, options, wanted):
         return _read_plain_text(text, wanted[0] if wanted else "text")
-    lines = islice(text.lines(), layout.header_line - 1, None)
-    records = split_records(text.name, lines, layout.dialect, layout.header_line)
+    lines = islice(text.lines(), detection.header_line - 1, None)
+    records = split_records(text.name, lines, detection.dialect, detection.header_line)
     _, header = next(records)
-    delimiter = layout.dialect.delimiter
+    delimiter = detection.dialect.delimiter
     # A tab goes with its extension, and does not follow the table into a .csv file.
     keeps_delimiter = delimiter != NO_DELIMITER and (delimiter != "\t" or extension == ".csv")
-    style = Style(delimiter if keeps_delimiter else ",", _needs_bom(text), layout.line_end)
-    notes = text.notes + tuple(_describe(layout, extension, options))
+    style = Style(delimiter=delimiter if keeps_delimiter else ",", bom=_needs_bom(text), line_end=detection.line_end)
+    notes = text.notes + tuple(_describe(detection, extension, options))
     return Table(tuple(header), _even_rows(text.name, records, len(header)), notes, style)
 
 
 def _needs_bom(text: TextFile) -> bool:
-    """Other encodings mostly come from Excel, which knows UTF-8 only by its byte-order mark."""
+    """Whether the output gets a byte-order mark. Other encodings mostly come from Excel, which needs one."""
     return not text.is_plain_utf8
 
 
-def _is_plain_text(layout: TableLayout, extension: str, options: ReadOptions, wanted: Sequence[str]) -> bool:
+def _is_plain_text(detection: Detection, extension: str, options: ReadOptions, wanted: Sequence[str]) -> bool:
+    """Whether the file is one prompt a line, with no header."""
     if extension in (".csv", ".tsv", ".tab") or options.delimiter or options.header_row or len(wanted) > 1:
         return False
     # Sentences have commas, so it takes a regular shape as well as a name to make a header.
-    if layout.matches and len(layout.header) == 1:
-        return layout.has_titles
-    if layout.matches:
-        return layout.fit < 0.5 and layout.dialect.delimiter != "\t"
-    regular = n_filled(layout.header) > 1 and layout.fit == 1
-    return not (regular and (layout.dialect.delimiter == "\t" or extension != ".txt"))
+    if detection.matches and len(detection.header) == 1:
+        return detection.has_titles
+    if detection.matches:
+        return detection.fit < 0.5 and detection.dialect.delimiter != "\t"
+    regular = num_filled(detection.header) > 1 and detection.fit == 1
+    return not (regular and (detection.dialect.delimiter == "\t" or extension != ".txt"))
 
 
 def _read_plain_text(text: TextFile, column: str) -> Table:
@@ -57,28 +59,30 @@ def _read_plain_text(text: TextFile, column: str) -> Table:
     return Table((column,), rows, (*text.notes, note), Style(bom=_needs_bom(text)))
 
 
-def _describe(layout: TableLayout, extension: str, options: ReadOptions) -> Iterator[str]:
-    delimiter = layout.dialect.delimiter
+def _describe(detection: Detection, extension: str, options: ReadOptions) -> Iterator[str]:
+    """Yield a note for each detected thing that the user might not expect."""
+    delimiter = detection.dialect.delimiter
     usual = "\t" if extension in (".tsv", ".tab") else ","
-    if delimiter == NO_DELIMITER and layout.fit < 1:
+    if delimiter == NO_DELIMITER and detection.fit < 1:
         yield "The header names one column, so each line is one cell, commas and all."
     if delimiter not in (usual, NO_DELIMITER) and options.delimiter is None:
         yield f"Cells are separated by a {DELIMITER_NAMES.get(delimiter, repr(delimiter))}."
-    if layout.dialect.spaced:
+    if detection.dialect.spaced:
         yield "Spaces after each delimiter are not part of the cells."
-    if layout.short_line:
-        yield f"Line {layout.short_line} has fewer cells than the header; missing cells are read as empty."
-    if layout.has_titles:
-        yield f"The header is on line {layout.header_line}; the lines above it are skipped."
+    if detection.short_line:
+        yield f"Line {detection.short_line} has fewer cells than the header; missing cells are read as empty."
+    if detection.has_titles:
+        yield f"The header is on line {detection.header_line}; the lines above it are skipped."
 
 
 def _even_rows(name: str, records: Iterator[tuple[int, list[str]]], width: int) -> Iterator[Row]:
+    """Yield rows of exactly `width` cells: skip blank ones, pad short ones and refuse long ones."""
     for line, cells in records:
         # In one column, `""` is how a writer tells an empty cell from a blank line.
         if not "".join(cells).strip() and not (width == 1 and cells == [""]):
             continue
         if len(cells) != width:
-            if n_filled(cells[width:]):
+            if num_filled(cells[width:]):
                 raise BadInput(
                     f"{name}, line {line}: the row has {len(cells)} cells, but the header has {width}. "
                     'Put quotes (") round any cell that holds the delimiter; or, if the header was '
@@ -89,13 +93,17 @@ def _even_rows(name: str, records: Iterator[tuple[int, list[str]]], width: int) 
 
 
 class _Utf8Lines:
-    """Lets `csv` believe that lines end in CRLF: it quotes only the line breaks that it ends lines with."""
+    """Encodes `csv.writer`'s lines, and replaces their CRLF with `line_end`.
+
+    The writer keeps CRLF because it quotes only the line breaks that it ends lines with, and both need quotes.
+    """
 
     def __init__(self, file: BinaryIO, line_end: str) -> None:
-        self._file, self._line_end = file, line_end
+        self._file = file
+        self._line_end = line_end
 
     def write(self, line: str) -> None:
-        self._file.write(cell_text(line[:-2] + self._line_end).encode())
+        self._file.write(cell_text(line.removesuffix("\r\n") + self._line_end).encode())
 
 
 def write_delimited(
@@ -105,22 +113,23 @@ def write_delimited(
     style: Style,
     generated: Mapping[int, type],
 ) -> list[str]:
+    """Write UTF-8 in the input's style, and return notes. An answer that looks like a formula gets an apostrophe."""
     if style.bom:
         file.write("\ufeff".encode())
     writer = csv.writer(_Utf8Lines(file, style.line_end), delimiter=style.delimiter)
     writer.writerow(columns)
-    answers = [position for position, kind in generated.items() if kind is str]
-    n_guarded = 0
+    answer_indices = [i for i, kind in generated.items() if kind is str]
+    num_guarded = 0
     for row in rows:
         cells = [cell if type(cell) is str else cell_text(cell) for cell in row]
-        for position in answers:
-            if _FORMULA.match(cells[position]):
-                cells[position] = "'" + cells[position]
-                n_guarded += 1
+        for i in answer_indices:
+            if _FORMULA.match(cells[i]):
+                cells[i] = "'" + cells[i]
+                num_guarded += 1
         writer.writerow(cells)
-    if not n_guarded:
+    if not num_guarded:
         return []
     return [
-        f"Put an apostrophe before {count(n_guarded, 'answer')} starting with =, +, - or @, so that "
+        f"Put an apostrophe before {count(num_guarded, 'answer')} starting with =, +, - or @, so that "
         "spreadsheets see text. Write .jsonl, .parquet or .xlsx for the exact text."
     ]

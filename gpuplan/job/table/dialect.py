@@ -1,4 +1,4 @@
-"""Working out a text table's delimiter and header line from its first lines."""
+"""Detecting a text table's delimiter and header line from its first lines."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from itertools import islice
 
 from gpuplan.errors import BadInput
 from gpuplan.job.table.decoding import TextFile
-from gpuplan.job.table.header import SAMPLE_ROWS, find_header, n_filled
+from gpuplan.job.table.header import SAMPLE_ROWS, find_header, num_filled
 from gpuplan.job.table.records import NO_DELIMITER, Dialect, split_records
 from gpuplan.job.table.table import MAX_CELL_CHARS, ReadOptions
 
@@ -17,8 +17,10 @@ _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
 _SAMPLE_CHARS = MAX_CELL_CHARS // 16
 
 
-@dataclass(frozen=True)
-class TableLayout:
+@dataclass(frozen=True, kw_only=True)
+class Detection:
+    """How the first lines of a file read with one delimiter."""
+
     dialect: Dialect
     header_line: int
     header: list[str]
@@ -29,31 +31,33 @@ class TableLayout:
     line_end: str
 
 
-def detect_layout(text: TextFile, options: ReadOptions, wanted: Sequence[str]) -> TableLayout:
+def detect_dialect(text: TextFile, options: ReadOptions, wanted: Sequence[str]) -> Detection:
+    """Try each possible delimiter on the first lines, and return the reading that ranks best."""
     declared = _SEP_LINE.fullmatch(next(text.lines(), ""))
     given = declared[1] if declared else None
     if options.delimiter is not None:
         given = _parse_delimiter(options.delimiter)
     first_line = options.header_row or (2 if declared else 1)
     sample = _sample(text, first_line)
-    layouts = [
-        layout
+    candidates = [
+        detection
         for delimiter in ([given] if given else DELIMITER_NAMES)
-        if (layout := _try_delimiter(text.name, sample, first_line, delimiter, options, wanted))
+        if (detection := _try_delimiter(text.name, sample, first_line, delimiter, options, wanted))
     ]
-    if not layouts and options.header_row:
+    if not candidates and options.header_row:
         raise BadInput(f"{text.name} has no header on line {first_line}. Check --header-row.")
-    if not layouts:
+    if not candidates:
         raise BadInput(f"{text.name} is empty, or starts with {SAMPLE_ROWS} blank lines. Check the file.")
-    best = max(layouts, key=_rank)
+    best = max(candidates, key=_rank)
     if len(best.header) == 1 and options.delimiter is None:
-        return replace(best, dialect=Dialect(NO_DELIMITER), fit=min(one.fit for one in layouts))
+        return replace(best, dialect=Dialect(NO_DELIMITER), fit=min(candidate.fit for candidate in candidates))
     return best
 
 
-def _rank(layout: TableLayout) -> tuple[float, ...]:
-    width = len(layout.header)
-    return layout.matches, width > 1, layout.fit, not layout.has_titles, width
+def _rank(detection: Detection) -> tuple[float, ...]:
+    """Prefer more wanted names, then several columns, then even rows, then no titles, then more columns."""
+    width = len(detection.header)
+    return detection.matches, width > 1, detection.fit, not detection.has_titles, width
 
 
 def _parse_delimiter(flag: str) -> str:
@@ -65,7 +69,9 @@ def _parse_delimiter(flag: str) -> str:
 
 
 def _sample(text: TextFile, first_line: int) -> list[str]:
-    sample, room = [], _SAMPLE_CHARS
+    """The lines to detect from: at most `SAMPLE_ROWS` of them, and `_SAMPLE_CHARS` in all."""
+    sample = []
+    room = _SAMPLE_CHARS
     for line in islice(text.lines(), first_line - 1, first_line - 1 + SAMPLE_ROWS):
         sample.append(line[:room])
         room -= len(line)
@@ -76,7 +82,8 @@ def _sample(text: TextFile, first_line: int) -> list[str]:
 
 def _try_delimiter(
     name: str, sample: list[str], first_line: int, delimiter: str, options: ReadOptions, wanted: Sequence[str]
-) -> TableLayout | None:
+) -> Detection | None:
+    """Read `sample` with `delimiter`. None if it has no header."""
     records = list(split_records(name, sample, Dialect(delimiter), first_line, strict=False))
     rows = [cells for _, cells in records]
     # Spaces before a quote hide it, and so the name inside it.
@@ -85,16 +92,16 @@ def _try_delimiter(
     if found is None:
         return None
     line, header = records[found.index]
-    below = [row for row in rows[found.index + 1 :] if n_filled(row)]
+    below = [row for row in rows[found.index + 1 :] if num_filled(row)]
     whole = records[found.index + 1 : -1]  # the sample may end inside its last record
-    return TableLayout(
+    return Detection(
         dialect=Dialect(delimiter, spaced=_is_spaced(header, below)),
         header_line=line,
         header=header,
         matches=found.matches,
         fit=sum(len(row) == len(header) for row in below) / len(below) if below else 1.0,
-        has_titles=any(map(n_filled, rows[: found.index])),
-        short_line=next((at for at, row in whole if len(row) < len(header) and n_filled(row)), None),
+        has_titles=any(map(num_filled, rows[: found.index])),
+        short_line=next((number for number, row in whole if len(row) < len(header) and num_filled(row)), None),
         line_end="\r\n" if sample[line - first_line].endswith("\r\n") else "\n",
     )
 

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON as tables."""
+"""Reading JSON Lines and JSON as tables, and writing JSON Lines."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ _Records = Iterable[tuple[int, object]]  # line number and value
 
 
 def read_json(text: TextFile, extension: str, wanted: Sequence[str]) -> Table:
-    """Reads the file twice, as any row may bring a new key."""
+    """Scan the file for its keys, since any row may bring a new one, and then stream its rows."""
     records, notes = _find_records(text, extension, wanted)
     keys: dict[str, object] = {}
     for row in _objects(text.name, records(), wanted):
@@ -33,22 +33,28 @@ def read_json(text: TextFile, extension: str, wanted: Sequence[str]) -> Table:
 def _find_records(
     text: TextFile, extension: str, wanted: Sequence[str]
 ) -> tuple[Callable[[], _Records], tuple[str, ...]]:
+    """Return a function that reads the file's records from the start, and notes on where they were found."""
     stream = JsonStream(text)
     first = list(islice(stream.values(), 2))
     if not first and not stream.is_array:
         raise BadInput(f"{text.name} is empty. Check the file.")
     if len(first) == 1 and not stream.is_array and extension not in (".jsonl", ".ndjson"):
         line, document = first[0]
-        if isinstance(document, dict) and (unwrapped := _unwrap(document, wanted)):
+        unwrapped = _unwrap(document, wanted) if isinstance(document, dict) else None
+        if unwrapped:
             rows, note = unwrapped
             return lambda: ((line, row) for row in rows), (note,)
     return lambda: JsonStream(text).values(), ()
 
 
 def _unwrap(document: dict, wanted: Sequence[str]) -> tuple[list, str] | None:
-    """The rows of a file that is one object: `{"data": [rows]}`, or a list or mapping for each column."""
+    """Find the rows in a file that is one object, and return them with a note. None if the object is one row.
+
+    It may be `{"data": [rows]}`, or hold a list or a mapping for each column.
+    """
     values = list(document.values())
-    if not {fold(key) for key in document} & {fold(name) for name in wanted}:
+    has_wanted_key = {fold(key) for key in document} & {fold(name) for name in wanted}
+    if not has_wanted_key:
         lists = [k for k, v in document.items() if v and isinstance(v, list) and isinstance(v[0], dict)]
         if len(lists) == 1:
             return document[lists[0]], f"The rows are the list under `{lists[0]}`."
@@ -61,6 +67,7 @@ def _unwrap(document: dict, wanted: Sequence[str]) -> tuple[list, str] | None:
 
 
 def _objects(name: str, records: _Records, wanted: Sequence[str]) -> Iterator[dict]:
+    """Yield each record as an object. A bare string fills the prompt's one column."""
     for line, value in records:
         if isinstance(value, str) and len(wanted) == 1:
             value = {wanted[0]: value}
@@ -82,6 +89,7 @@ def _is_too_deep(row: dict) -> bool:
 
 
 def write_json_lines(file: BinaryIO, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Write an object a row, and return notes for the user."""
     names, notes = distinct_names(columns)
     encode = json.JSONEncoder(ensure_ascii=False).encode
     for row in rows:

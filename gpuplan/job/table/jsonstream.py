@@ -1,4 +1,4 @@
-"""The items of a JSON array, or a run of JSON values, without holding the whole file."""
+"""Streaming the items of a JSON array, or a run of JSON values, in constant memory."""
 
 import json
 import re
@@ -14,6 +14,7 @@ _GAP = re.compile(r"[\s,\ufeff]*")
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Build an object, refusing a repeated key, of which `json` would silently keep the last."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         keys = iter(mapping)
@@ -27,27 +28,34 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
 class JsonStream:
+    """Feeds a file to the `json` module's `raw_decode` through a sliding buffer.
+
+    `json.load` would hold a whole array, and `json.loads` on each line would refuse objects that span lines.
+    """
+
     def __init__(self, text: TextFile) -> None:
         text.rewind()
         self._text = text
-        self._buffer, self._position, self._line = "", 0, 1
+        self._buffer = ""
+        self._position = 0  # in the buffer
+        self._line = 1  # the file's line at that position
         self.is_array = self._peek() == "["
 
     def values(self) -> Iterator[tuple[int, object]]:
-        """Each value, after the number of the line that it starts on."""
+        """Yield the number of the line that each value starts on, and the value."""
         if self.is_array:
             self._position += 1
         while self._peek() not in ("", "]"):
             yield self._line, self._decode()
         if self.is_array:
             if not self._peek():
-                raise self._broken("the file ends before its list is closed with ]")
+                raise self._error("the file ends before its list is closed with ]")
             self._position += 1
         if self._peek():
-            raise self._broken("text follows the end of the list; each row must be a JSON object")
+            raise self._error("text follows the end of the list; each row must be a JSON object")
 
     def _peek(self) -> str:
-        """The first character of the next value, or nothing at the end of the file."""
+        """Skip to the next value and return its first character, or nothing at the end of the file."""
         while True:
             gap = _GAP.match(self._buffer, self._position)
             self._advance(gap.end() if gap else self._position)
@@ -55,6 +63,7 @@ class JsonStream:
                 return self._buffer[self._position : self._position + 1]
 
     def _decode(self) -> object:
+        """Decode the next value, reading on until the buffer holds all of it."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._position)
@@ -62,11 +71,11 @@ class JsonStream:
                 line = self._line + self._buffer.count("\n", self._position, error.pos)
                 if not (self._may_be_cut(error) and self._read_more()):
                     where = "" if line == self._line else f" on line {line}"
-                    raise self._broken(f"it is not valid JSON ({error.msg.removesuffix(' at')}{where})") from None
+                    raise self._error(f"it is not valid JSON ({error.msg.removesuffix(' at')}{where})") from None
             except RecursionError:
-                raise self._broken(f"it nests deeper than {MAX_NESTING} levels") from None
+                raise self._error(f"it nests deeper than {MAX_NESTING} levels") from None
             except ValueError as error:
-                raise self._broken(first_line(error)) from None
+                raise self._error(first_line(error)) from None
             else:
                 self._advance(end)
                 return value
@@ -80,6 +89,7 @@ class JsonStream:
         self._position = position
 
     def _read_more(self) -> bool:
+        """Drop what has been decoded and extend the buffer. Return False at the end of the file."""
         rest = self._buffer[self._position :]
         if len(rest) > MAX_LINE_CHARS:
             raise BadInput(
@@ -88,8 +98,9 @@ class JsonStream:
             )
         # Doubling keeps the repeated attempts at one long value linear in its length.
         more = self._text.stream.read(min(max(_CHUNK_CHARS, len(rest)), MAX_LINE_CHARS + 1 - len(rest)))
-        self._buffer, self._position = rest + more, 0
+        self._buffer = rest + more
+        self._position = 0
         return bool(more)
 
-    def _broken(self, cause: str) -> BadInput:
+    def _error(self, cause: str) -> BadInput:
         return BadInput(f"{self._text.name}, line {self._line}: {cause}. Mend or remove that row.")

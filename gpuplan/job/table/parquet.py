@@ -1,4 +1,4 @@
-"""Parquet, through pyarrow."""
+"""Reading and writing Parquet, through pyarrow."""
 
 import pickle
 import tempfile
@@ -17,8 +17,8 @@ from gpuplan.job.table.table import Row, Style, Table
 from gpuplan.units import MIB
 
 _READ_ROWS = 1024
-_GROUP_ROWS = 16_384
-_GROUP_CHARS = 16 * MIB
+_MAX_GROUP_ROWS = 16_384
+_MAX_GROUP_CHARS = 16 * MIB
 _GENERATED_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
@@ -26,7 +26,7 @@ _Cells = Sequence[object]  # of one column, in one row group
 
 
 @contextmanager
-def _damage_reported(name: str) -> Iterator[None]:
+def _parquet_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (*_CONVERSION_ERRORS, OSError, LookupError) as error:
@@ -34,7 +34,7 @@ def _damage_reported(name: str) -> Iterator[None]:
 
 
 def read_parquet(source: Source) -> Table:
-    with _damage_reported(source.name):
+    with _parquet_errors(source.name):
         # Without a buffer size, pyarrow reads each row group whole, and a file may be one group.
         file = pq.ParquetFile(source.stream, buffer_size=MIB, pre_buffer=False)
         schema = file.schema_arrow
@@ -44,13 +44,13 @@ def read_parquet(source: Source) -> Table:
 
 
 def _rows(name: str, file: pq.ParquetFile) -> Iterator[Row]:
-    with _damage_reported(name):
+    with _parquet_errors(name):
         for batch in file.iter_batches(_READ_ROWS, use_threads=False):
             yield from zip(*map(_to_python, batch.columns), strict=True)
 
 
 def _to_python(column: pa.Array) -> list[object]:
-    """Python's times stop at microseconds and the year 9999; text holds the rest, and casts back."""
+    """Convert a column. Times that Python cannot hold (nanoseconds, years past 9999) become text that casts back."""
     try:
         return column.to_pylist()
     except (ValueError, OverflowError):
@@ -64,23 +64,27 @@ def write_parquet(
     style: Style,
     generated: Mapping[int, type],
 ) -> list[str]:
-    """Goes by way of a scratch file, as the schema comes first and the last row can change it."""
+    """Write a Parquet file, and return notes for the user.
+
+    The rows are spilled to a temporary file, since the schema is written first and the last row can change it.
+    One pass widens each column's type, a second checks that it loses nothing, and a third writes.
+    """
     names, notes = distinct_names([cell_text(column) for column in columns])
     types = [
         _ColumnType(_GENERATED_TYPES[generated[i]] if i in generated else style.arrow_types.get(name))
         for i, name in enumerate(columns)
     ]
-    with tempfile.TemporaryFile() as scratch:
+    with tempfile.TemporaryFile() as spill:
         for group in _row_groups(rows):
-            pickle.dump(group, scratch)
+            pickle.dump(group, spill)
             for kind, cells in zip(types, group, strict=True):
                 kind.widen(cells)
-        for group in _replay(scratch):
+        for group in _replay(spill):
             for kind, cells in zip(types, group, strict=True):
                 kind.check(cells)
-        schema = pa.schema([(name, kind.settled()) for name, kind in zip(names, types, strict=True)])
+        schema = pa.schema([(name, kind.resolve()) for name, kind in zip(names, types, strict=True)])
         with pq.ParquetWriter(file, schema) as writer:
-            for group in _replay(scratch):
+            for group in _replay(spill):
                 arrays = [_to_arrow(cells, kind) for cells, kind in zip(group, schema.types, strict=True)]
                 writer.write_batch(pa.record_batch(arrays, schema=schema))
     mixed = [name for name, kind in zip(names, types, strict=True) if kind.mixed]
@@ -88,23 +92,25 @@ def write_parquet(
 
 
 class _ColumnType:
-    """The declared type of a column, or else the one that holds all its cells, or else text."""
+    """Chooses a column's Arrow type: the declared one, or else one that holds all its cells, or else text."""
 
     def __init__(self, declared: pa.DataType | None) -> None:
         self._declared = declared is not None
         self._type = declared if self._declared else pa.null()
-        self.mixed = False
+        self.mixed = False  # no one type holds every cell
 
     def widen(self, cells: _Cells) -> None:
+        """Promote an undeclared type so that it holds `cells` too."""
         if self._declared or self.mixed:
             return
         try:
-            schemas = [pa.schema([("", self._type)]), pa.schema([("", pa.infer_type(_nulled(cells)))])]
+            schemas = [pa.schema([("", self._type)]), pa.schema([("", pa.infer_type(_with_nulls(cells)))])]
             self._type = pa.unify_schemas(schemas, promote_options="permissive").types[0]
         except _CONVERSION_ERRORS:
             self.mixed = True
 
     def check(self, cells: _Cells) -> None:
+        """Mark the column as mixed if `cells` do not survive conversion to its type."""
         if self.mixed:
             return
         try:
@@ -113,12 +119,16 @@ class _ColumnType:
         except _CONVERSION_ERRORS:
             self.mixed = True
 
-    def settled(self) -> pa.DataType:
-        self.mixed = self.mixed or "struct<>" in str(self._type)  # Parquet has no empty struct
-        return pa.string() if self.mixed or (self._type == pa.null() and not self._declared) else self._type
+    def resolve(self) -> pa.DataType:
+        """Return the type to write, once every cell has been seen."""
+        if "struct<>" in str(self._type):  # Parquet has no empty struct
+            self.mixed = True
+        is_all_null = self._type == pa.null() and not self._declared
+        return pa.string() if self.mixed or is_all_null else self._type
 
 
 def _is_same(cell: object, stored: object) -> bool:
+    """Whether a cell came back from Arrow unchanged."""
     if is_missing(cell):
         return is_missing(stored)
     if isinstance(cell, str):
@@ -126,7 +136,8 @@ def _is_same(cell: object, stored: object) -> bool:
     return isinstance(cell, bool) == isinstance(stored, bool) and bool(cell == stored)
 
 
-def _nulled(cells: _Cells) -> list[object]:
+def _with_nulls(cells: _Cells) -> list[object]:
+    """Replace pandas' missing values with None. NaN stays, as it is a float."""
     return [None if is_missing(cell) and not isinstance(cell, float) else cell for cell in cells]
 
 
@@ -135,23 +146,26 @@ def _to_arrow(cells: _Cells, kind: pa.DataType) -> pa.Array:
         return pa.array([None if is_missing(cell) else cell_text(cell) for cell in cells], kind)
     if pa.types.is_timestamp(kind) and any(isinstance(cell, str) for cell in cells):
         return pa.array([None if cell is None else str(cell) for cell in cells]).cast(kind)
-    return pa.array(_nulled(cells), kind)
+    return pa.array(_with_nulls(cells), kind)
 
 
 def _row_groups(rows: Iterable[Sequence[object]]) -> Iterator[list[_Cells]]:
-    group, n_chars = [], 0
+    """Yield the rows in groups of bounded size, each as a list of columns."""
+    group = []
+    num_chars = 0
     for row in rows:
         group.append(row)
-        n_chars += sum(len(cell) for cell in row if isinstance(cell, (str, bytes, list)))
-        if len(group) == _GROUP_ROWS or n_chars >= _GROUP_CHARS:
+        num_chars += sum(len(cell) for cell in row if isinstance(cell, (str, bytes, list)))
+        if len(group) == _MAX_GROUP_ROWS or num_chars >= _MAX_GROUP_CHARS:
             yield list(zip(*group, strict=True))
-            group, n_chars = [], 0
+            group = []
+            num_chars = 0
     if group:
         yield list(zip(*group, strict=True))
 
 
-def _replay(scratch: BinaryIO) -> Iterator[list[_Cells]]:
-    end = scratch.seek(0, 2)
-    scratch.seek(0)
-    while scratch.tell() < end:
-        yield pickle.load(scratch)
+def _replay(spill: BinaryIO) -> Iterator[list[_Cells]]:
+    end = spill.seek(0, 2)
+    spill.seek(0)
+    while spill.tell() < end:
+        yield pickle.load(spill)

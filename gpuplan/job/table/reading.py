@@ -28,19 +28,20 @@ _UNREADABLE = {
 
 @contextmanager
 def open_table(source: str, options: ReadOptions, wanted: Sequence[str]) -> Iterator[Table]:
-    """Opens a path, or stdin for `-`. The names in `wanted` help to find the header and the delimiter."""
+    """Open a path, or stdin for `-`. The names in `wanted` help to find the header and the delimiter."""
     if options.header_row is not None and not 1 <= options.header_row <= _MAX_HEADER_ROW:
         raise BadInput(f"--header-row must be from 1 to {_MAX_HEADER_ROW:,}, not {options.header_row}.")
     with ExitStack() as stack:
         opened = open_source(source, stack)
         with read_errors(opened.name):
-            table = _read(opened, split_name(source)[1], options, tuple(dict.fromkeys(wanted)))
+            _, extension = split_name(source)
+            table = _read(opened, extension, options, tuple(dict.fromkeys(wanted)))
         check_width(opened.name, len(table.columns))
-        yield replace(table, rows=_guarded(opened.name, table.rows))
+        yield replace(table, rows=_with_read_errors(opened.name, table.rows))
 
 
 def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
-    """Goes by content before extension, as files get renamed and stdin has no name."""
+    """Pick the reader, by content before extension, since files get renamed and stdin has no name."""
     if not source.head:
         raise BadInput(f"{source.name} is empty. Check the file, or the command that made it.")
     for magic, what in _UNREADABLE.items():
@@ -70,6 +71,6 @@ def _is_json(text: TextFile, extension: str) -> bool:
     return extension != ".txt" and bool(_JSON_START.match(text.stream.read(4096)))
 
 
-def _guarded(name: str, rows: Iterator[Row]) -> Iterator[Row]:
+def _with_read_errors(name: str, rows: Iterator[Row]) -> Iterator[Row]:
     with read_errors(name):
         yield from rows

@@ -1,4 +1,4 @@
-"""Splitting lines into cells, knowing the line that each record starts on."""
+"""Splitting CSV lines into records, each with the number of the line that it starts on."""
 
 import csv
 import re
@@ -21,17 +21,17 @@ class Dialect:
 def split_records(
     name: str, lines: Iterable[str], dialect: Dialect, first_line: int, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each record and its line number. Unless `strict`, any quoting is accepted."""
+    """Yield each record's line number and cells. Unless `strict`, any quoting is accepted."""
     # The limit is the whole process's, so one that the calling program raised is left alone.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
-    taken: list[str] = []
+    record_lines: list[str] = []  # what the reader has consumed for the current record
 
-    def take() -> Iterator[str]:
+    def recorded_lines() -> Iterator[str]:
         for line in lines:
-            taken.append(line)
+            record_lines.append(line)
             yield line
 
-    reader = csv.reader(take(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=strict)
+    reader = csv.reader(recorded_lines(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=strict)
     number = first_line
     while True:
         try:
@@ -39,32 +39,34 @@ def split_records(
         except StopIteration:
             return
         except csv.Error as error:
-            cells = _mend(f"{name}, line {number}", "".join(taken), dialect, error)
+            cells = _recover(f"{name}, line {number}", "".join(record_lines), dialect, error)
         yield number, cells
-        number += len(taken)
-        taken.clear()
+        number += len(record_lines)
+        record_lines.clear()
 
 
-def _mend(place: str, record: str, dialect: Dialect, error: csv.Error) -> list[str]:
+def _recover(location: str, record: str, dialect: Dialect, error: csv.Error) -> list[str]:
+    """Split a record that `csv` refused, or raise `BadInput` with the cause."""
     if "field limit" in str(error):
         raise BadInput(
-            f"{place}: a cell is longer than the limit of {MAX_CELL_CHARS:,} characters, or its "
+            f"{location}: a cell is longer than the limit of {MAX_CELL_CHARS:,} characters, or its "
             "opening quote is never closed. Close the quote, or split the cell."
         )
     cells = _split_loosely(record.rstrip("\r\n"), dialect.delimiter)
     if cells is None:
         raise BadInput(
-            f'{place}: a quote (") opens a cell and is never closed. Close it at the end of the cell, '
+            f'{location}: a quote (") opens a cell and is never closed. Close it at the end of the cell, '
             'and double any quote inside the cell ("").'
         )
     return cells
 
 
 def _split_loosely(record: str, delimiter: str) -> list[str] | None:
-    """Accepts the two slips with one meaning: spaces after a closing quote, and `"Stop" she said`."""
+    """Split a record with an unambiguous slip: spaces after a closing quote, or `"Stop" she said`. Else None."""
     mark = re.escape(delimiter)
     cell = re.compile(rf' *"((?:[^"]++|"")*+)" *(?={mark}|\Z)|([^{mark}\r\n]*+)(?={mark}|\Z)')
-    cells, position = [], 0
+    cells = []
+    position = 0
     while position <= len(record):
         match = cell.match(record, position)
         if match is None:

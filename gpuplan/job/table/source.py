@@ -21,9 +21,11 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 @dataclass(frozen=True)
 class Source:
+    """A table's bytes, unpacked and seekable."""
+
     name: str  # as messages show it
     stream: BinaryIO
-    head: bytes
+    head: bytes  # the first bytes, which tell the format
 
 
 def split_name(source: str) -> tuple[str, str]:
@@ -36,6 +38,7 @@ def split_name(source: str) -> tuple[str, str]:
 
 @contextmanager
 def read_errors(name: str) -> Iterator[None]:
+    """Turn I/O and gzip errors into `BadInput`."""
     try:
         yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -47,7 +50,7 @@ def read_errors(name: str) -> Iterator[None]:
 
 
 def open_source(source: str, stack: ExitStack) -> Source:
-    """Opens `source`; `stack` closes it."""
+    """Open a path, or stdin for `-`. `stack` closes it."""
     name = "stdin" if source == "-" else source
     with read_errors(name):
         stream = _open_stdin(stack) if source == "-" else _open_path(source, stack)
@@ -63,7 +66,7 @@ def open_source(source: str, stack: ExitStack) -> Source:
 def _open_stdin(stack: ExitStack) -> BinaryIO:
     if sys.stdin is None or sys.stdin.isatty():
         raise BadInput("`-` reads the table from stdin, but nothing is piped in. Pipe it, or give its path.")
-    return _spool(sys.stdin.buffer, stack)
+    return _copy_to_tempfile(sys.stdin.buffer, stack)
 
 
 def _open_path(source: str, stack: ExitStack) -> BinaryIO:
@@ -75,16 +78,17 @@ def _open_path(source: str, stack: ExitStack) -> BinaryIO:
         what = "a folder" if stat.S_ISDIR(mode) else "a device"
         raise BadInput(f"{source} is {what}, not a table. Give the path of one file.")
     stream = stack.enter_context(path.open("rb"))
-    return stream if stream.seekable() else _spool(stream, stack)
+    return stream if stream.seekable() else _copy_to_tempfile(stream, stack)
 
 
 def _offer_neighbour(path: Path) -> str:
+    """Suggest the closest file name in `path`'s folder."""
     names = sorted(os.listdir(path.parent)) if path.parent.is_dir() else []
     return nearest(path.name, names) if names else "Check the path."
 
 
-def _spool(pipe: BinaryIO, stack: ExitStack) -> BinaryIO:
-    """Detection reads a table more than once, which a pipe does not allow."""
+def _copy_to_tempfile(pipe: BinaryIO, stack: ExitStack) -> BinaryIO:
+    """Make a pipe seekable, since detection reads a table more than once."""
     try:
         copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(pipe, copy)

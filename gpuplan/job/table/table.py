@@ -1,9 +1,13 @@
-"""What every reader is given and gives back, and the limits that they share."""
+"""The types and the limits that all readers and writers share."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from gpuplan.errors import BadInput
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 MAX_CELL_CHARS = 16_000_000
 MAX_LINE_CHARS = 64_000_000
@@ -25,27 +29,28 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Table:
-    """An open table. `rows` can be read once; `style` is for `write_table`."""
-
-    columns: tuple[str, ...]
-    rows: Iterator[Row]
-    notes: tuple[str, ...]
-    style: object
-
-
-@dataclass(frozen=True)
 class Style:
     """How the input was saved, so that the output opens wherever the input did."""
 
     delimiter: str = ","
     bom: bool = False
     line_end: str = "\n"
-    arrow_types: Mapping[str, object] = field(default_factory=dict)
+    arrow_types: Mapping[str, "pa.DataType"] = field(default_factory=dict)  # of a Parquet input's columns
 
 
-def check_width(name: str, n_columns: int) -> None:
-    if n_columns > MAX_COLUMNS:
+@dataclass(frozen=True)
+class Table:
+    """An open table. `rows` can be read once, `notes` tell the user what was detected, `style` is for `write_table`."""
+
+    columns: tuple[str, ...]
+    rows: Iterator[Row]
+    notes: tuple[str, ...]
+    style: Style
+
+
+def check_width(name: str, num_columns: int) -> None:
+    """Refuse a table with more than `MAX_COLUMNS` columns."""
+    if num_columns > MAX_COLUMNS:
         raise BadInput(
             f"{name} has more than {MAX_COLUMNS:,} columns, which is the limit. "
             "Save a copy with only the columns that you need."

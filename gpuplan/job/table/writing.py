@@ -1,4 +1,4 @@
-"""Where the output goes, and replacing it in one step."""
+"""Choosing the output's path and format, and writing it atomically."""
 
 import errno
 import os
@@ -23,11 +23,13 @@ _CLOSEST = {".tab": ".tsv", ".json": ".jsonl", ".ndjson": ".jsonl", ".pq": ".par
 def default_output(source: str) -> Path:
     """`<stem>.out.<ext>` in the current folder, in the input's format or the closest that is writable."""
     stem, extension = split_name(source)
-    return Path(f"{stem}.out{extension if extension in _WRITABLE else _CLOSEST.get(extension, '.csv')}")
+    if extension not in _WRITABLE:
+        extension = _CLOSEST.get(extension, ".csv")
+    return Path(f"{stem}.out{extension}")
 
 
 def check_output(path: Path) -> None:
-    """Stops now, rather than when the job is done, if `path` cannot be written."""
+    """Raise `BadInput` if `path` cannot be written, so that a job fails before its work and not after."""
     try:
         if path.is_dir():
             raise BadInput(f"The output {path} is a folder. Name a file, such as {path / 'out.csv'}.")
@@ -46,15 +48,15 @@ def write_table(
     path: Path,
     columns: Sequence[str],
     rows: Iterable[Sequence[object]],
-    style: object | None,
+    style: Style | None,
     generated: Mapping[int, type],
 ) -> list[str]:
-    """Writes all of the table or nothing, and returns notes for the user.
+    """Write all of the table or nothing, and return notes for the user.
 
-    `generated` maps the positions of the columns that gpuplan produced to str, int or float.
+    `generated` maps the indices of the columns that gpuplan produced to str, int or float.
     """
     _check_extension(path)
-    style = style if isinstance(style, Style) else Style()
+    style = style or Style()
     target = Path(os.path.realpath(path))  # a link stays a link
     try:
         with _temporary_beside(target) as file:
@@ -99,7 +101,7 @@ def _check_extension(path: Path) -> None:
 
 @contextmanager
 def _temporary_beside(target: Path) -> Iterator[BinaryIO]:
-    """Not from `tempfile`, whose files ignore the umask and so shut out the user's group."""
+    """Open a temporary file in `target`'s folder. `tempfile`'s ignore the umask, and so shut out the user's group."""
     temporary = target.with_name(f".gpuplan-{secrets.token_hex(6)}.tmp")
     try:
         with temporary.open("xb") as file:

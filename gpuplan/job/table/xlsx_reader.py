@@ -36,8 +36,10 @@ class _Sheet(Protocol):
     def iter_rows(self, *, min_row: int, values_only: bool) -> Iterator[Row]: ...
 
 
-@dataclass(frozen=True)
-class _Found:
+@dataclass(frozen=True, kw_only=True)
+class _SheetHeader:
+    """A sheet's header, and how many of the wanted names it holds."""
+
     sheet: _Sheet
     header_row: int
     columns: tuple[str, ...]
@@ -46,7 +48,7 @@ class _Found:
 
 
 @contextmanager
-def _damage_reported(name: str) -> Iterator[None]:
+def _xlsx_errors(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # they are about styles and charts
             yield
@@ -60,15 +62,17 @@ def _damage_reported(name: str) -> Iterator[None]:
 
 
 def read_xlsx(source: Source, options: ReadOptions, wanted: Sequence[str]) -> Table:
-    with _damage_reported(source.name):
+    """Stream the first sheet whose header holds most of the `wanted` names."""
+    with _xlsx_errors(source.name):
         _check_unpacked_size(source)
         book = openpyxl.load_workbook(source.stream, read_only=True, data_only=True, keep_links=False)
         sheets = _candidates(source.name, book.worksheets, options.sheet)
-        found = [one for sheet in sheets if (one := _find_table(source.name, sheet, options, wanted))]
+        headers = [_find_sheet_header(source.name, sheet, options, wanted) for sheet in sheets]
+    found = [header for header in headers if header]
     if not found:
         where = f"on row {options.header_row}" if options.header_row else f"in its first {SAMPLE_ROWS} rows"
         raise BadInput(f"{source.name} has no header {where}. Check --sheet and --header-row.")
-    best = max(found, key=lambda one: one.matches)
+    best = max(found, key=lambda header: header.matches)
     notes = []
     if len(book.worksheets) > 1 and options.sheet is None:
         notes.append(f"Read the sheet `{best.sheet.title}`; --sheet picks another.")
@@ -78,7 +82,7 @@ def read_xlsx(source: Source, options: ReadOptions, wanted: Sequence[str]) -> Ta
 
 
 def _check_unpacked_size(source: Source) -> None:
-    """Sheets stream, but openpyxl holds the other parts, such as the shared strings, in memory."""
+    """Refuse a huge part that is not a sheet. Sheets stream, but openpyxl holds the rest in memory."""
     with zipfile.ZipFile(source.stream) as archive:
         for part in archive.infolist():
             if part.file_size > _MAX_PART_BYTES and "worksheets/" not in part.filename:
@@ -89,6 +93,7 @@ def _check_unpacked_size(source: Source) -> None:
 
 
 def _candidates(name: str, sheets: list[_Sheet], title: str | None) -> list[_Sheet]:
+    """The sheet that `--sheet` names or numbers, or else all visible ones."""
     if title is None:
         return [sheet for sheet in sheets if sheet.sheet_state == "visible"]
     named = [sheet for sheet in sheets if fold(sheet.title) == fold(title)]
@@ -98,7 +103,7 @@ def _candidates(name: str, sheets: list[_Sheet], title: str | None) -> list[_She
     return named or numbered
 
 
-def _find_table(name: str, sheet: _Sheet, options: ReadOptions, wanted: Sequence[str]) -> _Found | None:
+def _find_sheet_header(name: str, sheet: _Sheet, options: ReadOptions, wanted: Sequence[str]) -> _SheetHeader | None:
     first_row = options.header_row or 1
     rows = [[cell_text(cell) for cell in row] for row in islice(_values(name, sheet, first_row), SAMPLE_ROWS)]
     header = find_header(rows[:1] if options.header_row else rows, wanted)
@@ -107,16 +112,22 @@ def _find_table(name: str, sheet: _Sheet, options: ReadOptions, wanted: Sequence
     names = rows[header.index]
     width = max(map(len, rows[header.index :]))
     columns = (*names, *[""] * (width - len(names)))
-    return _Found(sheet, first_row + header.index, columns, header.matches, any(rows[: header.index]))
+    return _SheetHeader(
+        sheet=sheet,
+        header_row=first_row + header.index,
+        columns=columns,
+        matches=header.matches,
+        has_titles=any(rows[: header.index]),
+    )
 
 
 def _values(name: str, sheet: _Sheet, first_row: int) -> Iterator[list[object]]:
-    """Each row from `first_row`, without its trailing empty cells."""
+    """Yield each row from `first_row`, without its trailing empty cells."""
     sheet.reset_dimensions()  # some programs declare too small a range
     rows = islice(sheet.iter_rows(min_row=first_row, values_only=True), MAX_SHEET_ROWS)
     while True:
         # In batches, so that the warning filter is never in force while the caller runs.
-        with _damage_reported(name):
+        with _xlsx_errors(name):
             batch = list(islice(rows, _READ_ROWS))
         if not batch:
             return
@@ -131,8 +142,10 @@ def _unescape(text: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
 
 
-def _even_rows(name: str, found: _Found) -> Iterator[Row]:
-    width, first_row = len(found.columns), found.header_row + 1
+def _even_rows(name: str, found: _SheetHeader) -> Iterator[Row]:
+    """Yield rows as wide as the header: skip blank ones, pad short ones and refuse long ones."""
+    width = len(found.columns)
+    first_row = found.header_row + 1
     for number, cells in enumerate(_values(name, found.sheet, first_row), first_row):
         if any(cell_text(cell).strip() for cell in cells[width:]):
             raise BadInput(

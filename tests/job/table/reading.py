@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpuplan.job.table import ReadOptions, cell_text, find_column, open_table
+from gpuplan.job.table import ReadOptions, Style, cell_text, find_column, open_table
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Whole:
     columns: tuple[str, ...]
     rows: list[tuple[object, ...]]
     notes: str
-    style: object
+    style: Style
 
     @property
     def texts(self) -> list[str]:
