@@ -34,7 +34,7 @@ def test_a_run_goes_on_in_plain_lines_when_its_dashboard_fails(monkeypatch, caps
         raise RuntimeError("broken")
 
     scripted = ScriptedClient(events.Planned(scenes.plan()), events.Recovery("neighbour", scenes.ALICE))
-    monkeypatch.setattr(client, "Client", lambda _: scripted)
+    monkeypatch.setattr(client, "SupervisorClient", lambda _: scripted)
     monkeypatch.setattr(attach, "has_terminal", lambda: True)
     monkeypatch.setattr(opening, "show_run", fail)
     monkeypatch.setattr(attach.signal, "signal", lambda *_: None)
