@@ -18,18 +18,18 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.launcher.monitor.registry import list_runs, named
+    from gpuplan.launcher.monitor.registry import find_runs, list_runs
     from gpuplan.tui.plain.runs import NO_RUNS, runs_text
     from gpuplan.tui.terminal import has_terminal
 
-    runs = named(list_runs(), arguments.run) if arguments.run else list_runs()
+    runs = find_runs(list_runs(), arguments.run) if arguments.run else list_runs()
     if not runs:
         print(NO_RUNS, file=sys.stderr)
         return 0
     dashboard = has_terminal() and not arguments.no_tui
-    likely = [run for run in runs if not run.ended] or runs
-    if len(likely) == 1 and not arguments.list:
-        return _watch(likely[0], dashboard)
+    candidates = [run for run in runs if not run.ended] or runs
+    if len(candidates) == 1 and not arguments.list:
+        return _watch(candidates[0], dashboard)
     if dashboard and not arguments.list:
         from gpuplan.tui.opening import show_runs
 
@@ -41,11 +41,13 @@ def main(arguments: Namespace) -> int:
 
 
 def _watch(run: "RunState", dashboard: bool) -> int:
+    """Follow one run. Returns the run's exit status if it has ended by the time the user leaves."""
     from gpuplan.launcher.monitor.subscriber import FoundRun
     from gpuplan.tui.plain.progress import PlainView
     from gpuplan.tui.plain.runs import ending_text, show_changes
 
-    feed, view = FoundRun(run), PlainView(sys.stderr, redraw=False)
+    feed = FoundRun(run)
+    view = PlainView(sys.stderr, redraw=False)
     if dashboard:
         from gpuplan.tui.opening import show_run
 
@@ -54,12 +56,14 @@ def _watch(run: "RunState", dashboard: bool) -> int:
             view.line(f"The run goes on. `gpuplan watch {run.id}` comes back to it.")
             return status
     else:
-        show_changes(view, None, run := feed.state)
-        while not run.ended:
+        shown = feed.state
+        show_changes(view, None, shown)
+        while not shown.ended:
             time.sleep(POLL_SECONDS)
-            before, run = run, feed.state
-            if run is not before:
-                show_changes(view, before, run)
+            latest = feed.state
+            if latest is not shown:
+                show_changes(view, shown, latest)
+                shown = latest
     view.line(ending_text(feed.state))
     if feed.state.report and feed.state.output:
         print(feed.state.output)

@@ -1,6 +1,7 @@
 """The machine as a viewer sees it: its devices, their recent past, and the gpuplan runs on it."""
 
 import contextlib
+import logging
 import socket
 import threading
 import time
@@ -17,8 +18,11 @@ from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Device, Hardware
 
+logger = logging.getLogger(__name__)
+
 SAMPLE_SECONDS = 2.0
-KEPT_READINGS = 200
+MAX_SAMPLE_SECONDS = 10.0
+MAX_READINGS = 200
 MAX_BUSY_SHARE = 0.05  # of a core; a machine that is costly to read is read less often
 
 
@@ -51,54 +55,65 @@ class MachineView:
     history: dict[str, tuple[Reading, ...]] = field(default_factory=dict)  # by UUID
     runs: tuple[RunState, ...] = ()
     foreign_runs: tuple[ForeignRun, ...] = ()
-    trouble: str | None = None
+    error: str | None = None  # why the last sample failed
 
     def after(self, hardware: Hardware) -> "MachineView":
-        history = {d.uuid: (*self.history.get(d.uuid, ()), Reading.of(d))[-KEPT_READINGS:] for d in hardware.devices}
+        """The view with one more sample."""
+        history = {}
+        for device in hardware.devices:
+            readings = (*self.history.get(device.uuid, ()), Reading.of(device))
+            history[device.uuid] = readings[-MAX_READINGS:]
         return replace(self, hardware=hardware, history=history)
 
 
 class Machine(Protocol):
     view: MachineView
-    wants_runs: bool
+    wants_runs: bool  # whether the screen on top lists runs; if not, the registry is not read
 
 
 class LiveMachine:
-    """Samples on a thread of its own, since a sick driver can block for minutes."""
+    """Owns the viewer's `MachineView`, and replaces it from a thread, since a faulty driver can block for minutes."""
 
     def __init__(self) -> None:
         self.view = MachineView(socket.gethostname())
         self.wants_runs = True
 
     def start(self) -> None:
-        threading.Thread(target=self._keep_sampling, daemon=True).start()
+        threading.Thread(target=self._sample_forever, daemon=True).start()
 
     def sample(self) -> None:
         try:
-            self.view = self.view.after(hardware := _with_cpu_load(snapshot()))
+            hardware = _with_cpu_load(snapshot())
+            self.view = self.view.after(hardware)
             if self.wants_runs:
                 self.view = replace(self.view, runs=tuple(list_runs()), foreign_runs=foreign_runs(hardware))
-            self.view = replace(self.view, trouble=None)
+            self.view = replace(self.view, error=None)
         except (GpuplanError, OSError) as error:
-            self.view = replace(self.view, trouble=first_line(error))
+            self.view = replace(self.view, error=first_line(error))
 
-    def _keep_sampling(self) -> None:
-        with contextlib.suppress(Exception):  # `snapshot` says what is wrong
+    def _sample_forever(self) -> None:
+        try:
             pynvml.nvmlInit()  # held open: without persistence mode, each first call wakes every card
+        except pynvml.NVMLError as error:
+            logger.debug("cannot hold NVML open: %s", error)  # `snapshot` tells the user what is wrong
         while True:
             started = time.thread_time()
             self.sample()
-            time.sleep(max(SAMPLE_SECONDS, min(10.0, (time.thread_time() - started) / MAX_BUSY_SHARE)))
+            busy_seconds = time.thread_time() - started
+            time.sleep(max(SAMPLE_SECONDS, min(MAX_SAMPLE_SECONDS, busy_seconds / MAX_BUSY_SHARE)))
 
 
 def foreign_runs(hardware: Hardware) -> tuple[ForeignRun, ...]:
+    """Other users' runs, each known by a process on a card whose parent is a supervisor."""
     found: dict[tuple[int, str], dict[str, Device]] = defaultdict(dict)
     for device in hardware.devices:
-        for process in (process for process in device.processes if process.user and not process.ours):
+        for process in device.processes:
+            if process.ours or not process.user:
+                continue
             with contextlib.suppress(psutil.Error):
                 parent = psutil.Process(process.pid).parent()
                 if parent and "gpuplan.launcher.supervisor" in parent.cmdline():
-                    found[parent.pid, process.user or ""][device.uuid] = device
+                    found[parent.pid, process.user][device.uuid] = device
     return tuple(ForeignRun(pid, user, tuple(devices.values())) for (pid, user), devices in found.items())
 
 

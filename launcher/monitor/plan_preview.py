@@ -1,7 +1,7 @@
 """How a model would fit right now, for someone who is typing."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,12 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     **{method: {"quantize": method} for method in ("int8", "nf4")},
 }
 MAX_TOKENS = 10_000_000
-NOTABLE_BYTES = 256 * MIB  # free memory that moves by less is not worth a new plan
+REPLAN_BYTES = 256 * MIB  # free memory that moves by less is not worth a new plan
 
 
 @dataclass(frozen=True)
 class PreviewQuery:
-    """Each as it was typed."""
+    """The fit screen's fields, each as it was typed."""
 
     model: str
     precision: str = "auto"
@@ -36,65 +36,70 @@ class PreviewQuery:
 
 @dataclass(frozen=True)
 class PreviewResult:
-    supposition: PreviewQuery
+    query: PreviewQuery
     plan: Plan | None = None
-    remark: str | None = None  # with no plan, why there is none
+    remark: str | None = None  # a warning; or, with no plan, why there is none
 
 
 class PlanPreview:
-    """Plans off the caller's thread. Of the questions that come meanwhile, only the last is answered."""
+    """Plans on a thread of its own, and owns the latest `result`. Of the queries that come meanwhile, the last wins."""
 
     def __init__(self, read_shape: Callable[[str], ModelShape] = shape_of) -> None:
-        self.verdict: PreviewResult | None = None
+        self.result: PreviewResult | None = None
         self._read_shape = read_shape
-        self._asked: object = None
-        self._next: tuple[PreviewQuery, Hardware, Callable[[], object]] | None = None
+        self._last_key: Hashable = None
+        self._pending: tuple[PreviewQuery, Hardware, Callable[[], object]] | None = None
         self._lock = threading.Lock()
         self._working = False
 
-    def ask(self, supposition: PreviewQuery, hardware: Hardware, answered: Callable[[], object]) -> None:
-        asked = supposition, [(d.uuid, d.free_bytes // NOTABLE_BYTES, d.closed) for d in hardware.devices]
+    def submit(self, query: PreviewQuery, hardware: Hardware, on_result: Callable[[], object]) -> None:
+        """Plan again, unless the query and the free memory are as they were."""
+        key = query, tuple((d.uuid, d.free_bytes // REPLAN_BYTES, d.closed) for d in hardware.devices)
         with self._lock:
-            if asked != self._asked:
-                self._asked, self._next = asked, (supposition, hardware, answered)
-                if not self._working:
-                    self._working = True
-                    threading.Thread(target=self._work, daemon=True).start()
+            if key == self._last_key:
+                return
+            self._last_key = key
+            self._pending = query, hardware, on_result
+            if not self._working:
+                self._working = True
+                threading.Thread(target=self._work, daemon=True).start()
 
-    def forget(self) -> None:
-        """So that the same question is tried again: the Hub may be back."""
-        self._asked = None
+    def invalidate(self) -> None:
+        """Let the same query be tried again: the Hub may be back."""
+        self._last_key = None
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                job, self._next = self._next, None
-                if job is None:
+                if self._pending is None:
                     self._working = False
                     return
-            supposition, hardware, answered = job
+                query, hardware, on_result = self._pending
+                self._pending = None
             try:
-                self.verdict = judge(supposition, self._read_shape(supposition.model), hardware)
+                self.result = preview(query, self._read_shape(query.model), hardware)
+            except GpuplanError as error:
+                self.result = PreviewResult(query, remark=str(error))
             except Exception as error:
-                known = isinstance(error, GpuplanError)
-                self.verdict = PreviewResult(supposition, remark=str(error) if known else first_line(error))
-            answered()
+                self.result = PreviewResult(query, remark=first_line(error))
+            on_result()
 
 
-def judge(supposition: PreviewQuery, shape: ModelShape, hardware: Hardware) -> PreviewResult:
-    prompt_tokens = _tokens(supposition.input_tokens, "Tokens in")
-    workload = Workload(prompt_tokens, prompt_tokens, _tokens(supposition.new_tokens, "Tokens out"))
-    devices = supposition.devices.strip(" ,") or None
-    constraints = Constraints(devices=devices, **PRECISIONS[supposition.precision])
-    plan = make_plan(shape, snapshot(devices) if names_cpu(devices or "") else hardware, workload, constraints)
+def preview(query: PreviewQuery, shape: ModelShape, hardware: Hardware) -> PreviewResult:
+    prompt_tokens = _parse_tokens(query.input_tokens, "Tokens in")
+    new_tokens = _parse_tokens(query.new_tokens, "Tokens out")
+    workload = Workload(prompt_tokens=prompt_tokens, longest_prompt_tokens=prompt_tokens, new_tokens=new_tokens)
+    devices = query.devices.strip(" ,") or None
+    if devices and names_cpu(devices):
+        hardware = snapshot(devices)
+    plan = make_plan(shape, hardware, workload, Constraints(devices=devices, **PRECISIONS[query.precision]))
+    remark = None
     if shape.context_tokens and prompt_tokens >= shape.context_tokens:
-        return PreviewResult(
-            supposition, plan, f"The context holds {shape.context_tokens:,} tokens: such prompts would fail."
-        )
-    return PreviewResult(supposition, plan)
+        remark = f"The context holds {shape.context_tokens:,} tokens: such prompts would fail."
+    return PreviewResult(query, plan, remark)
 
 
-def _tokens(typed: str, what: str) -> int:
+def _parse_tokens(typed: str, what: str) -> int:
     digits = typed.strip().replace(",", "")
     if not (digits.isascii() and digits.isdigit() and len(digits) < 10 and 1 <= int(digits) <= MAX_TOKENS):
         raise BadInput(f"{what} must be a whole number from 1 to {MAX_TOKENS:,}.")

@@ -3,22 +3,21 @@
 import os
 import socket
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Literal, NamedTuple, cast
 
 from gpuplan.errors import INTERRUPTED, ROWS_FAILED
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.commands import RunConfig, ServeConfig
 from gpuplan.launcher.ipc.events import Answered, Downloading, Failed, Progress
-from gpuplan.launcher.monitor.codec import decode_fields, encode
+from gpuplan.launcher.ipc.report import ReportSummary
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Plan
 
-VERSION = 1  # of the files, and of what goes over the socket
-KEPT = {"answers": 60, "failures": 60, "happenings": 200}
-KEPT_RATES = 400
+MAX_ENTRIES = {"answers": 60, "failures": 60, "happenings": 200}  # of each log, by its field in `RunState`
+MAX_RATES = 400
 MAX_CHARACTERS = 100_000  # of one prompt or answer
 
 Action = Literal["pause", "continue", "stop", "detach"]
@@ -27,15 +26,27 @@ Phase = Literal["planning", "waiting", "loading", "running", "scoring", "paused"
 
 @dataclass(frozen=True)
 class LogEntry:
-    at: float
+    at: float  # seconds since the epoch
     text: str
     warning: bool = False
 
 
-@dataclass(frozen=True)
+class RowCounts(NamedTuple):
+    done: int
+    total: int
+    failed: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunState:
+    """All that a viewer shows of one run.
+
+    The supervisor folds its events into one of these, and each viewer holds a copy. It is immutable, so threads
+    share it with no lock. The field names are the stored format of run records and of watch.json.
+    """
+
     id: str
-    pid: int
+    pid: int  # the supervisor's
     host: str
     model: str
     source: str
@@ -48,23 +59,40 @@ class RunState:
     rates: tuple[float, ...] = ()  # tokens a second
     answers: tuple[Answered, ...] = ()
     failures: tuple[Answered, ...] = ()
-    happenings: tuple[LogEntry, ...] = ()
-    report: dict[str, Any] | None = None
+    happenings: tuple[LogEntry, ...] = ()  # the event log
+    report: ReportSummary | None = None
     failure: Failed | None = None
-    lost: bool = False  # its process has gone without a last word
+    lost: bool = False  # its process has gone with no final event
     download: Downloading | None = None  # while there is one
     serves: bool = False  # then `source` is its URL
+    waiting: bool | None = None  # for memory; None in a record that lacks the field
+    num_appended: dict[str, int] = field(default_factory=dict)  # to each log, counting entries since dropped
 
     @classmethod
-    def of(cls, order: RunConfig | ServeConfig, pid: int) -> "RunState":
-        """The id follows the output, so a run that resumes takes the place of the one before it."""
-        host, folder, now = socket.gethostname(), os.path.abspath(order.folder), time.time()
-        name = blake2b(os.fsencode(f"{host}:{folder}"), digest_size=4).hexdigest()
-        if isinstance(order, ServeConfig):
-            return cls(name, pid, host, order.job.model, order.url, None, folder, now, now, serves=True)
-        source = order.data.source if isinstance(order.data.source, str) else "rows from Python"
-        output = os.path.abspath(order.output) if order.output else None
-        return cls(name, pid, host, order.job.model, "stdin" if source == "-" else source, output, folder, now, now)
+    def of(cls, config: RunConfig | ServeConfig, pid: int) -> "RunState":
+        """The state at the start. The id follows the run's folder, so a resumed run replaces the one before it."""
+        host = socket.gethostname()
+        folder = os.path.abspath(config.folder)
+        now = time.time()
+        output = None
+        if isinstance(config, ServeConfig):
+            source = config.url
+        else:
+            source = _source_label(config.data.source)
+            output = os.path.abspath(config.output) if config.output else None
+        return cls(
+            id=blake2b(os.fsencode(f"{host}:{folder}"), digest_size=4).hexdigest(),
+            pid=pid,
+            host=host,
+            model=config.job.model,
+            source=source,
+            output=output,
+            folder=folder,
+            started_at=now,
+            updated_at=now,
+            serves=isinstance(config, ServeConfig),
+            waiting=False,
+        )
 
     @property
     def ended(self) -> bool:
@@ -74,16 +102,22 @@ class RunState:
     def exit_status(self) -> int:
         if self.report is not None:
             return exit_status_of(self.report)
-        return self.failure.exit_status if self.failure else int(self.lost)
+        if self.failure:
+            return self.failure.exit_status
+        return 1 if self.lost else 0
 
     @property
     def phase(self) -> Phase:
         if self.lost:
             return "lost"
         if self.ended:
-            return "stopped" if self.exit_status == INTERRUPTED else "failed" if self.failure else "done"
+            if self.exit_status == INTERRUPTED:
+                return "stopped"
+            return "failed" if self.failure else "done"
+        if self._is_waiting:
+            return "waiting"
         if self.progress is None:
-            return "loading" if self.plan else "waiting" if any(h.warning for h in self.happenings) else "planning"
+            return "loading" if self.plan else "planning"
         if self.progress.scoring:
             return "scoring"
         if self.progress.paused:
@@ -93,77 +127,94 @@ class RunState:
         return "loading" if all(worker.state == "loading" for worker in self.progress.workers) else "running"
 
     @property
-    def counts(self) -> tuple[int, int, int] | None:
-        """Rows done, in all, and failed."""
-        if report := self.report:
-            return report["rows"] - report["rows_not_reached"], report["rows"], report["rows_failed"]
-        return (self.progress.rows_done, self.progress.rows, self.progress.rows_failed) if self.progress else None
+    def _is_waiting(self) -> bool:
+        if self.waiting is not None:
+            return self.waiting
+        # A record with no such field has the wait only in its event log.
+        if self.plan or self.progress:
+            return False
+        return any(entry.warning and entry.text.startswith("Waiting") for entry in self.happenings)
+
+    @property
+    def counts(self) -> RowCounts | None:
+        if self.report:
+            total = self.report["rows"]
+            return RowCounts(total - self.report["rows_not_reached"], total, self.report["rows_failed"])
+        if self.progress:
+            return RowCounts(self.progress.rows_done, self.progress.rows, self.progress.rows_failed)
+        return None
 
     def uses(self, device: Device) -> bool:
-        """Until there is a plan, any device may be the one."""
-        pids = {pid for worker in self.progress.workers for pid in worker.pids} if self.progress else ()
-        if self.plan is None or self.phase == "waiting" or any(process.pid in pids for process in device.processes):
+        """True if the run is on the device, or may yet be: with no plan, or while it waits, any device counts."""
+        if self.plan is None or self.phase == "waiting":
+            return True
+        workers = self.progress.workers if self.progress else ()
+        pids = {pid for worker in workers for pid in worker.pids}
+        if any(process.pid in pids for process in device.processes):
             return True
         return any(placement.device.uuid == device.uuid for placement in self.plan.placements)
 
     def after(self, event: object, now: float) -> "RunState":
-        return replace(self, updated_at=now, **self._changed_by(event, now))
-
-    def changes_since(self, before: "RunState | None") -> dict[str, Any]:
-        """As JSON. Of the lists, only the entries that are new."""
-        changes = {}
-        for name in (field.name for field in fields(self)):
-            value = getattr(self, name)
-            if before is None or value is not getattr(before, name):
-                changes[name] = encode(self.new_entries(name, before) if name in KEPT else value)
-        return changes
-
-    def new_entries(self, name: str, before: "RunState | None") -> list[Any]:
-        known = set(map(id, getattr(before, name, ())))
-        return [entry for entry in getattr(self, name) if id(entry) not in known]
-
-    def with_changes(self, changes: dict[str, Any]) -> "RunState":
-        values = decode_fields(RunState, changes)
-        lists = {name: values.pop(name) for name in KEPT if name in values}
-        return replace(self, **values, **self._extended(**lists))
-
-    def _changed_by(self, event: object, now: float) -> dict[str, Any]:
+        """The state that follows an event."""
+        state = replace(self, updated_at=now)
         match event:
             case events.Planned(plan):
-                return {"plan": plan} | self._extended(happenings=[LogEntry(now, w, True) for w in plan.warnings])
+                warnings = [LogEntry(now, text, warning=True) for text in plan.warnings]
+                return replace(state, plan=plan, waiting=False).appended("happenings", warnings)
+            case events.Waiting(text):
+                return replace(state, waiting=True).appended("happenings", [LogEntry(now, text, warning=True)])
             case events.Notice(text, warning):
-                return self._extended(happenings=[LogEntry(now, text, warning)])
+                return state.appended("happenings", [LogEntry(now, text, warning)])
+            case events.Recovery(_, text):
+                return state.appended("happenings", [LogEntry(now, text, warning=True)])
             case events.Downloading(done_bytes, total_bytes):
-                return {"download": event if done_bytes < total_bytes else None}
-            case events.Recovery(_, text) | events.Waiting(text):
-                return self._extended(happenings=[LogEntry(now, text, True)])
+                return replace(state, download=event if done_bytes < total_bytes else None)
             case events.Progress():
-                shown = [_clipped(row) for row in event.latest]
-                loaded = any(worker.state != "loading" for worker in event.workers)
-                rates = (*self.rates, round(event.tokens_per_second, 1)) if loaded or self.rates else ()
-                return {"progress": replace(event, latest=()), "rates": rates[-KEPT_RATES:]} | self._extended(
-                    answers=[row for row in shown if row.error is None],
-                    failures=[row for row in shown if row.error is not None],
-                )
+                return state._after_progress(event)
             case events.Finished(report):
-                return {"report": {key: value for key, value in report.items() if key not in ("plan", "recoveries")}}
+                summary = {key: value for key, value in report.items() if key in ReportSummary.__annotations__}
+                return replace(state, report=cast(ReportSummary, summary))
             case events.Failed():
-                return {"failure": event}
-        return {}
+                return replace(state, failure=event)
+        return state
 
-    def _extended(self, **lists: Any) -> dict[str, Any]:
-        return {name: (*getattr(self, name), *new)[-KEPT[name] :] for name, new in lists.items() if new}
+    def appended(self, log: str, entries: Sequence[Answered | LogEntry]) -> "RunState":
+        """With entries added to one of the logs, and its oldest dropped."""
+        if not entries:
+            return self
+        kept = (*getattr(self, log), *entries)[-MAX_ENTRIES[log] :]
+        total = self.num_appended.get(log, 0) + len(entries)
+        return replace(self, num_appended=self.num_appended | {log: total}, **{log: kept})  # type: ignore[arg-type]
+
+    def _after_progress(self, progress: Progress) -> "RunState":
+        rates = self.rates
+        if rates or any(worker.state != "loading" for worker in progress.workers):
+            rates = (*rates, round(progress.tokens_per_second, 1))[-MAX_RATES:]
+        rows = [_clipped(row) for row in progress.latest]
+        return (
+            replace(self, progress=replace(progress, latest=()), rates=rates, waiting=False)
+            .appended("answers", [row for row in rows if row.error is None])
+            .appended("failures", [row for row in rows if row.error is not None])
+        )
 
 
-def exit_status_of(report: Mapping[str, Any]) -> int:
-    return INTERRUPTED if report["rows_not_reached"] else ROWS_FAILED if report["rows_failed"] else 0
+def exit_status_of(report: ReportSummary) -> int:
+    if report["rows_not_reached"]:
+        return INTERRUPTED
+    return ROWS_FAILED if report["rows_failed"] else 0
+
+
+def _source_label(source: object) -> str:
+    if not isinstance(source, str):
+        return "rows from Python"
+    return "stdin" if source == "-" else source
 
 
 def _clipped(row: Answered) -> Answered:
-    return replace(row, prompt=_ends(row.prompt), answer=row.answer and _ends(row.answer))
+    return replace(row, prompt=_without_middle(row.prompt), answer=row.answer and _without_middle(row.answer))
 
 
-def _ends(text: str) -> str:
+def _without_middle(text: str) -> str:
     if len(text) <= MAX_CHARACTERS:
         return text
     half = MAX_CHARACTERS // 2

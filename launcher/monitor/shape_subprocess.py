@@ -8,9 +8,10 @@ import json
 import subprocess
 import sys
 
+from pydantic import TypeAdapter
+
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.client import child_environment
-from gpuplan.launcher.monitor.codec import decode, encode
 from gpuplan.planner.model.spec import ModelShape
 
 
@@ -25,13 +26,12 @@ def shape_of(model: str) -> ModelShape:
         env=child_environment(),
     )
     if done.returncode:
-        last_words = "".join(done.stderr.strip().splitlines()[-1:])
-        raise GpuplanError(f"cannot read {model}: {last_words or f'status {done.returncode}'}")
-    answer = json.loads(done.stdout.splitlines()[-1])
-    if "error" in answer:
-        raise GpuplanError(answer["error"])
-    shape: ModelShape = decode(ModelShape, answer["shape"])
-    return shape
+        last_line = "".join(done.stderr.strip().splitlines()[-1:])
+        raise GpuplanError(f"cannot read {model}: {last_line or f'status {done.returncode}'}")
+    reply = json.loads(done.stdout.splitlines()[-1])
+    if "error" in reply:
+        raise GpuplanError(reply["error"])
+    return TypeAdapter(ModelShape).validate_python(reply["shape"])
 
 
 def main(model: str) -> None:
@@ -39,10 +39,11 @@ def main(model: str) -> None:
     from gpuplan.launcher.frontend.processor import ModelInfo
 
     try:
-        answer = {"shape": encode(ModelInfo.of(read_job_or_model(model)).shape)}
+        shape = ModelInfo.of(read_job_or_model(model)).shape
+        reply = {"shape": TypeAdapter(ModelShape).dump_python(shape)}
     except GpuplanError as error:
-        answer = {"error": str(error)}
-    print(f"\n{json.dumps(answer)}")
+        reply = {"error": str(error)}
+    print(f"\n{json.dumps(reply)}")  # on a line of its own, whatever a library has printed
 
 
 if __name__ == "__main__":

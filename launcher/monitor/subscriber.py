@@ -1,7 +1,7 @@
 """A viewer's end of a run: of one that it started, or of one that it found."""
 
 import contextlib
-import json
+import logging
 import socket
 import threading
 import time
@@ -11,36 +11,40 @@ from typing import Protocol
 from gpuplan.launcher.client import SupervisorClient
 from gpuplan.launcher.ipc.commands import RunConfig, ServeConfig
 from gpuplan.launcher.ipc.events import Detached, Downloading, Failed, Finished, Progress
-from gpuplan.launcher.monitor import registry
-from gpuplan.launcher.monitor.codec import MALFORMED, decode
-from gpuplan.launcher.monitor.run_state import VERSION, Action, RunState
-from gpuplan.launcher.monitor.wire import is_own_user
+from gpuplan.launcher.monitor import registry, serialization
+from gpuplan.launcher.monitor.publisher import is_own_user
+from gpuplan.launcher.monitor.run_state import Action, RunState
+
+logger = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 2
 RETRY_SECONDS = 1
-KEPT_EVENTS = 40
+MAX_SCROLLBACK_EVENTS = 40
 
 
 class Feed(Protocol):
+    """A run's latest state, and a way to steer it. A thread replaces `state`, and the screen polls it."""
+
     state: RunState
     owned: bool  # the run stops with this process, unless it is detached first
-    connected: bool  # it hears `ask`
+    connected: bool  # `send` reaches the run
     released: bool  # the viewer has no more to do
 
-    def ask(self, action: Action) -> None: ...
+    def send(self, action: Action) -> None: ...
 
     def close(self) -> None: ...
 
 
 class OwnedRun:
-    """Takes a client's events until it is closed, and keeps those that belong in the scrollback."""
+    """A run that this process started. Reads the client's events, and keeps in `unshown` those for the scrollback."""
 
-    owned = connected = True
+    owned = True
+    connected = True
 
-    def __init__(self, client: SupervisorClient, order: RunConfig | ServeConfig) -> None:
-        self.state = RunState.of(order, client.process.pid)
+    def __init__(self, client: SupervisorClient, config: RunConfig | ServeConfig) -> None:
+        self.state = RunState.of(config, client.process.pid)
         self.released = False
-        self.unshown: deque[object] = deque(maxlen=KEPT_EVENTS)
+        self.unshown: deque[object] = deque(maxlen=MAX_SCROLLBACK_EVENTS)
         self._client = client
         self._closing = False
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -51,8 +55,11 @@ class OwnedRun:
     def start(self) -> None:
         self._reader.start()
 
-    def ask(self, action: Action) -> None:
-        self._client.stop() if action == "stop" else self._client.send(action)
+    def send(self, action: Action) -> None:
+        if action == "stop":
+            self._client.stop()
+        else:
+            self._client.send(action)
 
     def close(self) -> None:
         self._closing = True
@@ -68,18 +75,19 @@ class OwnedRun:
 
 
 class FoundRun:
-    """Follows the run's socket. Where that cannot be reached, as from another host, it follows the files."""
+    """A run from the registry. Follows its socket, or polls its files if that is out of reach, as on another host."""
 
-    owned = released = False
+    owned = False
+    released = False
 
     def __init__(self, run: RunState) -> None:
-        self.state = registry.stored(run)
+        self.state = registry.reload(run)
         self.connected = False
         self._connection: socket.socket | None = None
         self._closing = threading.Event()
         threading.Thread(target=self._follow, daemon=True).start()
 
-    def ask(self, action: Action) -> None:
+    def send(self, action: Action) -> None:
         with contextlib.suppress(OSError):
             if self._connection:
                 self._connection.send(f"{action}\n".encode(), socket.MSG_DONTWAIT)
@@ -93,13 +101,16 @@ class FoundRun:
     def _follow(self) -> None:
         while not self.state.ended and not self._closing.is_set():
             if registry.is_local(self.state):
-                with contextlib.suppress(OSError, *MALFORMED), socket.socket(socket.AF_UNIX) as connection:
-                    self._listen(connection)
+                try:
+                    with socket.socket(socket.AF_UNIX) as connection:
+                        self._read_states(connection)
+                except (OSError, ValueError) as error:
+                    logger.debug("cannot follow the socket of run %s: %s", self.state.id, type(error).__name__)
                 self.connected = False
             if not self.state.ended and not self._closing.wait(RETRY_SECONDS):
-                self.state = registry.stored(self.state)
+                self.state = registry.reload(self.state)
 
-    def _listen(self, connection: socket.socket) -> None:
+    def _read_states(self, connection: socket.socket) -> None:
         connection.settimeout(CONNECT_SECONDS)
         with registry.socket_address(self.state.id) as address:
             connection.connect(address)
@@ -108,9 +119,9 @@ class FoundRun:
         if not is_own_user(connection):
             return
         with connection.makefile("rb") as lines:
-            for message in map(json.loads, lines):
-                if message["version"] != VERSION or self._closing.is_set():
+            for line in lines:
+                if self._closing.is_set():
                     return
-                changes = message["run"]
-                self.state = self.state.with_changes(changes) if self.connected else decode(RunState, changes)
+                # The first line is the whole state, and the rest are changes.
+                self.state = serialization.loads(line, onto=self.state if self.connected else None)
                 self.connected = True

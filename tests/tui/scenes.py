@@ -45,7 +45,7 @@ class StillFeed:
     closed: bool = False
     asked: list = field(default_factory=list)
 
-    def ask(self, action):
+    def send(self, action):
         self.asked.append(action)
 
     def close(self):
@@ -140,7 +140,18 @@ def _at_work(device, tick):
 def started(cards=5):
     model = LARGE if cards == 5 else SMALL
     output = "/data/sam/visits.out.csv"
-    return RunState("3fa9c2e1", 4099, HOST, model, "visits.csv", output, f"{output}.gpuplan", START, START)
+    return RunState(
+        id="3fa9c2e1",
+        pid=4099,
+        host=HOST,
+        model=model,
+        source="visits.csv",
+        output=output,
+        folder=f"{output}.gpuplan",
+        started_at=START,
+        updated_at=START,
+        waiting=False,
+    )
 
 
 def statuses(planned, **changes):
@@ -205,9 +216,13 @@ def report(**changes):
         "rows": 5000,
         "errors": [],
         "scores": {},
+        "prompt_tokens": 1_450_000,
         "new_tokens": 160_000,
         "load_seconds": 70.0,
         "generate_seconds": 1000.0,
+        "devices": [],
+        "output": None,
+        "bertscore_plan": None,
     }
     return {f"rows_{name}": n for name, n in counts.items()} | figures | changes
 

@@ -140,7 +140,9 @@ def summary_text(report: Mapping[str, Any]) -> str:
         "rows_truncated": "with a cell shortened to fit the context",
         "rows_failed": "failed; the `error` column says why, and the same command tries again",
     }
-    rows = {**report, "rows_with_empty_cells": report["rows_with_empty_cells"] - report["rows_empty"]}  # said once
+    rows = dict(report) | {
+        "rows_with_empty_cells": report["rows_with_empty_cells"] - report["rows_empty"]
+    }  # each said once
     lines = [f"{line}.", *(f"  {count(rows[key], 'row')} {text}" for key, text in remarks.items() if rows[key] > 0)]
     lines += [f"    row {error['row']}: {error['error']}" for error in report["errors"]]
     lines += _score_lines(report["scores"])

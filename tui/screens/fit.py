@@ -29,7 +29,7 @@ class FitScreen(LiveScreen):
     def __init__(self, machine: Machine, what_if: PlanPreview) -> None:
         super().__init__()
         self.machine, self.what_if = machine, what_if
-        self._first = what_if.verdict.supposition if what_if.verdict else PreviewQuery("")
+        self._first = what_if.result.query if what_if.result else PreviewQuery("")
         self._model = self._first.model  # as it was when Enter was pressed: half a name is not looked up
         self._shown: tuple[str, PreviewResult | None] = "", None
 
@@ -56,7 +56,7 @@ class FitScreen(LiveScreen):
     @on(Input.Submitted)
     def _submitted(self) -> None:
         self._model = self._typed("model").strip()
-        self.what_if.forget()
+        self.what_if.invalidate()
         self.redraw()
 
     @on(Input.Changed)
@@ -69,8 +69,8 @@ class FitScreen(LiveScreen):
             if self._model:
                 typed = map(self._typed, ("input_tokens", "new_tokens", "devices"))
                 supposition = PreviewQuery(self._model, self.query_one(Choice).value, *typed)
-                self.what_if.ask(supposition, view.hardware, lambda: self.post_message(self.Answered()))
-        verdict = self.what_if.verdict
+                self.what_if.submit(supposition, view.hardware, lambda: self.post_message(self.Answered()))
+        verdict = self.what_if.result
         if self._model != self._shown[0] or verdict is not self._shown[1]:
             self._shown = self._model, verdict
             self.query_one(Page).show(partial(_lines, *self._shown))
@@ -88,7 +88,7 @@ def _field(name: str, value: str, placeholder: str = "") -> Input:
 def _lines(model: str, verdict: PreviewResult | None, width: int) -> list[Line]:
     if not model:
         return wrapped("Type a model's name. Only its config and headers are fetched, never weights.", width, "faint")
-    if verdict is None or verdict.supposition.model != model:
+    if verdict is None or verdict.query.model != model:
         return wrapped(f"Reading {model}…", width, "faint")
     lines = wrapped(f"! {verdict.remark}", width, "warning" if verdict.plan else "bad") if verdict.remark else []
     if (plan := verdict.plan) is None:

@@ -72,7 +72,7 @@ class MachineScreen(LiveScreen):
 def _about(view: MachineView, width: int) -> list[Line]:
     parts = [((" gpuplan ", "good label strong"),), plain(view.host, "strong")]
     if (hardware := view.hardware) is None:
-        return [joined([*parts, plain(view.trouble or "Asking the driver…", "faint")])]
+        return [joined([*parts, plain(view.error or "Asking the driver…", "faint")])]
     if host := hardware.host:
         parts.append(plain(f"RAM {size(host.free_bytes)} free"))
         if host.cache_free_bytes is not None:
@@ -81,5 +81,5 @@ def _about(view: MachineView, width: int) -> list[Line]:
         parts.append(plain(f"driver {hardware.driver}", "faint"))
     while len(parts) > 2 and width_of(joined(parts)) > width:
         parts.pop()
-    remarks = filter(None, [view.trouble, hardware.fault, *hardware.notes])
+    remarks = filter(None, [view.error, hardware.fault, *hardware.notes])
     return [joined(parts), *(line for remark in remarks for line in wrapped(remark, width, "warning"))]

@@ -81,7 +81,7 @@ class RunScreen(LiveScreen):
     def ask(self, action: Action | None) -> None:
         if action:
             self._stopping |= action == "stop"
-            self.feed.ask(action)
+            self.feed.send(action)
 
     def action_pause(self) -> None:
         if self._steerable:

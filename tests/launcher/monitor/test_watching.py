@@ -1,4 +1,4 @@
-"""A real broadcast, registry and socket, with scripted events in place of a model."""
+"""A real publisher, registry and socket, with scripted events in place of a model."""
 
 import contextlib
 import json
@@ -80,7 +80,7 @@ def test_a_late_viewer_gets_the_past_then_the_present_and_can_steer(on_air, monk
     feed = FoundRun(*registry.list_runs())
     until(lambda: feed.connected)
     assert feed.state == run.state
-    feed.ask("pause")
+    feed.send("pause")
     assert until(lambda: heard) == ["pause"]
     run.publish(progress(events.Answered(9, "odd \udc80 \x00", "new", None)))
     until(lambda: feed.state.answers[-1].answer == "new")
@@ -103,7 +103,7 @@ def test_frozen_and_babbling_viewers_hold_up_neither_the_run_nor_another_viewer(
         until(lambda: feed.state.happenings == run.state.happenings)
         assert feed.state.answers == run.state.answers
         kept = run.state
-        assert (len(kept.answers), len(kept.happenings), len(kept.rates)) == (60, 200, run_state.KEPT_RATES)
+        assert (len(kept.answers), len(kept.happenings), len(kept.rates)) == (60, 200, run_state.MAX_RATES)
         assert "200,000 characters are not shown" in kept.answers[-10].prompt
         run.publish(events.Failed("no.", 1))
         run.close()
@@ -163,7 +163,7 @@ def test_a_registry_that_is_a_link_is_refused_and_the_run_only_says_so(new_run, 
 
 def test_only_so_many_ended_runs_are_kept_and_bad_records_are_passed_over(new_run):
     registry.save_record(new_run("live", started_at=0))
-    for n in range(registry.KEPT_RUNS + 3):
+    for n in range(registry.MAX_ENDED_RUNS + 3):
         registry.save_record(new_run(f"r{n}", report=scenes.report(), started_at=n + 1))
     registry.prune()
     good = json.loads((registry.registry_folder() / "live.json").read_text())
