@@ -1,6 +1,5 @@
 """What the terminal can do. Asking this never imports Textual."""
 
-import codecs
 import contextlib
 import io
 import os
@@ -8,7 +7,7 @@ import sys
 
 
 def has_terminal() -> bool:
-    """Not in a pipe or a log, nor as a background job, which reading a key would suspend."""
+    """True if a dashboard can open: not in a pipe or a log, nor in a background job, which a key read would suspend."""
     if os.environ.get("TERM", "dumb") in ("", "dumb"):
         return False
     with contextlib.suppress(OSError):
@@ -17,23 +16,13 @@ def has_terminal() -> bool:
 
 
 def print_in_any_locale() -> None:
-    """A character that the locale lacks prints as an escape, and a file name's stray bytes as they came."""
-    codecs.register_error("gpuplan-escape", _escape)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
-        sys.stdout.reconfigure(errors="gpuplan-escape")
-
-
-def _escape(error: UnicodeError) -> tuple[str | bytes, int]:
-    if not isinstance(error, UnicodeEncodeError):
-        raise error
-    try:
-        return codecs.lookup_error("surrogateescape")(error)
-    except UnicodeError:
-        return codecs.backslashreplace_errors(error)
+    """Make stdout print a character that its encoding lacks as an escape, as stderr does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a caller may have replaced it, or closed it
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def take_keyboard() -> None:
-    """Standard input may be the table, which the supervisor has inherited by now."""
+    """Point stdin at the terminal. It may have been the table, which the supervisor has inherited by now."""
     if not os.isatty(0):
         os.dup2(2, 0)
         with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:
