@@ -23,7 +23,7 @@ def bench_text(report: dict[str, Any]) -> str:
         for batch in batches
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    most = max(batch[key] for batch in batches for key in ("tokens_per_second", "predicted_tokens_per_second"))
+    max_rate = max(batch[key] for batch in batches for key in ("tokens_per_second", "predicted_tokens_per_second"))
     lines = [
         f"Loaded in {duration(report['load_seconds'])} (predicted {duration(report['predicted_load_seconds'])}). "
         f"{report['input_tokens']:,} tokens in, {report['new_tokens']:,} out; "
@@ -32,14 +32,14 @@ def bench_text(report: dict[str, Any]) -> str:
         *("  ".join(map(str.rjust, row, widths)) for row in table),
         "",
         "batch  tokens a second: # measured, | predicted",
-        *(f"{batch['sequences']:>5}  {_plotted(batch, most)}" for batch in batches),
+        *(f"{batch['sequences']:>5}  {_plot_line(batch, max_rate)}" for batch in batches),
     ]
     if report["recoveries"]:
         lines += ["", f"The figures include {count(len(report['recoveries']), 'fault')}, told of above."]
     return "\n".join(lines)
 
 
-def _plotted(batch: dict[str, Any], most: float) -> str:
-    bar = ("#" * round(PLOT_WIDTH * batch["tokens_per_second"] / most)).ljust(PLOT_WIDTH + 1)
-    mark = round(PLOT_WIDTH * batch["predicted_tokens_per_second"] / most)
+def _plot_line(batch: dict[str, Any], max_rate: float) -> str:
+    bar = ("#" * round(PLOT_WIDTH * batch["tokens_per_second"] / max_rate)).ljust(PLOT_WIDTH + 1)
+    mark = round(PLOT_WIDTH * batch["predicted_tokens_per_second"] / max_rate)
     return f"{bar[:mark]}|{bar[mark + 1 :]} {batch['tokens_per_second']:,.0f}"

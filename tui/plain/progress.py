@@ -1,6 +1,7 @@
 """A run's events as lines of text. On a terminal, the progress line is redrawn in place."""
 
 import contextlib
+import math
 import shutil
 import time
 from typing import TextIO
@@ -9,30 +10,40 @@ from gpuplan.launcher.ipc import events
 from gpuplan.tui.plain.render import plan_text, printable, summary_text
 from gpuplan.units import duration, size
 
-CALM_SECONDS = 10  # between progress lines in a pipe or a log
+PRINT_SECONDS = 10  # between progress lines in a pipe or a log
 
 
 def progress_text(progress: events.Progress) -> str:
+    rows = f"{progress.rows_done:,}/{progress.rows:,} rows"
     if progress.scoring:
-        return f"Scoring: {progress.rows_done:,}/{progress.rows:,} rows"
-    if progress.serving and (not progress.workers or any(worker.state != "loading" for worker in progress.workers)):
-        return served_text(progress) + (", waiting for memory" if not progress.workers else "")
+        return f"Scoring: {rows}"
     if not progress.workers:
-        return f"{progress.rows_done:,}/{progress.rows:,} rows, waiting for memory"
+        return f"{served_text(progress) if progress.serving else rows}, waiting for memory"
     if all(worker.state == "loading" for worker in progress.workers):
-        done, total = (sum(getattr(r, name) for r in progress.workers) for name in ("loaded_bytes", "load_bytes"))
-        return f"Loading: {size(done)} of {size(total)}" if total else "Starting workers"
-    failed = f" ({progress.rows_failed:,} failed)" if progress.rows_failed else ""
-    left = "" if progress.seconds_left is None else f", {duration(progress.seconds_left)} left"
-    return f"{progress.rows_done:,}/{progress.rows:,} rows{failed}, {progress.tokens_per_second:,.0f} tokens/s{left}"
+        done_bytes, total_bytes = load_progress(progress)
+        return f"Loading: {size(done_bytes)} of {size(total_bytes)}" if total_bytes else "Starting workers"
+    if progress.serving:
+        return served_text(progress)
+    text = f"{rows}{_failed_text(progress)}, {progress.tokens_per_second:,.0f} tokens/s"
+    if progress.seconds_left is not None:
+        text += f", {duration(progress.seconds_left)} left"
+    return text
+
+
+def load_progress(progress: events.Progress) -> tuple[int, int]:
+    """The bytes of weights that the workers have read, and that they will have read in all."""
+    done_bytes = sum(worker.loaded_bytes for worker in progress.workers)
+    total_bytes = sum(worker.load_bytes for worker in progress.workers)
+    return done_bytes, total_bytes
 
 
 def served_text(progress: events.Progress) -> str:
-    failed = f" ({progress.rows_failed:,} failed)" if progress.rows_failed else ""
-    under_way = progress.rows - progress.rows_done
-    return (
-        f"{progress.rows_done:,} answered{failed}, {under_way:,} under way, {progress.tokens_per_second:,.0f} tokens/s"
-    )
+    answered = f"{progress.rows_done:,} answered{_failed_text(progress)}"
+    return f"{answered}, {progress.rows - progress.rows_done:,} under way, {progress.tokens_per_second:,.0f} tokens/s"
+
+
+def _failed_text(progress: events.Progress) -> str:
+    return f" ({progress.rows_failed:,} failed)" if progress.rows_failed else ""
 
 
 def download_text(download: events.Downloading) -> str:
@@ -40,17 +51,22 @@ def download_text(download: events.Downloading) -> str:
 
 
 class PlainView:
+    """Prints events to a stream. With `redraw`, progress stays on one line; without, it is printed now and then."""
+
     def __init__(self, stream: TextIO, redraw: bool) -> None:
-        self.stream, self.redraw = stream, redraw
-        self._drawn, self._shown = 0, ""
-        self._shown_at = -CALM_SECONDS * 1.0
+        self.stream = stream
+        self.redraw = redraw
+        self._drawn_width = 0  # of the progress line that is on the terminal
+        self._printed = ""
+        self._printed_at = -math.inf
 
     def show(self, event: object) -> None:
         match event:
             case events.Progress():
-                self._progress(progress_text(event), event.rows_done == event.rows and not event.serving, event.serving)
+                last = event.rows_done == event.rows and not event.serving
+                self._progress(progress_text(event), last, skip_repeats=event.serving)
             case events.Downloading(done_bytes, total_bytes):
-                self._progress(download_text(event), done_bytes == total_bytes)
+                self._progress(download_text(event), last=done_bytes == total_bytes)
             case events.Notice(text) | events.Waiting(text) | events.Recovery(_, text):
                 self.line(text)
             case events.Planned(plan):
@@ -68,18 +84,22 @@ class PlainView:
         self._write(printable(text) + "\n")
 
     def clear(self) -> None:
-        if self._drawn:
-            self._write("\r" + " " * self._drawn + "\r")
-            self._drawn = 0
+        if self._drawn_width:
+            self._write("\r" + " " * self._drawn_width + "\r")
+            self._drawn_width = 0
 
-    def _progress(self, text: str, last: bool, only_news: bool = False) -> None:
-        """`only_news` keeps an idle server from filling a log."""
+    def _progress(self, text: str, last: bool, skip_repeats: bool = False) -> None:
+        """Show a progress line. `skip_repeats` keeps an idle server from filling a log."""
         if self.redraw:
             text = text[: shutil.get_terminal_size().columns - 1]
-            self._write("\r" + text.ljust(self._drawn))
-            self._drawn = len(text)
-        elif last or (time.monotonic() >= self._shown_at + CALM_SECONDS and not (only_news and text == self._shown)):
-            self._shown_at, self._shown = time.monotonic(), text
+            self._write("\r" + text.ljust(self._drawn_width))
+            self._drawn_width = len(text)
+            return
+        due = time.monotonic() >= self._printed_at + PRINT_SECONDS
+        repeated = skip_repeats and text == self._printed
+        if last or (due and not repeated):
+            self._printed = text
+            self._printed_at = time.monotonic()
             self.line(text)
 
     def _write(self, text: str) -> None:

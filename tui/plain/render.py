@@ -1,35 +1,39 @@
 """Snapshots, plans and reports as plain text."""
 
+import math
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from gpuplan.planner.hardware.types import Device, Hardware
-from gpuplan.planner.model.weights import weight_bytes
-from gpuplan.planner.plan import Placement, Plan, devices_label
+from gpuplan.launcher.ipc.report import ReportSummary, ScoreSummary
+from gpuplan.planner.hardware.types import Device, Hardware, Process
+from gpuplan.planner.plan import Plan, devices_label
+from gpuplan.tui import plan_content
+from gpuplan.tui.bars import EIGHTHS, Share, shown_unaccounted_bytes, stack
 from gpuplan.units import count, duration, size
 
 BAR_WIDTH = 30
-_HEIGHTS = " ▁▂▃▄▅▆▇█"
+TEXT_WIDTH = 100
+MAX_COMMAND_WIDTH = 60
+MAX_HISTOGRAM_WIDTH = 20
+MAX_LABELS = 6  # of a column's commonest
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Cells and command lines are other people's text, and must not steer the terminal."""
+    """Replace control characters with `?`. Cells and command lines must not steer the terminal."""
     return _CONTROL.sub("?", text)
 
 
-def bar(parts: Sequence[tuple[str, int]], total: int) -> str:
-    drawn, reached = "", 0
-    for mark, amount in parts:
-        reached += max(0, amount)
-        drawn += mark * (min(BAR_WIDTH, round(BAR_WIDTH * reached / max(1, total))) - len(drawn))
-    return f"[{drawn.ljust(BAR_WIDTH, '.')}]"
+def _bar(shares: Sequence[Share], total: int) -> str:
+    marks = "".join(share.mark * cells for share, cells in stack(shares, total, BAR_WIDTH))
+    return f"[{marks.ljust(BAR_WIDTH, plan_content.FREE_MARK)}]"
 
 
 def hardware_text(hardware: Hardware) -> str:
-    lines = [*filter(None, [hardware.fault]), *hardware.notes]
+    lines = [hardware.fault] if hardware.fault else []
+    lines += hardware.notes
     for device in hardware.devices:
         lines += _device_lines(hardware, device)
     if host := hardware.host:
@@ -42,110 +46,105 @@ def hardware_text(hardware: Hardware) -> str:
 
 
 def _device_lines(hardware: Hardware, device: Device) -> Iterator[str]:
-    ours = sum(process.used_bytes or 0 for process in device.processes if process.ours)
-    others = sum(process.used_bytes or 0 for process in device.processes if not process.ours)
-    parts = [("#", ours), ("x", others), ("?" if device.kind == "cuda" else "x", device.unaccounted_bytes)]
+    shares = [
+        Share(sum(process.used_bytes or 0 for process in device.processes if process.ours), "#"),
+        Share(sum(process.used_bytes or 0 for process in device.processes if not process.ours), "x"),
+        Share(device.unaccounted_bytes, "?" if device.kind == "cuda" else "x"),
+    ]
     detail = count(len(device.cores), "core") if device.cores else device.uuid
     yield f"{device.label}  {device.name}  {detail}"
-    yield f"  {bar(parts, device.total_bytes)} {size(device.free_bytes)} free of {size(device.total_bytes)}"
+    yield f"  {_bar(shares, device.total_bytes)} {size(device.free_bytes)} free of {size(device.total_bytes)}"
     if device.kind == "cpu":
         return
-    power = _known(device.power_watts, "{:.0f} W") + (
-        "" if device.power_limit_watts is None else f" of {device.power_limit_watts:.0f} W"
-    )
-    load, heat = _known(device.utilization_percent, "{}%"), _known(device.temperature_celsius, "{} C")
-    yield (
-        f"  load {load}, temperature {heat}, "
-        f"power {power}, compute mode {device.compute_mode}" + (", MIG slice" if device.mig_slice is not None else "")
-    )
-    by_kind: dict[str, list[Device]] = {}
+    yield f"  {_status_text(device)}"
+    if links := _links_text(hardware, device):
+        yield f"  {links}"
+    for process in device.processes:
+        yield f"  {_process_text(process)}"
+    if unaccounted_bytes := shown_unaccounted_bytes(device):
+        yield f"  ? hidden  {size(unaccounted_bytes):>9}  held by no process that is visible here"
+
+
+def _status_text(device: Device) -> str:
+    power = _reading(device.power_watts, "{:.0f} W")
+    if device.power_limit_watts is not None:
+        power += f" of {device.power_limit_watts:.0f} W"
+    parts = [
+        f"load {_reading(device.utilization_percent, '{}%')}",
+        f"temperature {_reading(device.temperature_celsius, '{} C')}",
+        f"power {power}",
+        f"compute mode {device.compute_mode}",
+    ]
+    if device.mig_slice is not None:
+        parts.append("MIG slice")
+    return ", ".join(parts)
+
+
+def _reading(value: float | None, template: str) -> str:
+    return "not reported" if value is None else template.format(value)
+
+
+def _links_text(hardware: Hardware, device: Device) -> str:
+    peers: dict[str, list[Device]] = defaultdict(list)
     for other in hardware.devices:
-        if link := hardware.link(device, other):
-            kind = "NVLink" if link.kind == "nvlink" else f"PCIe ({link.route})" if link.route else "PCIe"
-            by_kind.setdefault(kind, []).append(other)
-    if by_kind:
-        yield "  " + "; ".join(f"{kind} to {devices_label(others)}" for kind, others in by_kind.items())
-    for p in device.processes:
-        used = "unknown" if p.used_bytes is None else size(p.used_bytes)
-        age = "" if p.age_seconds is None else duration(p.age_seconds)
-        command = " ".join((p.command or "").split())[:60]
-        whose = "# ours" if p.ours else "x foreign"
-        yield f"  {whose:<9} {used:>9}  pid {p.pid:<8} {p.user or '?':<10} {age:>6}  {command}".rstrip()
-    if device.unaccounted_bytes >= 2**28:
-        yield f"  ? hidden  {size(device.unaccounted_bytes):>9}  held by no process that is visible here"
+        link = hardware.link(device, other)
+        if link is None:
+            continue
+        if link.kind == "nvlink":
+            peers["NVLink"].append(other)
+        else:
+            peers[f"PCIe ({link.route})" if link.route else "PCIe"].append(other)
+    return "; ".join(f"{kind} to {devices_label(others)}" for kind, others in peers.items())
 
 
-def _known(value: float | None, form: str) -> str:
-    return "not reported" if value is None else form.format(value)
+def _process_text(process: Process) -> str:
+    whose = "# ours" if process.ours else "x foreign"
+    used = "unknown" if process.used_bytes is None else size(process.used_bytes)
+    age = "" if process.age_seconds is None else duration(process.age_seconds)
+    command = " ".join((process.command or "").split())[:MAX_COMMAND_WIDTH]
+    return f"{whose:<9} {used:>9}  pid {process.pid:<8} {process.user or '?':<10} {age:>6}  {command}".rstrip()
 
 
 def plan_text(plan: Plan) -> str:
-    shape, workload, batch = plan.shape, plan.workload, plan.batch
-    rows = "a long job" if workload.rows is None else count(workload.rows, "prompt")
-    shared = f", {workload.shared_tokens} shared" if workload.shared_tokens else ""
-    parameters = f"{shape.parameters / 1e9:.1f}B" if shape.parameters >= 1e9 else f"{shape.parameters / 1e6:.3g}M"
-    lines = [
-        f"Model   {shape.name}: {parameters} parameters, {size(weight_bytes(shape, plan.precision).total)}",
-        f"Job     {rows}; {workload.prompt_tokens:,} tokens in (longest {workload.longest_prompt_tokens:,}{shared}), "
-        f"up to {workload.new_tokens:,} out",
-        f"Plan    {plan.layout}, {plan.precision}, {plan.path} path",
-        f"Batch   {count(batch.sequences, 'sequence')} a replica, {batch.kv_tokens:,} tokens of KV cache",
-        "",
-        *(line for placement in plan.placements for line in _placement_lines(plan, placement)),
-        "  W weights  K KV cache  a activations and overhead  m margin  x others  . free",
-        "",
-        f"Speed   roughly {plan.rows_per_second * workload.new_tokens:,.0f} new tokens/s"
-        + (f"; {duration(plan.seconds)} with loading, if every answer runs to its limit" if workload.rows else ""),
-        *_section("Why", plan.reasons),
-        *_section("Not", [f"{rejected.layout}: {rejected.reason}" for rejected in plan.rejected]),
-        *_section("Warning", plan.warnings),
-    ]
+    lines = [_titled(title, text) for title, text in plan_content.overview(plan)]
+    lines.append("")
+    for placement in plan.placements:
+        bar = _bar(plan_content.memory_shares(placement), placement.device.total_bytes)
+        lines.append(_titled(placement.device.label, f"{bar} {plan_content.memory_total(plan, placement)}"))
+        lines.append(_titled("", plan_content.memory_terms(placement)))
+    lines += [f"  {plan_content.LEGEND}", "", _titled("Speed", plan_content.speed(plan))]
+    for section in plan_content.explanation(plan):
+        for index, item in enumerate(section.items):
+            indent = _titled(section.title if index == 0 else "", "")
+            lines.append(textwrap.fill(item, TEXT_WIDTH, initial_indent=indent, subsequent_indent=_titled("", "  ")))
     return printable("\n".join(lines))
 
 
-def _placement_lines(plan: Plan, placement: Placement) -> Iterator[str]:
-    device, memory = placement.device, placement.footprint
-    rest = memory.peak_bytes - memory.weights_bytes - memory.kv_bytes
-    parts = [
-        ("x", device.total_bytes - device.free_bytes),
-        ("W", memory.weights_bytes),
-        ("K", memory.kv_bytes),
-        ("a", rest),
-        ("m", memory.margin_bytes),
-    ]
-    layers = f", layers {placement.layers.start}-{placement.layers.stop - 1}" if plan.layout.pipeline > 1 else ""
-    amounts = f"{size(memory.peak_bytes)} of {size(device.free_bytes)} free"
-    yield f"{device.label:<7} {bar(parts, device.total_bytes)} {amounts}{layers}"
-    terms = " + ".join(f"{mark} {size(amount)}" for mark, amount in parts[1:4])
-    yield f"        {terms}; margin {size(memory.margin_bytes)}"
+def _titled(title: str, text: str) -> str:
+    return f"{title:<7} {text}"
 
 
-def _section(title: str, items: Sequence[str]) -> Iterator[str]:
-    for at, item in enumerate(items):
-        yield textwrap.fill(item, 100, initial_indent=f"{'' if at else title:<8}", subsequent_indent=" " * 10)
-
-
-def summary_text(report: Mapping[str, Any]) -> str:
+def summary_text(report: ReportSummary) -> str:
     answered = report["rows"] - report["rows_failed"] - report["rows_not_reached"] - report["rows_empty"]
-    line = f"Answered {answered:,} of {count(report['rows'], 'row')}"
+    headline = f"Answered {answered:,} of {count(report['rows'], 'row')}"
     if report["rows_resumed"]:
-        line += f" ({report['rows_resumed']:,} from the journal)"
+        headline += f" ({report['rows_resumed']:,} from the journal)"
     if seconds := report["generate_seconds"]:
-        line += f" in {duration(seconds)}, after a load of {duration(report['load_seconds'])}"
-        line += f": {report['new_tokens'] / seconds:,.0f} new tokens/s"
-    remarks = {
-        "rows_empty": "passed over, as the prompt's cells are empty",
-        "rows_with_empty_cells": "had an empty cell in the prompt",
-        "rows_cut_off": "cut off at the token limit; raise `max_new_tokens` for whole answers",
-        "rows_truncated": "with a cell shortened to fit the context",
-        "rows_failed": "failed; the `error` column says why, and the same command tries again",
-    }
-    rows = dict(report) | {
-        "rows_with_empty_cells": report["rows_with_empty_cells"] - report["rows_empty"]
-    }  # each said once
-    lines = [f"{line}.", *(f"  {count(rows[key], 'row')} {text}" for key, text in remarks.items() if rows[key] > 0)]
+        headline += f" in {duration(seconds)}, after a load of {duration(report['load_seconds'])}"
+        headline += f": {report['new_tokens'] / seconds:,.0f} new tokens/s"
+    partly_empty = report["rows_with_empty_cells"] - report["rows_empty"]  # so that no row is counted twice
+    remarks = [
+        (report["rows_empty"], "passed over, as the prompt's cells are empty"),
+        (partly_empty, "had an empty cell in the prompt"),
+        (report["rows_cut_off"], "cut off at the token limit; raise `max_new_tokens` for whole answers"),
+        (report["rows_truncated"], "with a cell shortened to fit the context"),
+        (report["rows_failed"], "failed; the `error` column says why, and the same command tries again"),
+    ]
+    lines = [f"{headline}."]
+    lines += [f"  {count(rows, 'row')} {remark}" for rows, remark in remarks if rows > 0]
     lines += [f"    row {error['row']}: {error['error']}" for error in report["errors"]]
-    lines += _score_lines(report["scores"])
+    name_width = max(map(len, report["scores"]), default=0)
+    lines += [f"  {name:<{name_width}}  {_score_text(score)}".rstrip() for name, score in report["scores"].items()]
     if report["rows_not_reached"]:
         lines.append(
             f"Stopped with {count(report['rows_not_reached'], 'row')} to go. "
@@ -154,16 +153,19 @@ def summary_text(report: Mapping[str, Any]) -> str:
     return printable("\n".join(lines))
 
 
-def _score_lines(scores: dict[str, Any]) -> Iterator[str]:
-    width = max(map(len, scores), default=0)
-    for name, score in scores.items():
-        bars, figures = score["histogram"], ""
-        if score["mean"] is None:
-            shape = ", ".join(f"{choice} {n:,}" for choice, n in sorted(bars.items(), key=lambda bar: -bar[1])[:6])
-        else:
-            figures = f"mean {score['mean']:.3f}  sd {score['std']:.3f}  "
-            counts, each = list(bars.values()), -(-len(bars) // 20)
-            counts = [sum(counts[at : at + each]) for at in range(0, len(counts), each)]
-            first, last = next(iter(bars)), "1.0" if "0.9" in bars else next(reversed(bars))
-            shape = f"{first} [{''.join(_HEIGHTS[-(-n * 8 // max(counts))] for n in counts)}] {last}"
-        yield f"  {name:<{width}}  {figures}n {score['count']:,}  {shape}".rstrip()
+def _score_text(score: ScoreSummary) -> str:
+    histogram = score["histogram"]
+    if score["mean"] is None:
+        commonest = sorted(histogram.items(), key=lambda item: -item[1])[:MAX_LABELS]
+        return f"n {score['count']:,}  " + ", ".join(f"{label} {rows:,}" for label, rows in commonest)
+    return f"mean {score['mean']:.3f}  sd {score['std']:.3f}  n {score['count']:,}  {_histogram_text(histogram)}"
+
+
+def _histogram_text(histogram: dict[str, int]) -> str:
+    bins = list(histogram)
+    counts = list(histogram.values())
+    bins_per_cell = math.ceil(len(bins) / MAX_HISTOGRAM_WIDTH)
+    cells = [sum(counts[start : start + bins_per_cell]) for start in range(0, len(counts), bins_per_cell)]
+    chart = "".join(EIGHTHS[math.ceil(8 * rows / max(cells))] for rows in cells)
+    upper_edge = "1.0" if "0.9" in histogram else bins[-1]  # a bin of fractions is named for its lower edge
+    return f"{bins[0]} [{chart}] {upper_edge}"

@@ -13,7 +13,7 @@ NO_RUNS = "You have no runs. Start one with `gpuplan run JOB DATA`."
 
 
 def rows_text(run: RunState) -> str:
-    return "{:,}/{:,}".format(*run.counts[:2]) if run.counts else "-"
+    return f"{run.counts.done:,}/{run.counts.total:,}" if run.counts else "-"
 
 
 def started_text(run: RunState) -> str:
@@ -32,12 +32,9 @@ def runs_text(runs: Sequence[RunState]) -> str:
 
 
 def ending_text(run: RunState) -> str:
-    """How it ended; nothing, if it has not."""
+    """How the run ended, or "" if it has not."""
     if run.report:
-        try:
-            return summary_text(run.report)
-        except KeyError:  # the record of a gpuplan whose reports had fewer fields
-            return f"Ended with {rows_text(run)} rows done."
+        return summary_text(run.report)
     if run.serves and (run.phase == "stopped" or run.lost):
         return "The server has stopped."
     if run.phase == "stopped":
@@ -50,12 +47,13 @@ def ending_text(run: RunState) -> str:
 
 
 def show_changes(view: PlainView, before: RunState | None, run: RunState) -> None:
-    if run.plan and run.plan != (before and before.plan):
+    """Print what `run` has that `before` lacks."""
+    if run.plan and (before is None or run.plan != before.plan):
         view.show(events.Planned(run.plan))
     known = set(before.happenings if before else ())
-    for happening in run.happenings:
-        if happening not in known and not (run.plan and happening.text in run.plan.warnings):
-            view.line(happening.text)
+    for entry in run.happenings:
+        if entry not in known and not (run.plan and entry.text in run.plan.warnings):
+            view.line(entry.text)
     if run.download and not run.ended:
         view.show(run.download)
     if run.progress and not run.ended:

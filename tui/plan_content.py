@@ -1,0 +1,82 @@
+"""What is shown of a plan, in words and bars. Plain text and the dashboard each lay it out in their own way."""
+
+from typing import NamedTuple
+
+from gpuplan.planner.model.weights import weight_bytes
+from gpuplan.planner.plan import Placement, Plan
+from gpuplan.tui import styles
+from gpuplan.tui.bars import Share
+from gpuplan.units import count, duration, size
+
+LEGEND = "W weights  K KV cache  a activations and overhead  m margin  x others  . free"
+FREE_MARK = "."
+
+
+class Section(NamedTuple):
+    title: str
+    items: tuple[str, ...]
+    style: str = ""
+
+
+def overview(plan: Plan) -> list[tuple[str, str]]:
+    """The titled lines above the bars."""
+    shape = plan.shape
+    workload = plan.workload
+    parameters = f"{shape.parameters / 1e9:.1f}B" if shape.parameters >= 1e9 else f"{shape.parameters / 1e6:.3g}M"
+    rows = "a long job" if workload.rows is None else count(workload.rows, "prompt")
+    shared = f", {workload.shared_tokens} shared" if workload.shared_tokens else ""
+    tokens_in = f"{workload.prompt_tokens:,} tokens in (longest {workload.longest_prompt_tokens:,}{shared})"
+    return [
+        ("Model", f"{shape.name}: {parameters} parameters, {size(weight_bytes(shape, plan.precision).total)}"),
+        ("Job", f"{rows}; {tokens_in}, up to {workload.new_tokens:,} out"),
+        ("Plan", f"{plan.layout}, {plan.precision}, {plan.path} path"),
+        ("Batch", f"{count(plan.batch.sequences, 'sequence')} a replica, {plan.batch.kv_tokens:,} tokens of KV cache"),
+    ]
+
+
+def memory_shares(placement: Placement) -> list[Share]:
+    """A device's bar, in the marks of `LEGEND`."""
+    device = placement.device
+    return [
+        Share(device.total_bytes - device.free_bytes, "x", styles.NEIGHBOURS[0]),
+        *_peak_shares(placement),
+        Share(placement.footprint.margin_bytes, "m"),
+    ]
+
+
+def memory_total(plan: Plan, placement: Placement) -> str:
+    """The words beside a device's bar."""
+    text = f"{size(placement.footprint.peak_bytes)} of {size(placement.device.free_bytes)} free"
+    if plan.layout.pipeline > 1:
+        text += f", layers {placement.layers.start}-{placement.layers.stop - 1}"
+    return text
+
+
+def memory_terms(placement: Placement) -> str:
+    """The words below a device's bar."""
+    terms = " + ".join(f"{share.mark} {size(share.amount)}" for share in _peak_shares(placement))
+    return f"{terms}; margin {size(placement.footprint.margin_bytes)}"
+
+
+def speed(plan: Plan) -> str:
+    text = f"roughly {plan.rows_per_second * plan.workload.new_tokens:,.0f} new tokens/s"
+    if plan.workload.rows:
+        text += f"; {duration(plan.seconds)} with loading, if every answer runs to its limit"
+    return text
+
+
+def explanation(plan: Plan) -> list[Section]:
+    return [
+        Section("Why", plan.reasons),
+        Section("Not", tuple(f"{rejected.layout}: {rejected.reason}" for rejected in plan.rejected)),
+        Section("Warning", plan.warnings, styles.WARNING),
+    ]
+
+
+def _peak_shares(placement: Placement) -> list[Share]:
+    footprint = placement.footprint
+    return [
+        Share(footprint.weights_bytes, "W", styles.OURS),
+        Share(footprint.kv_bytes, "K", styles.ACCENT),
+        Share(footprint.peak_bytes - footprint.weights_bytes - footprint.kv_bytes, "a", styles.WARNING),
+    ]
