@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from textual.app import App
 from textual.binding import Binding, BindingType
+from textual.screen import Screen
 
 from gpuplan.launcher.monitor.gpu_monitor import Machine
 from gpuplan.launcher.monitor.plan_preview import PlanPreview
@@ -16,34 +17,44 @@ from gpuplan.tui.screens.machine import MachineScreen
 from gpuplan.tui.screens.modals import ConfirmModal
 from gpuplan.tui.screens.run import RunScreen
 from gpuplan.tui.screens.runs import RunsScreen
-from gpuplan.tui.widgets.runs import Runs
+from gpuplan.tui.widgets.runs import RunTable
 
 TICK_SECONDS = 0.25
-TICKS_TO_REDRAW = 4
+TICKS_PER_REDRAW = 4
 EAGER_TICKS = 8  # after a start or a change of screen, while the first figures come in
 
 
 class Dashboard(App[None]):
+    """Owns the stack of screens, on the main thread of the command's process.
+
+    Other threads replace the feeds' and the machine's immutable values, and a timer redraws the top screen from them.
+    If this process started the run, the app ends only once the run has ended or been detached.
+    """
+
     CSS_PATH = "app.tcss"
     TITLE = "gpuplan"
     ENABLE_COMMAND_PALETTE = False
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (140, "wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "short"), (40, "tall")]  # noqa: RUF012
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "interrupt", priority=True)]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "interrupt", show=False, priority=True)]
 
     def __init__(
         self,
         first: LiveScreen,
         machine: Machine,
-        what_if: PlanPreview | None = None,
+        preview: PlanPreview | None = None,
         attach: Callable[[RunState], Feed] = FoundRun,
     ) -> None:
         super().__init__(ansi_color=True)  # the terminal's own colours, so that a light theme is legible too
         self.theme = "ansi-dark"
-        self._first, self._machine, self._what_if, self._attach_to = first, machine, what_if or PlanPreview(), attach
-        self._own = first if isinstance(first, RunScreen) and first.feed.owned else None
-        self._on_top: object = None
-        self._ticks = 0
+        self.animation_level = "none"  # frames cost the run CPU time
+        self._first = first
+        self._machine = machine
+        self._preview = preview or PlanPreview()
+        self._attach_to = attach
+        self._owned = first if isinstance(first, RunScreen) and first.feed.owned else None  # this process's own run
+        self._on_top: Screen[object] | None = None
+        self._ticks = 0  # since that screen came on top
 
     def on_mount(self) -> None:
         self.push_screen(self._first)
@@ -52,17 +63,18 @@ class Dashboard(App[None]):
     def _tick(self) -> None:
         if not self.is_running:  # the timer outlives the screens' widgets at exit
             return
-        if self._own and self._own.feed.released:
-            return self.exit()
+        if self._owned and self._owned.feed.released:
+            self.exit()
+            return
         screen = self.screen
         self._ticks = self._ticks + 1 if screen is self._on_top else 0
         self._on_top = screen
         self._machine.wants_runs = isinstance(screen, MachineScreen | RunsScreen)
-        due = self._ticks < EAGER_TICKS or self._ticks % TICKS_TO_REDRAW == 0
+        due = self._ticks < EAGER_TICKS or self._ticks % TICKS_PER_REDRAW == 0
         if due and isinstance(screen, LiveScreen) and screen.is_mounted:
             screen.redraw()
 
-    def on_runs_opened(self, opened: Runs.Opened) -> None:
+    def on_run_table_opened(self, opened: RunTable.Opened) -> None:
         if not self._return_to(lambda screen: isinstance(screen, RunScreen) and screen.feed.state.id == opened.run.id):
             self.push_screen(RunScreen(self._attach_to(opened.run), self._machine))
 
@@ -71,29 +83,32 @@ class Dashboard(App[None]):
             self.push_screen(MachineScreen(self._machine))
 
     def action_fit(self) -> None:
-        self.push_screen(FitScreen(self._machine, self._what_if))
+        self.push_screen(FitScreen(self._machine, self._preview))
 
     def action_detach(self) -> None:
-        if self.screen is self._own and self._own:
-            self._own.ask("detach")
+        if self._owned and self.screen is self._owned:
+            self._owned.send("detach")
         elif self.screen is self._first:
             self.exit()
         else:
             self.pop_screen()
 
     async def action_quit(self) -> None:
-        if not self._own:
+        if not self._owned:
             self.exit()
         elif not isinstance(self.screen, ConfirmModal):
-            self._own.ask_how_to_leave()
+            self._owned.ask_how_to_leave()
 
     def action_interrupt(self) -> None:
-        self._own.ask("stop") if self._own else self.exit()
+        if self._owned:
+            self._owned.send("stop")
+        else:
+            self.exit()
 
-    def _return_to(self, wanted: Callable[[object], bool]) -> bool:
-        """So that going to and fro never piles screens up."""
-        if not any(map(wanted, self.screen_stack)):
+    def _return_to(self, is_wanted: Callable[[Screen[object]], bool]) -> bool:
+        """Pop back to a screen that is already open, so that screens never pile up. False if there is none."""
+        if not any(map(is_wanted, self.screen_stack)):
             return False
-        while not wanted(self.screen):
+        while not is_wanted(self.screen):
             self.pop_screen()
         return True

@@ -28,7 +28,7 @@ def show_runs(runs: Collection[RunState]) -> int:
 
 
 def _show(first: Callable[[Machine], LiveScreen]) -> int:
-    """1 if the dashboard itself failed."""
+    """Run the dashboard. Returns 1 if the dashboard itself failed, and otherwise 0."""
     take_keyboard()
     machine = LiveMachine()
     machine.start()

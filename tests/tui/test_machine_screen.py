@@ -5,8 +5,9 @@ from gpuplan.errors import BadInput
 from gpuplan.launcher.monitor.gpu_monitor import MachineView
 from gpuplan.planner.hardware.types import Host, Process
 from gpuplan.tui.app import Dashboard
+from gpuplan.tui.screens.fit import PrecisionChoice
 from gpuplan.tui.screens.runs import RunsScreen
-from gpuplan.tui.widgets.processes import Processes
+from gpuplan.tui.widgets.processes import ProcessTable
 from gpuplan.units import GIB
 from tests.tui import scenes
 from tests.tui.driving import LARGE, driven, machine_app, viewing
@@ -31,7 +32,7 @@ async def test_o_orders_the_processes_by_each_column_and_r_reverses():
         for header, pids in [*orders, ("USER▲", [alice, 5, 7]), ("MEMORY▼", [alice, 5, 7])]:
             await viewer.press("o")
             assert header in viewer.text
-            assert [process.pid for _, process in viewer.app.screen.query_one(Processes).entries] == pids
+            assert [process.pid for _, process in viewer.app.screen.query_one(ProcessTable).entries] == pids
         await viewer.press("r")
         assert "zoe" in viewer.line(">    ")
 
@@ -116,7 +117,7 @@ async def test_the_fit_follows_precision_length_cards_and_free_memory():
         machine.view = machine.view.after(replace(machine.view.hardware, devices=roomy))
         await viewer.sees("FITS")
         await viewer.press("escape", "f")
-        assert "[float16]" in viewer.text
+        assert viewer.app.screen.query_one(PrecisionChoice).value == "float16"
 
 
 @driven
@@ -130,6 +131,6 @@ async def test_keys_work_while_a_model_is_read_and_a_wrong_name_is_explained():
     async with viewing(machine_app(scenes.machine(), read_shape)) as viewer:
         await viewer.press("f", "x", "enter", "tab", "right")
         assert "Reading x" in viewer.text
-        assert "[bfloat16]" in viewer.text
+        assert viewer.app.screen.query_one(PrecisionChoice).value == "bfloat16"
         may_answer.set()
         await viewer.sees("no model is called x.")

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gpuplan.launcher.ipc import events
-from gpuplan.tui.widgets.kit.keys import HELP
+from gpuplan.tui.screens.help import HELP
 from tests.tui import scenes
 from tests.tui.driving import LARGE, driven, run_app, viewing
 from tests.tui.scenes import StillFeed
@@ -11,7 +11,7 @@ from tests.tui.scenes import StillFeed
 HOSTILE = "[bold red]x[/] [@click=app.quit]y \x1b[2J\x1b]0;title\x07\x9b31m \u202eevil \udc80 漢字"
 
 
-def tell(feed, event):
+def publish(feed, event):
     feed.state = feed.state.after(event, feed.state.updated_at + 1)
 
 
@@ -20,7 +20,7 @@ async def test_p_pauses_and_then_continues():
     feed = StillFeed(scenes.running())
     async with viewing(run_app(feed)) as viewer:
         await viewer.press("p")
-        tell(feed, replace(feed.state.progress, paused=True))
+        publish(feed, replace(feed.state.progress, paused=True))
         await viewer.sees("PAUSED")
         assert "p continue" in viewer.text
         await viewer.press("p")
@@ -86,11 +86,11 @@ async def test_the_cursor_moves_stays_on_its_row_and_opens_it():
     rows = [answer.row for answer in reversed(feed.state.answers)]
     async with viewing(run_app(feed)) as viewer:
         moves = {"end": -1, "home": 0, "pagedown": 1, "down": 2, "j": 3, "pageup": 2, "k": 1, "up": 0}
-        for key, at in moves.items():
+        for key, index in moves.items():
             await viewer.press(key)
-            assert viewer.line(">row").split()[1] == str(rows[at]), key
+            assert viewer.line(">row").split()[1] == str(rows[index]), key
         await viewer.press("down")
-        tell(feed, replace(feed.state.progress, rows_done=2222, latest=(scenes.answered(1), scenes.answered(2))))
+        publish(feed, replace(feed.state.progress, rows_done=2222, latest=(scenes.answered(1), scenes.answered(2))))
         await viewer.sees("2,222")
         await viewer.press("enter")
         assert f"Patient: Visit {rows[1]}." in viewer.text
@@ -124,8 +124,8 @@ async def test_plan_help_and_machine_open_and_lead_back():
 async def test_markup_and_escapes_are_shown_as_text():
     feed = StillFeed(replace(scenes.running(), model=HOSTILE.replace("/", ""), source=HOSTILE))
     latest = events.Answered(1, HOSTILE, HOSTILE, None), events.Answered(2, HOSTILE, None, HOSTILE)
-    tell(feed, replace(feed.state.progress, latest=latest))
-    tell(feed, events.Notice(HOSTILE))
+    publish(feed, replace(feed.state.progress, latest=latest))
+    publish(feed, events.Notice(HOSTILE))
     async with viewing(run_app(feed), LARGE) as viewer:
         listed = viewer.text
         await viewer.press("enter")
@@ -137,7 +137,7 @@ async def test_markup_and_escapes_are_shown_as_text():
 @driven
 async def test_it_follows_a_run_from_its_wait_to_its_end_at_any_size():
     feed = StillFeed(scenes.started(16), owned=False)
-    tell(feed, events.Waiting("Waiting until it fits."))
+    publish(feed, events.Waiting("Waiting until it fits."))
     async with viewing(run_app(feed, 16)) as viewer:
         await viewer.press("v", "enter")
         assert "WAITING" in viewer.text
@@ -147,6 +147,6 @@ async def test_it_follows_a_run_from_its_wait_to_its_end_at_any_size():
             await viewer.pilot.resize_terminal(*size)
             await viewer.settle()
         assert viewer.text.count("working") == 16
-        tell(feed, events.Finished(scenes.report(rows_not_reached=7)))
+        publish(feed, events.Finished(scenes.report(rows_not_reached=7)))
         await viewer.sees("STOPPED")
         await viewer.sees("7 rows to go")

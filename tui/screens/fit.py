@@ -1,79 +1,115 @@
 """How a model would fit on the machine as it is now."""
 
-from functools import partial
+from typing import ClassVar
 
+from rich.console import Group, RenderableType
+from rich.text import Text
 from textual import on
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Container, Horizontal
 from textual.message import Message
-from textual.widgets import Input
+from textual.widgets import Footer, Input, Label, RadioButton, RadioSet
 
 from gpuplan.launcher.monitor.gpu_monitor import Machine
 from gpuplan.launcher.monitor.plan_preview import PRECISIONS, PlanPreview, PreviewQuery, PreviewResult
-from gpuplan.tui.screens.base import LiveScreen
-from gpuplan.tui.widgets.gpus import Cards
-from gpuplan.tui.widgets.kit.choice import Choice
-from gpuplan.tui.widgets.kit.keys import Keys, key_line
-from gpuplan.tui.widgets.kit.lines import Line, plain, wrapped
-from gpuplan.tui.widgets.kit.pane import Label
-from gpuplan.tui.widgets.kit.scrolling import Page
-from gpuplan.tui.widgets.plan_lines import plan_lines
+from gpuplan.tui.screens.base import COMMON_BINDINGS, LiveScreen
+from gpuplan.tui.styles import BAD, FAINT, GOOD, WARNING
+from gpuplan.tui.widgets.gpus import DeviceOverview
+from gpuplan.tui.widgets.lines import badge, paragraphs
+from gpuplan.tui.widgets.page import Page
+from gpuplan.tui.widgets.plan_view import plan_view
+
+
+class PrecisionChoice(RadioSet):
+    """The precisions. An arrow presses the next button at once, where a `RadioSet` would wait for Enter."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("right", "step(1)", "precision", key_display="←→"),
+        Binding("space,down", "step(1)", show=False),
+        Binding("left,up", "step(-1)", show=False),
+    ]
+
+    def __init__(self, value: str) -> None:
+        super().__init__(*(RadioButton(name, value=name == value, compact=True) for name in PRECISIONS), compact=True)
+
+    @property
+    def value(self) -> str:
+        return list(PRECISIONS)[self.pressed_index]
+
+    def action_step(self, step: int) -> None:
+        buttons = self.query(RadioButton)
+        buttons[(self.pressed_index + step) % len(buttons)].value = True
 
 
 class FitScreen(LiveScreen):
     AUTO_FOCUS = "#model"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "submit", "plan", key_display="enter", priority=True),
+        Binding("tab", "app.focus_next", "next field"),
+        *COMMON_BINDINGS,
+    ]
 
-    class Answered(Message):
-        pass
+    class PreviewReady(Message):
+        """Posted from the preview's thread."""
 
-    def __init__(self, machine: Machine, what_if: PlanPreview) -> None:
+    def __init__(self, machine: Machine, preview: PlanPreview) -> None:
         super().__init__()
-        self.machine, self.what_if = machine, what_if
-        self._first = what_if.result.query if what_if.result else PreviewQuery("")
-        self._model = self._first.model  # as it was when Enter was pressed: half a name is not looked up
-        self._shown: tuple[str, PreviewResult | None] = "", None
+        self.machine = machine
+        self.preview = preview
+        self._initial = preview.result.query if preview.result else PreviewQuery("")
+        self._model = self._initial.model  # as it was when Enter was pressed: half a name is not looked up
+        self._shown_model = ""
+        self._shown_result: PreviewResult | None = None
 
     def compose(self) -> ComposeResult:
-        first = self._first
-        with Horizontal():
-            yield Label(plain("Model", "heading"))
-            yield _field("model", first.model, "a Hub id, a folder or a job file, then Enter")
-        with Horizontal():
-            yield Label(plain("Precision", "heading"))
-            yield Choice(list(PRECISIONS), first.precision)
-        with Horizontal():
-            yield Label(plain("Tokens in", "heading"))
-            yield _field("input_tokens", first.input_tokens)
-            yield Label(plain("Tokens out", "heading"))
-            yield _field("new_tokens", first.new_tokens)
-            yield Label(plain("Cards", "heading"), id="cards")
-            yield _field("devices", first.devices, "all; or 3,5-7")
+        initial = self._initial
+        with Horizontal(classes="fields"):
+            yield Label("Model")
+            yield _field("model", initial.model, "a Hub id, a folder or a job file, then Enter")
+        with Horizontal(classes="fields"):
+            yield Label("Precision")
+            yield PrecisionChoice(initial.precision)
+        with Horizontal(classes="fields"):
+            yield Label("Tokens in")
+            yield _field("input_tokens", initial.input_tokens)
+            yield Label("Tokens out")
+            yield _field("new_tokens", initial.new_tokens)
+            yield Label("Cards", id="cards")
+            yield _field("devices", initial.devices, "all; or 3,5-7")
         with Container(id="body"):
-            yield Cards(screen_share=0.35)
-            yield Page("How it would fit now", partial(_lines, "", None))
-        yield Keys(key_line(("enter", "plan"), ("tab", "next field"), ("←→", "precision"), ("esc", "back")))
+            yield DeviceOverview(max_screen_share=0.35)
+            yield Page("How it would fit now", _content("", None))
+        yield Footer(compact=True)
 
-    @on(Input.Submitted)
-    def _submitted(self) -> None:
+    def action_submit(self) -> None:
         self._model = self._typed("model").strip()
-        self.what_if.invalidate()
+        self.preview.invalidate()
         self.redraw()
 
     @on(Input.Changed)
-    @on(Choice.Changed)
-    @on(Answered)
+    @on(RadioSet.Changed)
+    @on(PreviewReady)
     def redraw(self) -> None:
         view = self.machine.view
         if view.hardware:
-            self.query_one(Cards).show(view.hardware.devices if self.has_class("tall") else (), view.history)
+            self.query_one(DeviceOverview).show(view.hardware.devices if self.has_class("tall") else (), view.history)
             if self._model:
-                typed = map(self._typed, ("input_tokens", "new_tokens", "devices"))
-                supposition = PreviewQuery(self._model, self.query_one(Choice).value, *typed)
-                self.what_if.submit(supposition, view.hardware, lambda: self.post_message(self.Answered()))
-        verdict = self.what_if.result
-        if self._model != self._shown[0] or verdict is not self._shown[1]:
-            self._shown = self._model, verdict
-            self.query_one(Page).show(partial(_lines, *self._shown))
+                self.preview.submit(self._query(), view.hardware, lambda: self.post_message(self.PreviewReady()))
+        result = self.preview.result
+        if self._model != self._shown_model or result is not self._shown_result:
+            self._shown_model = self._model
+            self._shown_result = result
+            self.query_one(Page).show(_content(self._model, result))
+
+    def _query(self) -> PreviewQuery:
+        return PreviewQuery(
+            model=self._model,
+            precision=self.query_one(PrecisionChoice).value,
+            input_tokens=self._typed("input_tokens"),
+            new_tokens=self._typed("new_tokens"),
+            devices=self._typed("devices"),
+        )
 
     def _typed(self, name: str) -> str:
         return self.query_one(f"#{name}", Input).value
@@ -85,16 +121,17 @@ def _field(name: str, value: str, placeholder: str = "") -> Input:
     return field
 
 
-def _lines(model: str, verdict: PreviewResult | None, width: int) -> list[Line]:
+def _content(model: str, result: PreviewResult | None) -> RenderableType:
     if not model:
-        return wrapped("Type a model's name. Only its config and headers are fetched, never weights.", width, "faint")
-    if verdict is None or verdict.query.model != model:
-        return wrapped(f"Reading {model}…", width, "faint")
-    lines = wrapped(f"! {verdict.remark}", width, "warning" if verdict.plan else "bad") if verdict.remark else []
-    if (plan := verdict.plan) is None:
-        return lines
-    if plan.fits:
-        offloads = any(placement.offloaded for placement in plan.placements)
-        badge = (" ONLY WITH OFFLOAD ", "warning label strong") if offloads else (" FITS ", "good label strong")
-        return [(badge,), *lines, *plan_lines(plan, width)]
-    return [((" DOES NOT FIT ", "bad label strong"),), *lines, *wrapped(plan.refusal or "", width, hang=4)]
+        return Text("Type a model's name. Only its config and headers are fetched, never weights.", FAINT)
+    if result is None or result.query.model != model:
+        return paragraphs(f"Reading {model}…", FAINT)
+    plan = result.plan
+    if plan is None:
+        return paragraphs(f"! {result.remark}", BAD)
+    remarks = [paragraphs(f"! {result.remark}", WARNING)] if result.remark else []
+    if not plan.fits:
+        return Group(badge("DOES NOT FIT", BAD), *remarks, paragraphs(plan.refusal or ""))
+    if any(placement.offloaded for placement in plan.placements):
+        return Group(badge("ONLY WITH OFFLOAD", WARNING), *remarks, plan_view(plan))
+    return Group(badge("FITS", GOOD), *remarks, plan_view(plan))

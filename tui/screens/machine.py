@@ -2,84 +2,91 @@
 
 from typing import ClassVar
 
+from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
+from textual.widgets import Footer, Static
 
 from gpuplan.launcher.monitor.gpu_monitor import Machine, MachineView
-from gpuplan.tui.screens.base import LiveScreen
-from gpuplan.tui.widgets.gpus import Cards
-from gpuplan.tui.widgets.history import History
-from gpuplan.tui.widgets.kit.keys import Keys
-from gpuplan.tui.widgets.kit.lines import Line, joined, plain, width_of, wrapped
-from gpuplan.tui.widgets.kit.pane import Label
-from gpuplan.tui.widgets.processes import Processes
-from gpuplan.tui.widgets.runs import Runs
+from gpuplan.tui.screens.base import COMMON_BINDINGS, LiveScreen
+from gpuplan.tui.styles import FAINT, GOOD, STRONG, WARNING
+from gpuplan.tui.widgets.gpus import DeviceOverview
+from gpuplan.tui.widgets.history import DeviceHistory
+from gpuplan.tui.widgets.lines import badge, joined, line, paragraphs
+from gpuplan.tui.widgets.processes import ProcessTable
+from gpuplan.tui.widgets.runs import RunTable
 from gpuplan.units import size
 
 
 class MachineScreen(LiveScreen):
-    AUTO_FOCUS = "Processes"
+    AUTO_FOCUS = "ProcessTable"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left", "choose(-1)"),
-        Binding("right", "choose(1)"),
-        Binding("o", "order"),
-        Binding("r", "reverse"),
-        Binding("f", "app.fit"),
+        Binding("tab", "app.focus_next", "pane"),
+        Binding("f", "app.fit", "fit a model"),
+        Binding("left", "select_device(-1)", show=False),
+        Binding("right", "select_device(1)", "card", key_display="←→"),
+        Binding("o", "sort", "order"),
+        Binding("r", "reverse", show=False),
+        *COMMON_BINDINGS,
     ]
 
     def __init__(self, machine: Machine) -> None:
         super().__init__()
         self.machine = machine
-        self._chosen = 0
+        self._selected = 0  # modulo the number of devices
 
     def compose(self) -> ComposeResult:
-        yield Label(id="host")
+        yield Static(id="host", markup=False)
         with Container(id="body"):
-            yield Cards(screen_share=0.35)
-            yield History()
-            yield Processes()
-            yield Runs()
-        yield Keys()
+            yield DeviceOverview(max_screen_share=0.35)
+            yield DeviceHistory()
+            yield ProcessTable()
+            yield RunTable()
+        yield Footer(compact=True)
 
     def redraw(self) -> None:
         view = self.machine.view
+        host = self.query_one("#host", Static)
+        summary = _host_summary(view, self.app.size.width - 2)
+        if summary != host.content:  # an update lays the whole screen out again
+            host.update(summary)
         devices = view.hardware.devices if view.hardware else ()
-        chosen = devices[self._chosen % len(devices)] if devices else None
-        self.query_one("#host", Label).show(*(((" ", ""), *line) for line in _about(view, self.app.size.width - 2)))
-        cards = self.query_one(Cards)
-        cards.chosen = chosen.uuid if chosen else None
-        cards.show(devices, view.history)
-        self.query_one(History).show(chosen, view.history.get(chosen.uuid, ()) if chosen else ())
+        selected = self._selected % len(devices) if devices else None
+        self.query_one(DeviceOverview).show(devices, view.history, selected)
+        device = None if selected is None else devices[selected]
+        self.query_one(DeviceHistory).show(device, view.history.get(device.uuid, ()) if device else ())
         if view.hardware:
-            self.query_one(Processes).show_hardware(view.hardware)
-        running, ended = ([run for run in view.runs if run.ended == ended] for ended in (False, True))
-        self.query_one(Runs).show([*running, *view.foreign_runs, *ended])
-        keys = ("f", "fit a model"), ("←→", "card"), ("o", "order"), ("tab", "pane"), ("enter", "open"), ("?", "help")
-        self.query_one(Keys).offer(*keys, self.way_out)
+            self.query_one(ProcessTable).show_hardware(view.hardware)
+        running = [run for run in view.runs if not run.ended]
+        ended = [run for run in view.runs if run.ended]
+        self.query_one(RunTable).show([*running, *view.foreign_runs, *ended])
 
-    def action_choose(self, step: int) -> None:
-        self._chosen += step
+    def action_select_device(self, step: int) -> None:
+        self._selected += step
         self.redraw()
 
-    def action_order(self) -> None:
-        self.query_one(Processes).next_order()
+    def action_sort(self) -> None:
+        self.query_one(ProcessTable).sort_by_next_column()
 
     def action_reverse(self) -> None:
-        self.query_one(Processes).reverse()
+        self.query_one(ProcessTable).reverse()
 
 
-def _about(view: MachineView, width: int) -> list[Line]:
-    parts = [((" gpuplan ", "good label strong"),), plain(view.host, "strong")]
-    if (hardware := view.hardware) is None:
-        return [joined([*parts, plain(view.error or "Asking the driver…", "faint")])]
-    if host := hardware.host:
-        parts.append(plain(f"RAM {size(host.free_bytes)} free"))
-        if host.cache_free_bytes is not None:
-            parts.append(plain(f"model cache {size(host.cache_free_bytes)} free"))
+def _host_summary(view: MachineView, width: int) -> Text:
+    """A line about the host, with as many of its figures as fit, and then whatever is wrong with it."""
+    title = [badge("gpuplan", GOOD), line(view.host, STRONG)]
+    hardware = view.hardware
+    if hardware is None:
+        return joined([*title, line(view.error or "Asking the driver…", FAINT)])
+    figures = []
+    if hardware.host:
+        figures.append(Text(f"RAM {size(hardware.host.free_bytes)} free"))
+        if hardware.host.cache_free_bytes is not None:
+            figures.append(Text(f"model cache {size(hardware.host.cache_free_bytes)} free"))
     if hardware.driver:
-        parts.append(plain(f"driver {hardware.driver}", "faint"))
-    while len(parts) > 2 and width_of(joined(parts)) > width:
-        parts.pop()
-    remarks = filter(None, [view.error, hardware.fault, *hardware.notes])
-    return [joined(parts), *(line for remark in remarks for line in wrapped(remark, width, "warning"))]
+        figures.append(line(f"driver {hardware.driver}", FAINT))
+    while figures and joined(title + figures).cell_len > width:
+        figures.pop()
+    remarks = [paragraphs(remark, WARNING) for remark in (view.error, hardware.fault, *hardware.notes) if remark]
+    return joined([joined(title + figures), *remarks], gap="\n")

@@ -1,110 +1,130 @@
 """One run."""
 
-from functools import partial
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
+from textual.reactive import var
+from textual.widgets import Footer
 
-from gpuplan.launcher.monitor.gpu_monitor import Machine
+from gpuplan.launcher.monitor.gpu_monitor import Machine, MachineView
 from gpuplan.launcher.monitor.run_state import Action, RunState
 from gpuplan.launcher.monitor.subscriber import Feed
-from gpuplan.tui.screens.base import LiveScreen
-from gpuplan.tui.screens.modals import ConfirmModal, Reader
-from gpuplan.tui.widgets.answers import Rows
+from gpuplan.planner.hardware.types import Device
+from gpuplan.tui.screens.base import COMMON_BINDINGS, LiveScreen
+from gpuplan.tui.screens.modals import ActionChoice, ConfirmModal, PageScreen
+from gpuplan.tui.widgets.answers import AnswerTable
 from gpuplan.tui.widgets.event_log import EventLog
-from gpuplan.tui.widgets.gpus import Cards
-from gpuplan.tui.widgets.kit.keys import Keys
-from gpuplan.tui.widgets.plan_lines import plan_lines
-from gpuplan.tui.widgets.run_header import Headline
-from gpuplan.tui.widgets.throughput import Speed
-from gpuplan.tui.widgets.workers import Workers
+from gpuplan.tui.widgets.gpus import DeviceOverview
+from gpuplan.tui.widgets.plan_view import plan_view
+from gpuplan.tui.widgets.run_header import RunHeader
+from gpuplan.tui.widgets.throughput import ThroughputChart
+from gpuplan.tui.widgets.workers import WorkerTable
 
-STOP: dict[str, tuple[Action, str]] = {"s": ("stop", "stop, and keep the rows done; the same command resumes")}
-STOP_SERVER: dict[str, tuple[Action, str]] = {"s": ("stop", "stop the server; requests under way get an error")}
-DETACH: dict[str, tuple[Action, str]] = {"d": ("detach", "detach: it goes on, and `gpuplan watch` comes back")}
+STOP_RUN = ActionChoice("s", "stop", "stop, and keep the rows done; the same command resumes")
+STOP_SERVER = ActionChoice("s", "stop", "stop the server; requests under way get an error")
+DETACH = ActionChoice("d", "detach", "detach: it goes on, and `gpuplan watch` comes back")
 
 
 class RunScreen(LiveScreen):
+    """Shows a feed's run, and sends it the user's actions. It closes a feed that this process does not own."""
+
     AUTO_FOCUS = "#answers"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("p", "pause"),
-        Binding("s", "stop"),
-        Binding("d", "app.detach"),
-        Binding("v", "plan"),
-        Binding("m", "app.machine"),
+        Binding("p", "pause", "pause"),
+        Binding("p", "continue", "continue"),
+        Binding("s", "stop", "stop"),
+        Binding("d", "detach", "detach"),
+        Binding("d", "app.detach", show=False),  # from a run that cannot be steered, it only leaves
+        Binding("v", "plan", "plan"),
+        Binding("m", "app.machine", "machine"),
+        *COMMON_BINDINGS,
     ]
+    # The footer follows these.
+    steerable = var(False, bindings=True)
+    paused = var(False, bindings=True)
 
     def __init__(self, feed: Feed, machine: Machine) -> None:
         super().__init__()
-        self.feed, self.machine = feed, machine
+        self.feed = feed
+        self.machine = machine
         self._stopping = False
 
     def compose(self) -> ComposeResult:
-        yield Headline()
+        yield RunHeader()
         with Container(id="body"):
-            yield Cards(screen_share=0.24)
-            yield Workers()
+            yield DeviceOverview(max_screen_share=0.24)
+            yield WorkerTable()
             with Container(id="lower"):
                 with Container(id="rows"):
-                    yield Rows("Latest answers", "None yet.", id="answers")
-                    yield Rows("Failed rows", "", id="failures")
-                with Container(id="story"):
-                    yield Speed()
+                    yield AnswerTable("Latest answers", "None yet.", id="answers")
+                    yield AnswerTable("Failed rows", "", id="failures")
+                with Container(id="timeline"):
+                    yield ThroughputChart()
                     yield EventLog()
-        yield Keys()
+        yield Footer(compact=True)
 
     def on_unmount(self) -> None:
         if not self.feed.owned:
             self.feed.close()
 
     def redraw(self) -> None:
-        run, view = self.feed.state, self.machine.view
-        self.query_one(Headline).show(run, self._remark(run))
-        devices = view.hardware.devices if view.hardware and run.host == view.host and not run.ended else ()
-        self.query_one(Cards).show([device for device in devices if run.uses(device)], view.history)
-        workers = self.query_one(Workers)
+        run = self.feed.state
+        view = self.machine.view
+        self.steerable = self.feed.connected and not run.ended
+        self.paused = run.phase == "paused"
+        self.query_one(RunHeader).show(run, self._remark(run))
+        self.query_one(DeviceOverview).show(_devices_in_use(run, view), view.history)
+        workers = self.query_one(WorkerTable)
         workers.display = not run.ended
         workers.show(run.progress.workers if run.progress else ())
-        self.query_one("#answers", Rows).show(run.answers[::-1])
-        failures = self.query_one("#failures", Rows)
+        self.query_one("#answers", AnswerTable).show(run.answers[::-1])
+        failures = self.query_one("#failures", AnswerTable)
         failures.display = bool(run.failures)
         failures.show(run.failures[::-1])
-        self.query_one(Speed).show(run.rates)
-        self.query_one(EventLog).show_all(run.happenings)
-        pause = "p", "continue" if run.phase == "paused" else "pause"
-        steering = (pause, ("s", "stop"), ("d", "detach")) if self._steerable else ()
-        reading = ("enter", "row"), ("v", "plan"), ("m", "machine"), ("?", "help")
-        self.query_one(Keys).offer(*steering, *reading, self.way_out)
+        self.query_one(ThroughputChart).show(run.rates)
+        self.query_one(EventLog).show_entries(run.happenings)
 
-    def ask(self, action: Action | None) -> None:
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        match action:
+            case "pause":
+                return self.steerable and not self.paused
+            case "continue":
+                return self.steerable and self.paused
+            case "stop" | "detach":
+                return self.steerable
+        return super().check_action(action, parameters)
+
+    def send(self, action: Action | None) -> None:
+        """Send the run an action. None is a question that was cancelled."""
+        if action == "stop":
+            self._stopping = True
         if action:
-            self._stopping |= action == "stop"
             self.feed.send(action)
 
+    def ask_how_to_leave(self) -> None:
+        self.app.push_screen(ConfirmModal("The run is still going.", DETACH, self._stop_choice), self.send)
+
     def action_pause(self) -> None:
-        if self._steerable:
-            self.ask("continue" if self.feed.state.phase == "paused" else "pause")
+        self.send("pause")
+
+    def action_continue(self) -> None:
+        self.send("continue")
 
     def action_stop(self) -> None:
-        if self._steerable:
-            self.app.push_screen(ConfirmModal("Stop this run?", self._stop), self.ask)
+        self.app.push_screen(ConfirmModal("Stop this run?", self._stop_choice), self.send)
 
-    def ask_how_to_leave(self) -> None:
-        self.app.push_screen(ConfirmModal("The run is still going.", DETACH | self._stop), self.ask)
+    async def action_detach(self) -> None:
+        await self.app.run_action("detach")
 
     def action_plan(self) -> None:
         if plan := self.feed.state.plan:
-            self.app.push_screen(Reader("Plan", partial(plan_lines, plan)))
+            self.app.push_screen(PageScreen("Plan", plan_view(plan)))
 
     @property
-    def _stop(self) -> dict[str, tuple[Action, str]]:
-        return STOP_SERVER if self.feed.state.serves else STOP
-
-    @property
-    def _steerable(self) -> bool:
-        return self.feed.connected and not self.feed.state.ended
+    def _stop_choice(self) -> ActionChoice:
+        return STOP_SERVER if self.feed.state.serves else STOP_RUN
 
     def _remark(self, run: RunState) -> str:
         if self._stopping:
@@ -114,3 +134,9 @@ class RunScreen(LiveScreen):
         if run.host != self.machine.view.host:
             return f"It runs on {run.host}, and is shown from its files. To steer it, watch it there."
         return "Not connected to it: shown from its files."
+
+
+def _devices_in_use(run: RunState, view: MachineView) -> list[Device]:
+    if view.hardware is None or run.host != view.host or run.ended:
+        return []
+    return [device for device in view.hardware.devices if run.uses(device)]

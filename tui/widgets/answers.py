@@ -1,34 +1,53 @@
 """The latest answers and failures, the newest first."""
 
-from functools import partial
+from collections.abc import Hashable
+from typing import ClassVar
+
+from rich.text import Text
+from textual.binding import BindingType
 
 from gpuplan.launcher.ipc.events import Answered
-from gpuplan.tui.screens.modals import Reader
-from gpuplan.tui.widgets.kit.lines import Line, plain, wrapped
-from gpuplan.tui.widgets.kit.table import Column, Table
+from gpuplan.tui.screens.modals import PageScreen
+from gpuplan.tui.styles import BAD, FAINT, STRONG
+from gpuplan.tui.widgets.lines import line, paragraphs
+from gpuplan.tui.widgets.table import OPEN, EntryTable, TableColumn
+
+ROW_WIDTH = 10
 
 
-class Rows(Table[Answered]):
+class AnswerTable(EntryTable[Answered]):
+    BINDINGS: ClassVar[list[BindingType]] = [OPEN]
     has_header = False
-    columns = (Column("ROW", 10), Column("TEXT", stretch=1))
+    table_columns = (TableColumn("ROW", ROW_WIDTH), TableColumn("TEXT", stretch=1))
 
-    def __init__(self, title: str, if_empty: str, id: str) -> None:
+    def __init__(self, title: str, empty_text: str, id: str) -> None:
         super().__init__(id)
-        self.title, self.if_empty = title, if_empty
+        self.title = title
+        self.empty_text = empty_text
 
-    def cells(self, entry: Answered, widths: dict[str, int]) -> dict[str, Line]:
+    def entry_key(self, entry: Answered) -> Hashable:
+        return entry  # not its row, which has an entry for each task
+
+    def cells(self, entry: Answered, widths: dict[str, int]) -> dict[str, Text]:
         if entry.error is not None:
-            text = plain(entry.error, "bad")
+            text = line(entry.error, BAD)
+        elif entry.answer and entry.answer.strip():
+            text = line(entry.answer)
         else:
-            text = plain(entry.answer) if entry.answer and entry.answer.strip() else plain("(empty)", "faint")
-        return {"ROW": plain(f"{'row ' * (entry.row < 10**6)}{entry.row}", "faint"), "TEXT": text}
+            text = Text("(empty)", FAINT)
+        label = f"row {entry.row}"
+        if len(label) > ROW_WIDTH:
+            label = str(entry.row)
+        return {"ROW": Text(label, FAINT), "TEXT": text}
 
     def open(self, entry: Answered) -> None:
-        self.app.push_screen(Reader(f"Row {entry.row}", partial(_whole, entry)))
+        self.app.push_screen(PageScreen(f"Row {entry.row}", _details(entry)))
 
 
-def _whole(row: Answered, width: int) -> list[Line]:
-    """The answer comes first, since a prompt can run to pages."""
-    title, text = ("Answer", row.answer or "") if row.error is None else ("Error", row.error)
-    prompt = [plain("Prompt, as the model read it", "heading"), *wrapped(row.prompt, width)]
-    return [plain(title, "heading"), *wrapped(text, width), (), *prompt]
+def _details(entry: Answered) -> Text:
+    """A row's answer or error, and then its prompt, which can run to pages."""
+    if entry.error is None:
+        outcome = [Text("Answer", STRONG), paragraphs(entry.answer or "")]
+    else:
+        outcome = [Text("Error", STRONG), paragraphs(entry.error)]
+    return Text("\n").join([*outcome, Text(), Text("Prompt", STRONG), paragraphs(entry.prompt)])

@@ -1,45 +1,39 @@
 """Bars and charts. Each can be read without its colours."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from gpuplan.tui.widgets.kit.lines import Line
+from rich.text import Text
+
+from gpuplan.tui.bars import EIGHTHS, Share, stack
+from gpuplan.tui.styles import ACCENT, FAINT, OURS
 
 SOLID = "▆"  # not a full block, or bars on neighbouring lines would run together
-_EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
-@dataclass(frozen=True)
-class Share:
-    amount: float
-    mark: str
-    role: str
-    name: str = ""  # written on it, as far as there is room
-
-
-def stacked(shares: Sequence[Share], total: float, width: int) -> Line:
-    """What is left of the total is dotted."""
-    spans, reached, drawn = [], 0.0, 0
-    for share in shares:
-        reached += max(0.0, share.amount)
-        cells = min(width, round(width * reached / (total or 1))) - drawn
+def bar(shares: Sequence[Share], total: float, width: int, free_mark: str = "·") -> Text:
+    text = Text()
+    for share, cells in stack(shares, total, width):
         name = share.name[:cells]
-        spans += [(name, f"{share.role} label"), (share.mark * (cells - len(name)), share.role)]
-        drawn += cells
-    return (*(span for span in spans if span[0]), ("·" * (width - drawn), "faint"))
+        text.append(name, f"{share.style} reverse")
+        text.append(share.mark * (cells - len(name)), share.style)
+    return text.append(free_mark * (width - len(text)), FAINT)
 
 
-def gauge(done: float, total: float, width: int, role: str = "ours") -> Line:
-    return stacked([Share(done, SOLID, role)], total, width)
+def gauge(done: float, total: float, width: int, style: str = OURS) -> Text:
+    return bar([Share(done, SOLID, style)], total, width)
 
 
-def chart(values: Sequence[float | None], top: float, width: int, height: int = 1, role: str = "trace") -> list[Line]:
-    """The newest value is at the right. A zero is a thin line, and an unknown value a gap."""
-    levels = [
-        0 if value is None else max(1, round(8 * height * min(1.0, value / (top or 1))))
-        for value in values[max(0, len(values) - width) :]
-    ]
-    return [
-        (("".join(_EIGHTHS[max(0, min(8, level - 8 * row))] for level in levels).rjust(width), role),)
-        for row in reversed(range(height))
-    ]
+def chart(values: Sequence[float | None], top: float, width: int, height: int = 1) -> list[Text]:
+    """The latest values, from 0 to `top`, with the newest at the right. Zero is a thin line, and None a gap."""
+    levels = [_level(value, top, 8 * height) for value in values[max(0, len(values) - width) :]]
+    lines = []
+    for row in reversed(range(height)):
+        cells = "".join(EIGHTHS[max(0, min(8, level - 8 * row))] for level in levels)
+        lines.append(Text(cells.rjust(width), ACCENT))
+    return lines
+
+
+def _level(value: float | None, top: float, max_level: int) -> int:
+    if value is None:
+        return 0
+    return max(1, round(max_level * min(1.0, value / (top or 1))))

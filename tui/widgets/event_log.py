@@ -2,31 +2,35 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
+
+from rich.console import RenderableType
+from rich.text import Text
 
 from gpuplan.launcher.monitor.run_state import LogEntry
-from gpuplan.tui.widgets.kit.lines import Line, plain, wrapped
-from gpuplan.tui.widgets.kit.scrolling import Page
-
-MARGIN = len("12:00:00 ! ")
+from gpuplan.tui.styles import FAINT, WARNING
+from gpuplan.tui.widgets.lines import paragraphs
+from gpuplan.tui.widgets.page import Page, titled_rows
 
 
 class EventLog(Page):
     def __init__(self) -> None:
-        super().__init__("Events", partial(_lines, ()))
-        self._shown: Sequence[LogEntry] = ()
+        super().__init__("Events", _content(()))
+        self._entries: Sequence[LogEntry] = ()
 
-    def show_all(self, happenings: Sequence[LogEntry]) -> None:
-        if happenings is not self._shown:
-            self._shown = happenings
-            self.show(partial(_lines, happenings))
+    def show_entries(self, entries: Sequence[LogEntry]) -> None:
+        if entries != self._entries:  # an update lays the whole screen out again
+            self._entries = entries
+            self.show(_content(entries))
 
 
-def _lines(happenings: Sequence[LogEntry], width: int) -> list[Line]:
-    lines: list[Line] = []
-    for happening in reversed(happenings):
-        clock = time.strftime("%H:%M:%S", time.localtime(happening.at))
-        first, *rest = wrapped(happening.text, width - MARGIN, "warning" if happening.warning else "")
-        lines.append(((clock, "faint"), (" ! " if happening.warning else "   ", "warning"), *first))
-        lines += [((" " * MARGIN, ""), *line) for line in rest]
-    return lines or [plain("None yet.", "faint")]
+def _content(entries: Sequence[LogEntry]) -> RenderableType:
+    if not entries:
+        return Text("None yet.", FAINT)
+    rows = titled_rows(len("12:00:00 !"))
+    for entry in reversed(entries):
+        clock = Text(time.strftime("%H:%M:%S", time.localtime(entry.at)), FAINT)
+        if entry.warning:
+            rows.add_row(Text.assemble(clock, (" !", WARNING)), paragraphs(entry.text, WARNING))
+        else:
+            rows.add_row(clock, paragraphs(entry.text))
+    return rows

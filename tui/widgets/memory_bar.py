@@ -3,50 +3,57 @@
 import zlib
 from collections import Counter
 
+from rich.text import Text
+
 from gpuplan.planner.hardware.types import Device
-from gpuplan.tui.widgets.charts import SOLID, Share, stacked
-from gpuplan.tui.widgets.kit.lines import Line, inert, joined
-from gpuplan.tui.widgets.kit.pane import NEIGHBOUR_ROLES
-from gpuplan.units import MIB, size
+from gpuplan.tui.bars import Share, shown_unaccounted_bytes
+from gpuplan.tui.styles import ACCENT, FAINT, NEIGHBOURS, OURS
+from gpuplan.tui.widgets.charts import SOLID, bar
+from gpuplan.tui.widgets.lines import joined, sanitized
+from gpuplan.units import size
 
-LEGEND: Line = (
-    *((SOLID, "ours"), (" yours  ", "faint")),
-    *(("▒", NEIGHBOUR_ROLES[0]), (" others, by name  ", "faint")),
-    ("? unaccounted  · free", "faint"),
+SHADED = "▒"
+LEGEND = Text.assemble(
+    (SOLID, OURS), (" yours  ", FAINT), (SHADED, NEIGHBOURS[0]), (" others, by name  ? unaccounted  · free", FAINT)
 )
-NOTABLE_BYTES = 256 * MIB  # the driver's own bookkeeping leaves less than this unaccounted
+_MARK_NAMES = {SOLID: "yours", SHADED: "in use", "?": "unaccounted"}
 
 
-def role_of(user: str) -> str:
-    return NEIGHBOUR_ROLES[zlib.crc32(user.encode(errors="replace")) % len(NEIGHBOUR_ROLES)]
+def user_style(user: str) -> str:
+    """A colour that is the same for a user on every card, and in every session."""
+    return NEIGHBOURS[zlib.crc32(user.encode(errors="replace")) % len(NEIGHBOURS)]
 
 
-def shares(device: Device) -> list[Share]:
-    if device.kind == "cpu":
-        return [Share(device.total_bytes - device.free_bytes, "▒", "trace")]
-    others: Counter[str] = Counter()
-    for process in device.processes:
-        if not process.ours:
-            others[process.user or f"pid {process.pid}"] += process.used_bytes or 0
-    return [
-        Share(sum(process.used_bytes or 0 for process in device.processes if process.ours), SOLID, "ours"),
-        *(Share(held, "▒", role_of(user), _one_cell_each(user)) for user, held in sorted(others.items())),
-        Share(device.unaccounted_bytes if device.unaccounted_bytes >= NOTABLE_BYTES else 0, "?", "faint"),
-    ]
+def memory_bar(device: Device, width: int) -> Text:
+    return bar(_shares(device), device.total_bytes - device.reserved_bytes, width)
 
 
-def memory_bar(device: Device, width: int) -> Line:
-    return stacked(shares(device), device.total_bytes - device.reserved_bytes, width)
-
-
-def holders(device: Device) -> Line:
-    names = {SOLID: "yours", "▒": "in use", "?": "unaccounted"}
+def holders(device: Device) -> Text:
+    """The bar in words: each holder, with its amount."""
     return joined(
-        ((share.name or names[share.mark], share.role), (f" {size(share.amount)}", "faint"))
-        for share in shares(device)
+        Text.assemble((share.name or _MARK_NAMES[share.mark], share.style), (f" {size(share.amount)}", FAINT))
+        for share in _shares(device)
         if share.amount
     )
 
 
-def _one_cell_each(name: str) -> str:
-    return "".join(letter if letter < "\u0300" else "?" for letter in inert(name))
+def _shares(device: Device) -> list[Share]:
+    if device.kind == "cpu":
+        return [Share(device.total_bytes - device.free_bytes, SHADED, ACCENT)]
+    our_bytes = 0
+    bytes_by_user: Counter[str] = Counter()
+    for process in device.processes:
+        if process.ours:
+            our_bytes += process.used_bytes or 0
+        else:
+            bytes_by_user[process.user or f"pid {process.pid}"] += process.used_bytes or 0
+    return [
+        Share(our_bytes, SOLID, OURS),
+        *(Share(held, SHADED, user_style(user), _single_width(user)) for user, held in sorted(bytes_by_user.items())),
+        Share(shown_unaccounted_bytes(device), "?", FAINT),
+    ]
+
+
+def _single_width(name: str) -> str:
+    """Replace with `?` the letters that may not take exactly one cell. Combining marks start at U+0300."""
+    return "".join(letter if letter < "\u0300" else "?" for letter in sanitized(name))

@@ -1,78 +1,89 @@
 """The processes on the cards, sorted as the user likes."""
 
-from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import ClassVar, NamedTuple
+
+from rich.text import Text
+from textual.binding import BindingType
 
 from gpuplan.planner.hardware.types import Device, Hardware, Process
-from gpuplan.tui.screens.modals import Reader
-from gpuplan.tui.widgets.kit.lines import Line, plain, wrapped
-from gpuplan.tui.widgets.kit.table import Column, Table
-from gpuplan.tui.widgets.memory_bar import role_of
+from gpuplan.tui.screens.modals import PageScreen
+from gpuplan.tui.styles import FAINT, OURS
+from gpuplan.tui.widgets.lines import line, paragraphs
+from gpuplan.tui.widgets.memory_bar import user_style
+from gpuplan.tui.widgets.table import OPEN, EntryTable, TableColumn
 from gpuplan.units import duration, size
 
-Held = tuple[Device, Process]
-ORDERS: dict[str, Callable[[Device, Process], Any]] = {
-    "MEMORY": lambda _, process: process.used_bytes or 0,
-    "AGE": lambda _, process: process.age_seconds or 0,
-    "COMMAND": lambda _, process: process.command or "",
-    "GPU": lambda device, _: (device.index, device.mig_slice or 0),
-    "PID": lambda _, process: process.pid,
-    "USER": lambda _, process: process.user or "",
+
+class DeviceProcess(NamedTuple):
+    device: Device
+    process: Process
+
+
+SORT_KEYS: dict[str, Callable[[DeviceProcess], float | str | tuple[int, int]]] = {
+    "MEMORY": lambda entry: entry.process.used_bytes or 0,
+    "AGE": lambda entry: entry.process.age_seconds or 0,
+    "COMMAND": lambda entry: entry.process.command or "",
+    "GPU": lambda entry: (entry.device.index, entry.device.mig_slice or 0),
+    "PID": lambda entry: entry.process.pid,
+    "USER": lambda entry: entry.process.user or "",
 }
 LARGEST_FIRST = ("MEMORY", "AGE")
 
 
-class Processes(Table[Held]):
+class ProcessTable(EntryTable[DeviceProcess]):
+    BINDINGS: ClassVar[list[BindingType]] = [OPEN]
     title = "Processes"
-    if_empty = "No process holds a card."
-    columns = (
-        Column("GPU", 5, right=True),
-        Column("PID", 7, right=True),
-        Column("USER", 14),
-        Column("MEMORY", 9, right=True),
-        Column("AGE", 6, right=True),
-        Column("COMMAND", stretch=1),
+    empty_text = "No process holds a card."
+    table_columns = (
+        TableColumn("GPU", 5, right=True),
+        TableColumn("PID", 7, right=True),
+        TableColumn("USER", 14),
+        TableColumn("MEMORY", 9, right=True),
+        TableColumn("AGE", 6, right=True),
+        TableColumn("COMMAND", stretch=1),
     )
-    order = "MEMORY"
+    sort_column = "MEMORY"
     descending = True
 
     def show_hardware(self, hardware: Hardware) -> None:
-        self._sort([(device, process) for device in hardware.devices for process in device.processes])
+        self._show_sorted(DeviceProcess(device, process) for device in hardware.devices for process in device.processes)
 
-    def next_order(self) -> None:
-        names = list(ORDERS)
-        self.order = names[(names.index(self.order) + 1) % len(names)]
-        self.descending = self.order in LARGEST_FIRST
-        self._sort(list(self.entries))
+    def sort_by_next_column(self) -> None:
+        names = list(SORT_KEYS)
+        self.sort_column = names[(names.index(self.sort_column) + 1) % len(names)]
+        self.descending = self.sort_column in LARGEST_FIRST
+        self._show_sorted(self.entries)
 
     def reverse(self) -> None:
         self.descending = not self.descending
-        self._sort(list(self.entries))
+        self._show_sorted(self.entries)
 
-    def identity(self, entry: Held) -> Hashable:
-        return entry[0].uuid, entry[1].pid
+    def entry_key(self, entry: DeviceProcess) -> Hashable:
+        return entry.device.uuid, entry.process.pid
 
-    def column_name(self, column: Column) -> str:
-        return column.name + ("▼" if self.descending else "▲") * (column.name == self.order)
+    def column_title(self, name: str) -> str:
+        if name != self.sort_column:
+            return name
+        return f"{name}▼" if self.descending else f"{name}▲"
 
-    def cells(self, entry: Held, widths: dict[str, int]) -> dict[str, Line]:
+    def cells(self, entry: DeviceProcess, widths: dict[str, int]) -> dict[str, Text]:
         device, process = entry
         user = process.user or "?"
         return {
-            "GPU": plain(device.number),
-            "PID": plain(str(process.pid)),
-            "USER": plain(f"{user} (you)", "ours") if process.ours else plain(user, role_of(user)),
-            "MEMORY": plain("unknown" if process.used_bytes is None else size(process.used_bytes)),
-            "AGE": plain("-" if process.age_seconds is None else duration(process.age_seconds)),
-            "COMMAND": plain(process.command) if process.command else plain("not visible from here", "faint"),
+            "GPU": Text(device.number),
+            "PID": Text(str(process.pid)),
+            "USER": line(f"{user} (you)", OURS) if process.ours else line(user, user_style(user)),
+            "MEMORY": Text("unknown" if process.used_bytes is None else size(process.used_bytes)),
+            "AGE": Text("-" if process.age_seconds is None else duration(process.age_seconds)),
+            "COMMAND": line(process.command) if process.command else Text("not visible from here", FAINT),
         }
 
-    def open(self, entry: Held) -> None:
+    def open(self, entry: DeviceProcess) -> None:
         device, process = entry
-        text = process.command or "Its command is not visible from here. It may be in another container."
-        self.app.push_screen(Reader(f"pid {process.pid} on {device.label}", partial(wrapped, text)))
+        command = process.command or "Its command is not visible from here. It may be in another container."
+        self.app.push_screen(PageScreen(f"pid {process.pid} on {device.label}", paragraphs(command)))
 
-    def _sort(self, held: list[Held]) -> None:
-        held.sort(key=lambda entry: (entry[0].index, entry[1].pid))
-        self.show(sorted(held, key=lambda entry: ORDERS[self.order](*entry), reverse=self.descending))
+    def _show_sorted(self, entries: Iterable[DeviceProcess]) -> None:
+        ties_broken = sorted(entries, key=lambda entry: (entry.device.index, entry.process.pid))
+        self.show(sorted(ties_broken, key=SORT_KEYS[self.sort_column], reverse=self.descending))

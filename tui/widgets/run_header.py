@@ -3,94 +3,111 @@
 import os
 from collections.abc import Sequence
 
-from gpuplan.launcher.monitor.run_state import Phase, RunState
+from rich.text import Text
+
+from gpuplan.launcher.monitor.run_state import Phase, RowCounts, RunState
 from gpuplan.planner.plan import Plan, devices_label
-from gpuplan.tui.plain.progress import download_text, served_text
+from gpuplan.tui.plain.progress import download_text, load_progress, served_text
 from gpuplan.tui.plain.runs import ending_text, model_text, rows_text
+from gpuplan.tui.styles import ACCENT, BAD, FAINT, GOOD, STRONG, WARNING
 from gpuplan.tui.widgets.charts import gauge
-from gpuplan.tui.widgets.kit.lines import Line, ends, fitted, joined, plain, width_of, wrapped
-from gpuplan.tui.widgets.kit.pane import Pane
+from gpuplan.tui.widgets.lines import badge, fitted, joined, line, spread, wrapped
+from gpuplan.tui.widgets.pane import Pane
 from gpuplan.units import count, duration, size
 
-PHASE_ROLES: dict[Phase, str] = {
-    "planning": "trace",
-    "loading": "trace",
-    "running": "good",
-    "scoring": "good",
-    "done": "good",
-    "waiting": "warning",
-    "paused": "warning",
-    "stopped": "warning",
-    "failed": "bad",
-    "lost": "bad",
+PHASE_STYLES: dict[Phase, str] = {
+    "planning": ACCENT,
+    "loading": ACCENT,
+    "running": GOOD,
+    "scoring": GOOD,
+    "done": GOOD,
+    "waiting": WARNING,
+    "paused": WARNING,
+    "stopped": WARNING,
+    "failed": BAD,
+    "lost": BAD,
 }
 MAX_DEVICES_NAMED = 6
+MIN_WIDTH_FOR_DETAILS = 120
+# The room beside each bar, which is fixed so that the bar keeps its length as the figures change theirs.
+DOWNLOAD_FIGURES_WIDTH = 38
+LOAD_FIGURES_WIDTH = 32
+ROW_FIGURES_WIDTH = 58
 
 
-class Headline(Pane):
+class RunHeader(Pane):
     run: RunState | None = None
     remark = ""
 
     def show(self, run: RunState, remark: str) -> None:
-        self.run, self.remark = run, remark
+        self.run = run
+        self.remark = remark
         self.redraw()
 
-    def draw(self, width: int, height: int) -> Sequence[Line]:
-        if (run := self.run) is None:
+    def draw(self, width: int, height: int) -> Sequence[Text]:
+        run = self.run
+        if run is None:
             return []
         width -= 2
-        lines = [_title(run, width), *_progress(run, width)]
+        lines = [_title_line(run, width)]
+        if progress := _progress_line(run, width):
+            lines.append(progress)
         if run.plan:
-            lines.append(_plan(run.plan, width))
+            lines.append(_plan_line(run.plan, width))
         if run.ended:
-            lines += wrapped(ending_text(run), width, "bad" if run.phase in ("failed", "lost") else "", hang=2)[
-                : self.app.size.height // 4
-            ]
+            style = BAD if run.phase in ("failed", "lost") else ""
+            max_lines = self.app.size.height // 4
+            lines += wrapped(ending_text(run), width, style, hang=2)[:max_lines]
         elif self.remark:
-            lines += wrapped(self.remark, width, "warning")
-        return [((" ", ""), *line) for line in lines]
+            lines += wrapped(self.remark, width, WARNING)
+        return [Text.assemble(" ", text) for text in lines]
 
 
-def _title(run: RunState, width: int) -> Line:
-    badge = ((f" {run.phase.upper()} ", f"{PHASE_ROLES[run.phase]} label strong"),)
-    files = f"{os.path.basename(run.source)} → {os.path.basename(run.output or 'Python')}"
-    where = f"run {run.id}, pid {run.pid} on {run.host}  " if width >= 120 else ""
-    left = joined([badge, plain(model_text(run), "strong"), plain(run.source if run.serves else files)])
-    return ends(left, ((where + duration(run.updated_at - run.started_at), "faint"),), width)
+def _title_line(run: RunState, width: int) -> Text:
+    if run.serves:
+        subject = run.source
+    else:
+        subject = f"{os.path.basename(run.source)} → {os.path.basename(run.output or 'Python')}"
+    left = joined([badge(run.phase.upper(), PHASE_STYLES[run.phase]), line(model_text(run), STRONG), line(subject)])
+    right = [line(duration(run.updated_at - run.started_at), FAINT)]
+    if width >= MIN_WIDTH_FOR_DETAILS:
+        right.insert(0, line(f"run {run.id}, pid {run.pid} on {run.host}", FAINT))
+    return spread(left, joined(right), width)
 
 
-def _progress(run: RunState, width: int) -> list[Line]:
-    progress = run.progress
-    if (download := run.download) and not run.ended:
-        bar = gauge(download.done_bytes, download.total_bytes, max(0, width - 38), "trace")
-        return [joined([bar, plain(download_text(download))])]
-    if run.phase == "loading" and progress:
-        done = sum(worker.loaded_bytes for worker in progress.workers)
-        total = sum(worker.load_bytes for worker in progress.workers)
-        figures = plain(f"{size(done)} of {size(total)} loaded" if total else "starting workers")
-        return [joined([gauge(done, total, max(0, width - 32), "trace"), figures])]
-    if progress and progress.serving:
-        return [fitted(plain(served_text(progress)), width)]
-    if run.counts is None:
-        return []
-    done, total, failed = run.counts
-    parts = [plain(f"{100 * done // total if total else 100}%", "strong"), plain(f"{rows_text(run)} rows")]
-    if failed:
-        parts.append(plain(f"{failed:,} failed", "bad"))
-    if progress and run.phase == "running":
-        parts.append(((f"{progress.tokens_per_second:,.0f}", "strong"), (" tokens/s", "")))
-        if progress.seconds_left is not None:
-            parts.append(((duration(progress.seconds_left), "strong"), (" left", "")))
+def _progress_line(run: RunState, width: int) -> Text | None:
+    if run.download and not run.ended:
+        bar = gauge(run.download.done_bytes, run.download.total_bytes, max(0, width - DOWNLOAD_FIGURES_WIDTH), ACCENT)
+        return joined([bar, Text(download_text(run.download))])
+    if run.progress and run.phase == "loading":
+        done_bytes, total_bytes = load_progress(run.progress)
+        figures = f"{size(done_bytes)} of {size(total_bytes)} loaded" if total_bytes else "starting workers"
+        return joined([gauge(done_bytes, total_bytes, max(0, width - LOAD_FIGURES_WIDTH), ACCENT), Text(figures)])
+    if run.progress and run.progress.serving:
+        return fitted(Text(served_text(run.progress)), width)
+    return _rows_line(run, run.counts, width) if run.counts else None
+
+
+def _rows_line(run: RunState, counts: RowCounts, width: int) -> Text:
+    percent = 100 * counts.done // counts.total if counts.total else 100
+    parts = [Text(f"{percent}%", STRONG), Text(f"{rows_text(run)} rows")]
+    if counts.failed:
+        parts.append(Text(f"{counts.failed:,} failed", BAD))
+    if run.progress and run.phase == "running":
+        parts.append(Text.assemble((f"{run.progress.tokens_per_second:,.0f}", STRONG), " tokens/s"))
+        if run.progress.seconds_left is not None:
+            parts.append(Text.assemble((duration(run.progress.seconds_left), STRONG), " left"))
     figures = joined(parts)
-    room = max(0, width - 2 - max(width_of(figures), 58))  # the bar keeps its length as the figures change theirs
-    return [fitted(joined([gauge(done, total, room), figures]), width)]
+    bar_width = max(0, width - 2 - max(figures.cell_len, ROW_FIGURES_WIDTH))
+    return fitted(joined([gauge(counts.done, counts.total, bar_width), figures]), width)
 
 
-def _plan(plan: Plan, width: int) -> Line:
-    used = [placement.device for placement in plan.placements]
-    devices = devices_label(used) if len(used) <= MAX_DEVICES_NAMED or width >= 120 else count(len(used), "device")
-    text = f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}, on {devices}"
-    if width >= 120:
+def _plan_line(plan: Plan, width: int) -> Text:
+    detailed = width >= MIN_WIDTH_FOR_DETAILS
+    devices = [placement.device for placement in plan.placements]
+    where = devices_label(devices) if detailed or len(devices) <= MAX_DEVICES_NAMED else count(len(devices), "device")
+    text = f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}, on {where}"
+    if detailed:
         text += f"; {plan.batch.kv_tokens:,} tokens of KV cache, {plan.path} path"
-    warnings = plain(f"! {count(len(plan.warnings), 'warning')}", "warning") if plan.warnings else ()
-    return ends((("Plan ", "faint"), *plain(text)), warnings, width)
+    warnings = Text(f"! {count(len(plan.warnings), 'warning')}", WARNING) if plan.warnings else Text()
+    return spread(Text.assemble(("Plan ", FAINT), line(text)), warnings, width)

@@ -2,58 +2,66 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import ClassVar
 
+from rich.text import Text
+from textual.binding import BindingType
 from textual.message import Message
 
 from gpuplan.launcher.monitor.gpu_monitor import ForeignRun
-from gpuplan.launcher.monitor.run_state import RunState
+from gpuplan.launcher.monitor.run_state import RowCounts, RunState
 from gpuplan.planner.plan import devices_label
 from gpuplan.tui.plain.runs import NO_RUNS, model_text, rows_text, started_text
+from gpuplan.tui.styles import FAINT
 from gpuplan.tui.widgets.charts import gauge
-from gpuplan.tui.widgets.kit.lines import Line, plain
-from gpuplan.tui.widgets.kit.table import Column, Table
-from gpuplan.tui.widgets.run_header import PHASE_ROLES
+from gpuplan.tui.widgets.lines import line
+from gpuplan.tui.widgets.run_header import PHASE_STYLES
+from gpuplan.tui.widgets.table import OPEN, EntryTable, TableColumn
 
 
-class Runs(Table[RunState | ForeignRun]):
+class RunTable(EntryTable[RunState | ForeignRun]):
+    BINDINGS: ClassVar[list[BindingType]] = [OPEN]
     title = "Runs"
-    if_empty = NO_RUNS
-    columns = (
-        Column("ID", 8),
-        Column("STATE", 8),
-        Column("DONE", 20, from_width=150),
-        Column("ROWS", 15, right=True),
-        Column("STARTED", 12, from_width=100),
-        Column("HOST", 12, from_width=130),
-        Column("MODEL", 10, stretch=1),
-        Column("OUTPUT", 6, stretch=1),
+    empty_text = NO_RUNS
+    table_columns = (
+        TableColumn("ID", 8),
+        TableColumn("STATE", 8),
+        TableColumn("DONE", 20, min_table_width=150),
+        TableColumn("ROWS", 15, right=True),
+        TableColumn("STARTED", 12, min_table_width=100),
+        TableColumn("HOST", 12, min_table_width=130),
+        TableColumn("MODEL", 10, stretch=1),
+        TableColumn("OUTPUT", 6, stretch=1),
     )
 
     @dataclass
     class Opened(Message):
         run: RunState
 
-    def identity(self, entry: RunState | ForeignRun) -> Hashable:
+    def entry_key(self, entry: RunState | ForeignRun) -> Hashable:
         return entry.id if isinstance(entry, RunState) else entry.pid
 
-    def cells(self, entry: RunState | ForeignRun, widths: dict[str, int]) -> dict[str, Line]:
+    def cells(self, entry: RunState | ForeignRun, widths: dict[str, int]) -> dict[str, Text]:
         if isinstance(entry, ForeignRun):
             return {
-                "ID": plain(str(entry.pid), "faint"),
-                "STATE": plain("private", "faint"),
-                "MODEL": plain(f"{entry.user}'s run", "faint"),
-                "OUTPUT": plain(f"on {devices_label(entry.devices)}", "faint"),
+                "ID": Text(str(entry.pid), FAINT),
+                "STATE": Text("private", FAINT),
+                "MODEL": line(f"{entry.user}'s run", FAINT),
+                "OUTPUT": line(f"on {devices_label(entry.devices)}", FAINT),
             }
-        output, room = entry.output or (entry.source if entry.serves else "returned to Python"), widths["OUTPUT"]
+        output = entry.output or (entry.source if entry.serves else "returned to Python")
+        if len(output) > widths["OUTPUT"]:
+            output = f"…{output[1 - widths['OUTPUT'] :]}"  # a path's end says more than its start
+        counts = entry.counts or RowCounts(done=0, total=0, failed=0)
         return {
-            "ID": plain(entry.id),
-            "STATE": plain(entry.phase, PHASE_ROLES[entry.phase]),
-            "DONE": gauge(*(entry.counts or (0, 1))[:2], widths.get("DONE", 0)),
-            "ROWS": plain(rows_text(entry)),
-            "STARTED": plain(started_text(entry)),
-            "HOST": plain(entry.host),
-            "MODEL": plain(model_text(entry)),
-            "OUTPUT": plain(output if len(output) <= room else f"…{output[1 - room :]}"),
+            "ID": line(entry.id),
+            "STATE": Text(entry.phase, PHASE_STYLES[entry.phase]),
+            "DONE": gauge(counts.done, counts.total, widths.get("DONE", 0)),
+            "ROWS": Text(rows_text(entry)),
+            "STARTED": Text(started_text(entry)),
+            "HOST": line(entry.host),
+            "MODEL": line(model_text(entry)),
+            "OUTPUT": line(output),
         }
 
     def open(self, entry: RunState | ForeignRun) -> None:

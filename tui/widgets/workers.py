@@ -2,55 +2,59 @@
 
 from collections.abc import Hashable
 
+from rich.text import Text
+
 from gpuplan.launcher.ipc.events import WorkerStatus
+from gpuplan.tui.styles import ACCENT, FAINT, GOOD, OURS, STRONG, WARNING
 from gpuplan.tui.widgets.charts import gauge
-from gpuplan.tui.widgets.kit.lines import Line, fitted, joined, plain
-from gpuplan.tui.widgets.kit.table import Column, Table
+from gpuplan.tui.widgets.lines import joined, line
+from gpuplan.tui.widgets.table import EntryTable, TableColumn
 from gpuplan.units import size
 
-STATE_ROLES = {"loading": "trace", "working": "good", "idle": "faint"}
+STATE_STYLES = {"loading": ACCENT, "working": GOOD, "idle": FAINT}
 
 
-class Workers(Table[WorkerStatus]):
+class WorkerTable(EntryTable[WorkerStatus]):
     title = "Workers"
-    if_empty = "None is running."
-    columns = (
-        Column("ON", 12, stretch=1),
-        Column("STATE", 7),
-        Column("BATCH", 7, right=True),
-        Column("KV CACHE", 14, stretch=3),
-        Column("PEAK", 9, right=True),
-        Column("PREDICTED", 9, right=True),
-        Column("RATIO", 5, right=True, from_width=90),
-        Column("PIDS", 8, stretch=2, from_width=120),
+    empty_text = "None is running."
+    table_columns = (
+        TableColumn("ON", 12, stretch=1),
+        TableColumn("STATE", 7),
+        TableColumn("BATCH", 7, right=True),
+        TableColumn("KV CACHE", 14, stretch=3),
+        TableColumn("PEAK", 9, right=True),
+        TableColumn("PREDICTED", 9, right=True),
+        TableColumn("RATIO", 5, right=True, min_table_width=90),
+        TableColumn("PIDS", 8, stretch=2, min_table_width=120),
     )
 
-    def identity(self, entry: WorkerStatus) -> Hashable:
+    def entry_key(self, entry: WorkerStatus) -> Hashable:
         return entry.label
 
-    def column_name(self, column: Column) -> str:
-        loading = all(entry.state == "loading" for entry in self.entries)
-        return "WEIGHTS" if loading and column.name == "KV CACHE" else column.name
+    def column_title(self, name: str) -> str:
+        if name == "KV CACHE" and all(entry.state == "loading" for entry in self.entries):
+            return "WEIGHTS"
+        return name
 
-    def cells(self, entry: WorkerStatus, widths: dict[str, int]) -> dict[str, Line]:
-        measured, predicted = entry.measured_peak_bytes, entry.predicted_peak_bytes
-        over = measured > predicted
+    def cells(self, entry: WorkerStatus, widths: dict[str, int]) -> dict[str, Text]:
+        measured = entry.measured_peak_bytes
+        predicted = entry.predicted_peak_bytes
         if entry.state == "loading":
-            share = _share(entry.loaded_bytes / (entry.load_bytes or 1), widths["KV CACHE"], "trace", " read")
+            usage = _percent_gauge(entry.loaded_bytes / (entry.load_bytes or 1), widths["KV CACHE"], ACCENT, " read")
         else:
-            share = _share(entry.kv_share, widths["KV CACHE"], "ours")
+            usage = _percent_gauge(entry.kv_share, widths["KV CACHE"], OURS)
         return {
-            "ON": plain(entry.label, "strong"),
-            "STATE": plain(entry.state, STATE_ROLES.get(entry.state, "")),
-            "BATCH": plain(f"{entry.sequences}/{entry.most_sequences}"),
-            "KV CACHE": share,
-            "PEAK": plain(size(measured) if measured else "-", "warning" if over else ""),
-            "PREDICTED": plain(size(predicted)),
-            "RATIO": plain(f"{measured / predicted:.2f}" if measured and predicted else "-"),
-            "PIDS": plain(" ".join(map(str, entry.pids)), "faint"),
+            "ON": line(entry.label, STRONG),
+            "STATE": Text(entry.state, STATE_STYLES.get(entry.state, "")),
+            "BATCH": Text(f"{entry.sequences}/{entry.most_sequences}"),
+            "KV CACHE": usage,
+            "PEAK": Text(size(measured) if measured else "-", WARNING if measured > predicted else ""),
+            "PREDICTED": Text(size(predicted)),
+            "RATIO": Text(f"{measured / predicted:.2f}" if measured and predicted else "-"),
+            "PIDS": Text(" ".join(map(str, entry.pids)), FAINT),
         }
 
 
-def _share(share: float, width: int, role: str, what: str = "") -> Line:
-    figure = fitted(plain(f"{share:.0%}{what}"), 4 + len(what), right=True)
-    return joined([gauge(share, 1, width - 5 - len(what), role), figure], gap=" ")
+def _percent_gauge(share: float, width: int, style: str, suffix: str = "") -> Text:
+    figure = f"{share:>4.0%}{suffix}"
+    return joined([gauge(share, 1, width - len(figure) - 1, style), Text(figure)], gap=" ")

@@ -1,7 +1,10 @@
-"""The line of keys at the foot of a screen, and the help page."""
+"""The help page."""
 
-from gpuplan.tui.widgets.kit.lines import Line, fitted, joined, plain, wrapped
-from gpuplan.tui.widgets.kit.pane import Label
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from gpuplan.tui.styles import KEY, STRONG
+from gpuplan.tui.widgets.page import titled_rows
 
 HELP = {
     "A run": (
@@ -26,23 +29,14 @@ HELP = {
         ("q", "Quit. Under `gpuplan run`, it asks whether to detach or stop."),
     ),
 }
-KEY_WIDTH = 13
+KEY_WIDTH = 12
 
 
-class Keys(Label):
-    def offer(self, *keys: tuple[str, str]) -> None:
-        self.show(key_line(*keys))
-
-
-def key_line(*keys: tuple[str, str]) -> Line:
-    return ((" ", ""), *joined(((key, "key"), (f" {does}", "")) for key, does in keys))
-
-
-def help_lines(width: int) -> list[Line]:
-    lines: list[Line] = []
+def help_view() -> Group:
+    parts: list[RenderableType] = []
     for title, keys in HELP.items():
-        lines.append(plain(title, "heading"))
-        for key, does in keys:
-            for at, line in enumerate(wrapped(does, width - KEY_WIDTH)):
-                lines.append((*fitted((("" if at else f"  {key}", "key"),), KEY_WIDTH), *line))
-    return lines
+        rows = titled_rows(KEY_WIDTH)
+        for key, description in keys:
+            rows.add_row(Text(f"  {key}", KEY), Text(description))
+        parts += [Text(title, STRONG), rows]
+    return Group(*parts)
