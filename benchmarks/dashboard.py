@@ -1,4 +1,4 @@
-"""What the dashboard costs a run: the same job in two pseudo-terminals at once, with it and with --no-tui.
+"""What the dashboard costs a run: the same job in two pseudo-terminals column once, with it and with --no-tui.
 
 python -m benchmarks.dashboard DATA.csv [--limit N] [--rounds 4] [--size 200x60]
 
@@ -26,9 +26,10 @@ SAMPLE_SECONDS = 0.1
 SAMPLES_A_TURN = 10
 
 
-class Run:
+class TerminalRun:
     def __init__(self, command: Sequence[object], cores: set[int], size: tuple[int, ...], folder: Path) -> None:
-        self.plain, self.report = "--no-tui" in command, folder / "report.json"
+        self.plain = "--no-tui" in command
+        self.report = folder / "report.json"
         self.used: dict[int, float] = {}  # CPU seconds, by pid
         self.started = self.ended = time.perf_counter()
         pinned = ["taskset", "-c", ",".join(map(str, cores))]
@@ -57,18 +58,20 @@ class Run:
 
 def side_by_side(commands: Sequence[Sequence[object]], size: tuple[int, ...]) -> list[tuple[float, float, float]]:
     cores = sorted(os.sched_getaffinity(0))
-    if not (half := len(cores) // 2):
+    half = len(cores) // 2
+    if not half:
         raise SystemExit("this benchmark needs two cores")
     halves = [set(cores[:half]), set(cores[half : 2 * half])]
     with contextlib.ExitStack() as stack:
         runs = []
         for command, own in zip(commands, halves, strict=True):
-            runs.append(Run(command, own, size, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+            runs.append(TerminalRun(command, own, size, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
             stack.enter_context(runs[-1].terminal)
         samples = 0
         while any([run.going() for run in runs]):  # noqa: C419
             time.sleep(SAMPLE_SECONDS)
-            if (samples := samples + 1) % SAMPLES_A_TURN == 0:
+            samples += 1
+            if samples % SAMPLES_A_TURN == 0:
                 halves.reverse()
                 for run, own in zip(runs, halves, strict=True):
                     run.move_to(own)
@@ -84,7 +87,8 @@ def main() -> None:
     parser.add_argument("--size", default="200x60")
     arguments = parser.parse_args()
     command = [*GPUPLAN, "run", arguments.job, arguments.data, "--limit", arguments.limit, "--devices", "cpu"]
-    size, rounds = tuple(map(int, arguments.size.split("x"))), []
+    size = tuple(map(int, arguments.size.split("x")))
+    rounds = []
     for _ in range(arguments.rounds):
         rounds.append(side_by_side([[*command, "--no-tui"], command], size))
         print(*(f"{n:.2f}" for figures in rounds[-1] for n in figures), file=sys.stderr)
@@ -93,7 +97,7 @@ def main() -> None:
         [way, *(f"{statistics.median(column):.1f}" for column in zip(*figures, strict=True))]
         for way, figures in zip(("--no-tui", "dashboard"), zip(*rounds, strict=True), strict=True)
     ]
-    ratios = ([live[at] / plain[at] for plain, live in rounds] for at in (0, 1))
+    ratios = ([live[column] / plain[column] for plain, live in rounds] for column in (0, 1))
     rows.append(["ratio in a round", *(f"{statistics.median(r):.3f} ({min(r):.3f}-{max(r):.3f})" for r in ratios), ""])
     print(table([f"median of {len(rounds)}", "generating, s", "whole process, s", "viewer's share of CPU, %"], rows))
 

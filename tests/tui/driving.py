@@ -42,6 +42,11 @@ class Viewer:
         """Textual has no public way to a screen's text."""
         return "".join(f"{strip.text.rstrip()}\n" for strip in self.app.screen._compositor.render_strips())
 
+    @property
+    def underlined(self):
+        strips = self.app.screen._compositor.render_strips()
+        return [part.text.strip() for strip in strips for part in strip if part.style and part.style.underline]
+
     def line(self, word):
         return next(line for line in self.text.splitlines() if word in line)
 

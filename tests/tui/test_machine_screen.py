@@ -3,9 +3,9 @@ from dataclasses import replace
 
 from gpuplan.errors import BadInput
 from gpuplan.launcher.monitor.gpu_monitor import MachineView
+from gpuplan.launcher.monitor.plan_preview import PRECISIONS
 from gpuplan.planner.hardware.types import Host, Process
 from gpuplan.tui.app import Dashboard
-from gpuplan.tui.screens.fit import PrecisionChoice
 from gpuplan.tui.screens.runs import RunsScreen
 from gpuplan.tui.widgets.processes import ProcessTable
 from gpuplan.units import GIB
@@ -117,7 +117,7 @@ async def test_the_fit_follows_precision_length_cards_and_free_memory():
         machine.view = machine.view.after(replace(machine.view.hardware, devices=roomy))
         await viewer.sees("FITS")
         await viewer.press("escape", "f")
-        assert viewer.app.screen.query_one(PrecisionChoice).value == "float16"
+        assert set(viewer.underlined) & set(PRECISIONS) == {"float16"}
 
 
 @driven
@@ -131,6 +131,24 @@ async def test_keys_work_while_a_model_is_read_and_a_wrong_name_is_explained():
     async with viewing(machine_app(scenes.machine(), read_shape)) as viewer:
         await viewer.press("f", "x", "enter", "tab", "right")
         assert "Reading x" in viewer.text
-        assert viewer.app.screen.query_one(PrecisionChoice).value == "bfloat16"
+        assert set(viewer.underlined) & set(PRECISIONS) == {"bfloat16"}
         may_answer.set()
         await viewer.sees("no model is called x.")
+
+
+@driven
+async def test_markup_in_a_fault_a_title_and_a_typed_model_is_only_text():
+    markup = "[/x][b]y"
+    machine = scenes.machine()
+    devices = tuple(replace(device, node=markup) for device in machine.view.hardware.devices)
+    machine.view = machine.view.after(replace(machine.view.hardware, devices=devices, fault=f"fault {markup}"))
+
+    def read_shape(name):
+        raise BadInput(f"no model is called {name}.")
+
+    async with viewing(machine_app(machine, read_shape)) as viewer:
+        assert f"fault {markup}" in viewer.text
+        await viewer.press("enter")
+        assert f"pid 1068220 on GPU 4 on {markup}" in viewer.text
+        await viewer.press("escape", "f", *markup, "enter")
+        await viewer.sees(f"no model is called {markup}.")

@@ -9,6 +9,7 @@ from tests.tui.driving import LARGE, driven, run_app, viewing
 from tests.tui.scenes import StillFeed
 
 HOSTILE = "[bold red]x[/] [@click=app.quit]y \x1b[2J\x1b]0;title\x07\x9b31m \u202eevil \udc80 漢字"
+HOSTILE_AS_SHOWN = "[bold red]x[/] [@click=app.quit]y ?[2J?]0;title??31m ?evil ? 漢字"
 
 
 def publish(feed, event):
@@ -130,8 +131,34 @@ async def test_markup_and_escapes_are_shown_as_text():
         listed = viewer.text
         await viewer.press("enter")
         for text, times in ((listed, 3), (viewer.text, 2)):
-            assert text.count("[bold red]x[/] [@click=app.quit]y ?[2J?]0;title??31m ?evil ? 漢字") == times
+            assert text.count(HOSTILE_AS_SHOWN) == times
             assert not set(text) & set("\x1b\x07\x9b\u202e\udc80")
+
+
+@driven
+async def test_markup_in_a_plan_is_shown_as_text():
+    plan = scenes.plan()
+    plan = replace(plan, shape=replace(plan.shape, name=HOSTILE), reasons=(HOSTILE,), warnings=(HOSTILE,))
+    async with viewing(run_app(StillFeed(replace(scenes.running(), plan=plan))), LARGE) as viewer:
+        await viewer.press("v")
+        assert viewer.text.count(HOSTILE_AS_SHOWN) == 3
+
+
+@driven
+async def test_a_long_prompt_scrolls_to_its_end_and_back():
+    feed = StillFeed(scenes.running())
+    prompt = "start " + "word " * 10_000 + "x" * 500 + " finish"
+    publish(feed, replace(feed.state.progress, latest=(events.Answered(1, prompt, "yes", None),)))
+    async with viewing(run_app(feed)) as viewer:
+        await viewer.press("enter", "j")
+        assert "Answer" not in viewer.text
+        await viewer.press("k")
+        assert "Answer" in viewer.text
+        await viewer.press("end")
+        assert "finish" in viewer.text
+        assert viewer.text.count("x") == 500
+        await viewer.press("home")
+        assert "start word" in viewer.text
 
 
 @driven

@@ -12,6 +12,8 @@ from gpuplan.cli import main
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.monitor import registry
 from gpuplan.launcher.monitor.serialization import dumps, loads
+from gpuplan.planner.plan import Constraints, Workload
+from gpuplan.planner.planner import make_plan
 from tests.tui import scenes
 
 RELEASED = Path(__file__).with_name("released")
@@ -63,6 +65,16 @@ def test_names_that_are_not_utf8_and_figures_that_are_not_finite_survive():
     assert (read.output, read.report["output"], read.plan) == (name, name, state.plan)
     assert math.isnan(read.rates[0])
     assert json.dumps(read.report["scores"]) == json.dumps({name: score})
+
+
+@pytest.mark.parametrize(
+    "fixed", [{}, {"quantize": "nf4"}, {"tensor": 2}, {"engine": "generate"}, {"engine": "vllm"}, {"devices": "3"}]
+)
+def test_the_planners_own_plans_survive(fixed):
+    """A fraction in a field that is declared whole would make the record unreadable."""
+    plan = make_plan(scenes.llama(scenes.SMALL), scenes.hardware(), Workload(500, 900, 100), Constraints(**fixed))
+    assert plan.fits
+    assert loads(dumps(replace(scenes.started(), plan=plan))).plan == plan
 
 
 def test_changes_hold_only_new_entries_even_if_they_equal_old_ones():
