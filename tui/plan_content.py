@@ -12,7 +12,7 @@ LEGEND = "W weights  K KV cache  a activations and overhead  m margin  x others 
 FREE_MARK = "."
 
 
-class Section(NamedTuple):
+class PlanSection(NamedTuple):
     title: str
     items: tuple[str, ...]
     style: str = ""
@@ -65,11 +65,11 @@ def speed(plan: Plan) -> str:
     return text
 
 
-def explanation(plan: Plan) -> list[Section]:
+def explanation(plan: Plan) -> list[PlanSection]:
     return [
-        Section("Why", plan.reasons),
-        Section("Not", tuple(f"{rejected.layout}: {rejected.reason}" for rejected in plan.rejected)),
-        Section("Warning", plan.warnings, styles.WARNING),
+        PlanSection("Why", plan.reasons),
+        PlanSection("Not", tuple(f"{rejected.layout}: {rejected.reason}" for rejected in plan.rejected)),
+        PlanSection("Warning", plan.warnings, styles.WARNING),
     ]
 
 

@@ -68,7 +68,7 @@ def test_names_that_are_not_utf8_and_figures_that_are_not_finite_survive():
 
 
 @pytest.mark.parametrize(
-    "fixed", [{}, {"quantize": "nf4"}, {"tensor": 2}, {"engine": "generate"}, {"engine": "vllm"}, {"devices": "3"}]
+    "fixed", [{}, {"quantize": "nf4"}, {"pipeline": 2}, {"engine": "generate"}, {"engine": "vllm"}, {"devices": "3"}]
 )
 def test_the_planners_own_plans_survive(fixed):
     """A fraction in a field that is declared whole would make the record unreadable."""

@@ -210,15 +210,15 @@ def test_progress_does_not_pile_up_for_a_client_that_is_suspended_or_gone(leaves
     ours, theirs = Pipe()
     ours.send(None)
     supervisor = Supervisor(theirs)
-    supervisor.detached = True
+    supervisor._detached = True
     if leaves:
         ours.close()
     event = progress(events.Answered(1, "x" * 100_000, "", None))
     until(lambda: supervisor.emit(event) or not supervisor._client_takes(event))
-    waiting = supervisor.client._outbox.qsize()
+    waiting = supervisor._client._outbox.qsize()
     for _ in range(100):
         supervisor.emit(event)
-    assert supervisor.client._outbox.qsize() <= waiting + 1
+    assert supervisor._client._outbox.qsize() <= waiting + 1
     ours.close()
 
 
