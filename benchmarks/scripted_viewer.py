@@ -90,6 +90,8 @@ def use_sparkline() -> None:
     from gpuplan.tui.widgets import throughput
 
     class StockChart(Sparkline):
+        DEFAULT_CSS = "StockChart { height: 7; }"
+
         def show(self, rates):
             self.data = [*[0.0] * self.size.width, *rates][-self.size.width :]
 
