@@ -34,6 +34,8 @@ def wrapped(text: str, width: int, style: str = "", hang: int = 0) -> list[Text]
     lines = []
     for paragraph in paragraphs(text).plain.split("\n"):
         pieces = textwrap.wrap(paragraph, width, subsequent_indent=" " * hang, break_on_hyphens=False)
+        if not pieces:
+            lines.append("")
         for piece in pieces:
             lines += chop_cells(piece, width)  # textwrap counts characters, and some take two cells
     return [Text(piece, style) for piece in lines]
