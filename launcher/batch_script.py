@@ -20,7 +20,7 @@ TIME_FACTOR, SPARE_SECONDS = 2, 600  # predicted times are rough, and a shared d
 
 @dataclass(frozen=True)
 class Resources:
-    """None: not asked for."""
+    """What a script asks the batch system for. None: it does not ask."""
 
     gpus: int | None
     cpus: int | None
@@ -32,15 +32,19 @@ class Resources:
         layers = weight_bytes(plan.shape, plan.precision).layers
         host_bytes = SUPERVISOR_BYTES
         for placement in plan.placements:
-            host_bytes += WORKER_BYTES + sum(
-                layers[placement.layers.stop - placement.offloaded : placement.layers.stop]
-            )
-            host_bytes += placement.footprint.budget_bytes * (placement.device.kind == "cpu")
+            offloaded = layers[placement.layers.stop - placement.offloaded : placement.layers.stop]
+            host_bytes += WORKER_BYTES + sum(offloaded)
+            if placement.device.kind == "cpu":
+                host_bytes += placement.footprint.budget_bytes
         gpus = sum(placement.device.kind == "cuda" for placement in plan.placements)
         cpus = sum(len(placement.device.cores) or CORES_A_WORKER for placement in plan.placements) + 1
         hours, minutes = divmod(math.ceil(seconds / 60), 60)
-        amounts = gpus or None, cpus, math.ceil(host_bytes / GIB), f"{hours:02}:{minutes:02}:00"
-        return cls(*(None if name in omitted else n for name, n in zip(RESOURCES, amounts, strict=True)))  # type: ignore[arg-type]
+        return cls(
+            gpus=None if "gpus" in omitted or not gpus else gpus,
+            cpus=None if "cpus" in omitted else cpus,
+            memory_gib=None if "memory" in omitted else math.ceil(host_bytes / GIB),
+            time=None if "time" in omitted else f"{hours:02}:{minutes:02}:00",
+        )
 
 
 def _slurm(name: str, wanted: Resources) -> list[str]:
@@ -57,7 +61,7 @@ def _slurm(name: str, wanted: Resources) -> list[str]:
 
 
 def _sge(name: str, wanted: Resources) -> list[str]:
-    """Cores need a parallel environment, whose name is the site's own."""
+    """Grid Engine's directives. They ask for no cores: those need a parallel environment, named by the site."""
     fixed = [f"-N {name}", "-S /bin/bash", "-cwd", "-j y", "-r y"]
     return fixed + _filled(("-l gpu={}", "-l mem_free={}G", "-l h_rt={}"), wanted.gpus, wanted.memory_gib, wanted.time)
 
@@ -97,7 +101,7 @@ SCHEDULERS = {
 
 
 def job_name(text: str) -> str:
-    """What all three accept unquoted, as a name and in a file's name."""
+    """Reduce a name to what all three systems accept unquoted, as a name and in a file's name."""
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[:60]
     return name if name[:1].isalpha() else f"job{name}"
 
@@ -110,7 +114,7 @@ def batch_script(
     environment: Mapping[str, str],
     command: Sequence[str],
 ) -> str:
-    """`setup` is shell code, and goes in as it is."""
+    """The script's text. `setup` is shell code, and goes in as it is."""
     for text in (*directives, folder, *environment.values(), *command):
         if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):  # Grid Engine reads directives even inside quotes
             raise BadInput(f"{text!r} holds a line break or another character that a batch script cannot. Rename it.")

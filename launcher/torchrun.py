@@ -1,4 +1,4 @@
-"""Being started once a rank, by torchrun, accelerate launch, srun or mpirun."""
+"""Notice being started once for each rank, by torchrun, accelerate launch, srun or mpirun."""
 
 import os
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ def detect_external_launcher(environment: Mapping[str, str] = os.environ) -> Ext
 
 
 def own_environment() -> dict[str, str]:
-    """Without the launcher's settings, which transformers and torch.distributed would act on."""
+    """This environment without an external launcher's settings, which transformers would act on."""
     environment = {name: value for name, value in os.environ.items() if name not in _INHERITED}
     if "TORCHELASTIC_RUN_ID" in environment and environment.get("OMP_NUM_THREADS") == "1":
         del environment["OMP_NUM_THREADS"]

@@ -52,6 +52,7 @@ def squeeze_for_a_while(job, process, rng):
     (job.folder / "squeeze").unlink()
 
 
+ENDING = (kill_the_supervisor, kill_the_command, interrupt)
 FAULTS = [
     kill_a_worker,
     kill_a_worker,
@@ -76,19 +77,29 @@ def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny
         memory = rng.choice(["100MiB", "200MiB", "1GiB"])
         return job.start("--devices", f"cpu:2x{memory}", "--batch", rng.choice([6, 12]), *rng.choice(LAYOUTS), env=env)
 
-    process, saved = start(), 0
-    for moment in moments:
+    def landed():
+        """True once a run has been cut short with rows left, or has had to recover."""
+        return cut_short or "recovery (" in job.log
+
+    process, saved, cut_short = start(), 0, False
+    # A squeeze may meet no step, so the last fault is one that cannot miss. It is skipped if another has landed.
+    for moment, faults in zip([*moments, 0], [FAULTS, FAULTS, [kill_a_worker]], strict=True):
+        if faults is not FAULTS and landed():
+            break
         until(lambda: process.poll() is not None or (job.journalled() >= moment and job.workers()))  # noqa: B023
         saved = max(saved, job.journalled())
-        time.sleep(rng.uniform(0, 0.1 if moment else 2))
-        strike = rng.choice(FAULTS)
-        with contextlib.suppress(psutil.Error, IndexError, AttributeError):  # it had just ended
+        if faults is FAULTS:
+            time.sleep(rng.uniform(0, 0.1 if moment else 2))
+        strike = rng.choice(faults)
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError, AttributeError):  # it had just ended
             strike(job, process, rng)
-        if strike in (kill_the_supervisor, kill_the_command, interrupt):
+        if strike in ENDING:
             process.communicate(timeout=30)
             until(lambda: not job.processes(), 15)
             assert job.journalled() >= saved
+            cut_short |= process.returncode != 0 and job.journalled() < len(TEXTS)
             process = start()
     job.wait(process)
+    assert landed(), "no fault landed"
     assert job.output.read_bytes() == undisturbed
     until(lambda: not job.processes(), 15)

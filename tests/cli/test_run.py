@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -269,3 +270,12 @@ def test_story_2_runs_on_bin_weights(new_tokens, tmp_path):
         [],
     )
     assert "Paris" in read_csv(tmp_path / "formatted.out.csv")[0]["result"]
+
+
+def test_verbose_logs_each_processs_decisions_and_none_of_the_users_text(tiny, tmp_path):
+    job = TableJob(tmp_path, tiny("llama"), ["a secret diagnosis"])
+    job.run("--verbose")
+    lines = [line for line in job.log.splitlines() if " gpuplan." in line]
+    assert any("pool.placement" in line and "planned 1 replica" in line for line in lines)
+    assert len({re.search(r"\[(\d+)\]", line)[1] for line in lines}) == 2  # the supervisor and its worker
+    assert "secret" not in job.log

@@ -1,0 +1,45 @@
+"""What commit cdf7bd9 stored, and the names that it offered, still work.
+
+run/ is a folder as that commit left it after `gpuplan run job.yaml in.csv -o out.csv --limit 5`, with a tiny random
+model. expected.csv is what it wrote when it went on to answer the rest.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.released.surface import surface
+from tests.support.commands import gpuplan, read_csv
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    folder = shutil.copytree(HERE / "run", tmp_path_factory.mktemp("released") / "run")
+    (folder / "partial.csv").rename(folder / "out.csv")
+    (folder / "folder").rename(folder / "out.csv.gpuplan")
+    done = gpuplan(
+        "run", "job.yaml", "in.csv", "-o", "out.csv", "--report", "report.json", "--devices", "cpu", cwd=folder
+    )
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def test_a_half_done_run_resumes_with_its_answers_and_its_seed(resumed):
+    report = json.loads((resumed / "report.json").read_text())
+    assert (report["rows"], report["rows_resumed"], report["plan"]["workload"]["rows"]) == (8, 5, 3 * 3)
+    rows, expected = read_csv(resumed / "out.csv"), read_csv(HERE / "expected.csv")
+    assert rows[:5] == read_csv(HERE / "run/partial.csv")
+    for row, released in zip(rows, expected, strict=True):
+        assert float(row.pop("judge_score_mean")) == pytest.approx(float(released.pop("judge_score_mean")), abs=1e-4)
+        assert row == released
+
+
+def test_every_released_flag_key_field_and_python_name_is_still_there(resumed):
+    today = surface(resumed / "model", json.loads((resumed / "report.json").read_text()))
+    released = json.loads((HERE / "surface.json").read_text())
+    assert len(released) > 400
+    assert sorted(set(released) - set(today)) == []
