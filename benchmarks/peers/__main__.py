@@ -2,7 +2,7 @@
 
 python -m benchmarks.peers FOLDER [--rounds 3] [--vllm PYTHON] [--dtype float32] [--only summarise] [--peers sorted]
 
-FOLDER holds MTS-Dialog's validation.csv and summaries.csv.
+FOLDER holds MTS-Dialog's validation.csv and summaries.csv. `--baseline CHECKOUT` races another commit of gpuplan too.
 """
 
 import argparse
@@ -72,8 +72,10 @@ class Race:
         self.ours += ["-o", self.output, "--fresh", "--dtype", arguments.dtype, "--max-gpus", 1]
 
     def run(self, who: str) -> Measured:
-        if who == "gpuplan":
-            measured = measure(self.ours)
+        if who in ("gpuplan", "baseline"):
+            checkout = self.arguments.baseline.absolute() if who == "baseline" else EXAMPLES.parent
+            # PYTHONSAFEPATH keeps the current folder, which may be another checkout, off the path.
+            measured = measure(self.ours, env={"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"})
             measured.report["answers"] = [row["raw"].removeprefix("'").strip() for row in _rows(self.output)]
             return measured
         python = self.arguments.vllm if who == "vllm" else sys.executable
@@ -134,6 +136,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16" if ON_GPU else "float32")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--vllm", metavar="PYTHON", default=importlib.util.find_spec("vllm") and sys.executable)
+    parser.add_argument("--baseline", metavar="CHECKOUT", type=Path)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()
@@ -143,12 +146,16 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             race = Race(WORKLOADS[name], arguments, Path(folder))
             racing = ["gpuplan", *(peer for peer in arguments.peers if peer != "vllm" or arguments.vllm)]
+            if arguments.baseline:
+                racing.insert(1, "baseline")
             runs: dict[str, list[Measured]] = {who: [] for who in racing}
             for _ in range(arguments.rounds):
                 for who in racing:
                     runs[who].append(run := race.run(who))
                     print(f"{name}, {who}: {_generating(run):.1f} s of {run.process_seconds:.1f}", file=sys.stderr)
-                firsts = {who: _generating(runs[who][0]) for who in racing if who not in ("gpuplan", "vllm")}
+                firsts = {
+                    who: _generating(runs[who][0]) for who in racing if who not in ("gpuplan", "baseline", "vllm")
+                }
                 racing = [who for who in racing if firsts.get(who, 0) <= DISTANT * min(firsts.values(), default=0)]
                 racing.reverse()  # so that a drift in the machine's speed favours none
             print(f"\n{name}: {race.results(runs, speeds)}", flush=True)

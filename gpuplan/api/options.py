@@ -22,6 +22,8 @@ def _joined(value: Any) -> Any:
 
 
 class Options(BaseModel):
+    """Every shared flag, with its default and its checks. The properties sort them by where they act."""
+
     model_config = ConfigDict(extra="forbid")
 
     devices: Annotated[str, BeforeValidator(_joined)] | None = None
@@ -51,13 +53,27 @@ class Options(BaseModel):
 
     @property
     def constraints(self) -> Constraints:
-        same = {name: getattr(self, name) for name in Constraints.__dataclass_fields__ if not name.endswith("_bytes")}
-        return Constraints(**same, max_memory_bytes=self.max_memory, reserve_bytes=self.reserve)
+        return Constraints(
+            devices=self.devices,
+            replicas=self.replicas,
+            pipeline=self.pipeline,
+            tensor=self.tensor,
+            quantize=self.quantize,
+            dtype=self.dtype,
+            max_gpus=self.max_gpus,
+            batch=self.batch,
+            engine=self.engine,
+            max_memory_bytes=self.max_memory,
+            reserve_bytes=self.reserve,
+            offload=self.offload,
+        )
 
     @property
     def pool_config(self) -> PoolConfig:
-        return PoolConfig(self.wait, self.grow, self.hang_seconds)
+        return PoolConfig(wait=self.wait, grow=self.grow, hang_seconds=self.hang_seconds)
 
     @property
     def reading(self) -> ReadOptions:
-        return ReadOptions(self.delimiter, self.encoding, self.header_row, self.sheet)
+        return ReadOptions(
+            delimiter=self.delimiter, encoding=self.encoding, header_row=self.header_row, sheet=self.sheet
+        )

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from gpuplan.api.options import JobSource, Options
 from gpuplan.api.tables import as_records, to_data, with_answers
 from gpuplan.errors import GpuplanError
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec import Job, read_job
 from gpuplan.launcher.client import SupervisorClient, error_of
-from gpuplan.launcher.ipc.commands import RunConfig, folder_for
+from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, folder_for
 from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned, Waiting
 from gpuplan.launcher.torchrun import detect_external_launcher
 from gpuplan.planner.hardware.host import user_cache
@@ -39,11 +39,11 @@ def run(
     A call that is interrupted keeps its finished rows, and the same call resumes.
     """
     refuse_extra_ranks()
-    given, spec = Options.of(options), read_job(job)
+    given = Options.of(options)
+    spec = read_job(job)
     records = as_records(spec, data)
     table = to_data(spec, records, given)
-    digest = hashlib.sha256(pickle.dumps((spec.model_dump_json(), repr(table), os.getcwd()))).hexdigest()[:24]
-    folder = folder_for(Path(output)) if output else user_cache() / "gpuplan" / "journals" / digest
+    folder = folder_for(Path(output)) if output else cached_run_folder(spec, table)
     config = RunConfig(
         job=spec,
         data=table,
@@ -65,7 +65,22 @@ def run(
     return with_answers(spec, records, finished)
 
 
+def cached_run_folder(job: Job, data: Data) -> Path:
+    """Where a call with no `output` keeps its journal, so that the same call finds it again.
+
+    The name is part of the stored format: if the text that is hashed changes, interrupted calls start afresh.
+    """
+    source = repr(data.source)
+    if isinstance(data.source, InMemoryTable):
+        source = f"Rows(columns={data.source.columns!r}, rows={data.source.rows!r})"
+    reading = (f"{name}={getattr(data.options, name)!r}" for name in ("delimiter", "encoding", "header_row", "sheet"))
+    table = f"Data(source={source}, options=ReadOptions({', '.join(reading)}), limit={data.limit!r})"
+    call = pickle.dumps((job.model_dump_json(), table, os.getcwd()), protocol=4)
+    return user_cache() / "gpuplan" / "journals" / hashlib.sha256(call).hexdigest()[:24]
+
+
 def refuse_extra_ranks() -> None:
+    """Exit, if torchrun or the like has started this copy beside the one that does the job."""
     if (launch := detect_external_launcher()) and launch.rank:
         print(launch, file=sys.stderr)
         raise SystemExit(0)

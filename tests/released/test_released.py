@@ -10,6 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from gpuplan.api.options import Options
+from gpuplan.api.runner import cached_run_folder
+from gpuplan.api.tables import as_records, to_data
+from gpuplan.job.spec import read_job
 from tests.released.surface import surface
 from tests.support.commands import gpuplan, read_csv
 
@@ -43,3 +47,16 @@ def test_every_released_flag_key_field_and_python_name_is_still_there(resumed):
     released = json.loads((HERE / "surface.json").read_text())
     assert len(released) > 400
     assert sorted(set(released) - set(today)) == []
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "name"),
+    [
+        (["é", "it's"], {}, "65780dce4efb0c9a25515ffb"),
+        ("in.csv", {"delimiter": ";", "limit": 3}, "5a4b85cbf83dfff0964e87e2"),
+    ],
+)
+def test_an_interrupted_python_call_finds_the_journal_that_the_release_kept(data, options, name, monkeypatch):
+    monkeypatch.chdir("/")
+    job = read_job({"model": "a/model", "prompt": "Say {text}", "temperature": 0.5})
+    assert cached_run_folder(job, to_data(job, as_records(job, data), Options.of(options))).name == name
