@@ -22,8 +22,14 @@ def test_a_row_that_was_passed_over_is_not_counted_again_for_its_empty_cells():
 
 
 def test_an_ascii_terminal_gets_escapes_for_text_and_a_names_own_bytes():
-    program = r"from gpuplan.cli import main; main(['--version']); print('caf\xe9', 'caf\udce9')"
+    program = r"""
+from gpuplan.cli import main
+from gpuplan.tui.terminal import print_path
+main(["--version"])
+print("caf\xe9")
+print_path("caf\udce9")
+"""
     done = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True
     )
-    assert done.stdout.splitlines()[1] == b"caf\\xe9 caf\xe9"
+    assert done.stdout.splitlines()[1:] == [b"caf\\xe9", b"caf\xe9"]

@@ -27,3 +27,10 @@ def take_keyboard() -> None:
         os.dup2(2, 0)
         with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:
             os.dup2(terminal.fileno(), 0)
+
+
+def print_path(path: str | os.PathLike[str]) -> None:
+    """Print a path as its own bytes, with no escapes, so that a script can open it."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(os.fsencode(path) + b"\n")
+    sys.stdout.flush()

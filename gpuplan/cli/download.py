@@ -20,6 +20,7 @@ def main(arguments: Namespace) -> int:
     from gpuplan.launcher.frontend.processor import ModelInfo
     from gpuplan.launcher.offline.metric_steps import bertscore_encoders, find_encoder
     from gpuplan.tui.plain.progress import PlainView
+    from gpuplan.tui.terminal import print_path
 
     job = read_job_or_model(arguments.job)
     view = PlainView(sys.stderr, redraw=sys.stderr.isatty())
@@ -31,7 +32,7 @@ def main(arguments: Namespace) -> int:
     for checkpoint in checkpoints:
         fetched = fetch_weights(checkpoint, view.show)
         view.line(f"{checkpoint.name} is {'downloaded' if fetched else 'already here'}.")
-        print(checkpoint.folder)
+        print_path(checkpoint.folder)
     if arguments.cache_dir:
         view.line(f"Other commands find it there with HF_HUB_CACHE={os.environ['HF_HUB_CACHE']}")
     return 0

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpuplan.cli import flags
 from gpuplan.errors import INTERRUPTED
+from gpuplan.tui.terminal import print_path
 
 if TYPE_CHECKING:
     from gpuplan.launcher.ipc.commands import RunConfig
@@ -47,7 +48,7 @@ def main(arguments: Namespace) -> int:
     if ending is None:
         print("Stopped. Run the same command to resume.", file=sys.stderr)
         return INTERRUPTED
-    print(ending.report["output"])
+    print_path(str(config.output))
     return exit_status_of(ending.report)
 
 

@@ -66,5 +66,5 @@ def _watch(run: "RunState", dashboard: bool) -> int:
                 shown = latest
     view.line(ending_text(feed.state))
     if feed.state.report and feed.state.output:
-        print(feed.state.output)
+        print_path(feed.state.output)
     return feed.state.exit_status

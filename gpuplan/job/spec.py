@@ -141,11 +141,6 @@ class Job(Task):
             tasks[name] = Task.model_construct(**keys).checked()
         return tasks
 
-    @property
-    def questions(self) -> dict[str, Task]:
-        """An alias of `named_tasks`."""
-        return self.named_tasks
-
 
 def _scalar(value: object) -> object:
     """Convert text that spells an integer or a boolean. Anything else is returned as it is."""

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import permutations
 from typing import Any
 
-from gpuplan.launcher.doctor.processes import Member, run_processes
+from gpuplan.launcher.doctor.processes import ProbeRank, run_processes
 from gpuplan.planner.cost.throughput import EFFICIENCY
 from gpuplan.planner.hardware.calibration import Calibration
 from gpuplan.planner.hardware.types import Device
@@ -48,7 +48,7 @@ def _findings(reports: list[tuple[Any, Any]], trouble: str | None) -> Findings:
     return findings
 
 
-def _measure_and_send(member: Member) -> None:
+def _measure_and_send(member: ProbeRank) -> None:
     import torch
     import torch.distributed as dist
 
@@ -74,7 +74,7 @@ def _measure_and_send(member: Member) -> None:
             member.report(((source, target), whole))
 
 
-def _copy(member: Member, through_host: bool) -> None:
+def _copy(member: ProbeRank, through_host: bool) -> None:
     import torch
 
     from gpuplan.launcher.engine.distributed.communicator import LinkFault

@@ -19,7 +19,7 @@ SILENCE_SECONDS = 60.0  # between two reports, once every process has started
 
 
 @dataclass(frozen=True)
-class Member:
+class ProbeRank:
     """What one of the processes is given."""
 
     rank: int
@@ -44,7 +44,7 @@ class _Failed:
 
 
 def run_processes(
-    work: Callable[[Member], None],
+    work: Callable[[ProbeRank], None],
     devices: Sequence[Device],
     ranks: int,
     environment: Mapping[str, str] | None = None,
@@ -106,7 +106,7 @@ def _collect(pipes: list[Any], silence_seconds: float) -> tuple[list[Any], str |
 
 
 def _main(
-    work: Callable[[Member], None],
+    work: Callable[[ProbeRank], None],
     rank: int,
     devices: Sequence[Device],
     store_path: str,
@@ -122,7 +122,7 @@ def _main(
         if devices[rank].kind == "cuda":
             torch.cuda.set_device(rank)  # before anything opens a context on the first card
         parent.send(_Started())
-        work(Member(rank, devices, store_path, parent.send))
+        work(ProbeRank(rank, devices, store_path, parent.send))
         parent.send(_Finished())
     except Exception as error:
         parent.send(_Failed(f"{devices[rank].label}: {first_line(error)}"))

@@ -20,7 +20,7 @@ def sampling_obstacle(sampling: Sampling, backend: Backend) -> str | None:
 
 def check_sampling(job: Job, backend: Backend) -> None:
     """Raise `BadInput` if the backend cannot take the settings of one of the job's tasks."""
-    for name, task in job.questions.items():
+    for name, task in job.named_tasks.items():
         sampling = Sampling(temperature=task.temperature, repetition_penalty=task.repetition_penalty)
         if obstacle := sampling_obstacle(sampling, backend):
             subject = f"the task `{name}`" if name else "this job"

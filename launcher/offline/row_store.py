@@ -40,7 +40,7 @@ class RowStore:
     """Holds the input's rows, and a work item for each prompt. An item is open until the journal answers it."""
 
     def __init__(self, job: Job, data: Data) -> None:
-        self.tasks = tuple(job.questions.values())
+        self.tasks = tuple(job.named_tasks.values())
         if not all(task.columns for task in self.tasks):
             raise BadInput("the job needs a `prompt` that names a column, such as: prompt: 'Summarise: {text}'")
         self.db = sqlite3.connect("", isolation_level=None)  # a file that the system deletes, however we end

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from gpuplan.errors import BadInput
-from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, VLLM, Backend
+from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, Backend
 from gpuplan.planner.hardware.types import Device, Hardware, names_cpu
 from gpuplan.planner.model.spec import INT8, NF4, DType, ModelShape, Precision, Quantization
 from gpuplan.planner.model.weights import BITSANDBYTES
@@ -55,11 +55,6 @@ def choose_backend(shape: ModelShape, constraints: Constraints, generate_because
     if obstacle:
         raise BadInput(f"--engine {backend.name} cannot run {shape.name}: {obstacle}. Leave the flag out.")
     return backend
-
-
-def vllm_obstacle(shape: ModelShape, constraints: Constraints) -> str | None:
-    """Why vLLM cannot run the model under these constraints, or None if it can."""
-    return VLLM.obstacle(shape, quantize=constraints.quantize, offload=constraints.offload)
 
 
 def precision_tiers(

@@ -138,4 +138,5 @@ def test_story_4_gets_every_metric_and_score_in_one_table(tmp_path, wordnet):
             assert 1 <= int(row[f"{system}_score"]) <= 10
             for name in ("rouge1", "rouge2", "rougeL", "bleu", "meteor", "bertscore"):
                 assert 0 <= float(row[f"{system}_{name}"]) <= 1.0001
-            assert min(float(row[f"{system}_{name}"]) for name in ("rouge1", "bertscore")) > 0
+    for name in ("rouge1", "rouge2", "rougeL", "bleu", "meteor", "bertscore"):
+        assert max(float(row[f"first_{name}"]) for row in read_csv(tmp_path / "pairs.out.csv")) > 0

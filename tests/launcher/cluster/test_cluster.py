@@ -13,9 +13,9 @@ from tests.support.nvml import card, uuid
 
 SURVEY = f"""
 import json, ray
-from gpuplan.launcher.cluster.membership import Roster
+from gpuplan.launcher.cluster.membership import Membership
 from gpuplan.launcher.cluster.ray_executor import survey
-from gpuplan.planner.plan import Limits
+from gpuplan.planner.plan import Constraints
 
 @ray.remote(num_gpus=1, num_cpus=0)
 class Neighbour:
@@ -27,7 +27,7 @@ neighbour = Neighbour.remote()
 theirs = ray.get(neighbour.cards.remote())
 while ray.available_resources()["GPU"] > 2:
     pass
-(machine,) = survey(Roster(Limits()), Limits(), print).values()
+(machine,) = survey(Membership(Constraints()), Constraints(), print).values()
 print(json.dumps([theirs, [[device.uuid, device.free_bytes >> 30] for device in machine.devices]]))
 """
 
