@@ -45,6 +45,7 @@ def _watch(run: "RunState", dashboard: bool) -> int:
     from gpuplan.launcher.monitor.subscriber import FoundRun
     from gpuplan.tui.plain.progress import PlainView
     from gpuplan.tui.plain.runs import ending_text, show_changes
+    from gpuplan.tui.terminal import print_path
 
     feed = FoundRun(run)
     view = PlainView(sys.stderr, redraw=False)
