@@ -1,1 +1,1 @@
-"""A continuous-batching loop over transformers' own model classes."""
+"""The inference engine: continuous batching over transformers' own model classes, and the other backends."""

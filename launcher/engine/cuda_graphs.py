@@ -1,97 +1,99 @@
 """Decode steps as CUDA graphs: a small model's step is otherwise bound by Python launching its kernels.
 
-A graph's shapes and addresses are fixed. So a step is padded to the next powers of two in rows and keys, and all
-that varies is copied into one tensor that the graph reads.
+A graph's shapes and addresses are fixed. So a batch is padded to a power of two in rows, the attention backend pads
+its table, and all that varies is copied into one tensor that the graph reads.
 """
 
+import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.attention.sdpa import Group, StepAttention, causal_mask, slot_table
+from gpuplan.launcher.engine.attention.base import next_power_of_two
 from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.model_runner import ModelRunner
 
-MIN_KEYS = 128
-MAX_GRAPHS = 24  # each holds a few MiB of the driver's; the one least lately used makes way
-# Records a function's work on the device, without doing it, and returns what replays that.
+logger = logging.getLogger(__name__)
+
+MAX_GRAPHS = 24  # each holds a few MiB of the driver's; the least recently used is evicted
+# Captures a function's work on the device, without doing it, and returns what replays that.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
 
-class _FixedAttention(StepAttention):
-    """One query a row. Nothing in it depends on a value that the host has seen."""
-
-    def __init__(self, positions: Tensor, table: Tensor, scratch_bytes: int) -> None:
-        self.positions, self.table = positions, table
-        self.device, self.scratch_bytes = table.device, scratch_bytes
-        self.new_slots = table.gather(1, positions)[:, 0]
-        self._groups = {}
-
-    def _group(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
-        mask = causal_mask(self.positions, self.table.shape[1], window, dtype)
-        yield Group(slice(None), self.table.flatten(), self.positions, mask)
+class _Graph(NamedTuple):
+    inputs: Tensor  # a row for each sequence: its token, its position, then the backend's table
+    replay: Callable[[], None]
 
 
 class DecodeGraphs:
-    def __init__(self, stage: ModelRunner, sequences: int, new_capture: Callable[[], Capture]) -> None:
-        self.stage, self.new_capture = stage, new_capture
-        self.reset(sequences)
+    """Owns one runner's graphs, captured on first use for each shape, and the logits buffer that they all write."""
 
-    def reset(self, sequences: int) -> None:
-        """For a new KV pool, which lies elsewhere."""
-        self.sequences = sequences
-        self._graphs: dict[tuple[int, int], tuple[Tensor, Callable[[], None]]] = {}
+    def __init__(self, runner: ModelRunner, max_num_seqs: int, new_capture: Callable[[], Capture]) -> None:
+        self.runner = runner
+        self.new_capture = new_capture
+        self.reset(max_num_seqs)
+
+    def reset(self, max_num_seqs: int) -> None:
+        """Drop every graph. They hold the KV cache's addresses, so this must come with each new allocation."""
+        self.max_num_seqs = max_num_seqs
+        self._graphs: dict[torch.Size, _Graph] = {}  # the most recently used last
         self._logits: Tensor | None = None
         self._capture = self.new_capture()
 
     @torch.inference_mode()
-    def run(self, step: ForwardBatch) -> Tensor | None:
-        """The logits, good until the next call. None for a step that no graph takes."""
-        n_rows = len(step.segments)
-        if not len(step.tokens) == len(step.logits_at) == n_rows <= self.sequences:
+    def run(self, batch: ForwardBatch) -> Tensor | None:
+        """The batch's logits, valid until the next call. None for a batch that no graph takes."""
+        num_seqs = len(batch.segments)
+        if not batch.is_decode or num_seqs > self.max_num_seqs:
             return None
-        rows, keys = min(_round_up(n_rows), self.sequences), _round_up(max(step.longest, MIN_KEYS))
-        if rows * keys * self.stage.pool[0][0].nbytes > self.stage.scratch_bytes:
-            return None  # reading that much takes longer than Python does, and the padding would add to it
-        given = np.column_stack((step.tokens, step.positions, slot_table([s.slots for s in step.segments], keys)))
-        # A spare row repeats the last, and writes the same keys to the same slot.
-        padded = torch.from_numpy(given[np.minimum(np.arange(rows), n_rows - 1)])
-        inputs, replay = self._graphs.pop((rows, keys)) if (rows, keys) in self._graphs else self._record(padded)
-        self._graphs[rows, keys] = inputs, replay
+        padded_rows = min(next_power_of_two(num_seqs), self.max_num_seqs)
+        table = self.runner.attention.graph_table(batch, padded_rows, self.runner.kv_cache)
+        if table is None:
+            return None
+        inputs = np.column_stack((batch.tokens, batch.positions, table))
+        # A padding row repeats the last, and writes the same keys to the same slot.
+        padded = torch.from_numpy(inputs[np.minimum(np.arange(padded_rows), num_seqs - 1)])
+        graph = self._graphs.pop(padded.shape, None) or self._capture_graph(padded)
+        self._graphs[padded.shape] = graph
         if len(self._graphs) > MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-        inputs.copy_(padded)
-        replay()
+        graph.inputs.copy_(padded)
+        graph.replay()
         assert self._logits is not None
-        return self._logits[:n_rows]
+        return self._logits[:num_seqs]
 
-    def _record(self, padded: Tensor) -> tuple[Tensor, Callable[[], None]]:
-        stage, inputs = self.stage, padded.to(self.stage.device, copy=True)
+    def _capture_graph(self, padded: Tensor) -> _Graph:
+        logger.debug("capturing a CUDA graph for inputs of %s", tuple(padded.shape))
+        runner = self.runner
+        inputs = padded.to(runner.device, copy=True)
         if self._logits is None:
-            size = self.sequences, stage.shape.vocab_size
-            self._logits = torch.empty(size, dtype=stage.dtype, device=stage.device)
+            size = (self.max_num_seqs, runner.shape.vocab_size)
+            self._logits = torch.empty(size, dtype=runner.dtype, device=runner.device)
         logits = self._logits[: len(inputs)]
 
         def forward() -> None:
-            tokens, positions = (inputs[None, :, column].contiguous() for column in (0, 1))
-            attention = _FixedAttention(inputs[:, 1:2], inputs[:, 2:], stage.scratch_bytes)
-            logits.copy_(stage.through(tokens, positions, torch.arange(len(inputs), device=stage.device), attention))
+            tokens = inputs[None, :, 0].contiguous()
+            positions = inputs[None, :, 1].contiguous()
+            metadata = runner.attention.prepare_graph(inputs[:, 1:2], inputs[:, 2:])
+            logits.copy_(runner.run_model(tokens, positions, torch.arange(len(inputs), device=runner.device), metadata))
 
-        return inputs, self._capture(forward)
+        return _Graph(inputs, self._capture(forward))
 
 
 def cuda_capture() -> Capture:
-    """Its graphs share their working memory, since only one runs at a time and none keeps a result there."""
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    """A `Capture` whose graphs share one memory pool: only one runs at a time, and none keeps a result there."""
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
 
     def capture(forward: Callable[[], None]) -> Callable[[], None]:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            forward()  # libraries set themselves up on first use, which cannot be recorded
-            # A wait for the device is found now: a failed capture is costlier.
+            forward()  # libraries set themselves up on first use, which cannot be captured
+            # Find any host sync now, since a failed capture costs more.
             with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
                 torch.cuda.set_sync_debug_mode("error")
             try:
@@ -106,7 +108,3 @@ def cuda_capture() -> Capture:
         return graph.replay
 
     return capture
-
-
-def _round_up(n: int) -> int:
-    return 1 << (n - 1).bit_length()

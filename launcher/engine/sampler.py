@@ -11,11 +11,13 @@ from torch import Tensor
 from gpuplan.launcher.request import Sampling
 
 NOT_FINITE = -1  # in place of a token: argmax would turn NaN into token 0, and so into text
-_BYTES_A_LOGIT = 32  # float32 copies, and sorted ones with their int64 order
+_BYTES_PER_LOGIT = 32  # float32 copies, and sorted ones with their int64 order
 
 
 @dataclass(frozen=True)
 class SamplingMetadata:
+    """How to sample from one row of logits."""
+
     sampling: Sampling
     seen: Sequence[int]  # for the repetition penalty
     position: int  # in the answer
@@ -24,52 +26,55 @@ class SamplingMetadata:
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, draws: Sequence[SamplingMetadata], scratch_bytes: int) -> list[tuple[int, list[float]]]:
-    """On the host: each row's token, and its candidates' log-probabilities."""
-    tokens = choose(logits, draws, scratch_bytes).tolist()
-    if not (width := max(len(draw.candidates) for draw in draws)):
+def sample(logits: Tensor, metadata: Sequence[SamplingMetadata], scratch_bytes: int) -> list[tuple[int, list[float]]]:
+    """Each row's token and its candidates' log-probabilities, on the host. Those are padded to one length."""
+    tokens = choose(logits, metadata, scratch_bytes).tolist()
+    width = max(len(row.candidates) for row in metadata)
+    if not width:
         return [(token, []) for token in tokens]
-    places = torch.tensor([[*draw.candidates, *[0] * (width - len(draw.candidates))] for draw in draws])
-    rows = max(1, scratch_bytes // (8 * logits.shape[1]))
-    totals = torch.cat([piece.float().logsumexp(-1, keepdim=True) for piece in logits.split(rows)])
-    logs = logits.gather(1, places.to(logits.device)).float() - totals
-    return list(zip(tokens, logs.tolist(), strict=True))
+    token_ids = torch.tensor([[*row.candidates, *[0] * (width - len(row.candidates))] for row in metadata])
+    max_rows = max(1, scratch_bytes // (8 * logits.shape[1]))
+    totals = torch.cat([piece.float().logsumexp(-1, keepdim=True) for piece in logits.split(max_rows)])
+    logprobs = logits.gather(1, token_ids.to(logits.device)).float() - totals
+    return list(zip(tokens, logprobs.tolist(), strict=True))
 
 
 @torch.inference_mode()
-def choose(logits: Tensor, draws: Sequence[SamplingMetadata], scratch_bytes: int) -> Tensor:
+def choose(logits: Tensor, metadata: Sequence[SamplingMetadata], scratch_bytes: int) -> Tensor:
     """A token for each row of `logits`, or NOT_FINITE."""
-    plain = all(not draw.sampling.temperature and draw.sampling.repetition_penalty == 1 for draw in draws)
-    rows = max(1, scratch_bytes // (logits.shape[1] * (4 if plain else _BYTES_A_LOGIT)))
-    return torch.cat([_choose(logits[at : at + rows], draws[at : at + rows]) for at in range(0, len(draws), rows)])
+    greedy = all(not row.sampling.temperature and row.sampling.repetition_penalty == 1 for row in metadata)
+    max_rows = max(1, scratch_bytes // (logits.shape[1] * (4 if greedy else _BYTES_PER_LOGIT)))
+    pieces = [slice(start, start + max_rows) for start in range(0, len(metadata), max_rows)]
+    return torch.cat([_choose(logits[piece], metadata[piece]) for piece in pieces])
 
 
-def _choose(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
-    logits = _penalized(logits.float(), draws)
-    if bans := [(row, token) for row, draw in enumerate(draws) for token in draw.banned if token < logits.shape[1]]:
+def _choose(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
+    logits = _penalized(logits.float(), metadata)
+    bans = [(i, token) for i, row in enumerate(metadata) for token in row.banned if token < logits.shape[1]]
+    if bans:
         rows, columns = torch.tensor(bans).to(logits.device, non_blocking=True).T
         logits = logits.index_put((rows, columns), logits.new_full((), -torch.inf))
     best, tokens = logits.max(dim=-1)  # NaN counts as largest, and -inf alone is how a model bans a token
-    if any(draw.sampling.temperature for draw in draws):
-        sampled = _column([draw.sampling.temperature > 0 for draw in draws], logits, torch.bool)[:, 0]
-        tokens = torch.where(sampled, _sample(logits - best[:, None], draws), tokens)
+    if any(row.sampling.temperature for row in metadata):
+        sampled = _column([row.sampling.temperature > 0 for row in metadata], logits, torch.bool)[:, 0]
+        tokens = torch.where(sampled, _sample(logits - best[:, None], metadata), tokens)
     return torch.where(best.isfinite(), tokens, NOT_FINITE)
 
 
-def _penalized(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
-    if all(draw.sampling.repetition_penalty == 1 for draw in draws):
+def _penalized(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
+    if all(row.sampling.repetition_penalty == 1 for row in metadata):
         return logits
-    seen = [list(set(draw.seen)) for draw in draws]
+    seen = [list(set(row.seen)) for row in metadata]
     width = max(map(len, seen))
-    places = torch.tensor([row + row[:1] * (width - len(row)) for row in seen]).to(logits.device, non_blocking=True)
-    penalty = _column([draw.sampling.repetition_penalty for draw in draws], logits)
-    scores = logits.gather(1, places)
-    return logits.scatter(1, places, torch.where(scores < 0, scores * penalty, scores / penalty))
+    token_ids = torch.tensor([ids + ids[:1] * (width - len(ids)) for ids in seen]).to(logits.device, non_blocking=True)
+    penalty = _column([row.sampling.repetition_penalty for row in metadata], logits)
+    scores = logits.gather(1, token_ids)
+    return logits.scatter(1, token_ids, torch.where(scores < 0, scores * penalty, scores / penalty))
 
 
-def _sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
+def _sample(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
     """Temperature, then top-k, then top-p, as in transformers."""
-    settings = [draw.sampling for draw in draws]
+    settings = [row.sampling for row in metadata]
     vocabulary = logits.shape[1]
     weights = (logits / _column([max(s.temperature, 1e-6) for s in settings], logits)).exp()
     if any(s.top_k or s.top_p < 1 for s in settings):
@@ -78,17 +83,17 @@ def _sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
         ranked = ranked * (torch.arange(max(top_k), device=logits.device) < _column(top_k, logits, torch.int64))
         total = ranked.cumsum(-1)
         kept = (total - ranked < _column([s.top_p for s in settings], logits) * total[:, -1:]) & (ranked > 0)
-        least = ranked.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
-        cut = _column([bool(s.top_k) or s.top_p < 1 for s in settings], logits, torch.bool)
-        weights = weights * (weights >= least * cut)
-    # A race between exponential clocks, not a walk along the cumulative sum. Rounding differs a little
+        threshold = ranked.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
+        truncates = _column([bool(s.top_k) or s.top_p < 1 for s in settings], logits, torch.bool)
+        weights = weights * (weights >= threshold * truncates)
+    # The exponential form of Gumbel-max, not a walk along the cumulative sum. Rounding differs a little
     # from batch to batch, and among thousands of narrow intervals that would often move the walk's end.
-    return (weights / _clocks(draws, logits)).argmax(dim=-1)
+    return (weights / _exponential_noise(metadata, logits)).argmax(dim=-1)
 
 
-def _clocks(draws: Sequence[SamplingMetadata], like: Tensor) -> Tensor:
+def _exponential_noise(metadata: Sequence[SamplingMetadata], like: Tensor) -> Tensor:
     """An exponential variate for each row and token, hashed from the row's seed and position."""
-    keys = [_key(draw.sampling.seed, draw.position) for draw in draws]
+    keys = [_key(row.sampling.seed, row.position) for row in metadata]
     mixed = torch.arange(like.shape[1], device=like.device, dtype=torch.int32)[None]
     for half in zip(*keys, strict=True):
         mixed = _mix(mixed + _column(half, like, torch.int32))

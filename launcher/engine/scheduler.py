@@ -1,9 +1,8 @@
-"""Decides which tokens go into each step. It holds no tensors."""
+"""Decide which tokens go into each step: continuous batching, chunked prefill, prefix sharing and preemption."""
 
 import math
 from bisect import bisect_left, insort
-from collections import deque
-from collections.abc import Collection
+from collections import abc, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,21 +12,28 @@ from gpuplan.launcher.engine.kv_cache import Indices, SlotAllocator
 from gpuplan.launcher.request import DecodeRequest
 from gpuplan.planner.plan import BatchLimits
 
-HEADROOM_TOKENS = 24  # kept free for each running row when another is let in, so that preemption is rare
+HEADROOM_TOKENS = 24  # kept free for each running sequence when another is admitted, so that preemption is rare
 RUN_TOKENS = 32  # while slots are plentiful an answer takes this many at a time, so that its keys lie together
 
 
 @dataclass(eq=False)
 class Sequence:
+    """A request's place in the KV cache."""
+
     request: DecodeRequest
-    tokens: list[int]  # the prompt, then the answer so far
+    tokens: abc.Sequence[int]  # a read-only view of the list that the request's `DecodeState` owns
     slots: Indices = field(default_factory=lambda: np.empty(0, dtype=np.int64))
-    cached: int = 0  # tokens whose keys and values are in the pool, or in a step under way
+    num_computed_tokens: int = 0  # those in the KV cache, or in a step in flight
     running: bool = False
 
     @property
-    def answer_tokens(self) -> int:
+    def num_output_tokens(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def num_new_tokens(self) -> int:
+        """Tokens still to go through the model. It is 0 while the sequence waits for its next to be sampled."""
+        return len(self.tokens) - self.num_computed_tokens
 
     @property
     def headroom(self) -> int:
@@ -35,162 +41,191 @@ class Sequence:
         soon = min(len(self.tokens) + HEADROOM_TOKENS, self.request.max_tokens)
         return max(0, soon - len(self.slots))
 
-    @property
-    def due(self) -> int:
-        """Tokens still to go through the model. None, while it waits for its next to be chosen."""
-        return len(self.tokens) - self.cached
-
 
 class Scheduler:
-    def __init__(self, batch: BatchLimits, stages: int = 1) -> None:
-        self.batch = batch
-        self.stages = stages
-        self.slots = SlotAllocator(batch.kv_tokens)
+    """Owns the waiting and running sequences, and their slots. It lives on the driver rank, and holds no tensors.
+
+    A running sequence has a slot for each computed token. The oldest is never preempted, so there is always progress.
+    `can_share_prefix` and `can_rewind` are the KV cache's answers.
+    """
+
+    def __init__(self, limits: BatchLimits, num_stages: int = 1, *, can_share_prefix: bool, can_rewind: bool) -> None:
+        self.limits = limits
+        self.num_stages = num_stages
+        self.can_share_prefix = can_share_prefix
+        self.can_rewind = can_rewind
+        self.allocator = SlotAllocator(limits.kv_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
-        self.min_free_seqs = 0  # new rows wait for this many, where a step of decoding alone is much the quicker kind
-        # In the order of their prompts, so that the longest shared prefix is with a neighbour.
+        self.num_preemptions = 0
+        self.min_free_seqs = 0  # delay prefill until this many can be admitted, to keep decode on CUDA graphs
+        # Sequences that hold slots, sorted by prompt, so that the longest shared prefix is with a neighbour.
         self._by_prompt: list[Sequence] = []
-        self._kept: Sequence | None = None  # the last to finish: its prompt may begin the next one
+        self._last_finished: Sequence | None = None  # it keeps its slots, since its prompt may begin the next one
 
-    def add(self, request: DecodeRequest, tokens: list[int] | None = None) -> None:
-        """`tokens` begins as the prompt, and whoever holds it writes the answer into it."""
-        self.waiting.append(Sequence(request, tokens or list(request.prompt)))
+    def add(self, request: DecodeRequest, tokens: abc.Sequence[int]) -> None:
+        """Queue a request. The owner of `tokens` appends to it, and calls `rewind` after changing any."""
+        self.waiting.append(Sequence(request, tokens))
 
-    def rewind(self, sequence: Sequence, unchanged: int) -> None:
-        """Its tokens after the first `unchanged` have been replaced. At least one goes in again, for logits."""
-        if (valid := min(unchanged, len(sequence.tokens) - 1)) < sequence.cached:
-            self.slots.release(sequence.slots[valid:])
-            sequence.slots, sequence.cached = sequence.slots[:valid], valid
+    def rewind(self, sequence: Sequence, num_unchanged: int) -> None:
+        """Drop the cache of all but the first `num_unchanged` tokens. At least one is left to compute, for logits."""
+        num_valid = min(num_unchanged, len(sequence.tokens) - 1)
+        if num_valid >= sequence.num_computed_tokens:
+            return
+        if not self.can_rewind:
+            num_valid = 0
+        self.allocator.release(sequence.slots[num_valid:])
+        sequence.slots = sequence.slots[:num_valid]
+        sequence.num_computed_tokens = num_valid
 
     def schedule(self) -> tuple[ForwardBatch, list[Sequence]] | None:
-        """The next step, and the sequences that get a token from it, in the order of `logits_at`."""
-        chosen: list[tuple[Sequence, int]] = []
-        budget = self.batch.step_tokens
-        # Each stage of a pipeline should be at work on its own share of the rows.
-        max_num_seqs = math.ceil(len(self.running) / self.stages)
-        at = 0
-        while at < len(self.running) and budget:
-            sequence = self.running[at]
-            at += 1
-            count = min(sequence.due, budget)
-            if (
-                count
-                and (max_num_seqs > 0 or sequence.due > 1 or not sequence.answer_tokens)
-                and self._reserve(sequence)
-            ):
-                chosen.append((sequence, count))
-                sequence.cached += count
-                budget -= count
-                max_num_seqs -= 1
-        decoding = all(count == 1 for _, count in chosen)
-        if self.running and decoding and self.batch.sequences - len(self.running) < self.min_free_seqs:
-            budget = 0
-        while budget and (admitted := self._admit()):
-            count = min(admitted.due, budget)
-            chosen.append((admitted, count))
-            admitted.cached += count
-            budget -= count
-        return self._step(chosen) if chosen else None
+        """The next batch, and the sequences that get a token from it, in the order of its logits."""
+        scheduled = self._schedule_running()
+        token_budget = self.limits.step_tokens - sum(count for _, count in scheduled)
+        decode_only = all(count == 1 for _, count in scheduled)
+        if self.running and decode_only and self.limits.sequences - len(self.running) < self.min_free_seqs:
+            token_budget = 0
+        while token_budget and (sequence := self._admit()):
+            count = min(sequence.num_new_tokens, token_budget)
+            scheduled.append((sequence, count))
+            sequence.num_computed_tokens += count
+            token_budget -= count
+        return _build_batch(scheduled) if scheduled else None
 
     def finish(self, sequence: Sequence, reusable: bool = True) -> None:
+        """Stop running a sequence. If `reusable`, its prompt stays cached until the next one finishes."""
         self.running.remove(sequence)
         sequence.running = False
-        if reusable:
-            self._drop_kept()
-            self._kept = sequence
+        if reusable and self.can_share_prefix:
+            self._evict_finished()
+            self._last_finished = sequence
         else:
             self._release(sequence)
 
-    def cancel(self, ids: Collection[int]) -> None:
+    def abort(self, ids: abc.Collection[int]) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if sequence.request.id not in ids)
         for sequence in [sequence for sequence in self.running if sequence.request.id in ids]:
             self.finish(sequence, reusable=False)
 
-    def restart(self, batch: BatchLimits) -> None:
-        """On an empty pool. Every row keeps its answer so far, and is computed again."""
-        self._drop_kept()
+    def restart(self, limits: BatchLimits) -> None:
+        """Start over on an empty KV cache. Every sequence keeps its answer so far, and is prefilled again."""
+        self._evict_finished()
         while self.running:
             self._preempt()
-        self.batch, self.slots = batch, SlotAllocator(batch.kv_tokens)
+        self.limits = limits
+        self.allocator = SlotAllocator(limits.kv_tokens)
+
+    def _schedule_running(self) -> list[tuple[Sequence, int]]:
+        """Running sequences, oldest first, each with the number of its tokens that go into the step."""
+        scheduled: list[tuple[Sequence, int]] = []
+        token_budget = self.limits.step_tokens
+        # Each stage of a pipeline should be decoding its own share of the sequences.
+        micro_batch_size = math.ceil(len(self.running) / self.num_stages)
+        for sequence in self.running:  # `_reserve` may preempt from the end, but never this one
+            num_new_tokens = sequence.num_new_tokens
+            if not num_new_tokens:
+                continue
+            if len(scheduled) >= micro_batch_size and num_new_tokens == 1 and sequence.num_output_tokens:
+                continue
+            if self._reserve(sequence):
+                count = min(num_new_tokens, token_budget)
+                scheduled.append((sequence, count))
+                sequence.num_computed_tokens += count
+                token_budget -= count
+                if not token_budget:
+                    break
+        return scheduled
 
     def _reserve(self, sequence: Sequence) -> bool:
-        """Slots for all its tokens, at the cost of younger rows. False if it must wait for older ones."""
-        if (needed := len(sequence.tokens) - len(sequence.slots)) <= 0:
+        """Get slots for all its tokens, by preempting younger sequences if need be. False if it must wait."""
+        needed = len(sequence.tokens) - len(sequence.slots)
+        if needed <= 0:
             return True
-        if self.slots.free >= RUN_TOKENS * len(self.running):
+        if self.allocator.num_free >= RUN_TOKENS * len(self.running):
             needed = max(needed, min(RUN_TOKENS, sequence.request.max_tokens - len(sequence.slots)))
-        if needed > self.slots.free:
-            self._drop_kept()
-        while needed > self.slots.free:
+        if needed > self.allocator.num_free:
+            self._evict_finished()
+        while needed > self.allocator.num_free:
             if self.running[-1] is sequence:
                 return False
             self._preempt()
-            self.preemptions += 1
-        sequence.slots = np.concatenate((sequence.slots, self.slots.take(needed)))
+            self.num_preemptions += 1
+        sequence.slots = np.concatenate((sequence.slots, self.allocator.allocate(needed)))
         return True
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.batch.sequences:
+        """Start the first waiting sequence, if there is room for it."""
+        if not self.waiting or len(self.running) >= self.limits.sequences:
             return None
         sequence = self.waiting[0]
         headroom = sum(other.headroom for other in self.running)
-        shared = self._shared_slots(sequence)
+        shared = self._cached_prefix(sequence)
         needed = len(sequence.tokens) - len(shared)
-        self.slots.share(shared)
-        if needed + headroom > self.slots.free and not self.running:
-            self._drop_kept()
-        if needed + headroom > self.slots.free:
-            self.slots.release(shared)
-            self._drop_kept()
+        self.allocator.share(shared)
+        if needed + headroom > self.allocator.num_free and not self.running:
+            self._evict_finished()
+        if needed + headroom > self.allocator.num_free:
+            self.allocator.release(shared)
+            self._evict_finished()
             return None
-        sequence.slots, sequence.cached = np.concatenate((shared, self.slots.take(needed))), len(shared)
+        sequence.slots = np.concatenate((shared, self.allocator.allocate(needed)))
+        sequence.num_computed_tokens = len(shared)
         self.running.append(self.waiting.popleft())
         sequence.running = True
         insort(self._by_prompt, sequence, key=_prompt)
         return sequence
 
-    def _shared_slots(self, sequence: Sequence) -> Indices:
-        """A layer writes all of a step's keys before it reads any, so the giver may be in the same step."""
+    def _cached_prefix(self, sequence: Sequence) -> Indices:
+        """The slots of the longest prefix of a waiting sequence's prompt that another sequence has computed.
+
+        A layer writes all of a step's keys before it reads any, so the other may be in the same step.
+        """
+        best = sequence.slots  # empty
+        if not self.can_share_prefix:
+            return best
         prompt = sequence.request.prompt
-        at = bisect_left(self._by_prompt, prompt, key=_prompt)
-        best = sequence.slots
-        for other in self._by_prompt[max(0, at - 1) : at + 1]:
-            most = min(len(prompt) - 1, len(other.request.prompt), other.cached)  # a last token gives logits
-            differ = np.flatnonzero(np.array(prompt[:most]) != np.array(other.request.prompt[:most]))
-            length = int(differ[0]) if len(differ) else most
+        index = bisect_left(self._by_prompt, prompt, key=_prompt)
+        for other in self._by_prompt[max(0, index - 1) : index + 1]:
+            # The prompt's last token is always computed, for its logits.
+            max_length = min(len(prompt) - 1, len(other.request.prompt), other.num_computed_tokens)
+            mismatches = np.flatnonzero(np.array(prompt[:max_length]) != np.array(other.request.prompt[:max_length]))
+            length = int(mismatches[0]) if len(mismatches) else max_length
             if length > len(best):
                 best = other.slots[:length]
         return best
 
     def _preempt(self) -> None:
+        """Put the youngest running sequence back at the head of the queue."""
         sequence = self.running.pop()
         sequence.running = False
         self._release(sequence)
-        # A new object, so that a token from a step still under way is not taken for its next one.
+        # A new object, so that a token from a step still in flight is not taken for its next one.
         self.waiting.appendleft(Sequence(sequence.request, sequence.tokens))
 
-    def _drop_kept(self) -> None:
-        if self._kept:
-            self._release(self._kept)
-            self._kept = None
+    def _evict_finished(self) -> None:
+        if self._last_finished:
+            self._release(self._last_finished)
+            self._last_finished = None
 
     def _release(self, sequence: Sequence) -> None:
         self._by_prompt.remove(sequence)
-        self.slots.release(sequence.slots)
+        self.allocator.release(sequence.slots)
 
-    @staticmethod
-    def _step(chosen: list[tuple[Sequence, int]]) -> tuple[ForwardBatch, list[Sequence]]:
-        tokens: list[int] = []
-        logits_at = []
-        for sequence, count in chosen:
-            tokens += sequence.tokens[sequence.cached - count : sequence.cached]
-            if not sequence.due:
-                logits_at.append(len(tokens) - 1)
-        segments = tuple(Segment(count, sequence.slots[: sequence.cached]) for sequence, count in chosen)
-        step = ForwardBatch(np.array(tokens, dtype=np.int64), segments, np.array(logits_at, dtype=np.int64))
-        return step, [sequence for sequence, _ in chosen if not sequence.due]
+
+def _build_batch(scheduled: list[tuple[Sequence, int]]) -> tuple[ForwardBatch, list[Sequence]]:
+    tokens: list[int] = []
+    segments = []
+    logits_indices = []
+    to_sample = []
+    for sequence, count in scheduled:
+        end = sequence.num_computed_tokens
+        tokens += sequence.tokens[end - count : end]
+        segments.append(Segment(count, sequence.slots[:end]))
+        if not sequence.num_new_tokens:
+            logits_indices.append(len(tokens) - 1)
+            to_sample.append(sequence)
+    batch = ForwardBatch(np.array(tokens, dtype=np.int64), tuple(segments), np.array(logits_indices, dtype=np.int64))
+    return batch, to_sample
 
 
 def _prompt(sequence: Sequence) -> tuple[int, ...]:

@@ -15,10 +15,10 @@ from gpuplan.launcher.ipc.channel import WorkerPipes
 from gpuplan.launcher.ipc.messages import Assignment
 
 
-def tested_links(
+def open_communicator(
     assignment: Assignment, rank: int, devices: Sequence[torch.device], pipes: WorkerPipes, on_hang: Callable[[], None]
 ) -> Communicator | None:
-    """This rank's links to the others, or None if it is the only one. Raises `LinkFault` if a pattern is corrupted.
+    """This rank's tested communicator, or None if it is the only rank. Raises `LinkFault` on a corrupted pattern.
 
     `on_hang` is called, on another thread, if the test takes longer than the assignment allows.
     """
@@ -30,16 +30,16 @@ def tested_links(
                 check_copy(source, target, through_host)
         return None
 
-    place = (rank, assignment.ranks, assignment.replica.tensor, devices[0])
+    position = (rank, assignment.ranks, assignment.replica.tensor, devices[0])
     if through_host:
-        links: Communicator = HostCommunicator(*place, pipes.tensors)
-        links.test()
-        return links
+        communicator: Communicator = HostCommunicator(*position, pipes.tensors)
+        communicator.test()
+        return communicator
     backend = "nccl" if assignment.uses_nccl else "gloo"
-    links = DistCommunicator(*place, backend, f"{assignment.folder}/meeting")
+    communicator = DistCommunicator(*position, backend, f"{assignment.folder}/rendezvous")
     with _deadline(assignment.link_seconds, on_hang):
-        links.test()
-    return links
+        communicator.test()
+    return communicator
 
 
 @contextmanager

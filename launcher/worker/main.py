@@ -1,4 +1,4 @@
-"""A worker's first moments. The environment must be right before torch is imported."""
+"""A worker process's entry point. The environment must be right before torch is imported."""
 
 import contextlib
 import ctypes
@@ -31,7 +31,7 @@ def main(rank: int, pipes: WorkerPipes, supervisor_pid: int) -> None:
 
 
 def die_with(supervisor_pid: int) -> None:
-    """Even when it is killed outright, and even if this process is stuck in a kernel."""
+    """End this process when the supervisor ends, even if that is killed outright or this is stuck in a kernel."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != supervisor_pid:
@@ -43,6 +43,7 @@ def _cores(assignment: Assignment, rank: int) -> set[int]:
 
 
 def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> dict[str, str]:
+    """The variables to set for this rank. The user's own, in `current`, win over the defaults."""
     gpus = [device.uuid for device in assignment.replica.devices if device.kind == "cuda"]
     defaults = {
         "HF_DEACTIVATE_ASYNC_LOAD": "1",  # one tensor at a time, which is what the plan allows for

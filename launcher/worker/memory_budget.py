@@ -1,4 +1,4 @@
-"""A worker's hold on its device: keeping to the budget, and measuring the peak."""
+"""A worker's memory budget: keeping to it, and measuring the peak."""
 
 import contextlib
 import ctypes
@@ -19,10 +19,12 @@ from gpuplan.planner.hardware.host import read_host
 from gpuplan.planner.plan import Constraints, Placement
 from gpuplan.units import MIB, size
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 # Address space that holds no memory: holes in the heap, and for each thread its stack and kernel buffers.
 _UNTOUCHED_BYTES = 192 * MIB
-_UNTOUCHED_BYTES_A_THREAD = 32 * MIB
+_UNTOUCHED_BYTES_PER_THREAD = 32 * MIB
 
 
 class CudaBudget:
@@ -48,7 +50,7 @@ class CudaBudget:
         self._reserve_bytes = constraints.reserve_bytes
         self._cap(budgets_bytes)
 
-    def loaded(self) -> None:
+    def finish_loading(self) -> None:
         torch.cuda.empty_cache()
 
     def check(self) -> None:
@@ -103,26 +105,28 @@ class CpuBudget:
         self._process = psutil.Process()
         self.idle_bytes = int(self._process.memory_info().rss)
 
-    def loaded(self) -> None:
+    def finish_loading(self) -> None:
         _trim()
-        if (peak := sum(self.peak_bytes())) > self.budget_bytes:
+        peak = sum(self.peak_bytes())
+        if peak > self.budget_bytes:
             raise MemoryError(f"loading took {size(peak)} of a budget of {size(self.budget_bytes)}")
         # From here on, freed activations are kept: faulting their pages in again costs a fifth of a step.
         _mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
         _mallopt(_M_TRIM_THRESHOLD, 512 * MIB)
-        if data_bytes := _status("VmData"):
+        if data_bytes := _proc_status_bytes("VmData"):
             limit = data_bytes + self.budget_bytes - self._held_bytes() + _UNTOUCHED_BYTES
-            limit += torch.get_num_threads() * _UNTOUCHED_BYTES_A_THREAD
+            limit += torch.get_num_threads() * _UNTOUCHED_BYTES_PER_THREAD
             soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
             if soft == resource.RLIM_INFINITY or limit < soft:
                 resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
                 self._data_limit = limit
 
     def check(self) -> None:
-        """Between steps. Linux can cap address space but not resident memory, so the exact check is here."""
+        """Raise `MemoryError` if over budget. Linux cannot cap resident memory, so this is called between steps."""
         if self._held_bytes() > self.predicted_bytes:
             _trim()
-            if (held := self._held_bytes()) > self.budget_bytes:
+            held = self._held_bytes()
+            if held > self.budget_bytes:
                 raise MemoryError(f"the worker holds {size(held)} of a budget of {size(self.budget_bytes)}")
 
     def raise_budget(self) -> BudgetRaised | None:
@@ -146,7 +150,7 @@ class CpuBudget:
         return int(self._process.memory_info().rss) - self.idle_bytes
 
     def peak_bytes(self) -> tuple[int, ...]:
-        peak = (_status("VmHWM") or self._process.memory_info().rss) - self.idle_bytes
+        peak = (_proc_status_bytes("VmHWM") or self._process.memory_info().rss) - self.idle_bytes
         return tuple(int(peak * share) for share in self.shares)
 
 
@@ -157,9 +161,10 @@ class VllmBudget:
         self.devices = [torch.device(placement.device.kind) for placement in placements]
         self._planned = [placement.device for placement in placements]
         self._peaks = [0] * len(placements)
-        self._idle_bytes, self._look_at = psutil.Process().memory_info().rss, 0.0
+        self._idle_bytes = psutil.Process().memory_info().rss
+        self._next_poll_at = 0.0
 
-    def loaded(self) -> None:
+    def finish_loading(self) -> None:
         pass
 
     def check(self) -> None:
@@ -172,8 +177,8 @@ class VllmBudget:
         return ()
 
     def peak_bytes(self) -> tuple[int, ...]:
-        if time.monotonic() >= self._look_at:
-            self._look_at = time.monotonic() + 2
+        if time.monotonic() >= self._next_poll_at:
+            self._next_poll_at = time.monotonic() + 2
             with contextlib.suppress(psutil.Error, GpuplanError):
                 self._peaks = list(map(max, self._peaks, self._held_bytes()))
         return tuple(self._peaks)
@@ -183,11 +188,13 @@ class VllmBudget:
         if self.devices[0].type == "cpu":
             held = sum(process.memory_info().rss for process in family) - self._idle_bytes
             return [held // len(self.devices)] * len(self.devices)
-        pids, cards = {process.pid for process in family}, {card.uuid: card.processes for card in snapshot().devices}
+        pids = {process.pid for process in family}
+        cards = {card.uuid: card.processes for card in snapshot().devices}
         return [sum(p.used_bytes or 0 for p in cards.get(d.uuid, ()) if p.pid in pids) for d in self._planned]
 
 
-def hold(assignment: Assignment, rank: int) -> CudaBudget | CpuBudget | VllmBudget:
+def open_budget(assignment: Assignment, rank: int) -> CudaBudget | CpuBudget | VllmBudget:
+    """Start counting this rank's memory, and capping it where that is possible."""
     placements = assignment.placements(rank)
     if assignment.backend.manages_memory:
         return VllmBudget(placements)
@@ -199,7 +206,7 @@ def hold(assignment: Assignment, rank: int) -> CudaBudget | CpuBudget | VllmBudg
     return CudaBudget(ordinals, placements, budgets, assignment.constraints)
 
 
-def _status(field: str) -> int | None:
+def _proc_status_bytes(field: str) -> int | None:
     with contextlib.suppress(OSError):
         if match := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
             return int(match[1]) * 1024

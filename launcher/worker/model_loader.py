@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ import transformers
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.launcher.engine.base import is_out_of_memory
-from gpuplan.launcher.engine.distributed.sharding import part_class
+from gpuplan.launcher.engine.hf.sharding import shard_class
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.worker.load_report import conversion_errors_raised
-from gpuplan.launcher.worker.weight_reader import LazyTensor, open_tensors
+from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensors
 from gpuplan.planner.model.encoder import encoder_config, encoder_meta_model
 from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config
 from gpuplan.planner.model.tp_plan import split_dimension
@@ -23,13 +23,14 @@ from gpuplan.planner.model.weights import BITSANDBYTES
 
 
 class Loader:
-    """Making one imports the model's code; `load` is what takes memory."""
+    """Loads one rank's shard. Making one imports the model's code, and only `load` takes memory."""
 
     def __init__(self, assignment: Assignment, rank: int) -> None:
-        self.assignment, self.rank = assignment, rank
+        self.assignment = assignment
+        self.rank = rank
         self.placements = assignment.placements(rank)
         self.layers = range(self.placements[0].layers.start, self.placements[-1].layers.stop)
-        self.config, self.meta_model = self._outline()
+        self.config, self.meta_model = self._read_architecture()
         self.dtype: torch.dtype = getattr(torch, assignment.precision.dtype)
         quantization = assignment.precision.quantization
         if quantization and quantization.method in BITSANDBYTES:
@@ -37,32 +38,35 @@ class Loader:
         if assignment.checkpoint.adapter:
             import peft  # noqa: F401
 
-    def _outline(self) -> tuple[Any, Any]:
+    def _read_architecture(self) -> tuple[Any, Any]:
         config = read_config(self.assignment.checkpoint)
         return config, build_meta_model(self.assignment.checkpoint, config)
 
     def load(self, devices: Sequence[torch.device], progress: Callable[[int, int], None]) -> Any:
-        checkpoint, shape = self.assignment.checkpoint, self.assignment.shape
+        checkpoint = self.assignment.checkpoint
+        shape = self.assignment.shape
         whole = type(self.meta_model)
         options = self._options(devices)
         try:
             if shape.stored_quantization or not whole.__module__.startswith("transformers."):
                 source = checkpoint.folder  # these have their own ways with their files
             else:
-                source, options["state_dict"] = None, self._tensors(options["device_map"], progress)
-            part = part_class(whole, shape, self.layers, self.assignment.replica.tensor)
+                source = None
+                options["state_dict"] = self._tensors(options["device_map"], progress)
+            shard = shard_class(whole, shape, self.layers, self.assignment.replica.tensor)
             with conversion_errors_raised():
-                model, found = part.from_pretrained(source, **options)
+                model, loading_info = shard.from_pretrained(source, **options)
             if checkpoint.adapter:
-                model = _adapted(model, checkpoint.adapter.folder)
+                model = _with_adapter(model, checkpoint.adapter.folder)
         except GpuplanError:
             raise
         except Exception as error:
             if is_out_of_memory(error) or "CUDA" in str(error):
                 raise
             raise GpuplanError(f"cannot load {checkpoint.name}: {first_line(error)}") from error
-        wrong = sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])})
-        if wrong := [key for key in wrong if not key.startswith("pooler.")]:  # of an encoder, and never used
+        wrong = sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
+        wrong = [key for key in wrong if not key.startswith("pooler.")]  # an encoder's, and never used
+        if wrong:
             raise BadInput(
                 f"the weights of {checkpoint.name} do not match its config: {len(wrong)} tensors are missing or "
                 f"of another size, such as {wrong[0]}. Download or save the model again."
@@ -96,14 +100,14 @@ class Loader:
         return options
 
     def _device_map(self, devices: Sequence[torch.device]) -> dict[str, int | str]:
-        """accelerate moves activations between these, and streams in the layers that stay on the host."""
+        """Each module's device. accelerate moves activations between them, and streams in offloaded layers."""
         shape = self.assignment.shape
         places = [device.index if device.type == "cuda" else "cpu" for device in devices]
         host = "cpu" if devices[0].type == "cuda" else "disk"  # for a CPU, the host is the page cache
         by_layer = {
-            shape.layers[at].name: host if at >= placement.layers.stop - placement.offloaded else place
+            shape.layers[i].name: host if i >= placement.layers.stop - placement.offloaded else place
             for placement, place in zip(self.placements, places, strict=True)
-            for at in placement.layers
+            for i in placement.layers
         }
         if set(by_layer.values()) == {places[0]} == set(places):
             return {"": places[0]}
@@ -128,7 +132,7 @@ class Loader:
         return tensors
 
     def _may_need(self, key: str) -> bool:
-        """For the total to show. transformers decides, and skips what this rank's model has no place for."""
+        """False for another stage's layers. This only sets the progress total: transformers skips them anyway."""
         shape = self.assignment.shape
         if len(self.layers) == len(shape.layers):
             return True
@@ -136,7 +140,7 @@ class Loader:
         return not number or int(number[1]) in self.layers or len(shape.front) > 1
 
     def _drop_tied_copy(self, tensors: dict[str, Any]) -> None:
-        """A .bin file lists a tied matrix under both of its names."""
+        """Drop the head if it is the embedding again: a .bin file lists a tied matrix under both of its names."""
         key = f"{self.assignment.shape.head_name}.weight"
         if self.assignment.shape.tied and isinstance(head := tensors.get(key), LazyTensor):
             others = (t for name, t in tensors.items() if name != key and isinstance(t, LazyTensor))
@@ -144,33 +148,33 @@ class Loader:
                 del tensors[key]
 
     def _prepared(self, key: str, tensor: Any, device_map: dict[str, int | str]) -> Any:
-        shape, ranks = self.assignment.shape, self.assignment.replica.tensor
+        """The tensor, set to be read as this rank's shard, in the dtype and on the device that it ends up with."""
+        shape = self.assignment.shape
+        ranks = self.assignment.replica.tensor
         module, _, parameter = key.rpartition(".")
         style = shape.splits.get(module) or shape.splits.get(f"{self.meta_model.base_model_prefix}.{module}")
         dimension = split_dimension(style, parameter) if ranks > 1 else None
         if not isinstance(tensor, LazyTensor):
             return tensor if dimension is None else tensor.chunk(ranks, dimension)[self.rank % ranks].clone()
-        kept_wide = float32_modules(self.meta_model, "float16")  # the longer of the two lists
-        place = device_map.get("", "cpu")
+        float32_names = float32_modules(self.meta_model, "float16")  # the longer of the two lists
+        stays_as_stored = len(tensor.stored.shape) <= 1 or any(name in key for name in float32_names)
         return replace(
             tensor,
-            as_dtype=self.dtype
-            if len(tensor.stored.shape) > 1 and not any(name in key for name in kept_wide)
-            else None,
-            device=torch.device(place),
-            part=None if dimension is None else (dimension, self.rank % ranks, ranks),
+            as_dtype=None if stays_as_stored else self.dtype,
+            device=torch.device(device_map.get("", "cpu")),
+            shard=None if dimension is None else Shard(dimension, self.rank % ranks, ranks),
             # Whatever is converted after reading would leave its mapped pages behind as well.
             may_map=device_map == {"": "cpu"} and not self.assignment.precision.quantization and ".experts." not in key,
         )
 
 
 class EncoderLoader(Loader):
-    def _outline(self) -> tuple[Any, Any]:
+    def _read_architecture(self) -> tuple[Any, Any]:
         config = encoder_config(self.assignment.checkpoint, len(self.assignment.shape.layers))
         return config, encoder_meta_model(self.assignment.checkpoint, config)
 
 
-def _adapted(model: Any, folder: Path) -> Any:
+def _with_adapter(model: Any, folder: Path) -> Any:
     """The same model, with peft's layers inside it. They are not merged: in 16 bits that changes answers."""
     from peft import PeftModel
 
@@ -182,8 +186,8 @@ def _adapted(model: Any, folder: Path) -> Any:
     return adapted.get_base_model().eval()
 
 
-def _cover(module: Any, path: str, named: dict[str, int | str], default: int | str) -> Any:
-    """Entries that give every parameter a place, none inside another."""
+def _cover(module: Any, path: str, named: dict[str, int | str], default: int | str) -> Iterator[tuple[str, int | str]]:
+    """Yield device map entries that cover every parameter, with no entry inside another."""
     if path and (path in named or not any(name.startswith(f"{path}.") for name in named)):
         yield path, named.get(path, default)
         return

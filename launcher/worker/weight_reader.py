@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,9 +36,23 @@ DTYPES = {
 }
 
 
+class Shard(NamedTuple):
+    """One tensor-parallel rank's part of a tensor."""
+
+    dimension: int
+    rank: int
+    num_ranks: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.chunk(self.num_ranks, self.dimension)[self.rank]
+
+
 class WeightFile:
-    def __init__(self, path: Path, count: Callable[[int], None]) -> None:
-        self.path, self.count = path, count
+    """An open weights file. `on_read` gets the number of bytes of each read."""
+
+    def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
+        self.path = path
+        self.on_read = on_read
         self.file = path.open("rb", buffering=0)
 
     @cached_property
@@ -51,22 +65,23 @@ class WeightFile:
         buffer = torch.empty(n_bytes, dtype=torch.uint8)
         view = buffer.numpy().data
         while view:
-            if not (n := os.preadv(self.file.fileno(), [view], offset + n_bytes - len(view))):
+            n = os.preadv(self.file.fileno(), [view], offset + n_bytes - len(view))
+            if not n:
                 raise damaged(self.path, "it is truncated")
             view = view[n:]
-        self.count(n_bytes)
+        self.on_read(n_bytes)
         return buffer
 
 
 @dataclass
 class LazyTensor:
-    """Stands where transformers expects a safetensors slice."""
+    """A tensor that is read when it is indexed. It stands where transformers expects a safetensors slice."""
 
     file: WeightFile
     stored: StoredTensor
     as_dtype: torch.dtype | None = None  # converted piece by piece, so that both forms are never held
     device: torch.device = torch.device("cpu")  # noqa: RUF009
-    part: tuple[int, int, int] | None = None  # dimension, rank, ranks
+    shard: Shard | None = None
     may_map: bool = False  # used as it is on the CPU, so replicas can share the file's pages
 
     @property
@@ -78,13 +93,15 @@ class LazyTensor:
 
     def get_shape(self) -> list[int]:
         shape = list(self.stored.shape)
-        if self.part:
-            shape[self.part[0]] //= self.part[2]
+        if self.shard:
+            shape[self.shard.dimension] //= self.shard.num_ranks
         return shape
 
     @property
     def read_bytes(self) -> int:
-        return self.stored.n_bytes // (self.part[2] if self.part and self.part[0] == 0 else 1)
+        if self.shard and self.shard.dimension == 0:  # other ranks' rows are skipped
+            return self.stored.n_bytes // self.shard.num_ranks
+        return self.stored.n_bytes
 
     def __getitem__(self, index: Any) -> Tensor:
         stored = self.stored
@@ -92,8 +109,10 @@ class LazyTensor:
         if stored.strides is not None or not stored.shape or not stored.n_bytes:
             whole = self.file.read(stored.offset, stored.n_bytes).view(self.dtype)
             whole = whole.as_strided(stored.shape, stored.strides) if stored.strides else whole.view(stored.shape)
-            return (whole.chunk(self.part[2], self.part[0])[self.part[1]] if self.part else whole).contiguous()[index]
-        if self.may_map and dtype == self.dtype and not self.part and stored.offset % dtype.itemsize == 0:
+            if self.shard:
+                whole = self.shard.of(whole)
+            return whole.contiguous()[index]
+        if self.may_map and dtype == self.dtype and not self.shard and stored.offset % dtype.itemsize == 0:
             return self._mapped()[index]
         tensor = torch.empty(self.get_shape(), dtype=dtype, device=self.device)
         for start, rows in self._pieces():
@@ -101,16 +120,19 @@ class LazyTensor:
         return tensor[index]
 
     def _pieces(self) -> Iterator[tuple[int, Tensor]]:
+        """Read the shard in chunks of rows. Yield each with the index of its first row."""
         n_rows, *rest = self.get_shape()[:1] + list(self.stored.shape[1:])
         row_bytes = self.stored.n_bytes // self.stored.shape[0]
-        first = n_rows * self.part[1] if self.part and self.part[0] == 0 else 0
-        at_once = max(1, LOAD_CHUNK_BYTES // row_bytes)
-        for start in range(0, n_rows, at_once):
-            n = min(at_once, n_rows - start)
-            ahead = min(at_once, n_rows - start - n) * row_bytes
+        first = n_rows * self.shard.rank if self.shard and self.shard.dimension == 0 else 0
+        chunk_rows = max(1, LOAD_CHUNK_BYTES // row_bytes)
+        for start in range(0, n_rows, chunk_rows):
+            n = min(chunk_rows, n_rows - start)
+            ahead = min(chunk_rows, n_rows - start - n) * row_bytes
             rows = self.file.read(self.stored.offset + (first + start) * row_bytes, n * row_bytes, ahead)
             rows = rows.view(self.dtype).view(n, *rest)
-            yield start, rows.chunk(self.part[2], 1)[self.part[1]] if self.part and self.part[0] else rows
+            if self.shard and self.shard.dimension:
+                rows = rows.chunk(self.shard.num_ranks, 1)[self.shard.rank]
+            yield start, rows
 
     def _mapped(self) -> Tensor:
         for _ in self._pieces():  # into the page cache
@@ -121,14 +143,14 @@ class LazyTensor:
         return tensor.view(self.stored.shape)
 
 
-def open_tensors(path: Path, count: Callable[[int], None]) -> dict[str, LazyTensor | Tensor]:
+def open_tensors(path: Path, on_read: Callable[[int], None]) -> dict[str, LazyTensor | Tensor]:
     try:
         stored = read_header(path) if path.suffix == ".safetensors" else _read_pickle_index(path)
         if stored is None:
             return dict(torch.load(path, map_location="cpu", weights_only=True))
     except (RuntimeError, EOFError, OSError, AttributeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise damaged(path, first_line(error)) from None
-    file = WeightFile(path, count)
+    file = WeightFile(path, on_read)
     return {tensor.name: LazyTensor(file, tensor) for tensor in stored}
 
 

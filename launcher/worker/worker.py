@@ -1,6 +1,7 @@
 """A worker from start to stop: test the links, load, warm up, then drive the engine or follow its driver."""
 
 import gc
+import logging
 import os
 import time
 import traceback
@@ -14,34 +15,36 @@ import transformers
 
 from gpuplan.errors import GpuplanError, first_line
 from gpuplan.job.tokenizer import load_tokenizer
-from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
-from gpuplan.launcher.engine.backends.native import NativeEngine
-from gpuplan.launcher.engine.backends.pooling import PoolingEngine
-from gpuplan.launcher.engine.backends.vllm import VllmEngine
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import CopiesThroughHost
-from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank
-from gpuplan.launcher.engine.distributed.sharding import join_ranks
+from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank, RankCommand
+from gpuplan.launcher.engine.fast_paths import enable_fast_paths, use_lean_kernels
 from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
+from gpuplan.launcher.engine.hf.sharding import add_collectives
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.ipc import messages
 from gpuplan.launcher.ipc.channel import Channel, Closed, WorkerPipes
-from gpuplan.launcher.ipc.messages import Assignment, Fault
+from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker, ToWorker
 from gpuplan.launcher.request import Result
-from gpuplan.launcher.worker.link_test import tested_links
-from gpuplan.launcher.worker.memory_budget import hold
+from gpuplan.launcher.worker.engine_factory import EngineArgs, build_engine, engine_config
+from gpuplan.launcher.worker.link_test import open_communicator
+from gpuplan.launcher.worker.memory_budget import open_budget
 from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
-from gpuplan.launcher.worker.tuning import bound_memory, tune
 from gpuplan.planner.cost.memory import SIZING
+
+logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.25
 
+Inbox = SimpleQueue[ToWorker | RankCommand | Closed]
+
 
 def run_worker(assignment: Assignment, rank: int, pipes: WorkerPipes) -> None:
-    inbox: SimpleQueue[object] = SimpleQueue()
-    supervisor: Channel[Any, Any] = Channel(pipes.supervisor, inbox.put)
+    """Run a worker until it is stopped. Any error goes to the supervisor as a `Fault`."""
+    inbox: Inbox = SimpleQueue()
+    supervisor: Channel[FromWorker, ToWorker] = Channel(pipes.supervisor, inbox.put)
     try:
         Worker(assignment, rank, pipes, supervisor, inbox).run()
     except Exception as error:
@@ -65,155 +68,203 @@ def fault_of(error: Exception) -> Fault:
 
 
 class Worker:
+    """One rank of a replica. It owns its devices' memory budget, its part of the model and, on the driver, the engine.
+
+    All of it runs on the process's main thread. The channels' threads only put messages into `inbox`.
+    """
+
     def __init__(
-        self, assignment: Assignment, rank: int, pipes: WorkerPipes, supervisor: Channel, inbox: SimpleQueue[object]
+        self,
+        assignment: Assignment,
+        rank: int,
+        pipes: WorkerPipes,
+        supervisor: Channel[FromWorker, ToWorker],
+        inbox: Inbox,
     ) -> None:
-        self.assignment, self.rank, self.pipes, self.supervisor, self.inbox = (
-            assignment,
-            rank,
-            pipes,
-            supervisor,
-            inbox,
-        )
+        self.assignment = assignment
+        self.rank = rank
+        self.pipes = pipes
+        self.supervisor = supervisor
+        self.inbox = inbox
+        self.config = engine_config(assignment, rank)
+        self.is_driver = rank == assignment.driver
         self.engine: Engine[Any] | None = None
-        self._spoke_at = 0.0
+        self._reported_at = 0.0
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+
+        # Imports, the tokenizer and threads' stacks belong to the idle runtime, so they come before the budget.
+        self.loader: Loader | None = None
         if not assignment.backend.manages_memory:
-            self.loader = (EncoderLoader if assignment.shape.encoder_only else Loader)(assignment, rank)
-        checkpoint = assignment.checkpoint
-        self.drives = rank == assignment.driver
-        self.tokenizer: Any = (
-            load_tokenizer(checkpoint.tokenizer_folder, checkpoint.trust_remote_code) if self.drives else None
-        )
-        # Before the hold is taken: these threads' stacks belong to the idle runtime.
-        self.orders: list[Channel[Any, Any]] = [
-            Channel(wire, inbox.put if not self.drives else lambda _: None) for wire in pipes.commands.values()
+            loader_class = EncoderLoader if assignment.shape.encoder_only else Loader
+            self.loader = loader_class(assignment, rank)
+        self.tokenizer: Any = None
+        if self.is_driver:
+            checkpoint = assignment.checkpoint
+            self.tokenizer = load_tokenizer(checkpoint.tokenizer_folder, checkpoint.trust_remote_code)
+        self.rank_channels: list[Channel[RankCommand, RankCommand]] = [
+            Channel(pipe, self._deliver_from_rank) for pipe in pipes.commands.values()
         ]
         gc.freeze()
         gc.enable()
-        self.hold = hold(assignment, rank)
-        self.scratch_bytes = SIZING[self.hold.devices[0].type].scratch_bytes
+        self.budget = open_budget(assignment, rank)
+        self.scratch_bytes = SIZING[self.budget.devices[0].type].scratch_bytes
 
     def run(self) -> None:
-        if self.assignment.backend.manages_memory:
-            return self._drive(VllmEngine(self.assignment, self.tokenizer.decode, self.supervisor.send))
-        links = tested_links(self.assignment, self.rank, self.hold.devices, self.pipes, self._link_hung)
-        spread_over_bad_links = self.assignment.route == "host" and len(set(self.hold.devices)) > 1
+        if self.loader is None:  # the backend loads the model by itself
+            self._drive(model=None, rank=None)
+            return
+        devices = self.budget.devices
+        communicator = open_communicator(self.assignment, self.rank, devices, self.pipes, self._exit_on_link_hang)
+        spread_over_bad_links = self.assignment.route == "host" and len(set(devices)) > 1
         with CopiesThroughHost() if spread_over_bad_links else nullcontext():
-            model = self.loader.load(self.hold.devices, self._loading)
-            bound_memory(model, self.assignment)
-            if self.drives:
-                self._drive(self._engine(model, links))
-            else:
-                self._follow(self._rank(model, links))
-
-    def _engine(self, model: Any, links: Communicator | None) -> Engine[Any]:
-        shape, workload, report = self.assignment.shape, self.assignment.workload, self.supervisor.send
-        batch, oom_backoff, decode = self.assignment.replica.batch, self.assignment.oom_backoff, self.tokenizer.decode
-        if shape.encoder_only:
-            return PoolingEngine(model, batch, report, oom_backoff)
-        if not self.assignment.backend.continuous_batching:
-            recurrent = any(layer.state_width for layer in shape.layers)
-            return GenerateEngine(
-                model, batch, decode, report, self._finished, self.scratch_bytes, oom_backoff, recurrent
+            started = time.monotonic()
+            model = self.loader.load(devices, self._report_loading)
+            logger.debug(
+                "rank %d loaded layers %s in %.1f s", self.rank, self.loader.layers, time.monotonic() - started
             )
-        row_tokens = max(1, workload.prompt_tokens - workload.shared_tokens)
-        return NativeEngine(self._rank(model, links), batch, decode, report, row_tokens, oom_backoff)
+            use_lean_kernels(model, self.config)
+            if not self.assignment.backend.process_per_device:
+                self._drive(model, rank=None)
+                return
+            rank = self._build_rank(model, self.loader.layers, communicator)
+            if self.is_driver:
+                self._drive(model, rank)
+            else:
+                self._follow(rank)
 
-    def _link_hung(self) -> None:
-        self.supervisor.send(
-            Fault("link", f"a test pattern did not arrive within {self.assignment.link_seconds:.0f} s")
+    def _build_rank(self, model: Any, layers: range, communicator: Communicator | None) -> Rank:
+        shape = self.assignment.shape
+        replica = self.assignment.replica
+        if communicator and replica.tensor > 1:
+            add_collectives(model, shape, communicator)
+        rank = Rank(
+            ModelRunner(model, shape, layers, self.budget.devices[0], self.scratch_bytes, replica.tensor),
+            communicator=communicator,
+            followers=[channel.send for channel in self.rank_channels] if self.is_driver else (),
+            num_stages=replica.pipeline,
+            report=self.supervisor.send,
         )
-        self.supervisor.flush()
-        os._exit(1)
-
-    def _rank(self, model: Any, links: Communicator | None) -> Rank:
-        shape, replica = self.assignment.shape, self.assignment.replica
-        if links and replica.tensor > 1:
-            join_ranks(model, shape, links)
-        stage = ModelRunner(model, shape, self.loader.layers, self.hold.devices[0], self.scratch_bytes, replica.tensor)
-        followers = [channel.send for channel in self.orders] if self.drives else ()
-        rank = Rank(stage, links, followers, replica.pipeline, report=self.supervisor.send)
-        tune(rank, self.assignment, self.assignment.placements(self.rank)[0])
+        enable_fast_paths(rank, self.config)
         return rank
 
-    def _drive(self, engine: Engine[Any]) -> None:
-        self.hold.loaded()
+    def _drive(self, model: Any, rank: Rank | None) -> None:
+        """Build the engine and warm it up, then serve the supervisor."""
+        engine = build_engine(
+            EngineArgs(
+                assignment=self.assignment,
+                model=model,
+                rank=rank,
+                scratch_bytes=self.scratch_bytes,
+                detokenize=self.tokenizer.decode,
+                report=self.supervisor.send,
+                on_results=self._send_results,
+            )
+        )
+        self.budget.finish_loading()
         self.engine = engine
-        engine.add(engine.warm_up_request)
-        while engine.held():
-            engine.advance(raise_budget=self._raise_budget)
-        engine.new_tokens = 0
-        self._heartbeat(now=True)
+        engine.add_request(engine.warm_up_request)
+        while engine.num_unfinished():
+            engine.step_with_backoff(raise_budget=self._raise_budget)
+        engine.num_generated_tokens = 0
+        self._heartbeat(force=True)
         self.supervisor.send(messages.Ready())
-        asked = False
+        self._serve(engine)
+        self._heartbeat(force=True)
+
+    def _serve(self, engine: Engine[Any]) -> None:
+        """Step the engine whenever no message waits, until told to stop."""
+        credit_outstanding = False
         while True:
-            if not asked and (wanted := engine.wanted()) > 0:
-                self.supervisor.send(messages.Credit(wanted))
-                asked = True
-            if engine.held() and self.inbox.empty():
-                self._finished(engine.advance(self.hold.check, self._raise_budget))
+            if not credit_outstanding and (num_wanted := engine.num_wanted()) > 0:
+                self.supervisor.send(messages.Credit(num_wanted))
+                credit_outstanding = True
+            if engine.num_unfinished() and self.inbox.empty():
+                self._send_results(engine.step_with_backoff(self.budget.check, self._raise_budget))
                 continue
             match self.inbox.get():
                 case messages.Work(requests):
-                    asked = False
+                    credit_outstanding = False
                     for request in requests:
-                        engine.add(request)
+                        engine.add_request(request)
                 case messages.Cancel(ids):
-                    engine.cancel(ids)
-                    self._heartbeat(now=not engine.held())
-                case messages.Rebatch(batch):
-                    engine.rebatch(batch)
-                case _:
-                    return self._heartbeat(now=True)
+                    engine.abort(ids)
+                    self._heartbeat(force=not engine.num_unfinished())
+                case messages.Rebatch(limits):
+                    engine.rebatch(limits)
+                case messages.Stop() | Closed():
+                    return
+                case unknown:
+                    raise TypeError(f"the driver rank cannot handle a {type(unknown).__name__} message")
 
     def _follow(self, rank: Rank) -> None:
-        self.hold.loaded()
-        while not isinstance(order := self.inbox.get(), messages.Stop | Closed):
-            if isinstance(order, Allocate):
-                rank.allocate(order.kv_tokens)
-            elif isinstance(order, ForwardBatch):
-                with torch.inference_mode():
-                    rank.run(order)
-            self.hold.check()
-            self._heartbeat(now=isinstance(order, Allocate))
-        self._heartbeat(now=True)
+        """Run the driver rank's commands, until told to stop."""
+        self.budget.finish_loading()
+        while True:
+            command = self.inbox.get()
+            match command:
+                case Allocate(num_slots):
+                    rank.allocate(num_slots)
+                case ForwardBatch():
+                    with torch.inference_mode():
+                        rank.run(command)
+                case messages.Stop() | Closed():
+                    break
+                case _:
+                    raise TypeError(f"a follower rank cannot handle a {type(command).__name__} message")
+            self.budget.check()
+            self._heartbeat(force=isinstance(command, Allocate))
+        self._heartbeat(force=True)
+
+    def _deliver_from_rank(self, command: RankCommand | Closed) -> None:
+        if not self.is_driver:  # the driver gets only a follower's `Closed`, which the supervisor deals with
+            self.inbox.put(command)
+
+    def _exit_on_link_hang(self) -> None:
+        seconds = self.assignment.link_seconds
+        self.supervisor.send(Fault("link", f"a test pattern did not arrive within {seconds:.0f} s"))
+        self.supervisor.flush()
+        os._exit(1)
 
     def _raise_budget(self) -> bool:
-        raised = self.hold.raise_budget()
+        raised = self.budget.raise_budget()
         if raised:
+            logger.debug("out of memory within the plan: %s", raised)
             self.supervisor.send(raised)
         return raised is not None
 
-    def _loading(self, done_bytes: int, total_bytes: int) -> None:
-        if self._due(now=done_bytes == total_bytes):
+    def _report_loading(self, done_bytes: int, total_bytes: int) -> None:
+        if self._should_report(force=done_bytes == total_bytes):
             self.supervisor.send(messages.Loaded(done_bytes, total_bytes))
 
-    def _finished(self, results: list[Result]) -> None:
-        if results := [result for result in results if result.id != Engine.warm_up_request.id]:
+    def _send_results(self, results: list[Result]) -> None:
+        assert self.engine is not None
+        results = [result for result in results if result.id != self.engine.warm_up_request.id]
+        if results:
             self.supervisor.send(messages.Done(tuple(results)))
-        if self.engine and (partials := self.engine.partials()):
+        partials = self.engine.partials()
+        if partials:
             self.supervisor.send(messages.Streamed(tuple(partials)))
-        self._heartbeat(now=self.engine is not None and not self.engine.held())
+        self._heartbeat(force=not self.engine.num_unfinished())
 
-    def _heartbeat(self, now: bool) -> None:
-        if not self._due(now):
+    def _heartbeat(self, force: bool) -> None:
+        if not self._should_report(force):
             return
-        heartbeat = messages.Heartbeat(self.hold.peak_bytes(), reserved_bytes=self.hold.reserved_bytes())
+        heartbeat = messages.Heartbeat(self.budget.peak_bytes(), reserved_bytes=self.budget.reserved_bytes())
         if self.engine is not None:
             sequences, kv_share = self.engine.usage()
             heartbeat = replace(
                 heartbeat,
-                new_tokens=self.engine.new_tokens,
+                new_tokens=self.engine.num_generated_tokens,
                 sequences=sequences,
-                max_num_seqs=self.engine.batch.sequences,
+                max_num_seqs=self.engine.limits.sequences,
                 kv_share=kv_share,
             )
         self.supervisor.send(heartbeat)
 
-    def _due(self, now: bool) -> bool:
-        if not now and time.monotonic() < self._spoke_at + HEARTBEAT_SECONDS:
+    def _should_report(self, force: bool) -> bool:
+        """True at most once in `HEARTBEAT_SECONDS`, unless forced."""
+        if not force and time.monotonic() < self._reported_at + HEARTBEAT_SECONDS:
             return False
-        self._spoke_at = time.monotonic()
+        self._reported_at = time.monotonic()
         return True

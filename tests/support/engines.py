@@ -6,15 +6,14 @@ from dataclasses import replace
 import torch
 
 from gpuplan.job.spec import Task, read_job
-from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
-from gpuplan.launcher.engine.backends.native import NativeEngine
 from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.fast_paths import enable_fast_paths
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import GenerateRequest
+from gpuplan.launcher.worker.engine_factory import EngineArgs, build_engine, engine_config
 from gpuplan.launcher.worker.model_loader import Loader
-from gpuplan.launcher.worker.tuning import tune
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
@@ -52,17 +51,21 @@ def load(model, plan, rank=0):
 
 
 class Local:
-    def __init__(self, source, tuned=True, **constraints):
+    """A loaded model, which gets a new engine for each `run`."""
+
+    def __init__(self, source, fast_paths=True, scratch_bytes=SCRATCH_BYTES, **constraints):
         self.model, self.plan = planned(source, **constraints)
         self.module = load(self.model, self.plan)
+        self.assignment = assignment_of(self.model, self.plan, "")
+        self.scratch_bytes = scratch_bytes
         self.resizes = []
-        if self.plan.path == "tuned":
-            self.stage = ModelRunner(
-                self.module, self.plan.shape, range(len(self.plan.shape.layers)), CPU, SCRATCH_BYTES
-            )
-            self.rank = Rank(self.stage)
-            if tuned:
-                tune(self.rank, assignment_of(self.model, self.plan, ""), self.plan.placements[0])
+        self.rank = None
+        if self.plan.backend.process_per_device:
+            shape = self.plan.shape
+            self.runner = ModelRunner(self.module, shape, range(len(shape.layers)), CPU, scratch_bytes)
+            self.rank = Rank(self.runner)
+            if fast_paths:
+                enable_fast_paths(self.rank, engine_config(self.assignment, 0))
 
     def ask(self, texts, batch=None, **keys):
         """Each text's answer to a task with these keys."""
@@ -73,16 +76,23 @@ class Local:
 
     def run(self, requests, raise_budget=lambda: False, **batch):
         """Each request's result, in order."""
-        results, batch = [], replace(self.plan.batch, **batch)
-        decode = self.model.tokenizer.decode
-        if self.plan.path == "tuned":
-            self.engine = NativeEngine(self.rank, batch, decode, self.resizes.append)
-        else:
-            self.engine = GenerateEngine(self.module, batch, decode, self.resizes.append, results.extend, SCRATCH_BYTES)
+        results = []
+        replica = replace(self.assignment.replica, batch=replace(self.plan.batch, **batch))
+        self.engine = build_engine(
+            EngineArgs(
+                assignment=replace(self.assignment, replica=replica),
+                model=self.module,
+                rank=self.rank,
+                scratch_bytes=self.scratch_bytes,
+                detokenize=self.model.tokenizer.decode,
+                report=self.resizes.append,
+                on_results=results.extend,
+            )
+        )
         for request in requests:
-            self.engine.add(request)
-        while self.engine.held():
-            results += self.engine.advance(raise_budget=raise_budget)
+            self.engine.add_request(request)
+        while self.engine.num_unfinished():
+            results += self.engine.step_with_backoff(raise_budget=raise_budget)
         return sorted(results, key=lambda result: result.id)
 
 

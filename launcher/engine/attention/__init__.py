@@ -1,1 +1,1 @@
-"""Attention backends: each reads and writes the KV cache in its own way."""
+"""Attention backends. Each owns its layout of the KV cache, and its metadata for a step."""

@@ -1,61 +1,91 @@
-"""All of a step's rows in one call of the flash kernel, which needs CUDA, Ampere or later, and 16 bits."""
+"""All of a step's sequences in one call of the flash kernel, which needs CUDA, Ampere or later, and 16 bits."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.attention.sdpa import AttentionParams, StepAttention
-from gpuplan.launcher.engine.forward_batch import Segment
+from gpuplan.launcher.engine.attention.base import AttentionParams
+from gpuplan.launcher.engine.attention.sdpa import EagerMetadata, SdpaBackend, SdpaMetadata
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
+from gpuplan.launcher.engine.kv_cache import LayerCache
 
-# The queries' places in the step; the rows' slots end to end; where each row's queries and keys begin; their most.
-_Call = tuple[slice, Tensor, Tensor, Tensor, int, int]
+
+class _VarlenCall(NamedTuple):
+    query_indices: slice  # into the step's tokens
+    slots: Tensor  # of its sequences, end to end
+    # The rest are `varlen_attn`'s arguments, in its order.
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+
+class FlashMetadata(EagerMetadata):
+    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
+        super().__init__(batch, device)
+        self._calls: dict[int, list[_VarlenCall]] = {}
+
+    def calls(self, max_keys: int) -> list[_VarlenCall]:
+        """The step's sequences in order, in as few calls as keep each within `max_keys`."""
+        if max_keys not in self._calls:
+            self._calls[max_keys] = list(self._build_calls(max_keys))
+        return self._calls[max_keys]
+
+    def _build_calls(self, max_keys: int) -> Iterator[_VarlenCall]:
+        segments: list[Segment] = []
+        start = num_keys = 0
+        for segment in self.batch.segments:
+            if segments and num_keys + len(segment.slots) > max_keys:
+                call = self._build_call(start, segments)
+                yield call
+                start = call.query_indices.stop
+                segments = []
+                num_keys = 0
+            segments.append(segment)
+            num_keys += len(segment.slots)
+        yield self._build_call(start, segments)
+
+    def _build_call(self, start: int, segments: list[Segment]) -> _VarlenCall:
+        query_lengths = [segment.num_tokens for segment in segments]
+        key_lengths = [len(segment.slots) for segment in segments]
+        return _VarlenCall(
+            query_indices=slice(start, start + sum(query_lengths)),
+            cu_seqlens_q=self.upload(np.cumsum([0, *query_lengths], dtype=np.int32)),
+            cu_seqlens_k=self.upload(np.cumsum([0, *key_lengths], dtype=np.int32)),
+            slots=self.upload(np.concatenate([segment.slots for segment in segments])),
+            max_seqlen_q=max(query_lengths),
+            max_seqlen_k=max(key_lengths),
+        )
+
+
+class FlashBackend(SdpaBackend):
+    """Has SDPA's layout, and leaves to SDPA the CUDA graphs and the layers that are more than plainly causal."""
+
+    def prepare(self, batch: ForwardBatch) -> FlashMetadata:
+        return FlashMetadata(batch, self.device)
+
+    def _attend(self, cache: LayerCache, query: Tensor, params: AttentionParams, metadata: SdpaMetadata) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        if not isinstance(metadata, FlashMetadata) or not params.is_plain(metadata.batch.max_seq_len):
+            return super()._attend(cache, query, params, metadata)
+        # The kernel aligns its causal mask with each sequence's last key, as a cache needs.
+        options: dict[str, Any] = {"scale": params.scale, "window_size": (-1, 0)}
+        if _takes_enable_gqa(varlen_attn):
+            options["enable_gqa"] = query.shape[1] != cache.spec.kv_heads
+        pieces: list[Any] = []
+        for call in metadata.calls(self._max_keys(cache.spec)):
+            keys, values = self._gather(cache, call.slots).unbind(1)
+            pieces.append(varlen_attn(query[call.query_indices].contiguous(), keys, values, *call[2:], **options))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 @functools.cache
 def _takes_enable_gqa(varlen_attn: Callable[..., Any]) -> bool:
-    """torch 2.11 has no such keyword, and takes grouped heads unasked."""
+    """False for torch 2.11, which has no such keyword and takes grouped heads unasked."""
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
-
-
-class VarlenAttention(StepAttention):
-    _calls: list[_Call] | None = None
-
-    def _attend(self, pool: Tensor, query: Tensor, scores: AttentionParams) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        if not scores.is_plain(self.step.longest):
-            return super()._attend(pool, query, scores)
-        if self._calls is None:
-            self._calls = list(self._packed(self.max_keys(pool)))
-        # The kernel aligns its causal mask with each row's last key, as a cache needs.
-        options: dict[str, Any] = {"scale": scores.scale, "window_size": (-1, 0)}
-        if _takes_enable_gqa(varlen_attn):
-            options["enable_gqa"] = query.shape[1] != pool.shape[2]
-        pieces = []
-        for queries, slots, *bounds in self._calls:
-            keys, values = self._gather(pool, slots).unbind(1)
-            pieces.append(varlen_attn(query[queries].contiguous(), keys, values, *bounds, **options))  # type: ignore[arg-type]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)  # type: ignore[arg-type,return-value]
-
-    def _packed(self, max_keys: int) -> Iterator[_Call]:
-        """As many rows a call as the scratch has room for the keys of."""
-        rows: list[Segment] = []
-        start = n_keys = 0
-        for segment in self.step.segments:
-            if rows and n_keys + len(segment.slots) > max_keys:
-                yield (call := self._call(start, rows))
-                rows, start, n_keys = [], call[0].stop, 0
-            rows.append(segment)
-            n_keys += len(segment.slots)
-        yield self._call(start, rows)
-
-    def _call(self, start: int, rows: list[Segment]) -> _Call:
-        queries, keys = [row.n_tokens for row in rows], [len(row.slots) for row in rows]
-        query_starts, key_starts = (self._tensor(np.cumsum([0, *n], dtype=np.int32)) for n in (queries, keys))
-        slots = self._tensor(np.concatenate([row.slots for row in rows]))
-        return slice(start, start + sum(queries)), slots, query_starts, key_starts, max(queries), max(keys)

@@ -1,169 +1,231 @@
-"""Attention for a packed step, over the KV pool.
+"""The portable attention backend: gather each sequence's keys from the KV cache, and call torch's SDPA.
 
 Every call is one that CUDA's memory-efficient kernel takes. So `enable_gqa` is never passed (with a
 mask, in float32 or before Ampere it means the quadratic kernel), and `is_causal` only where keys and
 queries are equally many (it is aligned top-left).
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams, next_power_of_two
 from gpuplan.launcher.engine.forward_batch import ForwardBatch
-from gpuplan.launcher.engine.kv_cache import Indices
+from gpuplan.launcher.engine.kv_cache import Indices, KVCache, LayerCache, LayerSpec
 
-MIN_FILL = 0.8  # rows share a call while the shortest is this share of the longest
-
-
-@dataclass(frozen=True)
-class AttentionParams:
-    """How a layer turns queries and keys into scores."""
-
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-    slopes: Tensor | None = None  # ALiBi, one a head
-
-    @property
-    def fusable(self) -> bool:
-        return self.softcap is None and self.slopes is None
-
-    def is_plain(self, n_keys: int) -> bool:
-        """Causal attention and nothing more, over this many keys."""
-        return self.fusable and (self.window or n_keys) >= n_keys
+MIN_FILL = 0.8  # decoding sequences share a call while the shortest is this share of the longest
+MIN_GRAPH_KEYS = 128
+_BYTES_PER_SCORE = 3 * 4  # unfused attention holds three float32 tensors of scores
 
 
 @dataclass(frozen=True)
 class Group:
-    """Rows that attend in one call: many with a single query each, or one with many."""
+    """Sequences that attend in one call: many that decode, or one that prefills."""
 
-    queries: Tensor | slice  # places in the step
+    query_indices: Tensor | slice  # into the step's tokens
     slots: Tensor  # [rows * keys]
-    query_at: Tensor  # [rows, queries]: each query's own place among its row's keys
+    query_positions: Tensor  # [rows, queries]: each query's own index among its row's keys
     mask: Tensor | None  # [rows, 1, queries, keys]; None where `is_causal` says it all, or nothing is hidden
 
 
-class StepAttention:
-    """Lives for one step. What all layers have in common is worked out once."""
+class SdpaMetadata(ABC):
+    """Where a step's keys go, and its groups. Those are built by the first layer of each window and size."""
 
-    def __init__(self, step: ForwardBatch, device: torch.device, scratch_bytes: int) -> None:
-        self.step, self.device, self.scratch_bytes = step, device, scratch_bytes
-        self.new_slots = self._tensor(step.new_slots)
-        self._groups: dict[int | None, list[Group]] = {}
+    def __init__(self, new_slots: Tensor) -> None:
+        self.new_slots = new_slots
+        self._groups: dict[tuple[int | None, int], list[Group]] = {}
 
-    def __call__(self, pool: Tensor, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
-        """`pool` is [slots, 2, KV heads, size]; the others and the result are [tokens, heads, size]."""
-        self._store(pool, torch.stack((key, value), dim=1).to(pool.dtype))
-        return self._attend(pool, query.to(pool.dtype), scores)
+    def groups(self, spec: LayerSpec, max_keys: int) -> list[Group]:
+        kind = (spec.window, max_keys)
+        if kind not in self._groups:
+            self._groups[kind] = list(self._build_groups(spec.window, max_keys, spec.dtype))
+        return self._groups[kind]
 
-    def max_keys(self, pool: Tensor) -> int:
-        return self.scratch_bytes // pool[0].nbytes
+    @abstractmethod
+    def _build_groups(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]: ...
 
-    def _store(self, pool: Tensor, new: Tensor) -> None:
-        pool.index_copy_(0, self.new_slots, new)
 
-    def _gather(self, pool: Tensor, slots: Tensor) -> Tensor:
-        return pool.index_select(0, slots)
+class EagerMetadata(SdpaMetadata):
+    """Built on the host, to fit one batch."""
 
-    def _attend(self, pool: Tensor, query: Tensor, scores: AttentionParams) -> Tensor:
-        if scores.window not in self._groups:
-            self._groups[scores.window] = list(self._group(scores.window, self.max_keys(pool), pool.dtype))
-        output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
-        for group in self._groups[scores.window]:
-            rows, n_queries = group.query_at.shape
-            cached = self._gather(pool, group.slots).unflatten(0, (rows, -1))
-            keys, values = cached.permute(2, 0, 3, 1, 4)  # each [rows, KV heads, keys, size]
-            queries = query[group.queries].view(rows, n_queries, pool.shape[2], -1, pool.shape[3])
-            queries = queries.permute(0, 2, 3, 1, 4)  # [rows, KV heads, heads in each, queries, size]
-            attend = _fused if scores.fusable else self._explicit
-            result = attend(queries, keys, values, group, scores)
-            output[group.queries] = result.permute(0, 3, 1, 2, 4).reshape(-1, *query.shape[1:])
-        return output
+    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
+        self.batch = batch
+        self.device = device
+        super().__init__(self.upload(batch.new_slots))
 
-    def _group(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
-        singles = []
-        start = 0
-        for segment in self.step.segments:
-            n = segment.n_tokens
-            slots = segment.slots[-(window + n - 1) :] if window else segment.slots
-            if n == 1:
-                singles.append((start, slots))
-            else:
-                query_at = self._tensor(np.arange(len(slots) - n, len(slots))[None])
-                plain = n == len(slots) and n <= (window or n)
-                mask = None if plain else causal_mask(query_at, len(slots), window, dtype)
-                yield Group(slice(start, start + n), self._tensor(slots), query_at, mask)
-            start += n
-        for places, table, last in tables(singles, max_keys):
-            query_at = self._tensor(last[:, None])
-            mask = None if last[0] == last[-1] else causal_mask(query_at, table.shape[1], None, dtype)
-            yield Group(self._tensor(places), self._tensor(table.ravel()), query_at, mask)
-
-    def _explicit(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, scores: AttentionParams) -> Tensor:
-        """For soft caps and ALiBi, a few queries at a time, so that the scores stay within the scratch."""
-        rows, kv_heads, fold, n_queries, size = queries.shape
-        n_keys = keys.shape[2]
-        tile = max(1, self.scratch_bytes // (3 * 4 * rows * kv_heads * fold * n_keys))
-        pieces = []
-        for start in range(0, n_queries, tile):
-            folded = queries[:, :, :, start : start + tile].reshape(rows, kv_heads, -1, size)
-            logits = ((folded * scores.scale) @ keys.mT).float().view(rows, kv_heads, fold, -1, n_keys)
-            if scores.softcap is not None:
-                logits = logits.div_(scores.softcap).tanh_().mul_(scores.softcap)
-            query_at = group.query_at[:, start : start + tile]
-            if scores.slopes is not None:
-                behind = query_at[:, None, None, :, None] - torch.arange(n_keys, device=self.device)
-                logits -= scores.slopes.view(kv_heads, fold, 1, 1) * behind
-            logits += causal_mask(query_at, n_keys, scores.window, logits.dtype)[:, None]
-            weights = logits.softmax(-1).to(values.dtype).view(rows, kv_heads, -1, n_keys)
-            pieces.append((weights @ values).view(rows, kv_heads, fold, -1, size))
-        return torch.cat(pieces, dim=3)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
+    def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
+    def _build_groups(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
+        decodes = []
+        start = 0
+        for segment in self.batch.segments:
+            n = segment.num_tokens
+            slots = segment.slots[-(window + n - 1) :] if window else segment.slots
+            if n == 1:
+                decodes.append((start, slots))
+            else:
+                positions = self.upload(np.arange(len(slots) - n, len(slots))[None])
+                is_causal = n == len(slots) and n <= (window or n)
+                mask = None if is_causal else causal_mask(positions, len(slots), window, dtype)
+                yield Group(slice(start, start + n), self.upload(slots), positions, mask)
+            start += n
+        for query_indices, table, last_positions in decode_buckets(decodes, max_keys):
+            positions = self.upload(last_positions[:, None])
+            is_padded = last_positions[0] != last_positions[-1]
+            mask = causal_mask(positions, table.shape[1], None, dtype) if is_padded else None
+            yield Group(self.upload(query_indices), self.upload(table.ravel()), positions, mask)
 
-def tables(
-    singles: list[tuple[int, Indices]], max_keys: int, min_fill: float = MIN_FILL
-) -> Iterator[tuple[Indices, Indices, Indices]]:
-    """Rows of like length together: their places in the step, their slots, and where each one's keys end."""
-    singles = sorted(singles, key=lambda single: -len(single[1]))
-    while singles:
-        longest = len(singles[0][1])
-        alike = [s for s in singles[: max(1, max_keys // longest)] if len(s[1]) >= min_fill * longest]
-        singles = singles[len(alike) :]
-        places, rows = zip(*alike, strict=True)
-        yield np.array(places), slot_table(rows, longest), np.array([len(slots) - 1 for slots in rows])
+
+class GraphMetadata(SdpaMetadata):
+    """Built on the device, for a CUDA graph: one group of a fixed shape, with one query a row."""
+
+    def __init__(self, positions: Tensor, table: Tensor) -> None:
+        super().__init__(table.gather(1, positions)[:, 0])
+        self.positions = positions
+        self.table = table
+
+    def _build_groups(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
+        mask = causal_mask(self.positions, self.table.shape[1], window, dtype)
+        yield Group(slice(None), self.table.flatten(), self.positions, mask)
 
 
-def slot_table(rows: Sequence[Indices], width: int) -> Indices:
-    """Filled up with each row's own last slot: a masked NaN from another row would still spread."""
-    table = np.empty((len(rows), width), dtype=np.int64)
-    for row, slots in zip(table, rows, strict=True):
-        row[: len(slots)], row[len(slots) :] = slots, slots[-1]
-    return table
+class SdpaBackend(AttentionBackend[SdpaMetadata]):
+    """Takes any device, dtype and `AttentionParams`. A layer's cache is [slots, key or value, KV heads, head_dim]."""
+
+    def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
+        return torch.zeros((num_slots, 2, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
+
+    def prepare(self, batch: ForwardBatch) -> SdpaMetadata:
+        return EagerMetadata(batch, self.device)
+
+    def forward(
+        self,
+        cache: LayerCache,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        metadata: SdpaMetadata,
+    ) -> Tensor:
+        dtype = cache.spec.dtype
+        self._store(cache, torch.stack((key, value), dim=1).to(dtype), metadata)
+        return self._attend(cache, query.to(dtype), params, metadata)
+
+    def graph_table(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> Indices | None:
+        num_keys = next_power_of_two(max(batch.max_seq_len, MIN_GRAPH_KEYS))
+        if padded_rows * num_keys * kv_cache.max_slot_bytes > self.scratch_bytes:
+            return None  # reading that much takes longer than Python does, and the padding would add to it
+        return slot_table([segment.slots for segment in batch.segments], num_keys)
+
+    def prepare_graph(self, positions: Tensor, table: Tensor) -> SdpaMetadata:
+        return GraphMetadata(positions, table)
+
+    def _max_keys(self, spec: LayerSpec) -> int:
+        """How many slots one call may gather."""
+        return self.scratch_bytes // spec.slot_bytes
+
+    def _store(self, cache: LayerCache, new: Tensor, metadata: SdpaMetadata) -> None:
+        """Write `new`, which is [tokens, key or value, KV heads, head_dim]."""
+        cache.tensor.index_copy_(0, metadata.new_slots, new)
+
+    def _gather(self, cache: LayerCache, slots: Tensor) -> Tensor:
+        """Copy these slots out, as [slots, key or value, KV heads, head_dim]."""
+        return cache.tensor.index_select(0, slots)
+
+    def _attend(self, cache: LayerCache, query: Tensor, params: AttentionParams, metadata: SdpaMetadata) -> Tensor:
+        spec = cache.spec
+        groups = metadata.groups(spec, self._max_keys(spec))
+        attend = _fused if params.fusable else self._unfused
+        output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
+        for group in groups:
+            rows, num_queries = group.query_positions.shape
+            cached = self._gather(cache, group.slots).unflatten(0, (rows, -1))
+            keys, values = cached.permute(2, 0, 3, 1, 4)  # each [rows, KV heads, keys, head_dim]
+            queries = query[group.query_indices].view(rows, num_queries, spec.kv_heads, -1, spec.head_dim)
+            queries = queries.permute(0, 2, 3, 1, 4)  # [rows, KV heads, heads in each, queries, head_dim]
+            result = attend(queries, keys, values, group, params)
+            output[group.query_indices] = result.permute(0, 3, 1, 2, 4).reshape(-1, *query.shape[1:])
+        return output
+
+    def _unfused(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, params: AttentionParams) -> Tensor:
+        """Attention with a soft cap or ALiBi. It takes a few queries at a time, to keep the scores in the scratch."""
+        rows, kv_heads, heads_per_kv, num_queries, head_dim = queries.shape
+        num_keys = keys.shape[2]
+        tile = max(1, self.scratch_bytes // (_BYTES_PER_SCORE * rows * kv_heads * heads_per_kv * num_keys))
+        pieces = []
+        for start in range(0, num_queries, tile):
+            folded = queries[:, :, :, start : start + tile].reshape(rows, kv_heads, -1, head_dim)
+            scores = ((folded * params.scale) @ keys.mT).float().view(rows, kv_heads, heads_per_kv, -1, num_keys)
+            if params.softcap is not None:
+                scores = scores.div_(params.softcap).tanh_().mul_(params.softcap)
+            positions = group.query_positions[:, start : start + tile]
+            if params.slopes is not None:
+                distance = positions[:, None, None, :, None] - torch.arange(num_keys, device=self.device)
+                scores -= params.slopes.view(kv_heads, heads_per_kv, 1, 1) * distance
+            scores += causal_mask(positions, num_keys, params.window, scores.dtype)[:, None]
+            weights = scores.softmax(-1).to(values.dtype).view(rows, kv_heads, -1, num_keys)
+            pieces.append((weights @ values).view(rows, kv_heads, heads_per_kv, -1, head_dim))
+        return torch.cat(pieces, dim=3)
 
 
-def _fused(queries: Tensor, keys: Tensor, values: Tensor, group: Group, scores: AttentionParams) -> Tensor:
-    _, kv_heads, fold, n_queries, size = queries.shape
-    if n_queries == 1:  # the heads that share a KV head stand in for queries
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, group: Group, params: AttentionParams) -> Tensor:
+    _, kv_heads, heads_per_kv, num_queries, head_dim = queries.shape
+    if num_queries == 1:  # decode: the heads that share a KV head stand in for queries
         return F.scaled_dot_product_attention(
-            queries[:, :, :, 0], keys, values, attn_mask=group.mask, scale=scores.scale
+            queries[:, :, :, 0], keys, values, attn_mask=group.mask, scale=params.scale
         )[:, :, :, None]
-    # One row: its KV heads stand in for the batch, and are shown to their heads without a copy.
-    keys, values = (cached[0, :, None].expand(kv_heads, fold, -1, size) for cached in (keys, values))
+    # Prefill of one sequence: its KV heads stand in for the batch, and are expanded to their heads without a copy.
+    keys = keys[0, :, None].expand(kv_heads, heads_per_kv, -1, head_dim)
+    values = values[0, :, None].expand(kv_heads, heads_per_kv, -1, head_dim)
     return F.scaled_dot_product_attention(
-        queries[0], keys, values, attn_mask=group.mask, is_causal=group.mask is None, scale=scores.scale
+        queries[0], keys, values, attn_mask=group.mask, is_causal=group.mask is None, scale=params.scale
     )[None]
 
 
-def causal_mask(query_at: Tensor, n_keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-    key_at, query_at = torch.arange(n_keys, device=query_at.device), query_at[:, None, :, None]
-    hidden = key_at > query_at
+class DecodeBucket(NamedTuple):
+    """Decoding sequences of like length, the longest first."""
+
+    query_indices: Indices  # into the step's tokens
+    table: Indices  # [rows, keys] of slots
+    last_positions: Indices  # where each row's keys end
+
+
+def decode_buckets(
+    decodes: list[tuple[int, Indices]], max_keys: int, min_fill: float = MIN_FILL
+) -> Iterator[DecodeBucket]:
+    """Bucket (query index, slots) pairs by length. A bucket has at most `max_keys` keys, or one sequence."""
+    decodes = sorted(decodes, key=lambda decode: -len(decode[1]))
+    while decodes:
+        longest = len(decodes[0][1])
+        max_rows = max(1, max_keys // longest)
+        alike = [decode for decode in decodes[:max_rows] if len(decode[1]) >= min_fill * longest]
+        decodes = decodes[len(alike) :]
+        query_indices, rows = zip(*alike, strict=True)
+        last_positions = np.array([len(slots) - 1 for slots in rows])
+        yield DecodeBucket(np.array(query_indices), slot_table(rows, longest), last_positions)
+
+
+def slot_table(rows: Sequence[Indices], width: int) -> Indices:
+    """Pad each row of slots to `width` with its own last slot: a masked NaN from another row would still spread."""
+    table = np.empty((len(rows), width), dtype=np.int64)
+    for row, slots in zip(table, rows, strict=True):
+        row[: len(slots)] = slots
+        row[len(slots) :] = slots[-1]
+    return table
+
+
+def causal_mask(query_positions: Tensor, num_keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    """An additive mask [rows, 1, queries, keys], for positions [rows, queries]."""
+    key_positions = torch.arange(num_keys, device=query_positions.device)
+    query_positions = query_positions[:, None, :, None]
+    hidden = key_positions > query_positions
     if window:
-        hidden |= key_at <= query_at - window
+        hidden |= key_positions <= query_positions - window
     return torch.zeros(hidden.shape, dtype=dtype, device=hidden.device).masked_fill_(hidden, -torch.inf)

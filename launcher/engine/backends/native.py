@@ -1,4 +1,4 @@
-"""The step loop: schedule, run, sample."""
+"""The native engine, whose step is: schedule, run, sample."""
 
 import math
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from gpuplan.launcher.engine.base import Engine
-from gpuplan.launcher.engine.decoding import Decode, DecodeState
+from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.sampler import sample
@@ -17,82 +17,108 @@ from gpuplan.planner.plan import BatchLimits
 
 
 class NativeEngine(Engine[DecodeRequest]):
+    """Continuous batching over one `Rank`, which must be the replica's driver.
+
+    It owns the scheduler and the steps in flight. The KV cache is replaced only when no step is in flight.
+    """
+
     def __init__(
         self,
         rank: Rank,
         planned: BatchLimits,
-        decode: Decode,
+        detokenize: Detokenize,
         report: Callable[[Resized], None],
-        row_tokens: int = 1,
-        oom_backoff: int = 0,
+        *,
+        typical_prefill_tokens: int,
+        oom_backoff: int,
     ) -> None:
-        """`row_tokens` is what a usual prompt adds to a step."""
         super().__init__(planned, report, oom_backoff)
-        self.rank, self.decode, self.row_tokens = rank, decode, row_tokens
-        self.scheduler = Scheduler(self.batch, rank.stages)
-        self.can_retry = rank.links is None  # other ranks would be left halfway through a step
-        # One step more than there are stages, so that none waits while the driver schedules.
-        self._depth = rank.stages + (rank.stages > 1)
-        self._under_way: deque[tuple[ForwardBatch, list[Sequence]]] = deque()
-        self._pool_is_stale = True
+        self.rank = rank
+        self.detokenize = detokenize
+        self.typical_prefill_tokens = typical_prefill_tokens
+        kv_cache = rank.runner.kv_cache
+        self.scheduler = Scheduler(
+            self.limits, rank.num_stages, can_share_prefix=kv_cache.can_share_prefix, can_rewind=kv_cache.can_rewind
+        )
+        self.can_retry = rank.communicator is None  # other ranks would be left halfway through a step
+        # A pipeline has one step more than it has stages, so that none waits while the driver schedules.
+        self._max_in_flight = rank.num_stages + 1 if rank.num_stages > 1 else 1
+        self._in_flight: deque[tuple[ForwardBatch, list[Sequence]]] = deque()
+        self._cache_is_stale = True
 
-    def add(self, request: DecodeRequest) -> None:
-        self.writers[request.id] = DecodeState(request, self.decode)
-        self.scheduler.add(request, self.writers[request.id].tokens)
-        self._pool_is_stale |= request.max_tokens > self.scheduler.batch.kv_tokens
+    def add_request(self, request: DecodeRequest) -> None:
+        state = new_decode_state(request, self.detokenize)
+        self.states[request.id] = state
+        self.scheduler.add(request, state.tokens)
+        if request.max_tokens > self.scheduler.limits.kv_tokens:
+            self._cache_is_stale = True
 
-    def cancel(self, ids: Collection[int]) -> None:
-        self.scheduler.cancel(ids)
-        self.writers = {id: writer for id, writer in self.writers.items() if id not in ids}
+    def abort(self, ids: Collection[int]) -> None:
+        self.scheduler.abort(ids)
+        self.states = {id: state for id, state in self.states.items() if id not in ids}
 
-    def resized(self) -> None:
-        self._pool_is_stale = True
+    def reset_cache(self) -> None:
+        self._cache_is_stale = True
 
-    def held(self) -> int:
+    def num_unfinished(self) -> int:
         return len(self.scheduler.waiting) + len(self.scheduler.running)
 
-    def wanted(self) -> int:
-        """Enough to fill the next steps, and no more: rows that wait here could run on another replica."""
-        batch = self.batch
-        ahead = math.ceil((self._depth + 1) * batch.step_tokens / self.row_tokens)
-        return min(ahead - len(self.scheduler.waiting), batch.sequences + 1 + batch.sequences // 16 - self.held())
+    def num_wanted(self) -> int:
+        """Enough to fill the next steps, and no more: requests that wait here could run on another replica."""
+        limits = self.limits
+        max_waiting = math.ceil((self._max_in_flight + 1) * limits.step_tokens / self.typical_prefill_tokens)
+        max_unfinished = limits.sequences + 1 + limits.sequences // 16
+        return min(max_waiting - len(self.scheduler.waiting), max_unfinished - self.num_unfinished())
 
     def usage(self) -> tuple[int, float]:
-        return len(self.scheduler.running), 1 - self.scheduler.slots.free / self.scheduler.slots.capacity
+        allocator = self.scheduler.allocator
+        return len(self.scheduler.running), 1 - allocator.num_free / allocator.capacity
 
     def step(self) -> list[Result]:
-        if self._pool_is_stale and not self._under_way:
-            self._allocate()
-        self.scheduler.min_free_seqs = self.batch.sequences // 8 if self.rank.graphs else 0
-        while not self._pool_is_stale and len(self._under_way) < self._depth and (due := self.scheduler.schedule()):
-            self.rank.announce(due[0])
-            self._under_way.append(due)
-        if not self._under_way:
+        if self._cache_is_stale and not self._in_flight:
+            self._allocate_cache()
+        if not self._cache_is_stale:
+            self._schedule()
+        if not self._in_flight:
             return []
-        step, sequences = self._under_way.popleft()
-        logits = self.rank.run(step)
-        if not (live := [at for at, sequence in enumerate(sequences) if sequence.running]):
+        batch, sequences = self._in_flight.popleft()
+        logits = self.rank.run(batch)
+
+        live = [i for i, sequence in enumerate(sequences) if sequence.running]
+        if not live:
             return []
-        if len(live) < len(sequences):  # preempted or cancelled while the step was under way
-            logits, sequences = logits[live], [sequences[at] for at in live]
-        choices = sample(logits, [self.writers[s.request.id].draw for s in sequences], self.rank.stage.scratch_bytes)
-        results = (self._extend(sequence, *choice) for sequence, choice in zip(sequences, choices, strict=True))
+        if len(live) < len(sequences):  # preempted or aborted while the step was in flight
+            logits = logits[live]
+            sequences = [sequences[i] for i in live]
+        metadata = [self.states[sequence.request.id].sampling_metadata for sequence in sequences]
+        samples = sample(logits, metadata, self.rank.runner.scratch_bytes)
+        results = (self._advance(sequence, *sampled) for sequence, sampled in zip(sequences, samples, strict=True))
         return [result for result in results if result]
 
-    def _extend(self, sequence: Sequence, token: int, log_probabilities: list[float]) -> Result | None:
-        writer, before = self.writers[sequence.request.id], len(sequence.tokens)
-        if result := writer.take(token, log_probabilities):
+    def _schedule(self) -> None:
+        """Start steps on the earlier stages, until the pipeline is full."""
+        self.scheduler.min_free_seqs = self.limits.sequences // 8 if self.rank.graphs else 0
+        while len(self._in_flight) < self._max_in_flight and (scheduled := self.scheduler.schedule()):
+            batch, _ = scheduled
+            self.rank.broadcast(batch)
+            self._in_flight.append(scheduled)
+
+    def _advance(self, sequence: Sequence, token: int, logprobs: list[float]) -> Result | None:
+        state = self.states[sequence.request.id]
+        num_tokens_before = len(state.tokens)
+        result = state.advance(token, logprobs)
+        if result:
             self.scheduler.finish(sequence, reusable=not isinstance(result, FailedResult))
-            del self.writers[result.id]
+            del self.states[result.id]
         else:
-            self.scheduler.rewind(sequence, writer.unchanged)
-        self.new_tokens += max(0, len(sequence.tokens) - before)
+            self.scheduler.rewind(sequence, state.num_unchanged_tokens)
+        self.num_generated_tokens += max(0, len(state.tokens) - num_tokens_before)
         return result
 
-    def _allocate(self) -> None:
-        """A halved pool must still hold the longest row that is here."""
-        held = [*self.scheduler.running, *self.scheduler.waiting]
-        kv_tokens = max([self.batch.kv_tokens, *(sequence.request.max_tokens for sequence in held)])
-        self.scheduler.restart(replace(self.batch, kv_tokens=kv_tokens))
-        self.rank.allocate(kv_tokens, self.batch.sequences)
-        self._pool_is_stale = False
+    def _allocate_cache(self) -> None:
+        """Replace the KV cache. However far the limits have backed off, it must hold the longest request here."""
+        unfinished = [*self.scheduler.running, *self.scheduler.waiting]
+        kv_tokens = max([self.limits.kv_tokens, *(sequence.request.max_tokens for sequence in unfinished)])
+        self.scheduler.restart(replace(self.limits, kv_tokens=kv_tokens))
+        self.rank.allocate(kv_tokens, self.limits.sequences)
+        self._cache_is_stale = False

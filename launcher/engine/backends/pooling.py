@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpuplan.launcher.engine.backends.static_batch import BatchedEngine, padded
+from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import FailedResult, Pooler, PoolRequest, PoolResult, Result, Tokens
 from gpuplan.planner.plan import BatchLimits
@@ -33,7 +33,7 @@ def bertscore(prediction: Tensor, reference: Tensor) -> Tensor:
 POOLERS: dict[Pooler, Callable[..., Tensor]] = {"bertscore": bertscore}
 
 
-class PoolingEngine(BatchedEngine[PoolRequest]):
+class PoolingEngine(StaticBatchEngine[PoolRequest]):
     """Answers a whole batch of pooling requests at each step."""
 
     warm_up_request = PoolRequest(-1, ((0, 0), (0, 0)), "bertscore")
@@ -60,11 +60,11 @@ class PoolingEngine(BatchedEngine[PoolRequest]):
         order = sorted(range(len(texts)), key=lambda i: -len(texts[i]))
         while order:
             longest = len(texts[order[0]])
-            room = max(1, self.batch.step_tokens // longest)
+            room = max(1, self.limits.step_tokens // longest)
             group = [i for i in order[:room] if len(texts[i]) >= MIN_FILL * longest]
             order = order[len(group) :]
             pad = self.model.config.pad_token_id or 0
-            tokens, mask = padded([texts[i] for i in group], pad, False, self.model.device)
+            tokens, mask = padded([texts[i] for i in group], pad, self.model.device, left=False)
             hidden = self.model(tokens, attention_mask=mask)[0].float()
             for i, row in zip(group, hidden, strict=True):
                 states[i] = row[: len(texts[i])]

@@ -1,4 +1,4 @@
-"""vLLM in place of the step loop. It schedules and samples; the writers still decide what is asked, and when to end."""
+"""vLLM as the engine. It schedules and samples; each `DecodeState` still decides what is asked, and when to end."""
 
 import math
 import os
@@ -10,7 +10,8 @@ from typing import Any
 from gpuplan.errors import GpuplanError, first_line
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_obstacle
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
-from gpuplan.launcher.engine.decoding import Decode, DecodeState
+from gpuplan.launcher.engine.decode_state import DecodeState
+from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
 from gpuplan.launcher.engine.sampler import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
@@ -18,12 +19,14 @@ from gpuplan.planner.hardware.host import read_host
 
 # vLLM's limits for one request.
 MAX_CANDIDATES, MAX_BANNED = 128, 1024
-MAX_DRAWS = 20  # of one token, where more are banned than vLLM can be told of
+MAX_SAMPLES = 20  # of one token, where more are banned than vLLM can be told of
 
 
 def engine_arguments(assignment: Assignment) -> dict[str, Any]:
     """The keywords of `vllm.EngineArgs` that hold vLLM to the plan."""
-    replica, shape, checkpoint = assignment.replica, assignment.shape, assignment.checkpoint
+    replica = assignment.replica
+    shape = assignment.shape
+    checkpoint = assignment.checkpoint
     batch = replica.batch
     totals = [device.total_bytes if device.kind == "cuda" else read_host().total_bytes for device in replica.devices]
     # vLLM takes one share for all devices, and checks it against what is free after its CUDA context.
@@ -59,13 +62,17 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
 
 @dataclass
 class _Call:
-    """One vLLM request. It goes on for as long as the writer takes its tokens as they come."""
+    """One vLLM request. It goes on for as long as the state takes its tokens as they come."""
 
-    writer: DecodeState
+    state: DecodeState
     banned: Collection[int]
     candidates: Sequence[int]
-    logs: list[float] = field(default_factory=list)  # of the candidates that earlier calls asked about
-    draws: int = 0
+    logprobs: list[float] = field(default_factory=list)  # of the candidates that earlier calls asked about
+    num_samples: int = 0
+
+    def next_candidates(self) -> Sequence[int]:
+        """Those not yet asked about, as many as one request may name."""
+        return self.candidates[len(self.logprobs) :][:MAX_CANDIDATES]
 
 
 class VllmEngine(Engine[DecodeRequest]):
@@ -73,9 +80,9 @@ class VllmEngine(Engine[DecodeRequest]):
 
     can_retry = False
 
-    def __init__(self, assignment: Assignment, decode: Decode, report: Callable[[Resized], None]) -> None:
+    def __init__(self, assignment: Assignment, detokenize: Detokenize, report: Callable[[Resized], None]) -> None:
         super().__init__(assignment.replica.batch, report)
-        self.decode = decode
+        self.detokenize = detokenize
         stages = assignment.replica.placements[:: assignment.replica.tensor]
         os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(str(len(stage.layers)) for stage in stages)
         arguments = engine_arguments(assignment)
@@ -96,94 +103,101 @@ class VllmEngine(Engine[DecodeRequest]):
         self._names = map(str, count())
         self._refused: list[Result] = []
 
-    def add(self, request: DecodeRequest) -> None:
+    def add_request(self, request: DecodeRequest) -> None:
         if obstacle := request_obstacle(request, self.context_tokens, self.vocab_size):
             self._fail(request, obstacle)
             return
-        self.writers[request.id] = writer = DecodeState(request, self.decode)
-        self._ask(_Call(writer, writer.draw.banned, writer.draw.candidates))
+        self.states[request.id] = state = new_decode_state(request, self.detokenize)
+        self._submit(_Call(state, state.sampling_metadata.banned, state.sampling_metadata.candidates))
 
-    def cancel(self, ids: Collection[int]) -> None:
-        for name in [name for name, call in self._calls.items() if call.writer.request.id in ids]:
-            del self.writers[self._end(name).writer.request.id]
+    def abort(self, ids: Collection[int]) -> None:
+        for name in [name for name, call in self._calls.items() if call.state.request.id in ids]:
+            del self.states[self._end_call(name).state.request.id]
 
-    def resized(self) -> None:
+    def reset_cache(self) -> None:
         """vLLM's sizes are fixed at its start."""
 
-    def held(self) -> int:
-        return len(self.writers) + len(self._refused)
+    def num_unfinished(self) -> int:
+        return len(self.states) + len(self._refused)
 
-    def wanted(self) -> int:
-        return self.batch.sequences + 1 - self.held()
+    def num_wanted(self) -> int:
+        return self.limits.sequences + 1 - self.num_unfinished()
 
     def usage(self) -> tuple[int, float]:
-        return len(self.writers), min(1.0, sum(len(w.tokens) for w in self.writers.values()) / self.batch.kv_tokens)
+        num_tokens = sum(len(state.tokens) for state in self.states.values())
+        return len(self.states), min(1.0, num_tokens / self.limits.kv_tokens)
 
     def step(self) -> list[Result]:
-        results, self._refused = self._refused, []
+        results = self._refused
+        self._refused = []
         for output in self.vllm.step() if self._calls else ():
             new = output.outputs[0]
-            for token, logs in zip(new.token_ids, new.logprobs or (), strict=True):
-                if output.request_id in self._calls and (result := self._take(output.request_id, token, logs)):
+            for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
+                if output.request_id in self._calls and (
+                    result := self._handle_token(output.request_id, token, logprobs)
+                ):
                     results.append(result)
-                    del self.writers[result.id]
+                    del self.states[result.id]
             if output.finished and output.request_id in self._calls:
-                call = self._end(output.request_id)
+                call = self._end_call(output.request_id)
                 if new.token_ids:
-                    self._ask(call)
+                    self._submit(call)
                 else:  # asking again would never end
-                    self._fail(call.writer.request, f"vLLM ended this row with no token ({new.finish_reason})")
+                    self._fail(call.state.request, f"vLLM ended this row with no token ({new.finish_reason})")
         return results
 
-    def _take(self, name: str, token: int, logs: dict[int, Any]) -> Result | None:
+    def _handle_token(self, name: str, token: int, logprobs: dict[int, Any]) -> Result | None:
+        """Pass a token to its state, and start a new call if the running one no longer asks the right thing."""
         call = self._calls[name]
-        writer, before = call.writer, len(call.writer.tokens)
-        call.logs += [logs[one].logprob for one in call.candidates[len(call.logs) :][:MAX_CANDIDATES]]
-        call.draws += 1
-        if len(call.logs) < len(call.candidates):
-            self._ask(self._end(name))
+        state = call.state
+        before = len(state.tokens)
+        call.logprobs += [logprobs[candidate].logprob for candidate in call.next_candidates()]
+        call.num_samples += 1
+        if len(call.logprobs) < len(call.candidates):
+            self._submit(self._end_call(name))
             return None
-        if token in call.banned and call.draws < MAX_DRAWS:
+        if token in call.banned and call.num_samples < MAX_SAMPLES:
             call.banned = [token, *call.banned]
-            self._ask(self._end(name))
+            self._submit(self._end_call(name))
             return None
-        result = writer.take(token if math.isfinite(logs[token].logprob) else NOT_FINITE, call.logs)
-        self.new_tokens += max(0, len(writer.tokens) - before)
+        result = state.advance(token if math.isfinite(logprobs[token].logprob) else NOT_FINITE, call.logprobs)
+        self.num_generated_tokens += max(0, len(state.tokens) - before)
         if result:
-            self._end(name)
+            self._end_call(name)
             return result
-        draw = writer.draw
-        as_it_came = writer.unchanged == before and writer.tokens[before:] == [token]
-        if not as_it_came or call.candidates or draw.candidates or set(draw.banned) != set(call.banned):
-            self._end(name)
-            self._ask(_Call(writer, draw.banned, draw.candidates))
+        metadata = state.sampling_metadata
+        only_appended = state.num_unchanged_tokens == before and state.tokens[before:] == [token]
+        if not only_appended or call.candidates or metadata.candidates or set(metadata.banned) != set(call.banned):
+            self._end_call(name)
+            self._submit(_Call(state, metadata.banned, metadata.candidates))
         return None
 
-    def _ask(self, call: _Call) -> None:
+    def _submit(self, call: _Call) -> None:
         from vllm.exceptions import VLLMClientError
         from vllm.inputs import tokens_input
 
         name = next(self._names)
         try:
-            self.vllm.add_request(name, tokens_input(list(call.writer.tokens)), self._sampling_params(call))
+            self.vllm.add_request(name, tokens_input(list(call.state.tokens)), self._sampling_params(call))
         except (VLLMClientError, ValueError, TypeError, OverflowError) as error:
-            self._fail(call.writer.request, f"vLLM refused this row: {first_line(error).rstrip('.')}")
+            self._fail(call.state.request, f"vLLM refused this row: {first_line(error).rstrip('.')}")
         else:
             self._calls[name] = call
 
     def _sampling_params(self, call: _Call) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        writer, sampling = call.writer, call.writer.sampling
-        candidates = list(call.candidates[len(call.logs) :][:MAX_CANDIDATES])
+        state = call.state
+        sampling = state.sampling
+        candidates = list(call.next_candidates())
         banned = [token for token in call.banned if token < self.vocab_size]  # an end token may lie beyond it
         return SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
-            seed=(sampling.seed + writer.draw.position) % 2**63 if sampling.temperature else None,
-            max_tokens=1 if candidates else max(1, writer.request.max_tokens - len(writer.tokens)),
+            seed=(sampling.seed + state.sampling_metadata.position) % 2**63 if sampling.temperature else None,
+            max_tokens=1 if candidates else max(1, state.request.max_tokens - len(state.tokens)),
             ignore_eos=True,
             logit_bias=dict.fromkeys(banned[:MAX_BANNED], -100.0) or None,
             logprobs=len(candidates),  # the chosen token's comes too, and shows a NaN
@@ -193,9 +207,9 @@ class VllmEngine(Engine[DecodeRequest]):
         )
 
     def _fail(self, request: DecodeRequest, error: str) -> None:
-        self.writers.pop(request.id, None)
+        self.states.pop(request.id, None)
         self._refused.append(FailedResult(request.id, error))
 
-    def _end(self, name: str) -> _Call:
+    def _end_call(self, name: str) -> _Call:
         self.vllm.abort_request([name])
         return self._calls.pop(name)

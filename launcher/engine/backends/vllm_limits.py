@@ -12,7 +12,8 @@ MIN_PROMPT_ROOM_TOKENS = 2048
 
 def max_model_len(assignment: Assignment) -> int:
     """The most tokens, of prompt and answer together, that this replica's vLLM is started for."""
-    workload, replica = assignment.workload, assignment.replica
+    workload = assignment.workload
+    replica = assignment.replica
     prompt_tokens = max(2 * workload.longest_prompt_tokens, MIN_PROMPT_ROOM_TOKENS)  # the longest is an estimate
     wanted_tokens = prompt_tokens + workload.new_tokens
     block_tokens = assignment.backend.kv_block_tokens[replica.devices[0].kind]

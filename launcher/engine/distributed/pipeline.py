@@ -1,7 +1,7 @@
 """One process's part in a replica: take hidden states in, run its stage, and pass them on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
@@ -15,43 +15,59 @@ from gpuplan.launcher.ipc.messages import GRAPHS, FastPathStatus
 
 @dataclass(frozen=True)
 class Allocate:
-    kv_tokens: int
+    """Replace the KV cache with an empty one."""
+
+    num_slots: int
+
+
+RankCommand = Allocate | ForwardBatch  # from the driver rank to its followers
 
 
 @dataclass
 class Rank:
-    stage: ModelRunner
-    links: Communicator | None = None
-    followers: Sequence[Callable[[object], None]] = ()  # how the driver tells each other rank
-    stages: int = 1
+    """A model runner, with its links to the replica's other ranks.
+
+    The driver rank schedules and samples, and the others follow. Every rank runs the same commands in the same
+    order, which is all that keeps them in step.
+    """
+
+    runner: ModelRunner
+    _: KW_ONLY
+    communicator: Communicator | None = None  # None: it is the only rank
+    followers: Sequence[Callable[[RankCommand], None]] = ()  # on the driver: what sends to each other rank
+    num_stages: int = 1
     graphs: DecodeGraphs | None = None
     report: Callable[[FastPathStatus], None] = lambda _: None
 
-    def announce(self, order: object) -> None:
-        """Every rank gets the same orders in the same sequence, which is all that keeps them in step."""
-        for tell in self.followers:
-            tell(order)
+    def broadcast(self, command: RankCommand) -> None:
+        for send in self.followers:
+            send(command)
 
-    def allocate(self, kv_tokens: int, sequences: int = 0) -> None:
-        self.announce(Allocate(kv_tokens))
+    def allocate(self, num_slots: int, max_num_seqs: int = 0) -> None:
+        """Replace the KV cache, here and on the followers."""
+        self.broadcast(Allocate(num_slots))
         if self.graphs:
-            self.graphs.reset(sequences)
-        self.stage.allocate(kv_tokens)
+            self.graphs.reset(max_num_seqs)
+        self.runner.allocate_kv_cache(num_slots)
 
-    def run(self, step: ForwardBatch) -> Tensor:
-        if (logits := self._replayed(step)) is not None:
+    def run(self, batch: ForwardBatch) -> Tensor:
+        """Run this rank's stage. On the last stage, the result is the logits."""
+        logits = self._replay(batch)
+        if logits is not None:
             return logits
-        stage, hidden = self.stage, None
-        if self.links and not stage.first:
-            hidden = self.links.receive((1, len(step.tokens), stage.shape.hidden_size), stage.dtype)
-        output = stage.forward(step, hidden)
-        if self.links and not stage.last:
-            self.links.send(output.to(stage.dtype))
+        runner = self.runner
+        hidden = None
+        if self.communicator and not runner.is_first_stage:
+            hidden = self.communicator.receive((1, len(batch.tokens), runner.shape.hidden_size), runner.dtype)
+        output = runner.forward(batch, hidden)
+        if self.communicator and not runner.is_last_stage:
+            self.communicator.send(output.to(runner.dtype))
         return output
 
-    def _replayed(self, step: ForwardBatch) -> Tensor | None:
+    def _replay(self, batch: ForwardBatch) -> Tensor | None:
+        """Logits from a CUDA graph, if one takes the batch. A failure turns graphs off for good."""
         try:
-            return self.graphs.run(step) if self.graphs else None
+            return self.graphs.run(batch) if self.graphs else None
         except RuntimeError as error:  # such as no memory for a larger graph
             self.graphs = None
             self.report(FastPathStatus(GRAPHS, False, first_line(error)))

@@ -8,17 +8,17 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface
 
-from gpuplan.launcher.engine.attention.sdpa import AttentionParams
+from gpuplan.launcher.engine.attention.base import AttentionParams
 
 NAME = "gpuplan"
-# The layer's index, its query, key and value as [tokens, heads, size], and how it scores them.
+# The layer's index, its query, key and value as [tokens, heads, size], and how it weighs them.
 Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
 
 # Not every model hands keyword arguments down to its attention, so this carries the step instead.
 # It is set only for the length of one forward call, on the calling thread.
 _attend: ContextVar[Attend] = ContextVar("attend")
 # Handed down by the model for other implementations' sake, and of no effect on attention.
-_BYSTANDERS = frozenset({"position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep"})
+_IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep"})
 
 
 class UnknownAttention(Exception):
@@ -27,6 +27,7 @@ class UnknownAttention(Exception):
 
 @contextmanager
 def attending(attend: Attend) -> Iterator[None]:
+    """Within this context, the model's attention layers call `attend`."""
     token = _attend.set(attend)
     try:
         yield
@@ -34,10 +35,10 @@ def attending(attend: Attend) -> Iterator[None]:
         _attend.reset(token)
 
 
-def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
-    """From transformers' [1, heads, tokens, size] to [1, tokens, heads, size]."""
+def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """Attend with the current step's backend: from [1, heads, tokens, size] to [1, tokens, heads, size]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return _attend.get()(layer, query, key, value, scores)[None].to(value.dtype)
+    return _attend.get()(layer, query, key, value, params)[None].to(value.dtype)
 
 
 def _interface(
@@ -55,10 +56,10 @@ def _interface(
     if others.pop("is_causal", None) is False or not getattr(module, "is_causal", True):
         raise UnknownAttention("its attention is not causal")
     for name, given in others.items():
-        if name not in _BYSTANDERS and (isinstance(given, Tensor) or given):
+        if name not in _IGNORED_ARGUMENTS and (isinstance(given, Tensor) or given):
             raise UnknownAttention(f"its attention takes `{name}`, which the engine does not know")
-    scores = AttentionParams(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
-    return attend(module.layer_idx, query, key, value, scores), None
+    params = AttentionParams(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
+    return attend(module.layer_idx, query, key, value, params), None
 
 
 AttentionInterface.register(NAME, _interface)

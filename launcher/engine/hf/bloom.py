@@ -7,27 +7,26 @@ import torch
 from torch import Tensor
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
-from gpuplan.launcher.engine.attention.sdpa import AttentionParams
+from gpuplan.launcher.engine.attention.base import AttentionParams
 from gpuplan.launcher.engine.hf import attention_interface
 
 
-def adapt(model: Any, layers: range, device: torch.device) -> None:
+def use_engine_attention(model: Any, layers: range, device: torch.device) -> None:
     # The bias of position 1 is the slope.
     slopes = build_alibi_tensor(torch.ones(1, 2), model.config.n_head, torch.float32)[:, 0, 1].to(device)
     for block in model.transformer.h[layers.start : layers.stop]:
         attention = block.self_attention
         # accelerate wraps an offloaded module's forward, and keeps the inner one under this name.
         name = "_old_forward" if hasattr(attention, "_old_forward") else "forward"
-        setattr(
-            attention, name, partial(_forward, attention, AttentionParams(attention.inv_norm_factor, slopes=slopes))
-        )
+        params = AttentionParams(attention.inv_norm_factor, slopes=slopes)
+        setattr(attention, name, partial(_forward, attention, params))
 
 
 def _forward(
-    attention: Any, scores: AttentionParams, hidden: Tensor, residual: Tensor, **_: Any
+    attention: Any, params: AttentionParams, hidden: Tensor, residual: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
-    """The mask and the bias that the model passes describe one long row, and do not apply."""
+    """BLOOM's attention, less the mask and bias that the model passes: those take the batch for one sequence."""
     fused = attention.query_key_value(hidden).unflatten(-1, (attention.num_heads, 3, attention.head_dim))
     query, key, value = fused.transpose(1, 2).unbind(3)
-    context = attention_interface.attend(attention.layer_idx, query, key, value, scores)
+    context = attention_interface.attend(attention.layer_idx, query, key, value, params)
     return attention.dense(context.flatten(2)) + residual, None

@@ -9,7 +9,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpuplan.launcher.engine.attention.flash import VarlenAttention
+from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
 from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
 from gpuplan.launcher.engine.model_runner import ModelRunner
@@ -36,25 +36,26 @@ class OneDevice(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def steps_on_meta(folder, quick=False):
+def steps_on_meta(folder, fast=False):
     """Prefill in chunks, then decode. A meta tensor has no values, so any read by the host raises."""
     checkpoint = find_checkpoint(str(folder))
     shape = read_shape(checkpoint)
     model = build_meta_model(checkpoint, read_config(checkpoint))
-    stage = ModelRunner(model, shape, range(len(shape.layers)), META, 2**27)
-    stage.allocate(4096)
-    stage.attention = VarlenAttention if quick else stage.attention
-    graphs = DecodeGraphs(stage, 4 * quick, lambda: lambda forward: forward)
-    scheduler = Scheduler(BatchLimits(4, 4096, 96))
+    runner = ModelRunner(model, shape, range(len(shape.layers)), META, 2**27)
+    if fast:
+        runner.use_attention(FlashBackend)
+    runner.allocate_kv_cache(4096)
+    graphs = DecodeGraphs(runner, 4 if fast else 0, lambda: lambda forward: forward)
+    scheduler = Scheduler(BatchLimits(4, 4096, 96), can_share_prefix=True, can_rewind=True)
     for request in requests_for(prompts(4), 8):
-        scheduler.add(request)
+        scheduler.add(request, list(request.prompt))
     kinds = set()
     while "decode" not in kinds:
         step, sequences = scheduler.schedule()
         kinds.add("decode" if len(step.tokens) == len(step.segments) else "prefill")
         draws = [SamplingMetadata(Sampling(0.7, 0.9, 40, 1.1, n), s.tokens, 0) for n, s in enumerate(sequences)]
         with OneDevice():
-            logits = stage.forward(step)
+            logits = runner.forward(step)
             tokens = choose(logits, draws, 2**27)
         assert logits.shape == (len(sequences), shape.vocab_size)
         assert (tokens.device, tokens.shape) == (META, (len(sequences),))
@@ -73,7 +74,7 @@ def test_the_70b_model_runs_with_no_stray_cpu_tensor_and_no_host_sync():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_graphs_and_the_flash_kernels_own_interface_run_on_the_meta_device(family, tiny):
-    assert steps_on_meta(tiny(family), quick=True) == {"prefill", "decode", "graph"}
+    assert steps_on_meta(tiny(family), fast=True) == {"prefill", "decode", "graph"}
 
 
 @pytest.mark.parametrize("family", ["gemma2", "bloom", "mistral"])
@@ -96,7 +97,7 @@ def test_no_attention_call_would_fall_to_cudas_quadratic_kernel(family, tiny, mo
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
             return real(query, key, value, attn_mask=attn_mask, is_causal=is_causal, **others)
 
-    local = Local(tiny(family), tuned=False)
+    local = Local(tiny(family), fast_paths=False)
     monkeypatch.setattr(F, "scaled_dot_product_attention", checked)
     local.run(requests_for(prompts(8), 6), step_tokens=32)
     assert kinds == {"masked", "plain"}

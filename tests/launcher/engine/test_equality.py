@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from gpuplan.launcher.engine import sampler
-from gpuplan.launcher.engine.attention.cpu import CpuAttention
-from gpuplan.launcher.engine.attention.sdpa import StepAttention
+from gpuplan.launcher.engine.attention.cpu import CpuBackend
+from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.planner.model.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
 from tests.support.engines import Local, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
@@ -28,7 +28,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
     expected = [plain.generate(prompt, NEW_TOKENS, eos_token_id=2) for prompt in rows]
     local = Local(tiny(family))
     assert local.plan.path == "tuned"
-    assert local.stage.attention is CpuAttention
+    assert type(local.runner.attention) is CpuBackend
 
     seen, choose = {}, sampler.choose
 
@@ -37,7 +37,8 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
         return choose(logits, draws, scratch_bytes)
 
     monkeypatch.setattr(sampler, "choose", watched)
-    for local.stage.attention, batch in product((StepAttention, CpuAttention), BATCHES):
+    for backend, batch in product((SdpaBackend, CpuBackend), BATCHES):
+        local.runner.use_attention(backend)
         seen.clear()
         results = local.run(requests_for(rows, NEW_TOKENS), **batch)
         assert [result.tokens for result in results] == [tokens for tokens, _ in expected]
@@ -55,7 +56,7 @@ def test_weights_that_are_widened_and_repacked_give_the_same_tokens(family, tiny
     results = local.run(requests_for(rows, 4), step_tokens=256)
     assert [result.tokens for result in results] == [plain.generate(row, 4, eos_token_id=2)[0] for row in rows]
     if family == "llama" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        assert local.stage.modules[0].mlp.up_proj.weight.is_mkldnn
+        assert local.runner.blocks[0].mlp.up_proj.weight.is_mkldnn
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - TUNED_FAMILIES - TUNED_WRAPPERS))
@@ -81,9 +82,9 @@ def test_the_generate_path_pads_on_the_left_and_needs_no_pad_token(family, tiny)
 def test_a_preempted_row_is_redone_to_the_same_tokens(tiny):
     rows, local = prompts(6, longest=10), Local(tiny("llama"))
     roomy = local.run(requests_for(rows, 90, stop_token_ids=()))
-    assert local.engine.scheduler.preemptions == 0
+    assert local.engine.scheduler.num_preemptions == 0
     assert local.run(requests_for(rows, 90, stop_token_ids=()), kv_tokens=150) == roomy
-    assert local.engine.scheduler.preemptions > 0
+    assert local.engine.scheduler.num_preemptions > 0
 
 
 @pytest.mark.parametrize("engine", ["tuned", "generate"])

@@ -1,4 +1,4 @@
-"""CUDA's quick paths on a CPU, with stand-ins for the two things that only CUDA has."""
+"""CUDA's fast paths on a CPU, with stand-ins for the two things that only CUDA has."""
 
 import pytest
 import torch
@@ -6,8 +6,8 @@ import torch.nn.attention.varlen
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from gpuplan.launcher.engine.attention.flash import VarlenAttention
-from gpuplan.launcher.engine.attention.sdpa import StepAttention
+from gpuplan.launcher.engine.attention.flash import FlashBackend
+from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.fast_paths import try_attention, try_graphs
 from gpuplan.launcher.ipc.messages import VARLEN
 from tests.support.engines import Local, requests_for
@@ -50,11 +50,10 @@ def flash(query, key, value, starts, key_starts, most, max_keys, *, scale, windo
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom", "gpt2"])
 def test_replayed_steps_give_the_same_tokens_from_a_few_graphs(family, tiny):
-    local, recorder = Local(tiny(family), tuned=False), Recorder()
+    local, recorder = Local(tiny(family), fast_paths=False, scratch_bytes=2**24), Recorder()
     expected = local.run(REQUESTS, sequences=3)
-    local.stage.scratch_bytes = 2**24
-    verdict, local.rank.graphs = try_graphs(local.stage, lambda: recorder)
-    assert verdict.used, verdict.detail
+    status, local.rank.graphs = try_graphs(local.runner, lambda: recorder)
+    assert status.used, status.detail
     assert local.run(REQUESTS, sequences=3) == expected
     assert recorder.replayed > 3 * recorder.recorded > 6
 
@@ -67,38 +66,38 @@ def test_graphs_that_are_wrong_or_cannot_be_made_step_aside(tiny):
     def fails(_):
         raise RuntimeError("CUDA error: out of memory")
 
-    local, told = Local(tiny("llama"), tuned=False), []
+    local, told = Local(tiny("llama"), fast_paths=False, scratch_bytes=2**24), []
     expected = local.run(REQUESTS)
-    local.stage.scratch_bytes, local.rank.report = 2**24, told.append
+    local.rank.report = told.append
     for capture, words in ((stale, "differs from the portable path"), (fails, "out of memory")):
-        verdict, graphs = try_graphs(local.stage, lambda capture=capture: capture)
-        assert (verdict.used, graphs, words in verdict.detail) == (False, None, True)
+        status, graphs = try_graphs(local.runner, lambda capture=capture: capture)
+        assert (status.used, graphs, words in status.detail) == (False, None, True)
 
-    local.rank.graphs = try_graphs(local.stage, Recorder)[1]
+    local.rank.graphs = try_graphs(local.runner, Recorder)[1]
     local.rank.graphs.new_capture = lambda: fails
     assert local.run(REQUESTS) == expected
-    assert [verdict.used for verdict in told] == [False]
+    assert [status.used for status in told] == [False]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_bigcode", "gpt2"])
 def test_variable_length_attention_gives_the_same_tokens(family, tiny, monkeypatch):
-    local = Local(tiny(family), tuned=False)
+    local = Local(tiny(family), fast_paths=False)
     expected = local.run(REQUESTS)
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", flash)
-    assert try_attention(VARLEN, VarlenAttention, local.stage).used
-    assert local.stage.attention is VarlenAttention
+    assert try_attention(VARLEN, FlashBackend, local.runner).used
+    assert type(local.runner.attention) is FlashBackend
     assert local.run(REQUESTS, step_tokens=100) == expected
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_kernel_that_is_missing_or_masks_otherwise_steps_aside(dtype, tiny, monkeypatch):
-    stage = Local(tiny("llama"), tuned=False, dtype=dtype).stage
-    assert "NotImplementedError" in try_attention(VARLEN, VarlenAttention, stage).detail  # torch's own, on a CPU
+    runner = Local(tiny("llama"), fast_paths=False, dtype=dtype).runner
+    assert "NotImplementedError" in try_attention(VARLEN, FlashBackend, runner).detail  # torch's own, on a CPU
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", lambda *a, **k: flash(*a, **k, from_top=True))
-    assert not try_attention(VARLEN, VarlenAttention, stage).used
-    assert stage.attention is StepAttention
+    assert not try_attention(VARLEN, FlashBackend, runner).used
+    assert type(runner.attention) is SdpaBackend
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", flash)
-    assert try_attention(VARLEN, VarlenAttention, stage).used
+    assert try_attention(VARLEN, FlashBackend, runner).used
 
 
 def test_a_varlen_attn_without_enable_gqa_is_used_too(tiny, monkeypatch):
@@ -108,5 +107,5 @@ def test_a_varlen_attn_without_enable_gqa_is_used_too(tiny, monkeypatch):
         return flash(*tensors, scale=scale, window_size=window_size, enable_gqa=True)
 
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", older)
-    verdict = try_attention(VARLEN, VarlenAttention, Local(tiny("llama"), tuned=False).stage)
-    assert verdict.used, verdict.detail
+    status = try_attention(VARLEN, FlashBackend, Local(tiny("llama"), fast_paths=False).runner)
+    assert status.used, status.detail

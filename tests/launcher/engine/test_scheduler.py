@@ -1,6 +1,7 @@
 from collections import deque
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,29 +10,30 @@ from gpuplan.launcher.request import GenerateRequest
 from gpuplan.planner.plan import BatchLimits
 
 
-def drive(rows, batch, stages=1):
+def drive(rows, batch, stages=1, can_share_prefix=True):
     """Run a model whose cache entry for a token is the whole prefix up to it. Returns the steps."""
-    scheduler, pool, steps, under_way, finished = Scheduler(batch, stages), {}, [], deque(), []
+    scheduler = Scheduler(batch, stages, can_share_prefix=can_share_prefix, can_rewind=True)
+    cache, steps, in_flight, finished = {}, [], deque(), []
     for id, (prompt, new_tokens) in enumerate(rows):
-        scheduler.add(GenerateRequest(id, tuple(prompt), new_tokens))
+        scheduler.add(GenerateRequest(id, tuple(prompt), new_tokens), list(prompt))
     while scheduler.running or scheduler.waiting:
-        while len(under_way) < stages and (due := scheduler.schedule()):
-            under_way.append(due)
-        step, sequences = under_way.popleft()
+        while len(in_flight) < stages and (due := scheduler.schedule()):
+            in_flight.append(due)
+        step, sequences = in_flight.popleft()
         steps.append(step)
         assert len(step.tokens) <= batch.step_tokens
         assert len(scheduler.running) <= batch.sequences
         tokens, prefixes = iter(step.tokens.tolist()), []
         for segment in step.segments:
-            for at in range(len(segment.slots) - segment.n_tokens, len(segment.slots)):
-                pool[segment.slots[at]] = (*(pool[segment.slots[at - 1]] if at else ()), next(tokens))
-                prefixes.append(pool[segment.slots[at]])
-            assert [pool[slot] for slot in segment.slots] == [prefixes[-1][: n + 1] for n in range(len(segment.slots))]
-        for sequence, at in zip(sequences, step.logits_at, strict=True):
+            for at in range(len(segment.slots) - segment.num_tokens, len(segment.slots)):
+                cache[segment.slots[at]] = (*(cache[segment.slots[at - 1]] if at else ()), next(tokens))
+                prefixes.append(cache[segment.slots[at]])
+            assert [cache[slot] for slot in segment.slots] == [prefixes[-1][: n + 1] for n in range(len(segment.slots))]
+        for sequence, at in zip(sequences, step.logits_indices, strict=True):
             if sequence.running:
                 assert prefixes[at] == tuple(sequence.tokens)
                 sequence.tokens.append(sum(prefixes[at]) % 3)
-                if sequence.answer_tokens == sequence.request.max_new_tokens:
+                if sequence.num_output_tokens == sequence.request.max_new_tokens:
                     scheduler.finish(sequence)
                     finished.append(sequence.request.id)
     assert sorted(finished) == list(range(len(rows)))
@@ -63,15 +65,15 @@ def test_prompts_are_packed_and_logits_are_for_last_positions_only():
     (step,) = drive([([1, 2, 3], 1), ([4], 1), ([5, 6], 1)], BatchLimits(4, 100, 32))
     assert step.tokens.tolist() == [1, 2, 3, 4, 5, 6]
     assert step.positions.tolist() == [0, 1, 2, 0, 0, 1]
-    assert step.logits_at.tolist() == [2, 3, 5]
+    assert step.logits_indices.tolist() == [2, 3, 5]
 
 
-def test_a_finished_rows_seat_is_taken_while_the_others_go_on():
+def test_a_finished_rows_place_is_taken_while_the_others_go_on():
     steps = drive([([1], 9), ([2], 3), ([3], 3), ([4], 3)], BatchLimits(2, 100, 32))
     assert [len(step.segments) for step in steps] == [2] * 9
 
 
-def test_an_answers_slots_lie_in_runs_while_the_pool_has_room():
+def test_an_answers_slots_lie_in_runs_while_the_cache_has_room():
     last = drive([([n], 65) for n in range(4)], BatchLimits(4, 1000, 32))[-1]
     assert [int((np.diff(segment.slots) != 1).sum()) for segment in last.segments] == [2] * 4
 
@@ -79,3 +81,23 @@ def test_an_answers_slots_lie_in_runs_while_the_pool_has_room():
 def test_each_stage_of_a_pipeline_gets_its_share_of_the_decoding_rows():
     steps = drive([([n], 6) for n in range(8)], BatchLimits(8, 400, 32), stages=2)
     assert {len(step.segments) for step in steps[1:]} == {4}
+
+
+def test_nothing_is_shared_over_a_cache_that_cannot_share():
+    rows = [([*range(100), 200 + n, 7], 1) for n in range(10)]
+    steps = drive(rows, BatchLimits(4, 400, 32), can_share_prefix=False)
+    assert sum(len(step.tokens) for step in steps) == 10 * 102
+
+
+@pytest.mark.parametrize(("can_rewind", "recomputed"), [(True, [8, 9]), (False, [1, 2, 3, 8, 9])])
+def test_replaced_tokens_are_computed_again_from_where_the_cache_allows(can_rewind, recomputed):
+    scheduler = Scheduler(BatchLimits(1, 20, 32), can_share_prefix=True, can_rewind=can_rewind)
+    tokens = [1, 2, 3, 4, 5]
+    scheduler.add(GenerateRequest(0, (1, 2, 3), 4), tokens)
+    _, (sequence,) = scheduler.schedule()
+    tokens[3:] = [8, 9]
+    scheduler.rewind(sequence, 3)
+    step, _ = scheduler.schedule()
+    assert step.tokens.tolist() == recomputed
+    scheduler.abort([0])
+    assert scheduler.allocator.num_free == 20

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from gpuplan.launcher.engine.attention.cpu import quicken
-from gpuplan.launcher.engine.fast_paths import try_packed_products
+from gpuplan.launcher.engine.cpu_linear import prepack_linears
+from gpuplan.launcher.engine.fast_paths import try_prepacking
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
 
@@ -20,10 +20,10 @@ def layer_and_head(stored, scale=1.0):
     return model
 
 
-def error_after_quickening(model, rows, **how):
+def error_after_prepacking(model, rows, **how):
     inputs = torch.randn(1, rows, 576)
     expected = model(inputs)
-    quicken(model, [model[0]], **how)
+    prepack_linears(model, [model[0]], **how)
     return float((model(inputs) - expected).norm() / expected.norm())
 
 
@@ -31,7 +31,7 @@ def error_after_quickening(model, rows, **how):
 @pytest.mark.parametrize(("may_repack", "mostly_decoding"), [(False, True), (True, False), (True, True)])
 def test_every_packing_gives_the_float32_product(rows, may_repack, mostly_decoding):
     model = layer_and_head(torch.bfloat16)
-    assert error_after_quickening(model, rows, may_repack=may_repack, mostly_decoding=mostly_decoding) < 2e-6
+    assert error_after_prepacking(model, rows, may_repack=may_repack, mostly_decoding=mostly_decoding) < 2e-6
     assert (model[0].weight.numel() == 0) == (may_repack and mostly_decoding)
     assert model[1].weight.shape == (300, 512)  # an embedding may be tied to it
 
@@ -39,13 +39,13 @@ def test_every_packing_gives_the_float32_product(rows, may_repack, mostly_decodi
 @pytest.mark.parametrize(("stored", "scale"), [(torch.float32, 1.0), (torch.bfloat16, 1e-5), (torch.bfloat16, 1e6)])
 def test_weights_that_float16_would_change_stay_whole(stored, scale):
     model = layer_and_head(stored, scale)
-    assert error_after_quickening(model, 8, may_repack=True, mostly_decoding=True) < 2e-6
+    assert error_after_prepacking(model, 8, may_repack=True, mostly_decoding=True) < 2e-6
     assert model[0].weight.numel() == 576 * 512
 
 
 def test_a_step_that_needs_no_logits_passes_through_the_head():
     model = layer_and_head(torch.bfloat16)
-    quicken(model, [model[0]], may_repack=True, mostly_decoding=True)
+    prepack_linears(model, [model[0]], may_repack=True, mostly_decoding=True)
     assert model[1](torch.zeros(1, 0, 512)).shape == (1, 0, 300)
 
 
@@ -60,10 +60,10 @@ def _changed(inputs, weight, *_):
 @pytest.mark.parametrize(("operator", "words"), [(_removed, "no attribute"), (_changed, "differs")])
 def test_a_torch_whose_private_product_has_gone_or_changed_gives_the_same_answers(operator, words, tiny, monkeypatch):
     requests = requests_for(prompts(4), 6)
-    assert try_packed_products().used
+    assert try_prepacking().used
     expected = Local(tiny("llama")).run(requests)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", operator)
-    verdict = try_packed_products()
-    assert not verdict.used
-    assert words in verdict.detail
+    status = try_prepacking()
+    assert not status.used
+    assert words in status.detail
     assert Local(tiny("llama")).run(requests) == expected

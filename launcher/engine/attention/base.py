@@ -1,0 +1,79 @@
+"""What the model runner and CUDA graphs need of an attention backend."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from gpuplan.launcher.engine.forward_batch import ForwardBatch
+from gpuplan.launcher.engine.kv_cache import Indices, KVCache, LayerCache, LayerSpec
+
+
+@dataclass(frozen=True)
+class AttentionParams:
+    """How a layer turns queries and keys into scores."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    slopes: Tensor | None = None  # ALiBi, one a head
+
+    @property
+    def fusable(self) -> bool:
+        return self.softcap is None and self.slopes is None
+
+    def is_plain(self, num_keys: int) -> bool:
+        """True if, over this many keys, it is causal attention and nothing more."""
+        return self.fusable and (self.window or num_keys) >= num_keys
+
+
+Metadata = TypeVar("Metadata")
+
+
+class AttentionBackend(ABC, Generic[Metadata]):
+    """Owns the layout of the KV cache's tensors, and the metadata with which a step reads and writes them.
+
+    Nothing else looks inside either. A backend keeps no state between steps: the runner calls `prepare` once a
+    step, passes the result to `forward` in every layer, and then drops it.
+    """
+
+    def __init__(self, device: torch.device, scratch_bytes: int) -> None:
+        self.device = device
+        self.scratch_bytes = scratch_bytes  # what the plan allows for one call's temporary tensors
+
+    @abstractmethod
+    def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
+        """One layer's cache. It is zeroed, so that the memory is really held from now on."""
+
+    @abstractmethod
+    def prepare(self, batch: ForwardBatch) -> Metadata:
+        """The metadata that all layers of this step share."""
+
+    @abstractmethod
+    def forward(
+        self, cache: LayerCache, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, metadata: Metadata
+    ) -> Tensor:
+        """Write the step's keys and values, then attend. Inputs and result are [tokens, heads, head_dim].
+
+        All writes must come before any read: a sequence may share a prefix that this very step computes.
+        """
+
+    @abstractmethod
+    def graph_table(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> Indices | None:
+        """What a CUDA graph needs to know of a decode batch, a row for each sequence. None if it should run eagerly.
+
+        A graph is captured for each width of this table, so there should be few widths.
+        """
+
+    @abstractmethod
+    def prepare_graph(self, positions: Tensor, table: Tensor) -> Metadata:
+        """`prepare` within a capture, from positions [rows, 1] and `graph_table` on the device.
+
+        A replay sees new values in both, so neither this nor `forward` may read them on the host.
+        """
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()

@@ -1,0 +1,94 @@
+"""What an engine sees of a request in progress, whether it generates or scores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gpuplan.launcher.engine.sampler import NOT_FINITE, SamplingMetadata
+from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Result, Sampling
+
+
+@dataclass(frozen=True)
+class LogitsQuery:
+    """What a request asks of the logits that follow its tokens."""
+
+    candidates: tuple[int, ...] = ()  # tokens whose log-probabilities are wanted
+    banned: Collection[int] = ()  # tokens that must not be sampled
+
+
+Value = TypeVar("Value")
+# A coroutine that yields a query, and is resumed with the sampled token and the candidates' log-probabilities.
+Script = Generator[LogitsQuery, tuple[int, Sequence[float]], Value]
+
+
+class DecodeState(ABC):
+    """The one owner of a request's token list. It lives on the driver rank; the scheduler and engines only read it.
+
+    An engine runs the model over `tokens`, samples as `sampling_metadata` says, and passes the outcome to `advance`.
+    Only then do the tokens change. The state may append the sampled token, append fixed ones, or replace its last
+    few; `num_unchanged_tokens` says how much of the KV cache is still valid.
+    """
+
+    def __init__(self, request: DecodeRequest, sampling: Sampling) -> None:
+        self.request = request
+        self.sampling = sampling
+        self._tokens = list(request.prompt)
+        self.tokens: Sequence[int] = self._tokens  # always the same list: the prompt, then the answer so far
+        self.num_unchanged_tokens = len(self._tokens)  # by the last `advance`
+        self._num_samples = 0
+        self._script = self._run()
+        self._query = next(self._script)
+
+    @abstractmethod
+    def _run(self) -> Script[Result]:
+        """The request from start to result. `__init__` runs it as far as its first query."""
+
+    @property
+    def sampling_metadata(self) -> SamplingMetadata:
+        query = self._query
+        return SamplingMetadata(self.sampling, self.tokens, self._num_samples, query.candidates, query.banned)
+
+    def advance(self, token: int, logprobs: Sequence[float]) -> Result | None:
+        """Take the sampler's outcome. Return the result if the request has ended."""
+        if token == NOT_FINITE:
+            position = len(self.tokens) - len(self.request.prompt) + 1
+            error = f"the model's logits were NaN or infinite at new token {position}"
+            return FailedResult(self.request.id, error, "not_finite")
+        self._num_samples += 1
+        self.num_unchanged_tokens = len(self.tokens)
+        try:
+            self._query = self._script.send((token, logprobs))
+        except StopIteration as stop:
+            return stop.value
+        return None
+
+    def partial(self) -> Partial | None:
+        """What a streamed answer has gained since the last call, if anything."""
+        return None
+
+    # The rest is for the script alone.
+
+    def append(self, token: int) -> None:
+        self._tokens.append(token)
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self._tokens.extend(tokens)
+
+    def replace_from(self, start: int, tokens: Sequence[int]) -> None:
+        """Replace everything from `start` on. What is the same as before stays valid in the KV cache."""
+        for i, old in enumerate(self._tokens[start:]):
+            if i >= len(tokens) or tokens[i] != old:
+                self.num_unchanged_tokens = min(self.num_unchanged_tokens, start + i)
+                break
+        self._tokens[start:] = tokens
+
+
+def sample_token(banned: Collection[int] = ()) -> Script[int]:
+    token, _ = yield LogitsQuery(banned=banned)
+    return token
+
+
+def logprobs_of(candidates: tuple[int, ...]) -> Script[Sequence[float]]:
+    _, logprobs = yield LogitsQuery(candidates)
+    return logprobs[: len(candidates)]  # the sampler pads them to the batch's widest

@@ -1,0 +1,83 @@
+"""Build the engine that an assignment's backend names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
+from gpuplan.launcher.engine.backends.native import NativeEngine
+from gpuplan.launcher.engine.backends.pooling import PoolingEngine
+from gpuplan.launcher.engine.backends.vllm import VllmEngine
+from gpuplan.launcher.engine.base import Engine
+from gpuplan.launcher.engine.config import EngineConfig
+from gpuplan.launcher.engine.decoding import Detokenize
+from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.ipc.messages import Assignment, Resized
+from gpuplan.launcher.request import Result
+from gpuplan.planner.backends import HF_GENERATE, NATIVE, VLLM, Backend
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineArgs:
+    assignment: Assignment
+    model: Any  # None if the backend loads its own
+    rank: Rank | None  # for a backend with a process for each device
+    scratch_bytes: int
+    detokenize: Detokenize
+    report: Callable[[Resized], None]
+    on_results: Callable[[list[Result]], None]  # for results that come in the middle of a step
+
+
+def build_engine(args: EngineArgs) -> Engine[Any]:
+    return ENGINE_FACTORIES[args.assignment.backend](args)
+
+
+def engine_config(assignment: Assignment, rank: int) -> EngineConfig:
+    return EngineConfig(
+        shape=assignment.shape,
+        precision=assignment.precision,
+        workload=assignment.workload,
+        placements=assignment.placements(rank),
+        world_size=assignment.ranks,
+        oom_backoff=assignment.oom_backoff,
+    )
+
+
+def _native(args: EngineArgs) -> NativeEngine:
+    assert args.rank is not None
+    assignment = args.assignment
+    return NativeEngine(
+        args.rank,
+        assignment.replica.batch,
+        args.detokenize,
+        args.report,
+        typical_prefill_tokens=max(1, assignment.workload.prompt_tokens - assignment.workload.shared_tokens),
+        oom_backoff=assignment.oom_backoff,
+    )
+
+
+def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
+    assignment = args.assignment
+    if assignment.shape.encoder_only:
+        return PoolingEngine(args.model, assignment.replica.batch, args.report, assignment.oom_backoff)
+    return GenerateEngine(
+        args.model,
+        assignment.replica.batch,
+        args.detokenize,
+        args.report,
+        on_results=args.on_results,
+        scratch_bytes=args.scratch_bytes,
+        oom_backoff=assignment.oom_backoff,
+        recurrent=any(layer.state_width for layer in assignment.shape.layers),
+    )
+
+
+def _vllm(args: EngineArgs) -> VllmEngine:
+    return VllmEngine(args.assignment, args.detokenize, args.report)
+
+
+ENGINE_FACTORIES: dict[Backend, Callable[[EngineArgs], Engine[Any]]] = {
+    NATIVE: _native,
+    HF_GENERATE: _static_batch,
+    VLLM: _vllm,
+}
