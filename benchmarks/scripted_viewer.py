@@ -60,7 +60,7 @@ def use_data_table() -> None:
 
 
 def use_static() -> None:
-    from gpuplan.tui.widgets import pane
+    from gpuplan.tui.widgets.kit import pane
 
     class StockPane(Static):
         """Updates only if a line has changed, and asks for a layout only if their number has."""

@@ -16,8 +16,8 @@ from gpuplan.launcher.monitor.plan_preview import PRECISIONS, PlanPreview, Previ
 from gpuplan.tui.screens.base import COMMON_BINDINGS, LiveScreen
 from gpuplan.tui.styles import BAD, FAINT, GOOD, WARNING
 from gpuplan.tui.widgets.gpus import DeviceOverview
-from gpuplan.tui.widgets.lines import badge, paragraphs
-from gpuplan.tui.widgets.page import Page
+from gpuplan.tui.widgets.kit.lines import badge, paragraphs
+from gpuplan.tui.widgets.kit.page import Page
 from gpuplan.tui.widgets.plan_view import plan_view
 
 

@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from gpuplan.tui.styles import KEY, STRONG
-from gpuplan.tui.widgets.page import titled_rows
+from gpuplan.tui.widgets.kit.page import titled_rows
 
 HELP = {
     "A run": (

@@ -13,7 +13,7 @@ from gpuplan.tui.screens.base import COMMON_BINDINGS, LiveScreen
 from gpuplan.tui.styles import FAINT, GOOD, STRONG, WARNING
 from gpuplan.tui.widgets.gpus import DeviceOverview
 from gpuplan.tui.widgets.history import DeviceHistory
-from gpuplan.tui.widgets.lines import badge, joined, line, paragraphs
+from gpuplan.tui.widgets.kit.lines import badge, joined, line, paragraphs
 from gpuplan.tui.widgets.processes import ProcessTable
 from gpuplan.tui.widgets.runs import RunTable
 from gpuplan.units import size

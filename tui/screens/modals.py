@@ -12,7 +12,7 @@ from textual.widgets import Footer, Static
 
 from gpuplan.launcher.monitor.run_state import Action
 from gpuplan.tui.styles import KEY, STRONG
-from gpuplan.tui.widgets.page import Page
+from gpuplan.tui.widgets.kit.page import Page
 
 
 class PageScreen(Screen[None]):

@@ -9,8 +9,8 @@ from textual.binding import BindingType
 from gpuplan.launcher.ipc.events import Answered
 from gpuplan.tui.screens.modals import PageScreen
 from gpuplan.tui.styles import BAD, FAINT, STRONG
-from gpuplan.tui.widgets.lines import line, paragraphs
-from gpuplan.tui.widgets.table import OPEN, EntryTable, TableColumn
+from gpuplan.tui.widgets.kit.lines import line, paragraphs
+from gpuplan.tui.widgets.kit.table import OPEN, EntryTable, TableColumn
 
 ROW_WIDTH = 10
 

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from gpuplan.launcher.monitor.run_state import LogEntry
 from gpuplan.tui.styles import FAINT, WARNING
-from gpuplan.tui.widgets.lines import wrapped
-from gpuplan.tui.widgets.page import Page
+from gpuplan.tui.widgets.kit.lines import wrapped
+from gpuplan.tui.widgets.kit.page import Page
 
 INDENT = len("12:00:00 ! ")
 MARGINS = 2  # the page's padding, and its scrollbar

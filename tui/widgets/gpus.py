@@ -9,11 +9,11 @@ from rich.text import Text
 from gpuplan.launcher.monitor.gpu_monitor import Reading
 from gpuplan.planner.hardware.types import Device
 from gpuplan.tui.styles import BAD, FAINT, KEY, STRONG, WARNING
-from gpuplan.tui.widgets.charts import chart
-from gpuplan.tui.widgets.lines import fitted, line
+from gpuplan.tui.widgets.kit.charts import chart
+from gpuplan.tui.widgets.kit.lines import fitted, line
+from gpuplan.tui.widgets.kit.pane import Pane, heading
+from gpuplan.tui.widgets.kit.table import GAP, TableColumn, column_widths, table_row
 from gpuplan.tui.widgets.memory_bar import LEGEND, holders, memory_bar
-from gpuplan.tui.widgets.pane import Pane, heading
-from gpuplan.tui.widgets.table import GAP, TableColumn, column_widths, table_row
 from gpuplan.units import GIB
 
 HOT_CELSIUS = 85

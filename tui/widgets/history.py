@@ -8,10 +8,10 @@ from rich.text import Text
 from gpuplan.launcher.monitor.gpu_monitor import Reading
 from gpuplan.planner.hardware.types import Device
 from gpuplan.tui.styles import FAINT, STRONG
-from gpuplan.tui.widgets.charts import chart
 from gpuplan.tui.widgets.gpus import max_watts, reading_text
-from gpuplan.tui.widgets.lines import fitted, joined, line
-from gpuplan.tui.widgets.pane import Pane, heading
+from gpuplan.tui.widgets.kit.charts import chart
+from gpuplan.tui.widgets.kit.lines import fitted, joined, line
+from gpuplan.tui.widgets.kit.pane import Pane, heading
 from gpuplan.units import size
 
 

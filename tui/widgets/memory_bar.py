@@ -8,8 +8,8 @@ from rich.text import Text
 from gpuplan.planner.hardware.types import Device
 from gpuplan.tui.bars import Share, shown_unaccounted_bytes
 from gpuplan.tui.styles import ACCENT, FAINT, NEIGHBOURS, OURS
-from gpuplan.tui.widgets.charts import SOLID, bar
-from gpuplan.tui.widgets.lines import joined, sanitized
+from gpuplan.tui.widgets.kit.charts import SOLID, bar
+from gpuplan.tui.widgets.kit.lines import joined, sanitized
 from gpuplan.units import size
 
 SHADED = "▒"

@@ -6,9 +6,9 @@ from rich.text import Text
 from gpuplan.planner.plan import Plan
 from gpuplan.tui import plan_content
 from gpuplan.tui.styles import STRONG
-from gpuplan.tui.widgets.charts import bar
-from gpuplan.tui.widgets.lines import line, paragraphs
-from gpuplan.tui.widgets.page import titled_rows
+from gpuplan.tui.widgets.kit.charts import bar
+from gpuplan.tui.widgets.kit.lines import line, paragraphs
+from gpuplan.tui.widgets.kit.page import titled_rows
 
 TITLE_WIDTH = len("Warning")
 BAR_WIDTH = 24  # so that a device's line fits 80 columns

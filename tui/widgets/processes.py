@@ -9,9 +9,9 @@ from textual.binding import BindingType
 from gpuplan.planner.hardware.types import Device, Hardware, Process
 from gpuplan.tui.screens.modals import PageScreen
 from gpuplan.tui.styles import FAINT, OURS
-from gpuplan.tui.widgets.lines import line, paragraphs
+from gpuplan.tui.widgets.kit.lines import line, paragraphs
+from gpuplan.tui.widgets.kit.table import OPEN, EntryTable, TableColumn
 from gpuplan.tui.widgets.memory_bar import user_style
-from gpuplan.tui.widgets.table import OPEN, EntryTable, TableColumn
 from gpuplan.units import duration, size
 
 

@@ -10,9 +10,9 @@ from gpuplan.planner.plan import Plan, devices_label
 from gpuplan.tui.plain.progress import download_text, load_progress, served_text
 from gpuplan.tui.plain.runs import ending_text, model_text, rows_text
 from gpuplan.tui.styles import ACCENT, BAD, FAINT, GOOD, STRONG, WARNING
-from gpuplan.tui.widgets.charts import gauge
-from gpuplan.tui.widgets.lines import badge, fitted, joined, line, spread, wrapped
-from gpuplan.tui.widgets.pane import Pane
+from gpuplan.tui.widgets.kit.charts import gauge
+from gpuplan.tui.widgets.kit.lines import badge, fitted, joined, line, spread, wrapped
+from gpuplan.tui.widgets.kit.pane import Pane
 from gpuplan.units import count, duration, size
 
 PHASE_STYLES: dict[Phase, str] = {

@@ -13,10 +13,10 @@ from gpuplan.launcher.monitor.run_state import RowCounts, RunState
 from gpuplan.planner.plan import devices_label
 from gpuplan.tui.plain.runs import NO_RUNS, model_text, rows_text, started_text
 from gpuplan.tui.styles import FAINT
-from gpuplan.tui.widgets.charts import gauge
-from gpuplan.tui.widgets.lines import line
+from gpuplan.tui.widgets.kit.charts import gauge
+from gpuplan.tui.widgets.kit.lines import line
+from gpuplan.tui.widgets.kit.table import OPEN, EntryTable, TableColumn
 from gpuplan.tui.widgets.run_header import PHASE_STYLES
-from gpuplan.tui.widgets.table import OPEN, EntryTable, TableColumn
 
 
 class RunTable(EntryTable[RunState | ForeignRun]):

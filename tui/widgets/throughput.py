@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from gpuplan.tui.styles import FAINT
-from gpuplan.tui.widgets.charts import chart
-from gpuplan.tui.widgets.pane import Pane, heading
+from gpuplan.tui.widgets.kit.charts import chart
+from gpuplan.tui.widgets.kit.pane import Pane, heading
 
 
 class ThroughputChart(Pane):

@@ -6,9 +6,9 @@ from rich.text import Text
 
 from gpuplan.launcher.ipc.events import WorkerStatus
 from gpuplan.tui.styles import ACCENT, FAINT, GOOD, OURS, STRONG, WARNING
-from gpuplan.tui.widgets.charts import gauge
-from gpuplan.tui.widgets.lines import joined, line
-from gpuplan.tui.widgets.table import EntryTable, TableColumn
+from gpuplan.tui.widgets.kit.charts import gauge
+from gpuplan.tui.widgets.kit.lines import joined, line
+from gpuplan.tui.widgets.kit.table import EntryTable, TableColumn
 from gpuplan.units import size
 
 STATE_STYLES = {"loading": ACCENT, "working": GOOD, "idle": FAINT}

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from gpuplan.errors import BadInput
 from gpuplan.job.table.decoding import TextFile, open_text
-from gpuplan.job.table.delimited import read_delimited
-from gpuplan.job.table.jsonrows import read_json
+from gpuplan.job.table.formats.delimited import read_delimited
+from gpuplan.job.table.formats.jsonrows import read_json
 from gpuplan.job.table.source import Source, open_source, read_errors, split_name
 from gpuplan.job.table.table import ReadOptions, Row, Table, check_width
 
@@ -48,12 +48,12 @@ def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence
         if source.head.startswith(magic):
             raise BadInput(f"{source.name} is {what}.")
     if source.head.startswith(b"PK\x03\x04"):
-        from gpuplan.job.table.xlsx_reader import read_xlsx
+        from gpuplan.job.table.formats.xlsx_reader import read_xlsx
 
         return read_xlsx(source, options, wanted)
     # 0x15 opens the first page or the footer; it tells Parquet from a column called PAR1.
     if source.head.startswith(b"PAR1\x15") or extension in (".parquet", ".pq"):
-        from gpuplan.job.table.parquet import read_parquet
+        from gpuplan.job.table.formats.parquet import read_parquet
 
         return read_parquet(source)
     if extension in (".xlsx", ".xlsm"):

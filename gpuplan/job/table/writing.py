@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
-from gpuplan.job.table.delimited import write_delimited
-from gpuplan.job.table.jsonrows import write_json_lines
+from gpuplan.job.table.formats.delimited import write_delimited
+from gpuplan.job.table.formats.jsonrows import write_json_lines
 from gpuplan.job.table.source import split_name
 from gpuplan.job.table.table import Style
 
@@ -82,11 +82,11 @@ def _write(
     if extension == ".jsonl":
         return write_json_lines(file, columns, rows)
     if extension == ".parquet":
-        from gpuplan.job.table.parquet import write_parquet
+        from gpuplan.job.table.formats.parquet import write_parquet
 
         return write_parquet(file, columns, rows, style, generated)
     if extension == ".xlsx":
-        from gpuplan.job.table.xlsx_writer import write_xlsx
+        from gpuplan.job.table.formats.xlsx_writer import write_xlsx
 
         return write_xlsx(file, columns, rows)
     if extension == ".tsv":

@@ -5,7 +5,8 @@ import openpyxl
 import pytest
 
 from gpuplan.errors import BadInput
-from gpuplan.job.table import write_table, xlsx_writer
+from gpuplan.job.table import write_table
+from gpuplan.job.table.formats import xlsx_writer
 from tests.job.table.reading import read
 
 

@@ -8,8 +8,8 @@ from rich.text import Text
 from textual.binding import Binding, BindingType
 
 from gpuplan.tui.styles import FAINT, KEY, STRONG
-from gpuplan.tui.widgets.lines import fitted, joined, line
-from gpuplan.tui.widgets.pane import Pane, heading
+from gpuplan.tui.widgets.kit.lines import fitted, joined, line
+from gpuplan.tui.widgets.kit.pane import Pane, heading
 
 Entry = TypeVar("Entry")
 GAP = 2  # cells for each column, beyond its width

@@ -9,7 +9,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.table.cells import json_value
 from gpuplan.job.table.columns import distinct_names, fold
 from gpuplan.job.table.decoding import TextFile
-from gpuplan.job.table.jsonstream import JsonStream
+from gpuplan.job.table.formats.jsonstream import JsonStream
 from gpuplan.job.table.table import MAX_NESTING, Style, Table, check_width
 
 _Records = Iterable[tuple[int, object]]  # line number and value

@@ -12,7 +12,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from gpuplan.tui.styles import FAINT, STRONG
-from gpuplan.tui.widgets.lines import fitted, sanitized
+from gpuplan.tui.widgets.kit.lines import fitted, sanitized
 
 
 class Pane(Widget):

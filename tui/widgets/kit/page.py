@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from gpuplan.tui.widgets.lines import line
+from gpuplan.tui.widgets.kit.lines import line
 
 
 class Page(VerticalScroll):

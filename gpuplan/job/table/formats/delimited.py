@@ -9,7 +9,7 @@ from typing import BinaryIO
 from gpuplan.errors import BadInput
 from gpuplan.job.table.cells import cell_text
 from gpuplan.job.table.decoding import TextFile
-from gpuplan.job.table.dialect import DELIMITER_NAMES, Detection, detect_dialect
+from gpuplan.job.table.formats.dialect import DELIMITER_NAMES, Detection, detect_dialect
 from gpuplan.job.table.header import num_filled
 from gpuplan.job.table.records import NO_DELIMITER, split_records
 from gpuplan.job.table.table import ReadOptions, Row, Style, Table

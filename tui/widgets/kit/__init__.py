@@ -1,0 +1,1 @@
+"""The parts that widgets are made of. None knows about runs or devices."""
