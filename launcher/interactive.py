@@ -22,7 +22,7 @@ from gpuplan.launcher.signals import RunControl
 
 
 @dataclass
-class _Call:
+class _GenerateCall:
     """One `generate()` of the client's."""
 
     id: int
@@ -32,7 +32,7 @@ class _Call:
     unanswered: set[int] = field(default_factory=set)  # request ids
 
 
-Tag = tuple[_Call, int]  # and the prompt's index in the call
+Tag = tuple[_GenerateCall, int]  # and the prompt's index in the call
 
 
 class Session(RequestSource[Tag]):
@@ -52,7 +52,7 @@ class Session(RequestSource[Tag]):
         self.model = ModelInfo.of(config.job)
         self.model.processor(config.job)  # a bad tokenizer or template shows before the load
         self._ids = itertools.count()
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _GenerateCall] = {}
         self._aborted: set[int] = set()
         self._announced = False
 
@@ -114,7 +114,7 @@ class Session(RequestSource[Tag]):
         except BadInput as error:
             self.send(CallResult(message.id, (None,) * n_prompts, (str(error),) * n_prompts))
             return []
-        call = _Call(message.id, processor, answers=[None] * n_prompts, errors=[None] * n_prompts)
+        call = _GenerateCall(message.id, processor, answers=[None] * n_prompts, errors=[None] * n_prompts)
         self._calls[call.id] = call
         seed = secrets.randbits(63)
         repeats: Counter[str] = Counter()
@@ -132,7 +132,7 @@ class Session(RequestSource[Tag]):
         self._reply_if_done(call)
         return sorted(tagged, key=lambda pair: -len(pair[0].prompt))
 
-    def _reply_if_done(self, call: _Call) -> None:
+    def _reply_if_done(self, call: _GenerateCall) -> None:
         if not call.unanswered:
             del self._calls[call.id]
             self.send(CallResult(call.id, tuple(call.answers), tuple(call.errors)))

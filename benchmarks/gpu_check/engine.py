@@ -39,8 +39,8 @@ def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
         yield _logits(trial, setup, reference, "decode", len(lengths), SCORED_TOKENS)
         yield _logits(trial, setup, reference, "decode, small batch", FEW_ROWS, SCORED_TOKENS)
         yield from map(_memory, trial.memory())
-    for shortcut in trial.pool.fast_paths.values():
-        yield _fast_path(shortcut, setup)
+    for fast_path in trial.pool.fast_paths.values():
+        yield _fast_path(fast_path, setup)
     recoveries = [recovery for recovery in trial.recoveries if recovery.kind != "neighbour"]
     detail = "; ".join(recovery.text for recovery in recoveries) or "none"
     yield Finding("recoveries", status_of(not recoveries), detail, {"recoveries": list(map(asdict, recoveries))})
@@ -107,10 +107,10 @@ def _memory(use: MemoryUse) -> Finding:
     return Finding(f"memory: {use.placement.device.label}", status_of(use.within_budget), str(use), figures)
 
 
-def _fast_path(shortcut: FastPathStatus, setup: Setup) -> Finding:
-    if shortcut.used and not setup.computes:
-        return Finding(shortcut.name, "untested", NO_VALUES, {"used": True})
-    return Finding(shortcut.name, status_of(shortcut.used), shortcut.detail, {"used": shortcut.used})
+def _fast_path(fast_path: FastPathStatus, setup: Setup) -> Finding:
+    if fast_path.used and not setup.computes:
+        return Finding(fast_path.name, "untested", NO_VALUES, {"used": True})
+    return Finding(fast_path.name, status_of(fast_path.used), fast_path.detail, {"used": fast_path.used})
 
 
 def _answers(trial: Trial, requests: list[Request]) -> list[Result]:

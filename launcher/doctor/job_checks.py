@@ -12,7 +12,7 @@ from gpuplan.planner.plan import Constraints, Placement
 from gpuplan.units import size
 
 EXACT = Constraints(dtype="float32", replicas=1)
-STARVED_PROMPT_TOKENS = 2000  # a KV pool of 0.5 GiB
+STARVED_PROMPT_TOKENS = 2000  # a KV cache of 0.5 GiB
 TWIN = "twin"
 
 
@@ -123,7 +123,7 @@ class JobChecks:
 
 
 def underestimated(placement: Placement) -> Placement:
-    """Cut the budget to the weights and three quarters of the KV pool: the pool cannot fit, and half of it can."""
+    """Cut the budget to the weights and three quarters of the KV cache: the cache cannot fit, and half of it can."""
     footprint = placement.footprint
     budget_bytes = footprint.runtime_bytes + footprint.weights_bytes + footprint.kv_bytes * 3 // 4
     return replace(placement, footprint=replace(footprint, peak_bytes=budget_bytes, margin_bytes=0))

@@ -10,7 +10,7 @@ THROUGH_HOST = "runs go through host memory"
 
 
 def link_checks(devices: Sequence[Device], findings: Findings) -> Iterator[Check]:
-    """Check torch.distributed's links, which the tuned path uses. `findings` are the probe's."""
+    """Check torch.distributed's links, which the native engine uses. `findings` are the probe's."""
     if len(devices) == 1:
         yield Check("links (NCCL)", "untested", "there is one GPU; its two workers below talk over gloo")
         return
@@ -25,7 +25,7 @@ def link_checks(devices: Sequence[Device], findings: Findings) -> Iterator[Check
 
 
 def copy_checks(devices: Sequence[Device]) -> Iterator[Check]:
-    """Check `Tensor.to` between cards, which accelerate uses on the `generate` path."""
+    """Check `Tensor.to` between cards, which accelerate uses in the `generate` backend."""
     name = "card-to-card copies"
     if len(devices) == 1 or devices[0].kind != "cuda":
         yield Check(name, "untested", "it needs two GPUs")

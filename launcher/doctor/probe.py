@@ -28,13 +28,13 @@ def all_pairs(devices: Sequence[Device]) -> list[Pair]:
 
 
 def probe(devices: Sequence[Device], p2p: bool = True) -> Findings:
-    """Measure the devices and test their links, with a process on each, as a tuned replica has."""
+    """Measure the devices and test their links, with a process on each, as the native engine has."""
     environment = {} if p2p else {"NCCL_P2P_DISABLE": "1"}
     return _findings(*run_processes(_measure_and_send, devices, len(devices), environment))
 
 
 def probe_copies(devices: Sequence[Device], through_host: bool = False) -> Findings:
-    """Test card-to-card copies from one process, as accelerate makes them on the `generate` path."""
+    """Test card-to-card copies from one process, as accelerate makes them in the `generate` backend."""
     return _findings(*run_processes(partial(_copy, through_host=through_host), devices, ranks=1))
 
 

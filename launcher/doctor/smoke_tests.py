@@ -119,7 +119,7 @@ class Trials:
     def run(
         self, devices: Sequence[Device], constraints: Constraints, prompt_tokens: int = 200, alter: Alter = unaltered
     ) -> Outcome:
-        """Answer the prompts. `prompt_tokens` is what the plan is told, and so sets the size of the KV pool."""
+        """Answer the prompts. `prompt_tokens` is what the plan is told, and so sets the size of the KV cache."""
         workload = Workload(prompt_tokens, prompt_tokens, NEW_TOKENS, rows=len(self.requests))
         hardware = replace(self.hardware, devices=tuple(devices))
         constraints = replace(constraints, quantize="never", offload=False)

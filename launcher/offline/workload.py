@@ -11,7 +11,7 @@ from gpuplan.launcher.offline.row_store import RowStore, WorkItem
 from gpuplan.planner.plan import Workload
 
 SAMPLE_ROWS = 500
-LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV pool
+LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV cache
 
 
 def measure_workload(row_store: RowStore, processors: Sequence[RequestProcessor]) -> Workload | None:

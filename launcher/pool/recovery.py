@@ -129,6 +129,8 @@ class RecoveryPolicy:
     def _fall_back(self, fault: Fault) -> Response:
         """Leave the native engine for `generate`, unless the user's flags need it."""
         if self.constraints.engine == NATIVE.name or (self.constraints.tensor or 1) > 1:
-            raise BadInput(f"this model cannot take the tuned path: {fault.message}. Leave out --engine and --tensor.")
+            raise BadInput(
+                f"the native engine cannot run this model: {fault.message}. Leave out --engine and --tensor."
+            )
         text = f"{fault.message}; running it through `generate` instead"
         return Response("generate_path", text, generate_because=fault.message)

@@ -5,7 +5,7 @@ from typing import Any
 # The native engine packs rows into one sequence and replaces attention. That is right only if nothing
 # else in a model mixes positions or reads a mask, which no config states. So a family is listed here
 # once tests/launcher/engine/test_equality.py shows that its logits equal transformers' own.
-TUNED_FAMILIES = frozenset(
+NATIVE_FAMILIES = frozenset(
     {
         "bloom",
         "cohere",
@@ -39,7 +39,7 @@ TUNED_FAMILIES = frozenset(
         "starcoder2",
     }
 )
-TUNED_WRAPPERS = frozenset({"gemma3", "mistral3"})  # a vision tower beside one of the above
+NATIVE_WRAPPERS = frozenset({"gemma3", "mistral3"})  # a vision tower beside one of the above
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 
@@ -75,7 +75,7 @@ def untuned_because(config: Any, remote_code: bool) -> str | None:
         return "some of its layers are recurrent or chunked"
     if (setting(text, "word_embed_proj_dim") or text.hidden_size) != text.hidden_size:
         return "its embeddings are narrower than its layers"
-    if text.model_type not in TUNED_FAMILIES or config.model_type not in {text.model_type, *TUNED_WRAPPERS}:
+    if text.model_type not in NATIVE_FAMILIES or config.model_type not in {text.model_type, *NATIVE_WRAPPERS}:
         return f"the engine is not tested on `{config.model_type}` models"
     return None
 

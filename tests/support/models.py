@@ -73,7 +73,7 @@ FAMILIES = {
     "smollm3": GROUPED,
     "stablelm": GROUPED | {"hidden_size": 64},
     "starcoder2": GROUPED | {"sliding_window": WINDOW},
-    # These take the `generate` path.
+    # These take the `generate` backend.
     "t5": {
         "d_model": 48,
         "d_kv": 12,

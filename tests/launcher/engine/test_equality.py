@@ -8,7 +8,7 @@ import torch
 from gpuplan.launcher.engine import sampler
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
-from gpuplan.planner.model.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
+from gpuplan.planner.model.architectures import NATIVE_FAMILIES, NATIVE_WRAPPERS
 from tests.support.engines import Local, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
 
@@ -20,7 +20,7 @@ BATCHES = [
 ]
 
 
-@pytest.mark.parametrize("family", sorted(TUNED_FAMILIES | TUNED_WRAPPERS))
+@pytest.mark.parametrize("family", sorted(NATIVE_FAMILIES | NATIVE_WRAPPERS))
 def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
     rows = prompts(6)
     assert max(map(len, rows)) > 4 * WINDOW
@@ -47,7 +47,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
             torch.testing.assert_close(ours, logits, atol=3e-4 * float(logits.std()), rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", sorted(TUNED_FAMILIES | TUNED_WRAPPERS))
+@pytest.mark.parametrize("family", sorted(NATIVE_FAMILIES | NATIVE_WRAPPERS))
 def test_weights_that_are_widened_and_repacked_give_the_same_tokens(family, tiny, tmp_path):
     stored = Plain(tiny(family))
     stored.model.to(torch.bfloat16).save_pretrained(tmp_path)
@@ -59,7 +59,7 @@ def test_weights_that_are_widened_and_repacked_give_the_same_tokens(family, tiny
         assert local.runner.blocks[0].mlp.up_proj.weight.is_mkldnn
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - TUNED_FAMILIES - TUNED_WRAPPERS))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - NATIVE_FAMILIES - NATIVE_WRAPPERS))
 def test_other_architectures_fall_back_and_still_agree(family, tiny):
     rows = prompts(7)
     plain, local = Plain(tiny(family)), Local(tiny(family))

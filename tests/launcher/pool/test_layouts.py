@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from gpuplan.errors import BadInput
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.request import GenerateResult
-from gpuplan.planner.model.architectures import TUNED_FAMILIES, TUNED_WRAPPERS
+from gpuplan.planner.model.architectures import NATIVE_FAMILIES, NATIVE_WRAPPERS
 from gpuplan.planner.plan import Layout, Workload
 from tests.support.commands import SMOL
 from tests.support.engines import Local, load, planned, requests_for
@@ -73,8 +73,8 @@ def test_pipeline_and_tensor_combine(tiny):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", sorted(TUNED_FAMILIES | TUNED_WRAPPERS))
-def test_every_tuned_family_can_be_sharded(family, tiny):
+@pytest.mark.parametrize("family", sorted(NATIVE_FAMILIES | NATIVE_WRAPPERS))
+def test_every_native_family_can_be_sharded(family, tiny):
     assert check_layout(tiny(family), 1, 3, 1).told() == []
     if planned(tiny(family))[1].shape.splits:
         assert check_layout(tiny(family), 1, 1, 2).told() == []
