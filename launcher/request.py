@@ -3,7 +3,7 @@
 A request ends with exactly one result: that of its own kind, or a `FailedResult`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gpuplan.job.answer_format import AnswerFormat
@@ -104,6 +104,8 @@ class GenerateResult:
     finish_reason: Literal["stop", "length"]
     thinking: Tokens = ()
     fields: tuple[FieldResult, ...] = ()
+    # Those that went through the model: fewer with a cached prefix, and more after a preemption.
+    computed_prompt_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,14 @@ class Workload:
     longest_prompt_tokens: int
     new_tokens: int  # the limit; answers may end sooner
     shared_tokens: int = 0  # at the start of every prompt
-    rows: int | None = None  # None: a long job
+    rows: int | None = None  # the prompts to run; None: a long job
+    cached_tokens: int = 0  # the mean prefix that a prompt shares with any earlier one; 0 if not measured
+    repeated_rows: int = 0  # further prompts, which take the answer of an equal one
+
+    @property
+    def prefill_tokens(self) -> int:
+        """The mean prompt's tokens that must be computed, with prefix caching."""
+        return max(1, self.prompt_tokens - max(self.shared_tokens, self.cached_tokens))
 
     @property
     def max_sequence_tokens(self) -> int:

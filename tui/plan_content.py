@@ -10,6 +10,7 @@ from gpuplan.units import count, duration, size
 
 LEGEND = "W weights  K KV cache  a activations and overhead  m margin  x others  . free"
 FREE_MARK = "."
+NOTABLE_SAVING = 0.1  # of a prompt
 
 
 class PlanSection(NamedTuple):
@@ -26,9 +27,11 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
     rows = "a long job" if workload.rows is None else count(workload.rows, "prompt")
     shared = f", {workload.shared_tokens} shared" if workload.shared_tokens else ""
     tokens_in = f"{workload.prompt_tokens:,} tokens in (longest {workload.longest_prompt_tokens:,}{shared})"
+    savings = _savings(plan)
     return [
         ("Model", f"{shape.name}: {parameters} parameters, {size(weight_bytes(shape, plan.precision).total)}"),
         ("Job", f"{rows}; {tokens_in}, up to {workload.new_tokens:,} out"),
+        *([("Saved", savings)] if savings else []),
         ("Plan", f"{plan.layout}, {plan.precision}, {plan.path} path"),
         ("Batch", f"{count(plan.batch.sequences, 'sequence')} a replica, {plan.batch.kv_tokens:,} tokens of KV cache"),
     ]
@@ -71,6 +74,18 @@ def explanation(plan: Plan) -> list[PlanSection]:
         PlanSection("Not", tuple(f"{rejected.layout}: {rejected.reason}" for rejected in plan.rejected)),
         PlanSection("Warning", plan.warnings, styles.WARNING),
     ]
+
+
+def _savings(plan: Plan) -> str:
+    """The work that knowing the whole table saves, if it is much."""
+    workload = plan.workload
+    savings = []
+    if workload.repeated_rows:
+        savings.append(f"{count(workload.repeated_rows, 'repeated prompt')} not run")
+    beyond_common_prefix = workload.cached_tokens - workload.shared_tokens
+    if plan.backend.prefix_caching and beyond_common_prefix >= NOTABLE_SAVING * workload.prompt_tokens:
+        savings.append(f"{workload.cached_tokens / workload.prompt_tokens:.0%} of prompt tokens are cached prefixes")
+    return "; ".join(savings)
 
 
 def _peak_shares(placement: Placement) -> list[Share]:

@@ -10,6 +10,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.spec import read_job, read_job_or_model
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints, with_vllm_hint
+from gpuplan.launcher.offline.column_order import column_order_advice
 from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.workload import measure_workload
 from gpuplan.planner.hardware.detect import names_cpu, snapshot
@@ -52,9 +53,14 @@ def plan(
     measured = row_store and measure_workload(row_store, [model.processor(task) for task in row_store.tasks])
     workload = assumed_workload(model.shape, input_tokens, spec.max_new_tokens, rows)
     if measured:
-        workload = replace(workload if input_tokens else measured, rows=rows or measured.rows)
+        repeated_rows = 0 if rows else measured.repeated_rows
+        workload = replace(
+            workload if input_tokens else measured, rows=rows or measured.rows, repeated_rows=repeated_rows
+        )
     decided = with_vllm_hint(make_plan(model.shape, machine, workload, constraints), model.checkpoint)
     notes = [*filter(None, [machine.fault]), *machine.notes]
+    if row_store and decided.backend.prefix_caching:
+        notes += column_order_advice(row_store)
     context = model.shape.context_tokens
     if context and workload.longest_prompt_tokens >= context:
         notes.append(f"The model's context holds {context:,} tokens, so prompts of this length would fail.")

@@ -102,7 +102,7 @@ def _field_format(tokenizer: Tokenizer, field: AnswerField, is_first: bool) -> F
     return FieldFormat(lines[0][:prefix_length], tuple(line[prefix_length:] for line in lines))
 
 
-def shared_length(sequences: Sequence[Tokens]) -> int:
+def shared_length(sequences: Sequence[Tokens] | Sequence[bytes]) -> int:
     """The length of the prefix that all `sequences` share, which is that of the first and last in sorted order."""
     first = min(sequences)
     last = max(sequences)

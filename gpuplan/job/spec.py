@@ -96,6 +96,16 @@ class Task(JobSection):
         """The input columns that the prompt uses, in order of first use."""
         return tuple(dict.fromkeys(column for _, template in self.turns for column in template.columns))
 
+    @property
+    def fixed_prefix_length(self) -> int:
+        """How many characters of the turns come before the first cell."""
+        length = 0
+        for _, template in self.turns:
+            length += len(template.texts[0])
+            if template.columns:
+                break
+        return length
+
 
 class Job(Task):
     """A whole job file: the model, the output's columns, and the task keys that its `tasks` inherit."""

@@ -18,6 +18,7 @@ from gpuplan.launcher.pool.executor import DeploymentSpec
 from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS
 from gpuplan.launcher.pool.pool import SPARE_REQUESTS
+from gpuplan.launcher.pool.request_queue import max_extra_requests, take_whole_groups
 from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.plan import Placement, Plan
@@ -56,8 +57,13 @@ class RayPool:
     def new_tokens(self) -> int:
         return self._retired_tokens + sum(member.update.new_tokens for member in self.membership.members)
 
+    @property
+    def _max_extra(self) -> int:
+        return max_extra_requests(self.plan, len(self.plan.replicas))
+
     def room(self) -> int:
-        return max(0, sum(status.most_sequences for status in self.statuses()) + SPARE_REQUESTS - len(self._queue))
+        wanted = sum(status.most_sequences + self._max_extra for status in self.statuses()) + SPARE_REQUESTS
+        return max(0, wanted - len(self._queue))
 
     def statuses(self) -> tuple[WorkerStatus, ...]:
         return tuple(status for member in self.membership.members for status in member.update.statuses)
@@ -134,8 +140,8 @@ class RayPool:
             self.emit(Planned(self.plan))
 
     def _dispatch(self, member: Member) -> None:
-        wanted = 0 if self._demand.paused else min(member.update.credit, len(self._queue))
-        requests = [self._queue.popleft() for _ in range(wanted)]
+        wanted = 0 if self._demand.paused else member.update.credit
+        requests = take_whole_groups(self._queue, wanted, self._max_extra)
         member.in_flight |= {request.id: request for request in requests}
         member.call = member.actor.poll.remote(requests, self._rows_a_node())
 

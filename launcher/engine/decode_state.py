@@ -36,6 +36,7 @@ class DecodeState(ABC):
         self._tokens = list(request.prompt)
         self.tokens: Sequence[int] = self._tokens  # always the same list: the prompt, then the answer so far
         self.num_unchanged_tokens = len(self._tokens)  # by the last `advance`
+        self.computed_prompt_tokens = 0  # the engine counts them
         self._num_samples = 0
         self._script = self._run()
         self._query = next(self._script)

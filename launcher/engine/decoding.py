@@ -9,6 +9,7 @@ from gpuplan.launcher.engine.decode_state import DecodeState, Script, logprobs_o
 from gpuplan.launcher.engine.structured_output import fill_fields, is_cut_off
 from gpuplan.launcher.request import (
     DecodeRequest,
+    FieldResult,
     GenerateRequest,
     GenerateResult,
     Partial,
@@ -77,13 +78,20 @@ class GenerateState(DecodeState):
         if form and form.blanks:
             fields = yield from fill_fields(self, form, request.stop_token_ids)
             cut_off = any(map(is_cut_off, form.blanks, fields))
-            answer = tuple(self.tokens[start:])
-            return GenerateResult(request.id, answer, "length" if cut_off else "stop", self._thinking, fields)
+            return self._result(start, "length" if cut_off else "stop", fields)
         if request.stream:
             self._stream_start = start
         max_new_tokens = form.answer_tokens if form else request.max_new_tokens
         finish_reason = yield from self._write_text(min(max_new_tokens, request.max_tokens - start), first_token)
-        return GenerateResult(request.id, tuple(self.tokens[start:]), finish_reason, self._thinking)
+        return self._result(start, finish_reason)
+
+    def _result(
+        self, start: int, finish_reason: Literal["stop", "length"], fields: tuple[FieldResult, ...] = ()
+    ) -> GenerateResult:
+        answer = tuple(self.tokens[start:])
+        return GenerateResult(
+            self.request.id, answer, finish_reason, self._thinking, fields, self.computed_prompt_tokens
+        )
 
     def _write_text(self, max_new_tokens: int, token: int | None) -> Script[Literal["stop", "length"]]:
         """Sample until a stop token, a stop string or the limit. `token` is the first, if it is already sampled."""

@@ -79,7 +79,7 @@ def _prepack_weights(rank: Rank, config: EngineConfig) -> None:
             rank.runner.model,
             rank.runner.blocks,
             may_repack=config.shape.stored_dtype in ("bfloat16", "float16"),
-            mostly_decoding=workload.new_tokens > workload.prompt_tokens - workload.shared_tokens,
+            mostly_decoding=workload.new_tokens > workload.prefill_tokens,
         )
 
 

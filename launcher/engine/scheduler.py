@@ -25,6 +25,8 @@ class Sequence:
     slots: Indices = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     num_computed_tokens: int = 0  # those in the KV cache, or in a step in flight
     running: bool = False
+    admission: int = 0  # a younger sequence has a higher one
+    computed_prompt_tokens: int = 0  # over all its admissions
 
     @property
     def num_output_tokens(self) -> int:
@@ -61,7 +63,10 @@ class Scheduler:
         self.min_free_seqs = 0  # delay prefill until this many can be admitted, to keep decode on CUDA graphs
         # Sequences that hold slots, sorted by prompt, so that the longest shared prefix is with a neighbour.
         self._by_prompt: list[Sequence] = []
-        self._last_finished: Sequence | None = None  # it keeps its slots, since its prompt may begin the next one
+        # The youngest of the finished sequences keeps its slots. Prompts come in prefix order, so it is the one
+        # with which the next can share the most.
+        self._last_finished: Sequence | None = None
+        self._num_admissions = 0
 
     def add(self, request: DecodeRequest, tokens: abc.Sequence[int]) -> None:
         """Queue a request. The owner of `tokens` appends to it, and calls `rewind` after changing any."""
@@ -93,10 +98,11 @@ class Scheduler:
         return _build_batch(scheduled) if scheduled else None
 
     def finish(self, sequence: Sequence, reusable: bool = True) -> None:
-        """Stop running a sequence. If `reusable`, its prompt stays cached until the next one finishes."""
+        """Stop running a sequence. If `reusable`, its prompt stays cached until a younger one finishes."""
         self.running.remove(sequence)
         sequence.running = False
-        if reusable and self.can_share_prefix:
+        is_youngest = not self._last_finished or sequence.admission > self._last_finished.admission
+        if reusable and self.can_share_prefix and is_youngest:
             self._evict_finished()
             self._last_finished = sequence
         else:
@@ -166,12 +172,14 @@ class Scheduler:
             self._evict_finished()
         if needed + headroom > self.allocator.num_free:
             self.allocator.release(shared)
-            self._evict_finished()
+            self._trim_finished(sequence)
             return None
         sequence.slots = np.concatenate((shared, self.allocator.allocate(needed)))
         sequence.num_computed_tokens = len(shared)
         self.running.append(self.waiting.popleft())
         sequence.running = True
+        self._num_admissions += 1
+        sequence.admission = self._num_admissions
         insort(self._by_prompt, sequence, key=_prompt)
         return sequence
 
@@ -183,13 +191,9 @@ class Scheduler:
         best = sequence.slots  # empty
         if not self.can_share_prefix:
             return best
-        prompt = sequence.request.prompt
-        index = bisect_left(self._by_prompt, prompt, key=_prompt)
+        index = bisect_left(self._by_prompt, _prompt(sequence), key=_prompt)
         for other in self._by_prompt[max(0, index - 1) : index + 1]:
-            # The prompt's last token is always computed, for its logits.
-            max_length = min(len(prompt) - 1, len(other.request.prompt), other.num_computed_tokens)
-            mismatches = np.flatnonzero(np.array(prompt[:max_length]) != np.array(other.request.prompt[:max_length]))
-            length = int(mismatches[0]) if len(mismatches) else max_length
+            length = _reusable_length(sequence, other)
             if length > len(best):
                 best = other.slots[:length]
         return best
@@ -200,7 +204,19 @@ class Scheduler:
         sequence.running = False
         self._release(sequence)
         # A new object, so that a token from a step still in flight is not taken for its next one.
-        self.waiting.appendleft(Sequence(sequence.request, sequence.tokens))
+        self.waiting.appendleft(
+            Sequence(sequence.request, sequence.tokens, computed_prompt_tokens=sequence.computed_prompt_tokens)
+        )
+
+    def _trim_finished(self, waiting: Sequence) -> None:
+        """Free the finished sequence's slots, but for the prefix that `waiting` would have to compute again."""
+        finished = self._last_finished
+        if not finished:
+            return
+        length = _reusable_length(waiting, finished)
+        self.allocator.release(finished.slots[length:])
+        finished.slots = finished.slots[:length]
+        finished.num_computed_tokens = length
 
     def _evict_finished(self) -> None:
         if self._last_finished:
@@ -220,12 +236,21 @@ def _build_batch(scheduled: list[tuple[Sequence, int]]) -> tuple[ForwardBatch, l
     for sequence, count in scheduled:
         end = sequence.num_computed_tokens
         tokens += sequence.tokens[end - count : end]
+        sequence.computed_prompt_tokens += max(0, min(end, len(sequence.request.prompt)) - (end - count))
         segments.append(Segment(count, sequence.slots[:end]))
         if not sequence.num_new_tokens:
             logits_indices.append(len(tokens) - 1)
             to_sample.append(sequence)
     batch = ForwardBatch(np.array(tokens, dtype=np.int64), tuple(segments), np.array(logits_indices, dtype=np.int64))
     return batch, to_sample
+
+
+def _reusable_length(sequence: Sequence, other: Sequence) -> int:
+    """How many of a sequence's first tokens `other` has computed. Never the prompt's last: its logits are needed."""
+    prompt = _prompt(sequence)
+    max_length = min(len(prompt) - 1, len(_prompt(other)), other.num_computed_tokens)
+    mismatches = np.flatnonzero(np.array(prompt[:max_length]) != np.array(_prompt(other)[:max_length]))
+    return int(mismatches[0]) if len(mismatches) else max_length
 
 
 def _prompt(sequence: Sequence) -> tuple[int, ...]:

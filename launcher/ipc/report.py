@@ -1,6 +1,6 @@
 """The types of a run's report. They are its JSON as it is written, which docs/commands.md lists."""
 
-from typing import Any
+from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard library's before Python 3.12
 
@@ -47,6 +47,7 @@ class WorkFigures(TypedDict):
     """Of this run alone, not of the runs that it resumed."""
 
     prompt_tokens: int
+    computed_prompt_tokens: NotRequired[int]  # a run record from an earlier release has none
     new_tokens: int
     load_seconds: float
     generate_seconds: float

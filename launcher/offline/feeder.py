@@ -19,7 +19,8 @@ from gpuplan.launcher.offline.steps import RunContext
 from gpuplan.launcher.pool.driver import POLL_SECONDS, RequestSource
 from gpuplan.launcher.pool.interface import Demand, WorkerPool
 from gpuplan.launcher.pool.throughput import ThroughputMeter
-from gpuplan.launcher.request import Request, Result
+from gpuplan.launcher.request import GenerateResult, Request, Result
+from gpuplan.planner.plan import Plan
 
 SHOWN_ROWS = 4
 # At thousands of rows a second, a sync for each step would be the bottleneck.
@@ -30,31 +31,34 @@ Tag = tuple[WorkItem, Prompt]
 
 
 class Feeder(RequestSource[Tag]):
-    """Tokenizes work items as the pool has room, longest first. A row is shown as done only once it is on disk."""
+    """Tokenizes work items as the pool has room. A row is shown as done only once it is on disk."""
 
     def __init__(
-        self, context: RunContext, answers: JournalSection, processors: Sequence[RequestProcessor], dtype: str
+        self, context: RunContext, answers: JournalSection, processors: Sequence[RequestProcessor], plan: Plan
     ) -> None:
         self.context = context
         self.answers = answers
         self.processors = processors
-        self.dtype = dtype
+        self.dtype = plan.precision.dtype
         self.stops_on_overflow = False
         self.overflowed = False  # some logits were NaN or infinite
-        self.prompt_tokens = 0
+        self.prompt_tokens = 0  # these two count a repeated prompt each time
         self.new_tokens = 0
+        self.computed_prompt_tokens = 0
 
         row_store = context.row_store
         self._seed = resume.run_seed(context.journal)
-        self._items = row_store.longest_first()
-        self._left = row_store.open_count()
+        self._items = row_store.by_prefix() if plan.backend.prefix_caching else row_store.longest_first()
+        self._left = row_store.count_to_run()
+        self._open = row_store.open_count()  # with their repeats
+        self._generated_tokens = 0  # in finished answers
         self._in_flight = 0
         self._failed = 0
         self._unsaved: list[tuple[bytes, Answer]] = []
         self._latest_answers: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
         self._latest_failures: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
         max_new_tokens = max(processor.prompter.form.max_tokens for processor in processors)
-        self._time_left = TimeLeft(self._left, row_store.open_size(), max_new_tokens)
+        self._time_left = TimeLeft(self._left, row_store.size_to_run(), max_new_tokens)
         self._throughput = ThroughputMeter()
         self._started_at = self._last_result_at = time.monotonic()
         self._ready_at: float | None = None
@@ -108,8 +112,11 @@ class Feeder(RequestSource[Tag]):
             answer = replace(answer, error=f"{answer.error}, in {self.dtype}{advice}")
         self._finish(item, answer)
         self._in_flight -= 1
-        self.prompt_tokens += answer.prompt_tokens
-        self.new_tokens += answer.new_tokens
+        self.prompt_tokens += answer.prompt_tokens * (1 + item.repeats)
+        self.new_tokens += answer.new_tokens * (1 + item.repeats)
+        self._generated_tokens += answer.new_tokens
+        if isinstance(result, GenerateResult):
+            self.computed_prompt_tokens += result.computed_prompt_tokens
         self._last_result_at = time.monotonic()
 
     def after_poll(self, pool: WorkerPool) -> None:
@@ -135,12 +142,13 @@ class Feeder(RequestSource[Tag]):
     def _finish(self, item: WorkItem, answer: Answer) -> None:
         self._unsaved.append((item.key, answer))
         self._left -= 1
+        self._open -= 1 + item.repeats
         self._time_left.finish(item.size)
         if answer.error is None:
             self._latest_answers.append((item, answer))
         else:
             self._latest_failures.append((item, answer))
-            self._failed += 1
+            self._failed += 1 + item.repeats
 
     def _progress(self, pool: WorkerPool) -> Progress:
         row_store, paused = self.context.row_store, self.context.control.paused
@@ -148,13 +156,13 @@ class Feeder(RequestSource[Tag]):
         seconds_left = None
         if self._ready_at is not None:
             tokens_per_second = self._throughput.update(pool.new_tokens)
-            unfinished_tokens = max(0, pool.new_tokens - self.new_tokens)
+            unfinished_tokens = max(0, pool.new_tokens - self._generated_tokens)
             seconds_left = self._time_left.estimate(self._ready_at, self._in_flight, unfinished_tokens, paused)
         latest = tuple(self._shown(*pair) for pair in (*self._latest_answers, *self._latest_failures))
         self._latest_answers.clear()
         self._latest_failures.clear()
         return Progress(
-            rows_done=row_store.n_rows - math.ceil(self._left / len(row_store.slots)),
+            rows_done=row_store.n_rows - math.ceil(self._open / len(row_store.slots)),
             rows=row_store.n_rows,
             rows_failed=self._failed,
             tokens_per_second=tokens_per_second,

@@ -9,6 +9,7 @@ from gpuplan.launcher.frontend.workload import assumed_workload
 from gpuplan.launcher.ipc.events import Notice, Recovery
 from gpuplan.launcher.ipc.report import Report
 from gpuplan.launcher.offline import resume
+from gpuplan.launcher.offline.column_order import column_order_advice
 from gpuplan.launcher.offline.feeder import Feeder
 from gpuplan.launcher.offline.report import device_peaks
 from gpuplan.launcher.offline.resume import RunFingerprint
@@ -66,6 +67,9 @@ class GenerateStep(JobStep):
             with self.context.control.deferred(False):
                 deployment, launch = self._plan()
             self._pin(launch.plan)
+            if self._feeder is None and launch.plan.backend.prefix_caching:
+                for advice in column_order_advice(self.context.row_store):
+                    self.context.emit(Notice(advice))
             wider = self._answer_rows(deployment, launch)
             if wider is None:
                 return
@@ -77,6 +81,7 @@ class GenerateStep(JobStep):
         if feeder is None or pool is None:
             return
         report["prompt_tokens"] = feeder.prompt_tokens
+        report["computed_prompt_tokens"] = feeder.computed_prompt_tokens
         report["new_tokens"] = feeder.new_tokens
         report["load_seconds"] = feeder.load_seconds
         report["generate_seconds"] = feeder.generate_seconds
@@ -111,7 +116,7 @@ class GenerateStep(JobStep):
         context, shape = self.context, self.model.shape
         workload = measure_workload(context.row_store, self.processors)
         if workload is None:  # every sampled prompt will fail, but others may not
-            workload = assumed_workload(shape, 1, 1, context.row_store.open_count())
+            workload = assumed_workload(shape, 1, 1, context.row_store.count_to_run())
         deployment = DeploymentSpec(self.model.checkpoint, shape, workload, context.constraints, self._overrides)
         why = ""
         if self._resumed:
@@ -144,7 +149,7 @@ class GenerateStep(JobStep):
         """Drive a pool to the end; or until float16 overflows and a wider dtype fits, which is then returned."""
         context = self.context
         dtype = launch.plan.precision.dtype
-        self._feeder = feeder = Feeder(context, self._answers, self.processors, dtype)
+        self._feeder = feeder = Feeder(context, self._answers, self.processors, launch.plan)
         feeder.stops_on_overflow = dtype == "float16" and context.constraints.dtype == "auto"
         self._pool = launch.start(context.config.pool_config, context.emit)
         driver = PoolDriver(self._pool, feeder)

@@ -35,6 +35,7 @@ def new_report(
         errors=tally.errors,
         scores={name: cast(ScoreSummary, summary.to_json()) for name, summary in tally.scores.items()},
         prompt_tokens=0,
+        computed_prompt_tokens=0,
         new_tokens=0,
         load_seconds=0.0,
         generate_seconds=0.0,

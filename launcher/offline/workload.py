@@ -1,13 +1,14 @@
 """Measure a job's token counts on a sample of its table."""
 
-import contextlib
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 from gpuplan.job.answer_format import shared_length
 from gpuplan.job.prompts import BadPrompt
 from gpuplan.launcher.frontend.processor import RequestProcessor
 from gpuplan.launcher.offline.row_store import RowStore, WorkItem
+from gpuplan.launcher.request import Tokens
 from gpuplan.planner.plan import Workload
 
 SAMPLE_ROWS = 500
@@ -15,32 +16,41 @@ LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV cache
 
 
 def measure_workload(row_store: RowStore, processors: Sequence[RequestProcessor]) -> Workload | None:
-    """Measure the open work items. None if none of those sampled makes a valid prompt."""
-    rows = row_store.open_count()
-    usual = _prompts(row_store.sample(SAMPLE_ROWS), processors)
-    longest = _prompts(row_store.longest(LONGEST_ROWS), processors) if rows > SAMPLE_ROWS else []
-    usual = usual or longest
+    """Measure the work items that are to run. None if none of those sampled makes a valid prompt."""
+    tokenized: dict[int, Tokens] = {}
+
+    def tokens(item: WorkItem | None) -> Tokens:
+        """An item's prompt; empty if it has no valid one."""
+        if item is None:
+            return ()
+        if item.id not in tokenized:
+            try:
+                tokenized[item.id] = processors[item.task].prompter.prompt(item.cells).tokens
+            except BadPrompt:
+                tokenized[item.id] = ()
+        return tokenized[item.id]
+
+    longest = list(filter(tokens, islice(row_store.longest_first(), LONGEST_ROWS)))
+    usual = list(filter(tokens, row_store.sample(SAMPLE_ROWS))) or longest
     if not usual:
         return None
-    by_task = [[tokens for task, tokens in usual if task == index] for index in range(len(processors))]
-    shared = sum(shared_length(prompts) * len(prompts) for prompts in by_task if len(prompts) > 1)
-    mean = math.ceil(sum(len(tokens) for _, tokens in usual) / len(usual))
+    by_task = [[tokens(item) for item in usual if item.task == task] for task in range(len(processors))]
+    shared_by_task = [shared_length(prompts) if len(prompts) > 1 else 0 for prompts in by_task]
+    shared = [shared_by_task[item.task] for item in usual]
+    # In prefix order, a prompt shares the most with the one before it.
+    with_predecessor = [shared_length([tokens(item), tokens(row_store.predecessor(item))]) for item in usual]
+    mean = math.ceil(sum(len(tokens(item)) for item in usual) / len(usual))
+    rows = row_store.count_to_run()
     return Workload(
         prompt_tokens=mean,
-        longest_prompt_tokens=max(len(tokens) for _, tokens in usual + longest),
+        longest_prompt_tokens=max(len(tokens(item)) for item in usual + longest),
         new_tokens=max(_max_new_tokens(processor) for processor in processors),
-        shared_tokens=min(shared // len(usual), mean - 1),
+        shared_tokens=min(sum(shared) // len(usual), mean - 1),
+        cached_tokens=min(sum(map(max, shared, with_predecessor)) // len(usual), mean - 1),
         rows=rows,
+        repeated_rows=row_store.open_count() - rows,
     )
 
 
 def _max_new_tokens(processor: RequestProcessor) -> int:
     return min(processor.prompter.form.max_tokens, processor.prompter.context_tokens or 2**31)
-
-
-def _prompts(items: Sequence[WorkItem], processors: Sequence[RequestProcessor]) -> list[tuple[int, tuple[int, ...]]]:
-    prompts = []
-    for item in items:
-        with contextlib.suppress(BadPrompt):
-            prompts.append((item.task, processors[item.task].prompter.prompt(item.cells).tokens))
-    return prompts

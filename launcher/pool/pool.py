@@ -18,7 +18,7 @@ from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS, Placer
 from gpuplan.launcher.pool.recovery import RecoveryPolicy
 from gpuplan.launcher.pool.replica import ReplicaHandle
-from gpuplan.launcher.pool.request_queue import RequestQueue
+from gpuplan.launcher.pool.request_queue import RequestQueue, max_extra_requests
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import FailedResult, Partial, Request, Result
 from gpuplan.planner.hardware.types import Device
@@ -70,8 +70,12 @@ class Pool:
     def new_tokens(self) -> int:
         return self._retired_tokens + sum(replica.heartbeat.new_tokens for replica in self.replicas)
 
+    @property
+    def _max_extra(self) -> int:
+        return max_extra_requests(self.plan, len(self.replicas))
+
     def room(self) -> int:
-        wanted = sum(replica.batch.sequences + SPARE_REQUESTS for replica in self.replicas)
+        wanted = sum(replica.batch.sequences + SPARE_REQUESTS + self._max_extra for replica in self.replicas)
         return max(0, wanted - len(self.queue))
 
     def statuses(self) -> tuple[WorkerStatus, ...]:
@@ -160,7 +164,7 @@ class Pool:
             if not replica.credit:
                 continue
             fitting = []
-            for request in self.queue.take(replica.credit, replica.in_flight, takes_suspects=replica is soundest):
+            for request in self.queue.take(replica.credit, replica.in_flight, replica is soundest, self._max_extra):
                 if request.max_tokens <= replica.batch.kv_tokens:
                     fitting.append(request)
                 else:

@@ -1,13 +1,18 @@
-"""Requests that wait for a replica, and the tracking down of a poison request: one that kills its workers."""
+"""Requests that wait for a replica: who gets which, and tracking down a poison request, which kills its workers."""
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
+from itertools import islice
 
+from gpuplan.job.answer_format import shared_length
 from gpuplan.launcher.ipc.messages import Fault
-from gpuplan.launcher.request import FailedResult, Request
+from gpuplan.launcher.request import FailedResult, PoolRequest, Request
+from gpuplan.planner.plan import Plan
 
 DEATHS_TO_QUARANTINE = 2  # in company; one may be chance
 DEATHS_TO_FAIL = 4  # so two more, alone
+MIN_GROUP_SHARE = 0.25  # of a prompt: requests that share less are not worth keeping together
+MIN_EXTRA_REQUESTS = 8
 
 
 class RequestQueue:
@@ -47,13 +52,13 @@ class RequestQueue:
         (id,) = in_flight
         return id if self._deaths[id] >= DEATHS_TO_QUARANTINE else None
 
-    def take(self, wanted: int, in_flight: Collection[int], takes_suspects: bool) -> list[Request]:
+    def take(self, wanted: int, in_flight: Collection[int], takes_suspects: bool, max_extra: int = 0) -> list[Request]:
         """The next requests for a replica. Suspects go only to the soundest, so that a bad card cannot fail them."""
         if self.quarantined(in_flight) is not None:
             return []
         if self._suspects and takes_suspects:
             return [] if in_flight else [self._suspects.popleft()]
-        return [self._ordinary.popleft() for _ in range(min(wanted, len(self._ordinary)))]
+        return take_whole_groups(self._ordinary, wanted, max_extra)
 
     def requeue(self, requests: Collection[Request], fault: Fault | None) -> list[FailedResult]:
         """Put a dead replica's requests back in front. `fault` counts against them; returns those that now fail."""
@@ -69,6 +74,38 @@ class RequestQueue:
             else:
                 self._ordinary.appendleft(request)
         return failed
+
+
+def max_extra_requests(plan: Plan, num_takers: int) -> int:
+    """How many requests a replica or node may get beyond those it asked for. At the end, the others wait that long."""
+    if num_takers < 2 or not plan.backend.prefix_caching:
+        return 0
+    return max(MIN_EXTRA_REQUESTS, plan.batch.sequences)
+
+
+def take_whole_groups(queue: deque[Request], wanted: int, max_extra: int) -> list[Request]:
+    """Take `wanted` requests, and up to `max_extra` more if that keeps those with a shared prefix on one replica.
+
+    A prefix that goes on for longer than that is divided among replicas, and each computes it once.
+    """
+    count = min(wanted, len(queue))
+    if count and max_extra:
+        window = islice(queue, count - 1, count + max_extra + 1)
+        count += _rest_of_group([request.prompt for request in window if not isinstance(request, PoolRequest)])
+    return [queue.popleft() for _ in range(count)]
+
+
+def _rest_of_group(prompts: list[tuple[int, ...]]) -> int:
+    """How many prompts after the first belong to its group. 0 if the group does not end among these."""
+    if len(prompts) < 2:
+        return 0
+    first = prompts[0]
+    # A group has ended where a cut would lose much less than one made straight after the first prompt.
+    length = shared_length(prompts[:2]) - int(MIN_GROUP_SHARE * len(first))
+    prefix = first[: max(0, length)]
+    if prompts[-1][: len(prefix)] == prefix:
+        return 0
+    return next(i for i, prompt in enumerate(prompts[1:]) if prompt[: len(prefix)] != prefix)
 
 
 def _poison_error(request: Request, fault: Fault) -> str:

@@ -51,7 +51,7 @@ def _native(args: EngineArgs) -> NativeEngine:
         assignment.replica.batch,
         args.detokenize,
         args.report,
-        typical_prefill_tokens=max(1, assignment.workload.prompt_tokens - assignment.workload.shared_tokens),
+        typical_prefill_tokens=assignment.workload.prefill_tokens,
         oom_backoff=assignment.oom_backoff,
     )
 

@@ -54,8 +54,8 @@ class TimeModel:
         split_share = min(1.0, split_parameters / self._layer_active_parameters)
         self._rank_share = 1 - split_share * (1 - 1 / memory.tensor)  # of a layer's arithmetic
         self._slowdown = SLOWDOWN.get(memory.precision.method or "", 1.0)
-        cached_tokens = memory.workload.shared_tokens if memory.backend.prefix_caching else 0
-        self._prefill_tokens = max(1, memory.workload.prompt_tokens - cached_tokens)
+        workload = memory.workload
+        self._prefill_tokens = workload.prefill_tokens if memory.backend.prefix_caching else workload.prompt_tokens
 
     def row_seconds(self, stage: Sequence[Device], batch: BatchLimits, n_stages: int) -> RowSeconds:
         """What a row costs on a stage with these tensor-parallel ranks."""

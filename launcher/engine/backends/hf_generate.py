@@ -75,6 +75,8 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
     def step(self) -> list[Result]:
         requests = self.next_batch(self._alike)
         rows = [_Row(self.states[request.id], len(request.prompt)) for request in requests]
+        for row in rows:
+            row.state.computed_prompt_tokens += row.num_fed_tokens
         device = self.model.get_input_embeddings().weight.device
         # A decoder continues from the last position, so it is padded on the left.
         prompts = [request.prompt for request in requests]

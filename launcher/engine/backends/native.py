@@ -106,6 +106,7 @@ class NativeEngine(Engine[DecodeRequest]):
     def _advance(self, sequence: Sequence, token: int, logprobs: list[float]) -> Result | None:
         state = self.states[sequence.request.id]
         num_tokens_before = len(state.tokens)
+        state.computed_prompt_tokens = sequence.computed_prompt_tokens
         result = state.advance(token, logprobs)
         if result:
             self.scheduler.finish(sequence, reusable=not isinstance(result, FailedResult))

@@ -69,6 +69,7 @@ class _Call:
     candidates: Sequence[int]
     logprobs: list[float] = field(default_factory=list)  # of the candidates that earlier calls asked about
     num_samples: int = 0
+    prefilled: bool = False
 
     def next_candidates(self) -> Sequence[int]:
         """Those not yet asked about, as many as one request may name."""
@@ -131,6 +132,7 @@ class VllmEngine(Engine[DecodeRequest]):
         results = self._refused
         self._refused = []
         for output in self.vllm.step() if self._calls else ():
+            self._count_prefill(output.request_id, output.num_cached_tokens or 0)
             new = output.outputs[0]
             for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
                 if output.request_id in self._calls and (
@@ -145,6 +147,13 @@ class VllmEngine(Engine[DecodeRequest]):
                 else:  # asking again would never end
                     self._fail(call.state.request, f"vLLM ended this row with no token ({new.finish_reason})")
         return results
+
+    def _count_prefill(self, name: str, num_cached_tokens: int) -> None:
+        """At a call's first output, count what it computed of the prompt. vLLM does not tell of preemptions."""
+        call = self._calls.get(name)
+        if call and not call.prefilled:
+            call.prefilled = True
+            call.state.computed_prompt_tokens += max(0, len(call.state.request.prompt) - num_cached_tokens)
 
     def _handle_token(self, name: str, token: int, logprobs: dict[int, Any]) -> Result | None:
         """Pass a token to its state, and start a new call if the running one no longer asks the right thing."""
@@ -182,6 +191,7 @@ class VllmEngine(Engine[DecodeRequest]):
         except (VLLMClientError, ValueError, TypeError, OverflowError) as error:
             self._fail(call.state.request, f"vLLM refused this row: {first_line(error).rstrip('.')}")
         else:
+            call.prefilled = False
             self._calls[name] = call
 
     def _sampling_params(self, call: _Call) -> Any:

@@ -1,3 +1,4 @@
+import random
 from collections import deque
 
 import numpy as np
@@ -59,6 +60,16 @@ def test_a_shared_prefix_is_computed_once_even_one_row_at_a_time():
     rows = [([*range(100), 200 + n, 7], 1) for n in range(10)]
     for sequences in (1, 4):
         assert sum(len(step.tokens) for step in drive(rows, BatchLimits(sequences, 400, 32))) == 100 + 10 * 2
+
+
+@pytest.mark.parametrize(("sequences", "kv_tokens", "stages"), [(1, 400, 1), (8, 700, 1), (16, 1500, 1), (16, 1500, 2)])
+def test_documents_in_prefix_order_are_computed_once_though_the_cache_holds_few(sequences, kv_tokens, stages):
+    rng = random.Random(0)
+    documents = [[10 + n] * rng.randint(100, 300) for n in range(30)]
+    rows = [([*document, *[3 + n] * 10], rng.randint(1, 40)) for document in documents for n in range(6)]
+    steps = drive(rows, BatchLimits(sequences, kv_tokens, 128), stages)
+    needed = sum(map(len, documents)) + sum(10 + new_tokens - 1 for _, new_tokens in rows)
+    assert needed <= sum(len(step.tokens) for step in steps) <= 1.02 * needed
 
 
 def test_prompts_are_packed_and_logits_are_for_last_positions_only():

@@ -1,6 +1,7 @@
 """Resuming and pinning, with real workers and the test's process as the supervisor."""
 
 import json
+import random
 import shutil
 import sqlite3
 from dataclasses import replace
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.outputs import Answer
 from gpuplan.job.spec import read_job
+from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig
 from gpuplan.launcher.ipc.events import Notice
 from gpuplan.launcher.offline.journal import Journal
@@ -99,16 +101,38 @@ def test_equal_prompts_get_their_own_samples_and_a_seed_repeats_them(tiny, tmp_p
     )
 
 
+def test_a_shuffled_table_computes_each_document_once_and_each_repeated_prompt_once(tiny, tmp_path):
+    rng = random.Random(0)
+    documents = ["".join(rng.choices("abcdefgh ", k=200)) for _ in range(12)]
+    distinct = [f"{document} {n}{'?' * rng.randint(1, 9)}" for document in documents for n in range(4)]
+    texts = rng.sample(distinct * 2, 2 * len(distinct))
+    plain = Plain(tiny("llama"))
+    run = Runs(tmp_path, tiny("llama"))
+    answers = run(texts, Constraints(replicas=2, batch=3), max_new_tokens=3)
+    expected = {text: plain.chat(text, 3) for text in distinct}
+    assert answers == [expected[text] for text in texts]
+
+    prompter = ModelInfo.of(job := read_job({"model": tiny("llama"), "prompt": "{text}"})).processor(job).prompter
+    prompts = prompter.encode([{"text": text} for text in distinct])
+    prefixes = len({tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)})
+    # The second replica computes the chat template's start too, and may share the table's last document.
+    assert prefixes <= run.report["computed_prompt_tokens"] <= prefixes + len(prompts[0]) + 30
+    assert run.report["prompt_tokens"] == 2 * sum(map(len, prompts))
+    workload = run.report["plan"]["workload"]
+    assert (workload["rows"], workload["repeated_rows"]) == (48, 48)
+    assert workload["prompt_tokens"] - workload["cached_tokens"] == pytest.approx(prefixes / 48, rel=0.05)
+
+
 def test_a_nan_fails_its_rows_alone_and_they_are_tried_again(tiny, tmp_path):
     nan_on_z = altered(
         tiny("llama"), tmp_path / "m", lambda t: t["model.embed_tokens.weight"][ord("Z") - 25].fill_(torch.nan)
     )
     run = Runs(tmp_path, nan_on_z)
     for resumed in (0, 2):
-        answers = run(["abc", "aZc", "abd"], max_new_tokens=2)
-        assert [answer is None for answer in answers] == [False, True, False]
-        assert "NaN" in run.errors[1]
-        assert (run.report["rows_failed"], run.report["rows_resumed"]) == (1, resumed)
+        answers = run(["abc", "aZc", "abd", "aZc"], max_new_tokens=2)
+        assert [answer is None for answer in answers] == [False, True, False, True]
+        assert "NaN" in run.errors[1] == run.errors[3]
+        assert (run.report["rows_failed"], run.report["rows_resumed"]) == (2, resumed)
 
 
 def overflowing(source, folder):
@@ -149,6 +173,7 @@ def test_remote_code_runs_through_generate_only_when_trusted(tiny, tmp_path, mon
         run(TEXTS)
     assert run(TEXTS, trust_remote_code=True) == [Plain(tiny("llama")).chat(text, 8) for text in TEXTS]
     assert run.report["plan"]["path"] == "generate"
+    assert run.report["computed_prompt_tokens"] == run.report["prompt_tokens"]
 
 
 def test_an_unknown_attention_argument_sends_the_model_to_generate(tiny, tmp_path, fault):

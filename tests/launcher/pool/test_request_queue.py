@@ -42,3 +42,17 @@ def test_after_two_deaths_requests_run_alone_on_the_soundest_replica_and_after_f
     assert failed.id == 0
     assert "(3 prompt tokens, up to 5 new) stops its worker each time, even alone: device-side assert" in failed.error
     assert queue.drain() == [1]
+
+
+def test_a_replica_gets_the_rest_of_a_group_unless_that_is_too_many():
+    def taken(group_size, wanted, own_tokens=5):
+        queue = RequestQueue()
+        prompts = [(0,) * 50 + (1 + n // group_size,) * 100 + (n,) * own_tokens for n in range(40)]
+        queue.add(GenerateRequest(id, prompt, 5) for id, prompt in enumerate(prompts))
+        return len(queue.take(wanted, (), True, max_extra=8))
+
+    assert [taken(6, wanted) for wanted in (1, 6, 7, 12)] == [6, 6, 12, 12]
+    assert taken(9, 1) == 9
+    assert taken(10, 1) == 1
+    assert taken(1, 3) == 3
+    assert taken(6, 1, own_tokens=1000) == 1  # they share too little
