@@ -10,6 +10,7 @@ import csv
 import importlib.util
 import json
 import os
+import random
 import re
 import statistics
 import sys
@@ -18,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.measure import EXAMPLES, GPUPLAN, Measured, measure, table
-from benchmarks.peers.limit import rates, work
+from benchmarks.peers.limit import distinct_prefix_tokens, rates, work
 from benchmarks.peers.others import ON_GPU, PEERS
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.frontend.processor import ModelInfo
@@ -35,13 +36,23 @@ class Workload:
     rows: int
     script_batch: int
     sorted_batch: int  # on a CPU; a GPU takes all the rows at once
+    batch: int | None = None  # forced on gpuplan; vLLM then gets a KV cache of the same size
 
 
 WORKLOADS = {
     "summarise": Workload("summarise.yaml", "validation.csv", 100, 32, 10),
     "judge": Workload("judge.yaml", "summaries.csv", 40, 10, 10),
     "long": Workload("converse.yaml", "validation.csv", 48, 32, 24),
+    "questions": Workload("questions.yaml", "validation.csv", 240, 32, 10, batch=8),
 }
+QUESTIONS = (
+    "What is the main complaint?",
+    "Which medicines are named?",
+    "How old is the patient?",
+    "What does the doctor advise?",
+    "Is any allergy mentioned?",
+    "Since when has the patient been unwell?",
+)
 
 
 class Race:
@@ -50,7 +61,10 @@ class Race:
         self.job = read_job(EXAMPLES / workload.job).model_copy(update={"model": arguments.model})
         self.model = ModelInfo.of(self.job)
         prompter = self.model.processor(self.job).prompter
-        rows = _rows(arguments.folder / workload.data)[: workload.rows]
+        data = arguments.folder / workload.data
+        if "question" in self.job.columns:
+            data = _write_questions(_rows(data), workload.rows, folder / "questions.csv")
+        rows = _rows(data)[: workload.rows]
         self.prompts = [prompter.prompt(row).tokens for row in rows]
         self.fields = fields = self.job.answer_fields
         self.regex = "\n".join(f"{field.name}: ({'|'.join(field.options)})" for field in fields)
@@ -64,12 +78,16 @@ class Race:
             "sorted_batch": len(rows) if ON_GPU else workload.sorted_batch,
             "batching": {"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 256, "max_requests_per_batch": 16},
             "regex": self.regex,
+            "vllm_limits": {},
         }
         self.spec.write_text(json.dumps(spec))
         keys = self.job.model_dump(exclude_unset=True) | {"keep": [], "include": ["raw", "tokens"]}
         (folder / "job.yaml").write_text(json.dumps(keys))
-        self.ours = [*GPUPLAN, "run", folder / "job.yaml", arguments.folder / workload.data, "--limit", len(rows)]
+        self.ours = [*GPUPLAN, "run", folder / "job.yaml", data, "--limit", len(rows)]
         self.ours += ["-o", self.output, "--fresh", "--dtype", arguments.dtype, "--max-gpus", 1]
+        self.same_cache = workload.batch is not None
+        if workload.batch:
+            self.ours += ["--batch", workload.batch]
 
     def run(self, who: str) -> Measured:
         if who in ("gpuplan", "baseline"):
@@ -77,12 +95,22 @@ class Race:
             # PYTHONSAFEPATH keeps the current folder, which may be another checkout, off the path.
             measured = measure(self.ours, env={"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"})
             measured.report["answers"] = [row["raw"].removeprefix("'").strip() for row in _rows(self.output)]
+            if self.same_cache and who == "gpuplan":
+                self._limit_vllm(measured.report["plan"])
             return measured
         python = self.arguments.vllm if who == "vllm" else sys.executable
         command = [python, Path(__file__).with_name("others.py"), who, self.spec]
         return measure(
             command, env=_vllm_environment(python) if who == "vllm" else {} if who == "script" else KEEP_FREED
         )
+
+    def _limit_vllm(self, plan: dict) -> None:
+        """Give vLLM, which runs later, the KV cache of gpuplan's plan."""
+        limits = {
+            "kv_cache_memory_bytes": plan["batch"]["kv_tokens"] * plan["model"]["kv_bytes_per_token"],
+            "max_model_len": max(map(len, self.prompts)) + self.job.max_new_tokens,
+        }
+        self.spec.write_text(json.dumps(json.loads(self.spec.read_text()) | {"vllm_limits": limits}))
 
     def results(self, runs: dict[str, list[Measured]], speeds: tuple[float, float]) -> str:
         ours, lines = runs["gpuplan"], []
@@ -101,7 +129,10 @@ class Race:
         header = ["", "rounds", "generating, s", "ratio", "whole process, s", "ratio", "peak MiB"]
         return (
             f"{len(lengths)} rows, {sum(map(len, self.prompts)):,} tokens in, {sum(lengths):,} out "
-            f"({min(lengths)} to {max(lengths)} a row). Limits: "
+            f"({min(lengths)} to {max(lengths)} a row). "
+            f"Distinct prefix tokens: {distinct_prefix_tokens(self.prompts):,}; "
+            f"gpuplan computed {ours[-1].report['computed_prompt_tokens']:,}, "
+            f"in a KV cache of {ours[-1].report['plan']['batch']['kv_tokens']:,}. Limits: "
             f"{flops / 1e12:.2f} TFLOP take {flops / speeds[0]:.1f} s, "
             f"and {n_bytes / 1e9:.0f} GB take {n_bytes / speeds[1]:.1f} s.\n\n"
         ) + table([*header, "with every score" if self.fields else "same answers"], lines)
@@ -118,6 +149,16 @@ def _generating(run: Measured) -> float:
 def _rows(path: Path) -> list[dict[str, str]]:
     with path.open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
+
+
+def _write_questions(dialogues: list[dict[str, str]], rows: int, path: Path) -> Path:
+    """Write a shuffled table that puts every question to each of the longest dialogues."""
+    longest = sorted((row["dialogue"] for row in dialogues), key=len, reverse=True)[: rows // len(QUESTIONS)]
+    pairs = [(dialogue, question) for dialogue in longest for question in QUESTIONS]
+    random.Random(0).shuffle(pairs)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("dialogue", "question"), *pairs])
+    return path
 
 
 def _vllm_environment(python: str) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 
@@ -31,17 +32,25 @@ def rates(dtype: str) -> tuple[float, float]:
     return 2 * side**3 / seconds, long.nbytes / min_seconds(long.sum)
 
 
+def distinct_prefix_tokens(prompts: Sequence[tuple[int, ...]]) -> int:
+    """The prompt tokens that a perfect prefix cache would compute."""
+    return sum(len(prompt) - shared_length([previous, prompt]) for previous, prompt in pairwise([(), *sorted(prompts)]))
+
+
 def work(
     shape: ModelShape, dtype: str, prompts: Sequence[tuple[int, ...]], answers: Sequence[int], choices: int | None
 ) -> tuple[float, float]:
-    """FLOPs and bytes, with all rows in one batch and their common start computed once.
+    """FLOPs and bytes, with all rows in one batch and each distinct prefix computed once.
 
     `answers` are lengths in tokens. With fields, a row takes only `choices` steps, whatever its length.
     """
-    shared, body = shared_length(prompts), sum(layer.active_parameters for layer in shape.layers)
+    body = sum(layer.active_parameters for layer in shape.layers)
     head, attending = shape.vocab_size * shape.hidden_size, 2 * len(shape.layers) * shape.heads * shape.head_dim
-    flops, cached = 2.0 * body * shared, 0.0
-    for prompt, written in zip(prompts, answers, strict=True):
+    flops = cached = 0.0
+    previous: tuple[int, ...] = ()
+    for prompt, written in sorted(zip(prompts, answers, strict=True)):
+        shared = shared_length([previous, prompt])
+        previous = prompt
         end, steps = len(prompt) + written - 1, choices or written
         flops += 2 * ((end - shared) * body + attending * (end**2 - shared**2) / 2 + steps * head)
         cached += (steps - 1) * ((len(prompt) + end) / 2 - shared)

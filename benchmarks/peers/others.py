@@ -64,7 +64,7 @@ def with_vllm(spec: Spec, _tokenizer: Any) -> Generate:
     from vllm.sampling_params import StructuredOutputsParams
 
     memory = {} if ON_GPU else {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.3}
-    llm = LLM(spec["model"], dtype=spec["dtype"], max_model_len=2048, **memory)
+    llm = LLM(spec["model"], dtype=spec["dtype"], **{"max_model_len": 2048, **memory, **spec["vllm_limits"]})
     held = StructuredOutputsParams(regex=spec["regex"]) if spec["regex"] else None
     settings = SamplingParams(temperature=0, max_tokens=spec["new_tokens"], structured_outputs=held)
 
