@@ -1,7 +1,7 @@
 """One record for each backend: its processes, its KV cache, its memory and speed terms, and what it can do.
 
-The planner and the launcher read these fields and never compare a backend's name, so a further backend is one more
-record here, and an engine in the launcher.
+The cost models, the search and the pool read these fields, not a backend's name. docs/architecture.md lists what a
+further backend needs.
 """
 
 from collections.abc import Mapping

@@ -19,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, help="default: NAME.out.csv, here, for NAME.csv")
     parser.add_argument("--report", metavar="FILE", type=Path, help="write the plan and the run's figures as JSON")
     parser.add_argument(
-        "--preview", metavar="N", type=int, help="show N rows' exact prompts and answers; write nothing"
+        "--preview", metavar="N", type=flags.positive, help="show N rows' exact prompts and answers; write nothing"
     )
     parser.add_argument("--fresh", action="store_true", help="forget the answers of earlier runs")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that gpuplan did not write")

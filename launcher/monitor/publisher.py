@@ -105,7 +105,7 @@ class Publisher:
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
 
     def _accept(self, listener: socket.socket) -> None:
-        with _logging_errors("accept any more viewers"):  # the listener's shutdown ends the loop
+        with _logging_errors("accept viewers"), contextlib.suppress(OSError):  # raised by the listener's shutdown
             while True:
                 connection, _ = listener.accept()
                 self._senders = [sender for sender in self._senders if sender.is_alive()]

@@ -42,6 +42,8 @@ def load_calibrations() -> dict[str, Calibration]:
             return {}
         found = {name: Calibration(**entry) for name, entry in stored["devices"].items()}
         return {name: calibration for name, calibration in found.items() if _is_positive(calibration)}
+    except FileNotFoundError:
+        return {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         logger.debug("no calibration is used: %r", error)
         return {}
