@@ -51,7 +51,7 @@ def test_reads_a_pipe_given_by_path():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("t.csv.gz", gzip.compress(b"id,text\n1,a\n")[:-9], "unfinished gzip"),
+        ("t.csv.gz", gzip.compress(b"id,text\n1,a\n", mtime=0)[:-9], "unfinished gzip"),
         ("t.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", "old .xls"),
         ("t.xlsx", b"", "is empty"),
         ("t.xlsx", b"id,text\n", "not an xlsx"),
