@@ -1,4 +1,4 @@
-"""What the dashboard costs a run: the same job in two pseudo-terminals column once, with it and with --no-tui.
+"""What the dashboard costs a run: the same job in two pseudo-terminals at once, with it and with --no-tui.
 
 python -m benchmarks.dashboard DATA.csv [--limit N] [--rounds 4] [--size 200x60]
 
