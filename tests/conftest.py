@@ -1,6 +1,7 @@
 import ctypes
 import functools
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Tests run two at a time, and threads that spin while they wait would starve the other one.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# `pytest &` in a script starts with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
