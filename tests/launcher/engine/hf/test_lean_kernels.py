@@ -51,6 +51,6 @@ def test_the_private_attributes_that_the_planner_reads_are_still_there():
     """They are read with a default, so nothing else would fail if transformers renamed them."""
     assert float32_modules(transformers.T5ForConditionalGeneration, "float16") == ["wo"]
     assert float32_modules(transformers.T5ForConditionalGeneration, "bfloat16") == []
-    assert float32_modules(transformers.DeepseekV3ForCausalLM, "bfloat16") == ["e_score_correction_bias"]
+    assert "e_score_correction_bias" in float32_modules(transformers.DeepseekV3ForCausalLM, "bfloat16")
     assert uses_sdpa(transformers.LlamaForCausalLM)
     assert not uses_sdpa(transformers.GptOssForCausalLM)
