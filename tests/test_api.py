@@ -76,6 +76,8 @@ def test_plan_and_inspect_return_what_their_commands_print(job):
         "longest_prompt_tokens": 11,
         "new_tokens": 8,
         "shared_tokens": 5,
+        "cached_tokens": 5,
         "rows": 2,
+        "repeated_rows": 0,
     }
     assert gpuplan.inspect().to_json()["devices"][0]["free_bytes"] > 0

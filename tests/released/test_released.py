@@ -34,7 +34,10 @@ def resumed(tmp_path_factory):
 
 def test_a_half_done_run_resumes_with_its_answers_and_its_seed(resumed):
     report = json.loads((resumed / "report.json").read_text())
-    assert (report["rows"], report["rows_resumed"], report["plan"]["workload"]["rows"]) == (8, 5, 3 * 3)
+    assert (report["rows"], report["rows_resumed"]) == (8, 5)
+    # Three rows of three prompts are left. Row 7 takes its greedy answer from row 3, whose text is the same.
+    workload = report["plan"]["workload"]
+    assert (workload["rows"], workload["repeated_rows"]) == (8, 1)
     rows, expected = read_csv(resumed / "out.csv"), read_csv(HERE / "expected.csv")
     assert rows[:5] == read_csv(HERE / "run/partial.csv")
     for row, released in zip(rows, expected, strict=True):

@@ -39,7 +39,7 @@ def test_a_run_goes_on_in_plain_lines_when_its_dashboard_fails(monkeypatch, caps
     monkeypatch.setattr(opening, "show_run", fail)
     monkeypatch.setattr(attach.signal, "signal", lambda *_: None)
     monkeypatch.setattr(subscriber, "RETRY_SECONDS", 0.01)
-    assert main(["run", str(ROOT / "examples/summarise.yaml"), "in.csv"]) == 0
+    assert main(["run", str(ROOT / "examples/summarise.yaml"), "in.csv", "-o", "out.csv"]) == 0
     said = capsys.readouterr()
     assert said.out == "out.csv\n"
     places = [said.err.index(words) for words in ("GPU 4 is shared", "goes on without it", scenes.ALICE, "Answered")]
