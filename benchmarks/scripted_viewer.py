@@ -22,7 +22,7 @@ WARM_UP_SECONDS = 3
 
 
 def use_data_table() -> None:
-    from gpuplan.tui.widgets import table
+    from gpuplan.tui.widgets.kit import table
 
     class StockTable(DataTable):
         """Updates only the cells that have changed, which costs less than refilling the table."""

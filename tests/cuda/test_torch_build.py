@@ -35,9 +35,9 @@ def test_a_build_that_suits_is_let_through_with_no_context_opened():
 import json, torch
 from gpuplan.launcher.pool.live_hardware import live_hardware
 from gpuplan.launcher.pool.software import installed_torch
-from gpuplan.planner.plan import Limits
-live_hardware(Limits())
-card = live_hardware(Limits()).devices[0]
+from gpuplan.planner.plan import Constraints
+live_hardware(Constraints())
+card = live_hardware(Constraints()).devices[0]
 print(json.dumps([installed_torch().archs, len(card.processes), torch.cuda.is_initialized()]))
 """
     printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | environment("4090"))
