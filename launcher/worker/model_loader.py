@@ -4,11 +4,14 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.launcher.engine.base import is_out_of_memory
@@ -149,11 +152,8 @@ class Loader:
 
     def _prepared(self, key: str, tensor: Any, device_map: dict[str, int | str]) -> Any:
         """The tensor, set to be read as this rank's shard, in the dtype and on the device that it ends up with."""
-        shape = self.assignment.shape
         ranks = self.assignment.replica.tensor
-        module, _, parameter = key.rpartition(".")
-        style = shape.splits.get(module) or shape.splits.get(f"{self.meta_model.base_model_prefix}.{module}")
-        dimension = split_dimension(style, parameter) if ranks > 1 else None
+        dimension = self._split_dimension(key) if ranks > 1 else None
         if not isinstance(tensor, LazyTensor):
             return tensor if dimension is None else tensor.chunk(ranks, dimension)[self.rank % ranks].clone()
         float32_names = float32_modules(self.meta_model, "float16")  # the longer of the two lists
@@ -166,6 +166,20 @@ class Loader:
             # Whatever is converted after reading would leave its mapped pages behind as well.
             may_map=device_map == {"": "cpu"} and not self.assignment.precision.quantization and ".experts." not in key,
         )
+
+    def _split_dimension(self, key: str) -> int | None:
+        """The dimension along which tensor ranks divide a stored tensor, or None if each holds it whole."""
+        name, _ = rename_source_key(key, self._renamings, [])
+        module, _, parameter = name.rpartition(".")
+        splits = self.assignment.shape.splits
+        style = splits.get(module) or splits.get(f"{self.meta_model.base_model_prefix}.{module}")
+        return split_dimension(style, parameter)
+
+    @cached_property
+    def _renamings(self) -> list[WeightRenaming]:
+        """How transformers renames stored tensors as it loads them, such as GPT-NeoX's `embed_out` to `lm_head`."""
+        transforms = get_model_conversion_mapping(self.meta_model)
+        return [transform for transform in transforms if isinstance(transform, WeightRenaming)]
 
 
 class EncoderLoader(Loader):
