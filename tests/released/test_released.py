@@ -36,7 +36,8 @@ def test_a_half_done_run_resumes_with_its_answers_and_its_seed(resumed):
     report = json.loads((resumed / "report.json").read_text())
     assert (report["rows"], report["rows_resumed"]) == (8, 5)
     # Three rows of three prompts are left, less one: row 7's greedy prompt is row 3's, which the journal answers.
-    assert report["plan"]["workload"]["rows"] == 3 * 3 - 1
+    workload = report["plan"]["workload"]
+    assert (workload["rows"], workload["repeated_rows"]) == (3 * 3 - 1, 0)
     rows, expected = read_csv(resumed / "out.csv"), read_csv(HERE / "expected.csv")
     assert rows[:5] == read_csv(HERE / "run/partial.csv")
     for row, released in zip(rows, expected, strict=True):
