@@ -11,6 +11,8 @@ from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.units import count
 
+HEADROOM_TOKENS = 24  # the least that is kept free for each running sequence when another is admitted
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -113,9 +115,15 @@ class Layout:
 class BatchLimits:
     """The limits that a replica's scheduler keeps to."""
 
-    sequences: int  # running at once: vLLM's `max_num_seqs`
+    sequences: int  # running at once, with room for every answer to reach its limit
     kv_tokens: int  # the KV cache's capacity; without continuous batching, the padded tokens of a batch
     step_tokens: int  # in one forward pass: vLLM's `max_num_batched_tokens`
+    extra_sequences: int = 0  # further ones that may run while answers end short of their limit
+
+    @property
+    def max_sequences(self) -> int:
+        """vLLM's `max_num_seqs`."""
+        return self.sequences + self.extra_sequences
 
 
 @dataclass(frozen=True)

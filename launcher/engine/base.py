@@ -65,6 +65,7 @@ class Engine(ABC, Generic[RequestKind]):
             sequences=max(1, self.planned.sequences >> self.oom_backoff),
             kv_tokens=max(MIN_STEP_TOKENS, self.planned.kv_tokens >> self.oom_backoff),
             step_tokens=max(MIN_STEP_TOKENS, self.planned.step_tokens >> self.oom_backoff),
+            extra_sequences=0 if self.oom_backoff else self.planned.extra_sequences,
         )
 
     def step_with_backoff(

@@ -12,5 +12,5 @@ class EngineConfig:
     precision: Precision
     workload: Workload
     placements: tuple[Placement, ...]  # this process's
-    world_size: int  # the replica's processes
+    tensor_parallel: int
     oom_backoff: int

@@ -1,7 +1,7 @@
 """Decode steps as CUDA graphs: a small model's step is otherwise bound by Python launching its kernels.
 
-A graph's shapes and addresses are fixed. So a batch is padded to a power of two in rows, the attention backend pads
-its table, and all that varies is copied into one tensor that the graph reads.
+A graph's shapes and addresses are fixed. So a batch is padded to one of a few sizes, and its inputs are copied into
+tensors that the graph reads. The rest of what varies is in the slot table, which is on the device already.
 """
 
 import logging
@@ -9,12 +9,11 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.attention.base import next_power_of_two
-from gpuplan.launcher.engine.forward_batch import ForwardBatch
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs
 from gpuplan.launcher.engine.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -25,12 +24,12 @@ Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
 
 class _Graph(NamedTuple):
-    inputs: Tensor  # a row for each sequence: its token, its position, then the backend's table
+    packed: Tensor  # as `ForwardBatch.packed`
     replay: Callable[[], None]
 
 
 class DecodeGraphs:
-    """Owns one runner's graphs, captured on first use for each shape, and the logits buffer that they all write."""
+    """Owns one runner's graphs, captured on first use for each shape, and the buffers that they all share."""
 
     def __init__(self, runner: ModelRunner, max_num_seqs: int, new_capture: Callable[[], Capture]) -> None:
         self.runner = runner
@@ -40,48 +39,79 @@ class DecodeGraphs:
     def reset(self, max_num_seqs: int) -> None:
         """Drop every graph. They hold the KV cache's addresses, so this must come with each new allocation."""
         self.max_num_seqs = max_num_seqs
-        self._graphs: dict[torch.Size, _Graph] = {}  # the most recently used last
-        self._logits: Tensor | None = None
+        self._graphs: dict[tuple[int, int], _Graph] = {}  # by rows and keys; the most recently used last
+        self._table: Tensor | None = None  # the slot table that they read
+        self._hidden = self._output = torch.empty(0)  # a stage's input and result, [rows, size]
         self._capture = self.new_capture()
 
     @torch.inference_mode()
-    def run(self, batch: ForwardBatch) -> Tensor | None:
-        """The batch's logits, valid until the next call. None for a batch that no graph takes."""
-        num_seqs = len(batch.segments)
+    def run(self, batch: ForwardBatch, packed: Tensor, hidden: Tensor | None = None) -> Tensor | None:
+        """As `ModelRunner.forward`, but the result holds only until the next call. None if no graph takes the batch."""
+        runner = self.runner
+        num_seqs = len(batch.rows)
         if not batch.is_decode or num_seqs > self.max_num_seqs:
             return None
-        padded_rows = min(next_power_of_two(num_seqs), self.max_num_seqs)
-        table = self.runner.attention.graph_table(batch, padded_rows, self.runner.kv_cache)
-        if table is None:
+        padded_rows = min(_graph_size(num_seqs), self.max_num_seqs)
+        num_keys = runner.attention.graph_keys(batch, padded_rows, runner.kv_cache)
+        if num_keys is None:
             return None
-        inputs = np.column_stack((batch.tokens, batch.positions, table))
-        # A padding row repeats the last, and writes the same keys to the same slot.
-        padded = torch.from_numpy(inputs[np.minimum(np.arange(padded_rows), num_seqs - 1)])
-        graph = self._graphs.pop(padded.shape, None) or self._capture_graph(padded)
-        self._graphs[padded.shape] = graph
+        if self._table is not runner.slot_table.tensor:
+            self._start_over()
+
+        # A padding row repeats the shortest sequence, and writes the same keys to the same slot.
+        shortest = int(batch.seq_lens.argmin())
+        graph = self._graphs.pop((padded_rows, num_keys), None)
+        padded = graph.packed if graph else packed.new_empty((len(packed), padded_rows))
+        _copy_padded(padded.T, packed.T, shortest)
+        if hidden is not None:
+            _copy_padded(self._hidden[:padded_rows], hidden[0], shortest)
+        graph = graph or self._capture_graph(padded, num_keys)
+        self._graphs[padded_rows, num_keys] = graph
         if len(self._graphs) > MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-        graph.inputs.copy_(padded)
         graph.replay()
-        assert self._logits is not None
-        return self._logits[:num_seqs]
+        return self._output[:num_seqs] if runner.is_last_stage else self._output[None, :num_seqs]
 
-    def _capture_graph(self, padded: Tensor) -> _Graph:
-        logger.debug("capturing a CUDA graph for inputs of %s", tuple(padded.shape))
+    def _start_over(self) -> None:
+        """Get ready to capture, at first use or after the slot table has moved."""
+        self.reset(self.max_num_seqs)
         runner = self.runner
-        inputs = padded.to(runner.device, copy=True)
-        if self._logits is None:
-            size = (self.max_num_seqs, runner.shape.vocab_size)
-            self._logits = torch.empty(size, dtype=runner.dtype, device=runner.device)
-        logits = self._logits[: len(inputs)]
+        shape = runner.shape
+        output_size = shape.vocab_size if runner.is_last_stage else shape.hidden_size
+        self._output = torch.empty((self.max_num_seqs, output_size), dtype=runner.dtype, device=runner.device)
+        if not runner.is_first_stage:
+            self._hidden = self._output.new_empty((self.max_num_seqs, shape.hidden_size))
+        self._table = runner.slot_table.tensor
+
+    def _capture_graph(self, packed: Tensor, num_keys: int) -> _Graph:
+        runner = self.runner
+        inputs = StepInputs(*packed.unbind())
+        num_rows = len(inputs.tokens)
+        logger.debug("capturing a CUDA graph for %d rows", num_rows)
+        hidden = None if runner.is_first_stage else self._hidden[None, :num_rows]
+        output = self._output[:num_rows]
 
         def forward() -> None:
-            tokens = inputs[None, :, 0].contiguous()
-            positions = inputs[None, :, 1].contiguous()
-            metadata = runner.attention.prepare_graph(inputs[:, 1:2], inputs[:, 2:])
-            logits.copy_(runner.run_model(tokens, positions, torch.arange(len(inputs), device=runner.device), metadata))
+            metadata = runner.attention.prepare_graph(inputs, runner.slot_table, num_keys)
+            every_row = torch.arange(num_rows, device=runner.device)
+            output.copy_(runner.run_model(inputs, every_row, metadata, hidden).view(output.shape))
 
-        return _Graph(inputs, self._capture(forward))
+        return _Graph(packed, self._capture(forward))
+
+
+def _graph_size(num_seqs: int) -> int:
+    """The next of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on."""
+    size = next_power_of_two(num_seqs)
+    three_quarters = size * 3 // 4
+    return three_quarters if size > 16 and num_seqs <= three_quarters else size
+
+
+def _copy_padded(target: Tensor, source: Tensor, filler: int) -> None:
+    """Copy `source` to the start of `target`, and its row `filler` to the rest."""
+    num_rows = len(source)
+    target[:num_rows] = source
+    if num_rows < len(target):
+        target[num_rows:] = source[filler]
 
 
 def cuda_capture() -> Capture:
@@ -103,7 +133,8 @@ def cuda_capture() -> Capture:
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
         # The outer context restores the stream, which `torch.cuda.graph` does not do if a capture fails at either end.
-        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool=pool, stream=stream):
+        # Only this thread's calls may spoil the capture: in a pipeline, NCCL's watchdog polls its events meanwhile.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             forward()
         return graph.replay
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from gpuplan.launcher.engine.sampler import NOT_FINITE, SamplingMetadata
+from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Result, Sampling
 
 
@@ -17,6 +17,7 @@ class LogitsQuery:
     banned: Collection[int] = ()  # tokens that must not be sampled
 
 
+ANY_TOKEN = LogitsQuery()
 Value = TypeVar("Value")
 # A coroutine that yields a query, and is resumed with the sampled token and the candidates' log-probabilities.
 Script = Generator[LogitsQuery, tuple[int, Sequence[float]], Value]
@@ -49,6 +50,11 @@ class DecodeState(ABC):
     def sampling_metadata(self) -> SamplingMetadata:
         query = self._query
         return SamplingMetadata(self.sampling, self.tokens, self._num_samples, query.candidates, query.banned)
+
+    @property
+    def wants_token(self) -> bool:
+        """True if it asks for a token, which it will most likely append, and not for log-probabilities."""
+        return not self._query.candidates
 
     def advance(self, token: int, logprobs: Sequence[float]) -> Result | None:
         """Take the sampler's outcome. Return the result if the request has ended."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from gpuplan.job.answer_format import AnswerFormat, Thinking
-from gpuplan.launcher.engine.decode_state import DecodeState, Script, logprobs_of, sample_token
+from gpuplan.launcher.engine.decode_state import ANY_TOKEN, DecodeState, Script, logprobs_of, sample_token
 from gpuplan.launcher.engine.structured_output import fill_fields, is_cut_off
 from gpuplan.launcher.request import (
     DecodeRequest,
@@ -100,8 +100,10 @@ class GenerateState(DecodeState):
         # A token is at least a byte, and one more keeps the first one's leading space.
         tail_tokens = 1 + max((len(stop.encode()) for stop in request.stop), default=0)
         for num_written in range(max_new_tokens):
-            if token is None:
+            if token is None and (request.no_repeat_tokens or num_written < request.min_tokens):
                 token = yield from sample_token(self._banned_tokens(num_written))
+            elif token is None:
+                token, _ = yield ANY_TOKEN
             self.append(token)
             if token in request.stop_token_ids:
                 return "stop"

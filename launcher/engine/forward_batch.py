@@ -1,43 +1,90 @@
-"""One forward pass, as data that can be sent to another rank."""
+"""One forward pass, as data that can be sent to another rank. Its size does not grow with what is cached."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
-from gpuplan.launcher.engine.kv_cache import Indices
+Indices = NDArray[np.signedinteger]
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """One sequence's part of a batch: the last `num_tokens` of the tokens that `slots` holds."""
 
     num_tokens: int  # 1 in decode, and a chunk of the prompt in prefill
     slots: Indices  # by position, from the sequence's first token
 
 
-@dataclass(frozen=True)
+class CachedPrefix(NamedTuple):
+    """The slots with which a newly admitted sequence's row of the slot table begins."""
+
+    row: int
+    slots: Indices
+
+
+class StepInputs(NamedTuple):
+    """`ForwardBatch.packed` on the device. Each has an element for every token."""
+
+    tokens: Tensor
+    positions: Tensor
+    rows: Tensor  # of the slot table
+    new_slots: Tensor
+
+
+def placeholder(index: int) -> int:
+    """What stands for the token that the previous step is sampling from this row of its logits."""
+    return ~index
+
+
+@dataclass(frozen=True, kw_only=True)
 class ForwardBatch:
-    """The tokens of one step. Prefill and decode segments may be mixed."""
+    """The tokens of one step, end to end with no padding. Prefill and decode may be mixed."""
 
-    tokens: Indices  # the segments' tokens end to end, with no padding
-    segments: tuple[Segment, ...]
+    # For each token.
+    tokens: Indices  # a negative one is a `placeholder`
+    new_slots: Indices  # where its keys and values are to be written
+    # For each sequence.
+    rows: Indices  # of the slot table
+    query_lens: Indices  # its tokens in this step
+    seq_lens: Indices  # those, and the cached ones before them
+
     logits_indices: Indices  # into `tokens`: those after which a token is to be sampled
+    cached_prefixes: tuple[CachedPrefix, ...] = ()
 
-    @property
-    def positions(self) -> Indices:
-        return np.concatenate([np.arange(len(s.slots) - s.num_tokens, len(s.slots)) for s in self.segments])
+    @classmethod
+    def of(cls, segments: Sequence[Segment], tokens: Indices) -> "ForwardBatch":
+        """A batch that names all of its slots, and so needs no earlier one. Each segment gets logits."""
+        query_lens = np.array([segment.num_tokens for segment in segments])
+        return cls(
+            tokens=tokens,
+            new_slots=np.concatenate([slots[-num_tokens:] for num_tokens, slots in segments]),
+            rows=np.arange(len(segments)),
+            query_lens=query_lens,
+            seq_lens=np.array([len(segment.slots) for segment in segments]),
+            logits_indices=np.cumsum(query_lens) - 1,
+            cached_prefixes=tuple(CachedPrefix(row, slots[:-n]) for row, (n, slots) in enumerate(segments)),
+        )
+
+    def packed(self) -> Indices:
+        """The fields of `StepInputs` as the rows of one array, so that they take one upload."""
+        query_ends = np.cumsum(self.query_lens)
+        positions = np.arange(len(self.tokens)) + np.repeat(self.seq_lens - query_ends, self.query_lens)
+        rows = np.repeat(self.rows, self.query_lens)
+        return np.array([self.tokens, positions, rows, self.new_slots], dtype=np.int64)
 
     @cached_property  # every layer asks
     def max_seq_len(self) -> int:
-        return max(len(segment.slots) for segment in self.segments)
+        return int(self.seq_lens.max())
 
     @property
-    def new_slots(self) -> Indices:
-        """Where each token's keys and values are to be written."""
-        return np.concatenate([segment.slots[-segment.num_tokens :] for segment in self.segments])
+    def has_placeholders(self) -> bool:
+        return bool(self.tokens.min() < 0)
 
     @property
     def is_decode(self) -> bool:
-        """True if every segment is one token, and needs logits."""
-        return len(self.tokens) == len(self.logits_indices) == len(self.segments)
+        """True if every sequence has one token, and needs logits."""
+        return len(self.tokens) == len(self.logits_indices) == len(self.rows)

@@ -11,15 +11,13 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from gpuplan.launcher.engine.forward_batch import Indices
 from gpuplan.planner.model.spec import ModelShape
 from gpuplan.units import size
 
 logger = logging.getLogger(__name__)
-
-Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,53 +1,30 @@
 """Decide which tokens go into each step: continuous batching, chunked prefill, prefix sharing and preemption."""
 
 import math
+import statistics
 from bisect import bisect_left, insort
 from collections import abc, deque
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
-from gpuplan.launcher.engine.kv_cache import Indices, SlotAllocator
+from gpuplan.launcher.engine.forward_batch import CachedPrefix, ForwardBatch, Indices
+from gpuplan.launcher.engine.kv_cache import SlotAllocator
+from gpuplan.launcher.engine.sequence import Sequence
 from gpuplan.launcher.request import DecodeRequest
-from gpuplan.planner.plan import BatchLimits
+from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits
 
-HEADROOM_TOKENS = 24  # kept free for each running sequence when another is admitted, so that preemption is rare
 RUN_TOKENS = 32  # while slots are plentiful an answer takes this many at a time, so that its keys lie together
+RECENT_ANSWERS = 64  # by which the length of the next is guessed
 
-
-@dataclass(eq=False)
-class Sequence:
-    """A request's place in the KV cache."""
-
-    request: DecodeRequest
-    tokens: abc.Sequence[int]  # a read-only view of the list that the request's `DecodeState` owns
-    slots: Indices = field(default_factory=lambda: np.empty(0, dtype=np.int64))
-    num_computed_tokens: int = 0  # those in the KV cache, or in a step in flight
-    running: bool = False
-    admission: int = 0  # a younger sequence has a higher one
-    computed_prompt_tokens: int = 0  # over all its admissions
-
-    @property
-    def num_output_tokens(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
-
-    @property
-    def num_new_tokens(self) -> int:
-        """Tokens still to go through the model. It is 0 while the sequence waits for its next to be sampled."""
-        return len(self.tokens) - self.num_computed_tokens
-
-    @property
-    def headroom(self) -> int:
-        """Slots that it will soon want, beyond those it has."""
-        soon = min(len(self.tokens) + HEADROOM_TOKENS, self.request.max_tokens)
-        return max(0, soon - len(self.slots))
+Scheduled = list[tuple[Sequence, int]]  # each with the number of its tokens that go into the step
 
 
 class Scheduler:
     """Owns the waiting and running sequences, and their slots. It lives on the driver rank, and holds no tensors.
 
     A running sequence has a slot for each computed token. The oldest is never preempted, so there is always progress.
+    Up to `limits.sequences` are admitted as soon as their prompts fit. The extra ones must also leave room for every
+    answer to grow as long as answers have so far.
     `can_share_prefix` and `can_rewind` are the KV cache's answers.
     """
 
@@ -67,6 +44,8 @@ class Scheduler:
         # with which the next can share the most.
         self._last_finished: Sequence | None = None
         self._num_admissions = 0
+        self._free_rows = list(range(limits.max_sequences))
+        self._answer_lengths: deque[int] = deque(maxlen=RECENT_ANSWERS)
 
     def add(self, request: DecodeRequest, tokens: abc.Sequence[int]) -> None:
         """Queue a request. The owner of `tokens` appends to it, and calls `rewind` after changing any."""
@@ -85,22 +64,24 @@ class Scheduler:
 
     def schedule(self) -> tuple[ForwardBatch, list[Sequence]] | None:
         """The next batch, and the sequences that get a token from it, in the order of its logits."""
-        scheduled = self._schedule_running()
-        token_budget = self.limits.step_tokens - sum(count for _, count in scheduled)
-        decode_only = all(count == 1 for _, count in scheduled)
-        if self.running and decode_only and self.limits.sequences - len(self.running) < self.min_free_seqs:
-            token_budget = 0
-        while token_budget and (sequence := self._admit()):
-            count = min(sequence.num_new_tokens, token_budget)
-            scheduled.append((sequence, count))
-            sequence.num_computed_tokens += count
-            token_budget -= count
-        return _build_batch(scheduled) if scheduled else None
+        scheduled, token_budget = self._schedule_running()
+        decode_only = len(scheduled) == self.limits.step_tokens - token_budget
+        cached_prefixes = []
+        if self.waiting and not (decode_only and self._delays_prefill()):
+            while token_budget and (sequence := self._admit()):
+                if sequence.num_computed_tokens:
+                    cached_prefixes.append(CachedPrefix(sequence.row, sequence.slots[: sequence.num_computed_tokens]))
+                count = min(len(sequence.tokens) - sequence.num_computed_tokens, token_budget)
+                scheduled.append((sequence, count))
+                sequence.num_computed_tokens += count
+                token_budget -= count
+        return _build_batch(scheduled, tuple(cached_prefixes)) if scheduled else None
 
     def finish(self, sequence: Sequence, reusable: bool = True) -> None:
         """Stop running a sequence. If `reusable`, its prompt stays cached until a younger one finishes."""
-        self.running.remove(sequence)
-        sequence.running = False
+        self._stop(sequence)
+        if reusable:
+            self._answer_lengths.append(sequence.num_output_tokens)
         is_youngest = not self._last_finished or sequence.admission > self._last_finished.admission
         if reusable and self.can_share_prefix and is_youngest:
             self._evict_finished()
@@ -120,35 +101,42 @@ class Scheduler:
             self._preempt()
         self.limits = limits
         self.allocator = SlotAllocator(limits.kv_tokens)
+        self._free_rows = list(range(limits.max_sequences))
 
-    def _schedule_running(self) -> list[tuple[Sequence, int]]:
-        """Running sequences, oldest first, each with the number of its tokens that go into the step."""
-        scheduled: list[tuple[Sequence, int]] = []
+    def _schedule_running(self) -> tuple[Scheduled, int]:
+        """The running sequences that go into the step, oldest first, and what they leave of its tokens."""
+        scheduled: Scheduled = []
         token_budget = self.limits.step_tokens
         # Each stage of a pipeline should be decoding its own share of the sequences.
         micro_batch_size = math.ceil(len(self.running) / self.num_stages)
         for sequence in self.running:  # `_reserve` may preempt from the end, but never this one
-            num_new_tokens = sequence.num_new_tokens
-            if not num_new_tokens:
+            num_tokens = len(sequence.tokens)
+            if sequence.placeholder is not None:
+                num_tokens += 1
+            count = num_tokens - sequence.num_computed_tokens
+            if not count:  # it waits for its next token to be sampled
                 continue
-            if len(scheduled) >= micro_batch_size and num_new_tokens == 1 and sequence.num_output_tokens:
+            if len(scheduled) >= micro_batch_size and count == 1 and sequence.num_output_tokens:
                 continue
-            if self._reserve(sequence):
-                count = min(num_new_tokens, token_budget)
-                scheduled.append((sequence, count))
-                sequence.num_computed_tokens += count
-                token_budget -= count
-                if not token_budget:
-                    break
-        return scheduled
+            if num_tokens > len(sequence.slots) and not self._reserve(sequence, num_tokens):
+                continue
+            if count > token_budget:
+                count = token_budget
+            scheduled.append((sequence, count))
+            sequence.num_computed_tokens += count
+            token_budget -= count
+            if not token_budget:
+                break
+        return scheduled, token_budget
 
-    def _reserve(self, sequence: Sequence) -> bool:
-        """Get slots for all its tokens, by preempting younger sequences if need be. False if it must wait."""
-        needed = len(sequence.tokens) - len(sequence.slots)
-        if needed <= 0:
-            return True
-        if self.allocator.num_free >= RUN_TOKENS * len(self.running):
-            needed = max(needed, min(RUN_TOKENS, sequence.request.max_tokens - len(sequence.slots)))
+    def _delays_prefill(self) -> bool:
+        return bool(self.running) and self.limits.max_sequences - len(self.running) < self.min_free_seqs
+
+    def _reserve(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Get it slots for this many tokens, by preempting younger sequences if need be. False if it must wait."""
+        num_slots = len(sequence.slots)
+        run = min(RUN_TOKENS, self.allocator.num_free // len(self.running), sequence.max_tokens - num_slots)
+        needed = max(num_tokens - num_slots, run)
         if needed > self.allocator.num_free:
             self._evict_finished()
         while needed > self.allocator.num_free:
@@ -161,10 +149,10 @@ class Scheduler:
 
     def _admit(self) -> Sequence | None:
         """Start the first waiting sequence, if there is room for it."""
-        if not self.waiting or len(self.running) >= self.limits.sequences:
+        if not self.waiting or len(self.running) >= self.limits.max_sequences:
             return None
         sequence = self.waiting[0]
-        headroom = sum(other.headroom for other in self.running)
+        headroom = self._headroom(sequence)
         shared = self._cached_prefix(sequence)
         needed = len(sequence.tokens) - len(shared)
         self.allocator.share(shared)
@@ -178,10 +166,23 @@ class Scheduler:
         sequence.num_computed_tokens = len(shared)
         self.running.append(self.waiting.popleft())
         sequence.running = True
+        sequence.row = self._free_rows.pop()
         self._num_admissions += 1
         sequence.admission = self._num_admissions
         insort(self._by_prompt, sequence, key=_prompt)
         return sequence
+
+    def _headroom(self, waiting: Sequence) -> int:
+        """The slots that must stay free if a sequence is admitted, so that preemption is rare."""
+        if len(self.running) < self.limits.sequences:
+            return sum(other.headroom(0, HEADROOM_TOKENS) for other in self.running)
+        answer_tokens = waiting.request.max_new_tokens
+        if self._answer_lengths:
+            # Short answers finish first, so the ones that are still running count too.
+            unfinished = statistics.fmean([other.num_output_tokens for other in self.running])
+            answer_tokens = math.ceil(max(statistics.fmean(self._answer_lengths), 2 * unfinished))
+        own = waiting.headroom(answer_tokens, HEADROOM_TOKENS) - len(waiting.tokens)
+        return own + sum(other.headroom(answer_tokens, HEADROOM_TOKENS) for other in self.running)
 
     def _cached_prefix(self, sequence: Sequence) -> Indices:
         """The slots of the longest prefix of a waiting sequence's prompt that another sequence has computed.
@@ -200,13 +201,18 @@ class Scheduler:
 
     def _preempt(self) -> None:
         """Put the youngest running sequence back at the head of the queue."""
-        sequence = self.running.pop()
-        sequence.running = False
+        sequence = self.running[-1]
+        self._stop(sequence)
         self._release(sequence)
         # A new object, so that a token from a step still in flight is not taken for its next one.
         self.waiting.appendleft(
             Sequence(sequence.request, sequence.tokens, computed_prompt_tokens=sequence.computed_prompt_tokens)
         )
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        sequence.running = False
+        self._free_rows.append(sequence.row)
 
     def _trim_finished(self, waiting: Sequence) -> None:
         """Free the finished sequence's slots, but for the prefix that `waiting` would have to compute again."""
@@ -228,21 +234,40 @@ class Scheduler:
         self.allocator.release(sequence.slots)
 
 
-def _build_batch(scheduled: list[tuple[Sequence, int]]) -> tuple[ForwardBatch, list[Sequence]]:
+def _build_batch(
+    scheduled: Scheduled, cached_prefixes: tuple[CachedPrefix, ...]
+) -> tuple[ForwardBatch, list[Sequence]]:
     tokens: list[int] = []
-    segments = []
+    new_slots: list[int] = []
     logits_indices = []
     to_sample = []
     for sequence, count in scheduled:
         end = sequence.num_computed_tokens
-        tokens += sequence.tokens[end - count : end]
-        sequence.computed_prompt_tokens += max(0, min(end, len(sequence.request.prompt)) - (end - count))
-        segments.append(Segment(count, sequence.slots[:end]))
-        if not sequence.num_new_tokens:
+        if sequence.placeholder is not None:
+            tokens.append(sequence.placeholder)
+            new_slots.append(sequence.slots.item(end - 1))
+        else:
+            start = end - count
+            tokens += sequence.tokens[start:end]
+            new_slots += sequence.slots[start:end].tolist()
+            sequence.computed_prompt_tokens += max(0, min(end, sequence.num_prompt_tokens) - start)
+        if end >= len(sequence.tokens):
             logits_indices.append(len(tokens) - 1)
             to_sample.append(sequence)
-    batch = ForwardBatch(np.array(tokens, dtype=np.int64), tuple(segments), np.array(logits_indices, dtype=np.int64))
+    batch = ForwardBatch(
+        tokens=_indices(tokens),
+        new_slots=_indices(new_slots),
+        rows=_indices([sequence.row for sequence, _ in scheduled]),
+        query_lens=_indices([count for _, count in scheduled]),
+        seq_lens=_indices([sequence.num_computed_tokens for sequence, _ in scheduled]),
+        logits_indices=_indices(logits_indices),
+        cached_prefixes=cached_prefixes,
+    )
     return batch, to_sample
+
+
+def _indices(values: list[int]) -> Indices:
+    return np.array(values, dtype=np.int64)
 
 
 def _reusable_length(sequence: Sequence, other: Sequence) -> int:

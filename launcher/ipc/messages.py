@@ -9,8 +9,16 @@ from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.plan import BatchLimits, Constraints, Placement, Replica, Workload
 
-GRAPHS, VARLEN, IN_PLACE = "CUDA graphs", "variable-length attention", "attention in place"
+# The fast paths.
+GRAPHS = "CUDA graphs"
+VARLEN = "variable-length attention"
+PAGED = "paged attention"
+FUSED_LAYERS = "fused layers"
+FUSED_EXPERTS = "fused experts"
+FUSED_SAMPLING = "fused sampling"
+IN_PLACE = "attention in place"
 PACKED = "packed matrix products"
+
 # How tensors cross between a replica's devices. A failed link test moves a pool on to the next.
 Route = Literal["direct", "nccl_without_p2p", "host"]
 FaultKind = Literal["memory", "link", "attention", "crash", "hang", "neighbour", "fatal"]

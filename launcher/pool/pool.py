@@ -215,7 +215,8 @@ class Pool:
                 self._report("budget_raised", replica.devices, f"{replica.label}: {text}")
             case messages.FastPathStatus(name, used, detail):
                 logger.debug("%s: fast path %r, used: %s (%s)", replica.label, name, used, detail)
-                self.fast_paths[name] = message
+                if self.fast_paths.get(name, message).used:  # one rank's failure is not hidden by another's success
+                    self.fast_paths[name] = message
                 if not used:
                     self.emit(Notice(f"{replica.label}: running without {name} ({detail})."))
             case messages.Ready():

@@ -38,7 +38,7 @@ def engine_config(assignment: Assignment, rank: int) -> EngineConfig:
         precision=assignment.precision,
         workload=assignment.workload,
         placements=assignment.placements(rank),
-        world_size=assignment.ranks,
+        tensor_parallel=assignment.replica.tensor,
         oom_backoff=assignment.oom_backoff,
     )
 
@@ -51,7 +51,7 @@ def _native(args: EngineArgs) -> NativeEngine:
         assignment.replica.batch,
         args.detokenize,
         args.report,
-        typical_prefill_tokens=assignment.workload.prefill_tokens,
+        workload=assignment.workload,
         oom_backoff=assignment.oom_backoff,
     )
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
-import torch
 import transformers
 
 from gpuplan.errors import GpuplanError, first_line
@@ -19,7 +18,7 @@ from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import CopiesThroughHost
 from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank, RankCommand
-from gpuplan.launcher.engine.fast_paths import enable_fast_paths, use_lean_kernels
+from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lean_kernels
 from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
 from gpuplan.launcher.engine.hf.sharding import add_collectives
@@ -203,11 +202,10 @@ class Worker:
         while True:
             command = self.inbox.get()
             match command:
-                case Allocate(num_slots):
-                    rank.allocate(num_slots)
+                case Allocate():
+                    rank.allocate(command)
                 case ForwardBatch():
-                    with torch.inference_mode():
-                        rank.run(command)
+                    rank.run(command)
                 case messages.Stop() | Closed():
                     break
                 case _:
@@ -257,7 +255,7 @@ class Worker:
                 heartbeat,
                 new_tokens=self.engine.num_generated_tokens,
                 sequences=sequences,
-                max_num_seqs=self.engine.limits.sequences,
+                max_num_seqs=self.engine.limits.max_sequences,
                 kv_share=kv_share,
             )
         self.supervisor.send(heartbeat)

@@ -56,21 +56,21 @@ SIZING = {
 }
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
 FLOAT32_BYTES = 4
+INT32_BYTES = 4
 
 
 def activation_bytes(shape: ModelShape, precision: Precision, tokens: int, tensor: int = 1) -> int:
     """The activations that are alive at the widest point of a forward pass over `tokens` tokens."""
     mlp_width = max(layer.mlp_width for layer in shape.layers)
-    has_experts = any(weight.kind == "experts" for weight in shape.layers[-1].weights)
-    if shape.splits_heads and not has_experts:
+    if shape.splits_heads and not shape.has_experts:
         mlp_width //= tensor
     hidden_width = 4 * shape.hidden_size  # embeddings, the layer's input, the residual and its norm
     return tokens * (mlp_width + hidden_width) * precision.itemsize
 
 
-def suits_graphs(shape: ModelShape, precision: Precision) -> bool:
-    """True if a CUDA graph can record decode. Experts and quantized matmuls sync with the host, so it cannot there."""
-    return not precision.quantization and all(weight.kind != "experts" for weight in shape.layers[-1].weights)
+def suits_graphs(precision: Precision) -> bool:
+    """True if a CUDA graph can record the model's matmuls. Of the quantized ones, only nf4 and fp4 are known to."""
+    return precision.method in (None, "nf4", "fp4")
 
 
 def kv_bytes(layer: Layer, precision: Precision, tokens: int, sequences: int, windowed: bool) -> int:
@@ -124,7 +124,7 @@ class MemoryModel:
         self._max_linear_numel = max((w.numel for w in weights if w.kind == "linear"), default=0)
         self._max_experts_numel = max((w.numel for w in weights if w.kind == "experts"), default=0)
         self._head_is_on_first = backend.keeps_tied_head_with_embedding and shape.tied
-        self._has_graph_buffers = backend.separate_graph_buffers and tensor == 1 and suits_graphs(shape, precision)
+        self._has_graph_buffers = backend.separate_graph_buffers and tensor == 1 and suits_graphs(precision)
         self._sums: dict[tuple[int, int], PrefixSums] = {}  # by KV tokens and sequences
 
     def max_peak_bytes(self, device: Device) -> int:
@@ -212,12 +212,18 @@ class MemoryModel:
                 Phase(batch.kv_tokens, self._static_decode_bytes(device, batch, first, last) + streamed),
             ]
         activations = self._continuous_step_bytes(device, batch, last) + streamed
-        if self._has_graph_buffers and device.kind == "cuda" and first and last and not offloads:
-            activations += SIZING[device.kind].scratch_bytes + 2 * self._logits_bytes(batch)
+        if self._has_graph_buffers and device.kind == "cuda" and not offloads:
+            activations += self._graph_bytes(device, batch, last)
         return [Phase(batch.kv_tokens, activations)]
 
+    def _graph_bytes(self, device: Device, batch: BatchLimits, last: bool) -> int:
+        """What the decode graphs keep for themselves: a pool for their activations, and their output."""
+        body = batch.max_sequences * self._activation_bytes_per_token + self._dequant_bytes(batch)
+        pool = max(SIZING[device.kind].scratch_bytes, body)
+        return pool + 2 * self._logits_bytes(batch) if last else pool
+
     def _logits_bytes(self, batch: BatchLimits) -> int:
-        return batch.sequences * self.shape.vocab_size * self.precision.itemsize
+        return batch.max_sequences * self.shape.vocab_size * self.precision.itemsize
 
     def _continuous_step_bytes(self, device: Device, batch: BatchLimits, last: bool) -> int:
         """The activations of one step of continuous batching."""
@@ -229,10 +235,11 @@ class MemoryModel:
         gathered_kv = max(scratch, longest_kv)
         masks = batch.step_tokens * longest * itemsize
         body = batch.step_tokens * self._activation_bytes_per_token + gathered_kv + masks + self._dequant_bytes(batch)
+        slot_table = 2 * batch.max_sequences * longest * INT32_BYTES  # and an upload of all of it
         if not last:
-            return body
+            return body + slot_table
         copies = 1 if self.tensor == 1 else 2  # all-gathered, then concatenated
-        return max(body, copies * self._logits_bytes(batch) + scratch)
+        return max(body, copies * self._logits_bytes(batch) + scratch) + slot_table
 
     def _static_prefill_bytes(self, batch: BatchLimits) -> int:
         """The activations of a static batch's prefill, which takes all of its prompts at once."""

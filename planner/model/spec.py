@@ -100,5 +100,9 @@ class ModelShape:
         groups = [*self.front.values(), self.head, self.rest, *(layer.weights for layer in self.layers)]
         return sum(weight.numel for group in groups for weight in group)
 
+    @property
+    def has_experts(self) -> bool:
+        return any(weight.kind == "experts" for weight in self.layers[-1].weights)
+
     def kv_bytes_per_token(self, dtype: DType) -> int:
         return sum(layer.kv_width for layer in self.layers) * ITEMSIZE[dtype]

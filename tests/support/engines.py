@@ -7,7 +7,7 @@ import torch
 
 from gpuplan.job.spec import Task, read_job
 from gpuplan.launcher.engine.distributed.pipeline import Rank
-from gpuplan.launcher.engine.fast_paths import enable_fast_paths
+from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.messages import Assignment

@@ -7,8 +7,9 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.forward_batch import ForwardBatch
-from gpuplan.launcher.engine.kv_cache import Indices, KVCache, LayerCache, LayerSpec
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs
+from gpuplan.launcher.engine.kv_cache import KVCache, LayerCache, LayerSpec
+from gpuplan.launcher.engine.slot_table import SlotTable
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,11 @@ class AttentionParams:
     window: int | None = None
     softcap: float | None = None
     slopes: Tensor | None = None  # ALiBi, one a head
+    sinks: Tensor | None = None  # for each head, the score of a key that is in every softmax and has no value
 
     @property
     def fusable(self) -> bool:
-        return self.softcap is None and self.slopes is None
+        return self.softcap is None and self.slopes is None and self.sinks is None
 
     def is_plain(self, num_keys: int) -> bool:
         """True if, over this many keys, it is causal attention and nothing more."""
@@ -48,8 +50,8 @@ class AttentionBackend(ABC, Generic[Metadata]):
         """One layer's cache. It is zeroed, so that the memory is really held from now on."""
 
     @abstractmethod
-    def prepare(self, batch: ForwardBatch) -> Metadata:
-        """The metadata that all layers of this step share."""
+    def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> Metadata:
+        """The metadata that all layers of this step share. The table holds the batch's slots already."""
 
     @abstractmethod
     def forward(
@@ -61,17 +63,17 @@ class AttentionBackend(ABC, Generic[Metadata]):
         """
 
     @abstractmethod
-    def graph_table(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> Indices | None:
-        """What a CUDA graph needs to know of a decode batch, a row for each sequence. None if it should run eagerly.
+    def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> int | None:
+        """The keys a row for which this decode batch's CUDA graph is captured. None if it should run eagerly.
 
-        A graph is captured for each width of this table, so there should be few widths.
+        A graph is captured for each such number, so there should be few.
         """
 
     @abstractmethod
-    def prepare_graph(self, positions: Tensor, table: Tensor) -> Metadata:
-        """`prepare` within a capture, from positions [rows, 1] and `graph_table` on the device.
+    def prepare_graph(self, inputs: StepInputs, table: SlotTable, num_keys: int) -> Metadata:
+        """`prepare` for a decode step within a capture.
 
-        A replay sees new values in both, so neither this nor `forward` may read them on the host.
+        A replay sees new values in `inputs` and in the table, so neither this nor `forward` may read them on the host.
         """
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gpuplan.launcher.engine.attention.base import AttentionParams
 from gpuplan.launcher.engine.attention.sdpa import EagerMetadata, SdpaBackend, SdpaMetadata, causal_mask, decode_buckets
-from gpuplan.launcher.engine.forward_batch import ForwardBatch
-from gpuplan.launcher.engine.kv_cache import Indices, KVCache, LayerCache, LayerSpec
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Indices, Segment, StepInputs
+from gpuplan.launcher.engine.kv_cache import KVCache, LayerCache, LayerSpec
+from gpuplan.launcher.engine.slot_table import SlotTable
 
 QUERY_TILE = 64
 MIN_FILL = 0.9  # a bucket costs only a softmax here, so less padding pays
@@ -63,11 +64,11 @@ class _SparseDecode:
 class _SplitBatch:
     """A batch divided into decode and prefill, for layers with one number of heads."""
 
-    def __init__(self, batch: ForwardBatch, cache: LayerCache, heads: int) -> None:
+    def __init__(self, segments: list[Segment], cache: LayerCache, heads: int) -> None:
         decodes = []
         self.prefills: list[tuple[slice, Tensor]] = []  # each one's query indices and slots
         start = 0
-        for segment in batch.segments:
+        for segment in segments:
             if segment.num_tokens == 1:
                 decodes.append((start, segment.slots))
             else:
@@ -82,8 +83,8 @@ class _SplitBatch:
 
 
 class CpuMetadata(EagerMetadata):
-    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
-        super().__init__(batch, device)
+    def __init__(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> None:
+        super().__init__(batch, inputs, table)
         self._new_rows: dict[int, Tensor] = {}
         self._splits: dict[tuple[int, int], _SplitBatch] = {}
 
@@ -97,7 +98,7 @@ class CpuMetadata(EagerMetadata):
     def split(self, cache: LayerCache, heads: int) -> _SplitBatch:
         kind = (heads, cache.spec.kv_heads)
         if kind not in self._splits:
-            self._splits[kind] = _SplitBatch(self.batch, cache, heads)
+            self._splits[kind] = _SplitBatch(self.segments, cache, heads)
         return self._splits[kind]
 
 
@@ -110,10 +111,10 @@ class CpuBackend(SdpaBackend):
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
         return torch.zeros((2, spec.kv_heads, num_slots, spec.head_dim), dtype=spec.dtype, device=self.device)
 
-    def prepare(self, batch: ForwardBatch) -> CpuMetadata:
-        return CpuMetadata(batch, self.device)
+    def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> CpuMetadata:
+        return CpuMetadata(batch, inputs, table)
 
-    def graph_table(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> None:
+    def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> None:
         """Always None: a CPU has no graphs."""
 
     def _store(self, cache: LayerCache, new: Tensor, metadata: SdpaMetadata) -> None:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from gpuplan.launcher.engine.attention.base import AttentionParams
 from gpuplan.launcher.engine.attention.sdpa import EagerMetadata, SdpaBackend, SdpaMetadata
-from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs
 from gpuplan.launcher.engine.kv_cache import LayerCache
+from gpuplan.launcher.engine.slot_table import SlotTable
 
 
 class _VarlenCall(NamedTuple):
@@ -26,8 +27,8 @@ class _VarlenCall(NamedTuple):
 
 
 class FlashMetadata(EagerMetadata):
-    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
-        super().__init__(batch, device)
+    def __init__(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> None:
+        super().__init__(batch, inputs, table)
         self._calls: dict[int, list[_VarlenCall]] = {}
 
     def calls(self, max_keys: int) -> list[_VarlenCall]:
@@ -39,7 +40,7 @@ class FlashMetadata(EagerMetadata):
     def _build_calls(self, max_keys: int) -> Iterator[_VarlenCall]:
         segments: list[Segment] = []
         start = num_keys = 0
-        for segment in self.batch.segments:
+        for segment in self.segments:
             if segments and num_keys + len(segment.slots) > max_keys:
                 call = self._build_call(start, segments)
                 yield call
@@ -66,8 +67,8 @@ class FlashMetadata(EagerMetadata):
 class FlashBackend(SdpaBackend):
     """Has SDPA's layout, and leaves to SDPA the CUDA graphs and the layers that are more than plainly causal."""
 
-    def prepare(self, batch: ForwardBatch) -> FlashMetadata:
-        return FlashMetadata(batch, self.device)
+    def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> FlashMetadata:
+        return FlashMetadata(batch, inputs, table)
 
     def _attend(self, cache: LayerCache, query: Tensor, params: AttentionParams, metadata: SdpaMetadata) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn

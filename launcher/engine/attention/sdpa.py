@@ -16,8 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams, next_power_of_two
-from gpuplan.launcher.engine.forward_batch import ForwardBatch
-from gpuplan.launcher.engine.kv_cache import Indices, KVCache, LayerCache, LayerSpec
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Indices, StepInputs
+from gpuplan.launcher.engine.kv_cache import KVCache, LayerCache, LayerSpec
+from gpuplan.launcher.engine.slot_table import SlotTable
+from gpuplan.launcher.engine.transfers import upload
 
 MIN_FILL = 0.8  # decoding sequences share a call while the shortest is this share of the longest
 MIN_GRAPH_KEYS = 128
@@ -54,18 +56,18 @@ class SdpaMetadata(ABC):
 class EagerMetadata(SdpaMetadata):
     """Built on the host, to fit one batch."""
 
-    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
+    def __init__(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> None:
+        super().__init__(inputs.new_slots)
         self.batch = batch
-        self.device = device
-        super().__init__(self.upload(batch.new_slots))
+        self.segments = table.segments(batch)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return upload(array, self.new_slots.device)
 
     def _build_groups(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
         decodes = []
         start = 0
-        for segment in self.batch.segments:
+        for segment in self.segments:
             n = segment.num_tokens
             slots = segment.slots[-(window + n - 1) :] if window else segment.slots
             if n == 1:
@@ -86,10 +88,12 @@ class EagerMetadata(SdpaMetadata):
 class GraphMetadata(SdpaMetadata):
     """Built on the device, for a CUDA graph: one group of a fixed shape, with one query a row."""
 
-    def __init__(self, positions: Tensor, table: Tensor) -> None:
-        super().__init__(table.gather(1, positions)[:, 0])
-        self.positions = positions
-        self.table = table
+    def __init__(self, inputs: StepInputs, table: SlotTable, num_keys: int) -> None:
+        super().__init__(inputs.new_slots)
+        self.positions = inputs.positions[:, None]
+        # A row is padded with its own last slot: a masked NaN from another sequence would still spread.
+        key_positions = torch.arange(num_keys, device=self.positions.device).minimum(self.positions)
+        self.table = table.tensor[inputs.rows[:, None], key_positions]
 
     def _build_groups(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
         mask = causal_mask(self.positions, self.table.shape[1], window, dtype)
@@ -102,8 +106,8 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
         return torch.zeros((num_slots, 2, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
 
-    def prepare(self, batch: ForwardBatch) -> SdpaMetadata:
-        return EagerMetadata(batch, self.device)
+    def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> SdpaMetadata:
+        return EagerMetadata(batch, inputs, table)
 
     def forward(
         self,
@@ -118,14 +122,14 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
         self._store(cache, torch.stack((key, value), dim=1).to(dtype), metadata)
         return self._attend(cache, query.to(dtype), params, metadata)
 
-    def graph_table(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> Indices | None:
+    def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> int | None:
         num_keys = next_power_of_two(max(batch.max_seq_len, MIN_GRAPH_KEYS))
         if padded_rows * num_keys * kv_cache.max_slot_bytes > self.scratch_bytes:
             return None  # reading that much takes longer than Python does, and the padding would add to it
-        return slot_table([segment.slots for segment in batch.segments], num_keys)
+        return num_keys
 
-    def prepare_graph(self, positions: Tensor, table: Tensor) -> SdpaMetadata:
-        return GraphMetadata(positions, table)
+    def prepare_graph(self, inputs: StepInputs, table: SlotTable, num_keys: int) -> SdpaMetadata:
+        return GraphMetadata(inputs, table, num_keys)
 
     def _max_keys(self, spec: LayerSpec) -> int:
         """How many slots one call may gather."""
@@ -155,7 +159,7 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
         return output
 
     def _unfused(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, params: AttentionParams) -> Tensor:
-        """Attention with a soft cap or ALiBi. It takes a few queries at a time, to keep the scores in the scratch."""
+        """Attention with a soft cap, ALiBi or sinks. It takes few queries at a time, so that their scores fit."""
         rows, kv_heads, heads_per_kv, num_queries, head_dim = queries.shape
         num_keys = keys.shape[2]
         tile = max(1, self.scratch_bytes // (_BYTES_PER_SCORE * rows * kv_heads * heads_per_kv * num_keys))
@@ -170,7 +174,11 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
                 distance = positions[:, None, None, :, None] - torch.arange(num_keys, device=self.device)
                 scores -= params.slopes.view(kv_heads, heads_per_kv, 1, 1) * distance
             scores += causal_mask(positions, num_keys, params.window, scores.dtype)[:, None]
-            weights = scores.softmax(-1).to(values.dtype).view(rows, kv_heads, -1, num_keys)
+            weights = scores.softmax(-1)
+            if params.sinks is not None:  # the keys keep only their share of a softmax that has the sink too
+                sinks = params.sinks.view(kv_heads, heads_per_kv, 1, 1)
+                weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+            weights = weights.to(values.dtype).view(rows, kv_heads, -1, num_keys)
             pieces.append((weights @ values).view(rows, kv_heads, heads_per_kv, -1, head_dim))
         return torch.cat(pieces, dim=3)
 
@@ -209,10 +217,10 @@ def decode_buckets(
         decodes = decodes[len(alike) :]
         query_indices, rows = zip(*alike, strict=True)
         last_positions = np.array([len(slots) - 1 for slots in rows])
-        yield DecodeBucket(np.array(query_indices), slot_table(rows, longest), last_positions)
+        yield DecodeBucket(np.array(query_indices), _padded(rows, longest), last_positions)
 
 
-def slot_table(rows: Sequence[Indices], width: int) -> Indices:
+def _padded(rows: Sequence[Indices], width: int) -> Indices:
     """Pad each row of slots to `width` with its own last slot: a masked NaN from another row would still spread."""
     table = np.empty((len(rows), width), dtype=np.int64)
     for row, slots in zip(table, rows, strict=True):

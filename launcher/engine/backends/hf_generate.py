@@ -12,7 +12,8 @@ from transformers import GenerationConfig, LogitsProcessorList
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
 from gpuplan.launcher.engine.decode_state import DecodeState
 from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
-from gpuplan.launcher.engine.sampler import SamplingMetadata, sample
+from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
+from gpuplan.launcher.engine.sampling.sampler import start_sampling
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import DecodeRequest, GenerateRequest, Result
 from gpuplan.planner.plan import BatchLimits
@@ -113,7 +114,8 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
             i for i, row in enumerate(rows) if row.active and row.num_fed_tokens == len(row.state.tokens)
         ]:
             metadata = [self._sampling_metadata(rows[i].state) for i in indices]
-            for i, sampled in zip(indices, sample(logits[indices], metadata, self.scratch_bytes), strict=True):
+            samples = start_sampling(logits[indices], metadata, self.scratch_bytes)
+            for i, sampled in zip(indices, samples.wait(), strict=True):
                 row = rows[i]
                 self.num_generated_tokens += 1
                 result = row.state.advance(*sampled)

@@ -4,22 +4,42 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
 
 from gpuplan.launcher.engine.base import Engine
+from gpuplan.launcher.engine.decode_state import DecodeState
 from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
-from gpuplan.launcher.engine.distributed.pipeline import Rank
-from gpuplan.launcher.engine.forward_batch import ForwardBatch
-from gpuplan.launcher.engine.sampler import sample
-from gpuplan.launcher.engine.scheduler import Scheduler, Sequence
+from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, placeholder
+from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
+from gpuplan.launcher.engine.sampling.sampler import Samples, start_sampling
+from gpuplan.launcher.engine.scheduler import Scheduler
+from gpuplan.launcher.engine.sequence import Sequence
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
-from gpuplan.planner.plan import BatchLimits
+from gpuplan.launcher.request import DecodeRequest, FailedResult, Result, Sampling
+from gpuplan.planner.plan import BatchLimits, Workload
+
+_UNWANTED = SamplingMetadata(Sampling(), seen=(0,), position=0)  # cheaper than copying the other rows' logits out
+
+
+class _Sampling(NamedTuple):
+    """A step whose tokens have yet to reach their requests."""
+
+    samples: Samples
+    rows: list[tuple[Sequence, DecodeState] | None]  # for each row of its logits; None if it is not wanted
 
 
 class NativeEngine(Engine[DecodeRequest]):
     """Continuous batching over one `Rank`, which must be the replica's driver.
 
     It owns the scheduler and the steps in flight. The KV cache is replaced only when no step is in flight.
+
+    The host runs a step ahead of the device. Step N+1 is scheduled and queued with placeholders for the tokens of
+    step N, which the device fills in. Only then does the host wait for those, and hand them to their requests. If a
+    request ends, or does anything but append its token, its row of step N+1 is dropped. Sampling is queued last, so
+    it always knows every earlier token. A pipeline does not run ahead: its other micro-batches keep it busy.
     """
 
     def __init__(
@@ -29,21 +49,24 @@ class NativeEngine(Engine[DecodeRequest]):
         detokenize: Detokenize,
         report: Callable[[Resized], None],
         *,
-        typical_prefill_tokens: int,
+        workload: Workload,
         oom_backoff: int,
     ) -> None:
         super().__init__(planned, report, oom_backoff)
         self.rank = rank
         self.detokenize = detokenize
-        self.typical_prefill_tokens = typical_prefill_tokens
+        self.workload = workload
         kv_cache = rank.runner.kv_cache
         self.scheduler = Scheduler(
             self.limits, rank.num_stages, can_share_prefix=kv_cache.can_share_prefix, can_rewind=kv_cache.can_rewind
         )
         self.can_retry = rank.communicator is None  # other ranks would be left halfway through a step
+        self._can_run_ahead = rank.num_stages == 1 and kv_cache.can_rewind
         # A pipeline has one step more than it has stages, so that none waits while the driver schedules.
         self._max_in_flight = rank.num_stages + 1 if rank.num_stages > 1 else 1
-        self._in_flight: deque[tuple[ForwardBatch, list[Sequence]]] = deque()
+        self._in_flight: deque[tuple[ForwardBatch, list[Sequence]]] = deque()  # scheduled, and not yet run here
+        self._sampling: _Sampling | None = None
+        self._results: list[Result] = []  # kept here, so that a step that runs out of memory loses none
         self._cache_is_stale = True
 
     def add_request(self, request: DecodeRequest) -> None:
@@ -56,18 +79,21 @@ class NativeEngine(Engine[DecodeRequest]):
     def abort(self, ids: Collection[int]) -> None:
         self.scheduler.abort(ids)
         self.states = {id: state for id, state in self.states.items() if id not in ids}
+        self._results = [result for result in self._results if result.id not in ids]
 
     def reset_cache(self) -> None:
         self._cache_is_stale = True
 
     def num_unfinished(self) -> int:
-        return len(self.scheduler.waiting) + len(self.scheduler.running)
+        return len(self.scheduler.waiting) + len(self.scheduler.running) + len(self._results)
 
     def num_wanted(self) -> int:
         """Enough to fill the next steps, and no more: requests that wait here could run on another replica."""
         limits = self.limits
-        max_waiting = math.ceil((self._max_in_flight + 1) * limits.step_tokens / self.typical_prefill_tokens)
-        max_unfinished = limits.sequences + 1 + limits.sequences // 16
+        max_waiting = math.ceil((self._max_in_flight + 1) * limits.step_tokens / self.workload.prefill_tokens)
+        # Extra sequences are asked for only as they are admitted, and no sooner.
+        batch_size = max(limits.sequences, len(self.scheduler.running))
+        max_unfinished = batch_size + 1 + batch_size // 16
         return min(max_waiting - len(self.scheduler.waiting), max_unfinished - self.num_unfinished())
 
     def usage(self) -> tuple[int, float]:
@@ -75,51 +101,94 @@ class NativeEngine(Engine[DecodeRequest]):
         return len(self.scheduler.running), 1 - allocator.num_free / allocator.capacity
 
     def step(self) -> list[Result]:
-        if self._cache_is_stale and not self._in_flight:
-            self._allocate_cache()
         if not self._cache_is_stale:
             self._schedule()
-        if not self._in_flight:
-            return []
-        batch, sequences = self._in_flight.popleft()
-        logits = self.rank.run(batch)
+        elif not self._in_flight and not self._sampling:
+            self._allocate_cache()
+            self._schedule()
 
-        live = [i for i, sequence in enumerate(sequences) if sequence.running]
-        if not live:
-            return []
-        if len(live) < len(sequences):  # preempted or aborted while the step was in flight
-            logits = logits[live]
-            sequences = [sequences[i] for i in live]
-        metadata = [self.states[sequence.request.id].sampling_metadata for sequence in sequences]
-        samples = sample(logits, metadata, self.rank.runner.scratch_bytes)
-        results = (self._advance(sequence, *sampled) for sequence, sampled in zip(sequences, samples, strict=True))
-        return [result for result in results if result]
+        if self._in_flight:
+            batch, sequences = self._in_flight.popleft()
+            logits = self.rank.run(batch, self._sampling.samples.tokens if self._sampling else None)
+            self._finish_sampling()
+            self._start_sampling(logits, sequences)
+            if not self._should_run_ahead(batch, sequences):
+                self._finish_sampling()
+        else:
+            self._finish_sampling()
+        results, self._results = self._results, []
+        return results
 
     def _schedule(self) -> None:
         """Start steps on the earlier stages, until the pipeline is full."""
-        self.scheduler.min_free_seqs = self.limits.sequences // 8 if self.rank.graphs else 0
+        self.scheduler.min_free_seqs = self.scheduler.limits.sequences // 8 if self.rank.graphs else 0
         while len(self._in_flight) < self._max_in_flight and (scheduled := self.scheduler.schedule()):
             batch, _ = scheduled
             self.rank.broadcast(batch)
             self._in_flight.append(scheduled)
 
-    def _advance(self, sequence: Sequence, token: int, logprobs: list[float]) -> Result | None:
-        state = self.states[sequence.request.id]
-        num_tokens_before = len(state.tokens)
-        state.computed_prompt_tokens = sequence.computed_prompt_tokens
-        result = state.advance(token, logprobs)
-        if result:
-            self.scheduler.finish(sequence, reusable=not isinstance(result, FailedResult))
-            del self.states[result.id]
-        else:
-            self.scheduler.rewind(sequence, state.num_unchanged_tokens)
-        self.num_generated_tokens += max(0, len(state.tokens) - num_tokens_before)
-        return result
+    def _should_run_ahead(self, batch: ForwardBatch, sequences: list[Sequence]) -> bool:
+        """False if most rows would sit the next step out, which would halve the batch. A full step leaves work over."""
+        if not self._can_run_ahead:
+            return False
+        num_going_on = len([sequence for sequence in sequences if sequence.placeholder is not None])
+        return 2 * num_going_on >= len(sequences) or len(batch.tokens) == self.scheduler.limits.step_tokens
+
+    def _start_sampling(self, logits: Tensor, sequences: list[Sequence]) -> None:
+        """Queue the sampling of a step, and give a placeholder to each sequence that is expected to go on."""
+        rows: list[tuple[Sequence, DecodeState] | None] = []
+        metadata = []
+        for sequence in sequences:
+            # It may have ended, been preempted or changed its tokens since the step was scheduled.
+            if sequence.running and sequence.num_computed_tokens == len(sequence.tokens):
+                state = self.states[sequence.request.id]
+                rows.append((sequence, state))
+                metadata.append(state.sampling_metadata)
+            else:
+                rows.append(None)
+                metadata.append(_UNWANTED)
+        if not any(rows):
+            return
+        samples = start_sampling(logits, metadata, self.rank.runner.scratch_bytes, self.rank.draw)
+        self._sampling = _Sampling(samples, rows)
+        for index, row in enumerate(rows):
+            if row is not None:
+                sequence, state = row
+                if state.wants_token and sequence.num_computed_tokens + 1 < sequence.max_tokens:
+                    sequence.placeholder = placeholder(index)
+
+    def _finish_sampling(self) -> None:
+        """Wait for the tokens that are being sampled, if any, and hand them to their requests."""
+        if self._sampling is None:
+            return
+        samples, rows = self._sampling
+        self._sampling = None
+        for row, (token, logprobs) in zip(rows, samples.wait(), strict=True):
+            if row is None:
+                continue
+            sequence, state = row
+            if not sequence.running:
+                continue
+            sequence.placeholder = None
+            tokens = state.tokens
+            num_before = len(tokens)
+            state.computed_prompt_tokens = sequence.computed_prompt_tokens
+            result = state.advance(token, logprobs)
+            num_added = len(tokens) - num_before
+            if num_added > 0:
+                self.num_generated_tokens += num_added
+            if result is not None:
+                self.scheduler.finish(sequence, reusable=not isinstance(result, FailedResult))
+                del self.states[result.id]
+                self._results.append(result)
+            elif num_added != 1 or tokens[-1] != token or state.num_unchanged_tokens != num_before:
+                self.scheduler.rewind(sequence, state.num_unchanged_tokens)
 
     def _allocate_cache(self) -> None:
         """Replace the KV cache. However far the limits have backed off, it must hold the longest request here."""
+        limits = self.limits
         unfinished = [*self.scheduler.running, *self.scheduler.waiting]
-        kv_tokens = max([self.limits.kv_tokens, *(sequence.request.max_tokens for sequence in unfinished)])
-        self.scheduler.restart(replace(self.limits, kv_tokens=kv_tokens))
-        self.rank.allocate(kv_tokens, self.limits.sequences)
+        kv_tokens = max([limits.kv_tokens, *(sequence.max_tokens for sequence in unfinished)])
+        self.scheduler.restart(replace(limits, kv_tokens=kv_tokens))
+        self.rank.allocate(Allocate(kv_tokens, limits.max_sequences, self.workload.max_sequence_tokens))
         self._cache_is_stale = False

@@ -12,7 +12,7 @@ from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.decode_state import DecodeState
 from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
-from gpuplan.launcher.engine.sampler import NOT_FINITE
+from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
 from gpuplan.planner.hardware.host import read_host

@@ -1,15 +1,18 @@
 """One process's part in a replica: take hidden states in, run its stage, and pass them on."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
+import torch
 from torch import Tensor
 
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
 from gpuplan.launcher.engine.distributed.communicator import Communicator
-from gpuplan.launcher.engine.forward_batch import ForwardBatch
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs
 from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
 from gpuplan.launcher.ipc.messages import GRAPHS, FastPathStatus
 
 
@@ -18,6 +21,8 @@ class Allocate:
     """Replace the KV cache with an empty one."""
 
     num_slots: int
+    max_num_seqs: int
+    max_seq_len: int  # as planned; the slot table grows for a longer sequence
 
 
 RankCommand = Allocate | ForwardBatch  # from the driver rank to its followers
@@ -37,37 +42,55 @@ class Rank:
     followers: Sequence[Callable[[RankCommand], None]] = ()  # on the driver: what sends to each other rank
     num_stages: int = 1
     graphs: DecodeGraphs | None = None
+    draw: Draw = PORTABLE_DRAW  # with which the driver samples
     report: Callable[[FastPathStatus], None] = lambda _: None
 
     def broadcast(self, command: RankCommand) -> None:
         for send in self.followers:
             send(command)
 
-    def allocate(self, num_slots: int, max_num_seqs: int = 0) -> None:
+    def allocate(self, command: Allocate) -> None:
         """Replace the KV cache, here and on the followers."""
-        self.broadcast(Allocate(num_slots))
+        self.broadcast(command)
         if self.graphs:
-            self.graphs.reset(max_num_seqs)
-        self.runner.allocate_kv_cache(num_slots)
+            self.graphs.reset(math.ceil(command.max_num_seqs / self.num_stages))
+        self.runner.allocate_kv_cache(command.num_slots, command.max_num_seqs, command.max_seq_len)
 
-    def run(self, batch: ForwardBatch) -> Tensor:
-        """Run this rank's stage. On the last stage, the result is the logits."""
-        logits = self._replay(batch)
-        if logits is not None:
-            return logits
+    @torch.inference_mode()
+    def run(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:
+        """Queue this rank's stage on its device. On the last stage, the result is the logits.
+
+        `sampled` holds the tokens for the batch's placeholders. Only the driver has them.
+        """
         runner = self.runner
+        packed = runner.slot_table.update(batch)
+        if batch.has_placeholders:
+            self._fill_placeholders(StepInputs(*packed.unbind()).tokens, sampled)
         hidden = None
         if self.communicator and not runner.is_first_stage:
             hidden = self.communicator.receive((1, len(batch.tokens), runner.shape.hidden_size), runner.dtype)
-        output = runner.forward(batch, hidden)
+        replayed = self._replay(batch, packed, hidden)
+        output = runner.forward(batch, packed, hidden) if replayed is None else replayed
         if self.communicator and not runner.is_last_stage:
-            self.communicator.send(output.to(runner.dtype))
+            # A send may outlast the next replay, which writes to the same buffer.
+            self.communicator.send(output.to(runner.dtype, copy=replayed is not None))
         return output
 
-    def _replay(self, batch: ForwardBatch) -> Tensor | None:
-        """Logits from a CUDA graph, if one takes the batch. A failure turns graphs off for good."""
+    def _fill_placeholders(self, tokens: Tensor, sampled: Tensor | None) -> None:
+        """Put in the previous step's tokens, with no visit to the host. Tensor ranks get them from the driver."""
+        if sampled is None:
+            tokens.zero_()
+        else:
+            awaited = sampled.index_select(0, tokens.bitwise_not().clamp_(min=0))
+            # A row whose logits were not finite has no token. It runs on token 0, and that result is dropped.
+            torch.where(tokens < 0, awaited.clamp_(min=0), tokens, out=tokens)
+        if self.communicator:
+            tokens.copy_(self.communicator.all_reduce(tokens))
+
+    def _replay(self, batch: ForwardBatch, packed: Tensor, hidden: Tensor | None) -> Tensor | None:
+        """The result of a CUDA graph, if one takes the batch. A failure turns graphs off for good."""
         try:
-            return self.graphs.run(batch) if self.graphs else None
+            return self.graphs.run(batch, packed, hidden) if self.graphs else None
         except RuntimeError as error:  # such as no memory for a larger graph
             self.graphs = None
             self.report(FastPathStatus(GRAPHS, False, first_line(error)))

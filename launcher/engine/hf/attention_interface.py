@@ -50,6 +50,7 @@ def _interface(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     others["attention_mask"] = attention_mask
@@ -58,7 +59,8 @@ def _interface(
     for name, given in others.items():
         if name not in _IGNORED_ARGUMENTS and (isinstance(given, Tensor) or given):
             raise UnknownAttention(f"its attention takes `{name}`, which the engine does not know")
-    params = AttentionParams(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    params = AttentionParams(scale, window=sliding_window, softcap=softcap, sinks=s_aux)
     return attend(module.layer_idx, query, key, value, params), None
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from gpuplan.launcher.engine.cpu_linear import prepack_linears
-from gpuplan.launcher.engine.fast_paths import try_prepacking
+from gpuplan.launcher.engine.fast_paths.cpu_linear import prepack_linears
+from gpuplan.launcher.engine.fast_paths.select import try_prepacking
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
 

@@ -13,7 +13,8 @@ from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
 from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
 from gpuplan.launcher.engine.model_runner import ModelRunner
-from gpuplan.launcher.engine.sampler import SamplingMetadata, choose
+from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
+from gpuplan.launcher.engine.sampling.sampler import choose
 from gpuplan.launcher.engine.scheduler import Scheduler
 from gpuplan.launcher.request import Sampling
 from gpuplan.planner.model.checkpoint import find_checkpoint
@@ -44,7 +45,7 @@ def steps_on_meta(folder, fast=False):
     runner = ModelRunner(model, shape, range(len(shape.layers)), META, 2**27)
     if fast:
         runner.use_attention(FlashBackend)
-    runner.allocate_kv_cache(4096)
+    runner.allocate_kv_cache(4096, max_num_seqs=4, max_seq_len=128)
     graphs = DecodeGraphs(runner, 4 if fast else 0, lambda: lambda forward: forward)
     scheduler = Scheduler(BatchLimits(4, 4096, 96), can_share_prefix=True, can_rewind=True)
     for request in requests_for(prompts(4), 8):
@@ -52,14 +53,15 @@ def steps_on_meta(folder, fast=False):
     kinds = set()
     while "decode" not in kinds:
         step, sequences = scheduler.schedule()
-        kinds.add("decode" if len(step.tokens) == len(step.segments) else "prefill")
+        kinds.add("decode" if len(step.tokens) == len(step.rows) else "prefill")
         draws = [SamplingMetadata(Sampling(0.7, 0.9, 40, 1.1, n), s.tokens, 0) for n, s in enumerate(sequences)]
         with OneDevice():
-            logits = runner.forward(step)
+            packed = runner.slot_table.update(step)
+            logits = runner.forward(step, packed)
             tokens = choose(logits, draws, 2**27)
         assert logits.shape == (len(sequences), shape.vocab_size)
         assert (tokens.device, tokens.shape) == (META, (len(sequences),))
-        if (replayed := graphs.run(step)) is not None:
+        if (replayed := graphs.run(step, packed)) is not None:
             assert (replayed.shape, replayed.device) == (logits.shape, META)
             kinds.add("graph")
         for sequence in sequences:
@@ -103,7 +105,7 @@ def test_no_attention_call_would_fall_to_cudas_quadratic_kernel(family, tiny, mo
     assert kinds == {"masked", "plain"}
 
 
-@pytest.mark.parametrize("argument", [{"s_aux": torch.ones(4)}, {"novel": 0.5}, {"is_causal": False}])
+@pytest.mark.parametrize("argument", [{"position_bias": torch.ones(4)}, {"novel": 0.5}, {"is_causal": False}])
 def test_an_unknown_attention_argument_is_never_ignored(argument, tiny):
     local = Local(tiny("llama"))
     attention = local.module.model.layers[1].self_attn

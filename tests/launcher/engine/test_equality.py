@@ -5,9 +5,9 @@ from itertools import product
 import pytest
 import torch
 
-from gpuplan.launcher.engine import sampler
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
+from gpuplan.launcher.engine.sampling import sampler
 from gpuplan.planner.model.architectures import NATIVE_FAMILIES, NATIVE_WRAPPERS
 from tests.support.engines import Local, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
@@ -32,9 +32,9 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
 
     seen, choose = {}, sampler.choose
 
-    def watched(logits, draws, scratch_bytes):
+    def watched(logits, draws, *others):
         seen.update({tuple(draw.seen): row for draw, row in zip(draws, logits, strict=True)})
-        return choose(logits, draws, scratch_bytes)
+        return choose(logits, draws, *others)
 
     monkeypatch.setattr(sampler, "choose", watched)
     for backend, batch in product((SdpaBackend, CpuBackend), BATCHES):

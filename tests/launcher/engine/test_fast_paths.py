@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
-from gpuplan.launcher.engine.fast_paths import try_attention, try_graphs
+from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs
 from gpuplan.launcher.ipc.messages import VARLEN
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
@@ -84,7 +84,7 @@ def test_variable_length_attention_gives_the_same_tokens(family, tiny, monkeypat
     local = Local(tiny(family), fast_paths=False)
     expected = local.run(REQUESTS)
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", flash)
-    assert try_attention(VARLEN, FlashBackend, local.runner).used
+    assert try_attention(VARLEN, lambda: FlashBackend, local.runner).used
     assert type(local.runner.attention) is FlashBackend
     assert local.run(REQUESTS, step_tokens=100) == expected
 
@@ -92,12 +92,12 @@ def test_variable_length_attention_gives_the_same_tokens(family, tiny, monkeypat
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_kernel_that_is_missing_or_masks_otherwise_steps_aside(dtype, tiny, monkeypatch):
     runner = Local(tiny("llama"), fast_paths=False, dtype=dtype).runner
-    assert "NotImplementedError" in try_attention(VARLEN, FlashBackend, runner).detail  # torch's own, on a CPU
+    assert "NotImplementedError" in try_attention(VARLEN, lambda: FlashBackend, runner).detail  # torch's own, on a CPU
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", lambda *a, **k: flash(*a, **k, from_top=True))
-    assert not try_attention(VARLEN, FlashBackend, runner).used
+    assert not try_attention(VARLEN, lambda: FlashBackend, runner).used
     assert type(runner.attention) is SdpaBackend
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", flash)
-    assert try_attention(VARLEN, FlashBackend, runner).used
+    assert try_attention(VARLEN, lambda: FlashBackend, runner).used
 
 
 def test_a_varlen_attn_without_enable_gqa_is_used_too(tiny, monkeypatch):
@@ -107,5 +107,5 @@ def test_a_varlen_attn_without_enable_gqa_is_used_too(tiny, monkeypatch):
         return flash(*tensors, scale=scale, window_size=window_size, enable_gqa=True)
 
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", older)
-    status = try_attention(VARLEN, FlashBackend, Local(tiny("llama"), fast_paths=False).runner)
+    status = try_attention(VARLEN, lambda: FlashBackend, Local(tiny("llama"), fast_paths=False).runner)
     assert status.used, status.detail

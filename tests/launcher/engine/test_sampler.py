@@ -5,7 +5,9 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from gpuplan.launcher.engine.sampler import NOT_FINITE, SamplingMetadata, choose
+from gpuplan.launcher.engine.sampling import draw
+from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
+from gpuplan.launcher.engine.sampling.sampler import choose
 from gpuplan.launcher.request import Sampling
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
@@ -22,6 +24,18 @@ def test_samples_follow_transformers_distribution(temperature, top_k, top_p):
     counts = Counter(choose(LOGITS.expand(n, -1), draws, 2**20).tolist())
     assert set(counts) == set(expected.nonzero().flatten().tolist())
     assert [counts[token] / n for token in range(8)] == pytest.approx(expected.tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize("spread", [0.01, 1.0, 8.0])
+def test_top_p_keeps_the_tokens_that_sorting_would(spread):
+    logits = spread * torch.randn(6, 50_000, generator=torch.Generator().manual_seed(0))
+    weights = (logits - logits.amax(-1, keepdim=True)).exp()
+    top_p = torch.tensor([1e-9, 0.1, 0.5, 0.9, 0.999, 1.0], dtype=torch.float64)[:, None]
+    ranked = weights.sort(descending=True).values
+    mass_before = ranked.double().cumsum(-1) - ranked
+    num_kept = (mass_before < top_p * ranked.double().sum(-1, keepdim=True)).sum(-1, keepdim=True)
+    expected = ranked.gather(1, num_kept - 1) * (top_p < 1)
+    assert torch.equal(draw._top_p_threshold(weights, top_p), expected)
 
 
 def test_temperature_zero_is_greedy_beside_top_p_and_beside_sampled_rows():

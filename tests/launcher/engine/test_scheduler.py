@@ -3,38 +3,47 @@ from collections import deque
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuplan.launcher.engine.scheduler import Scheduler
+from gpuplan.launcher.engine.slot_table import SlotTable
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.planner.plan import BatchLimits
 
 
-def drive(rows, batch, stages=1, can_share_prefix=True):
-    """Run a model whose cache entry for a token is the whole prefix up to it. Returns the steps."""
+def drive(rows, batch, stages=1, can_share_prefix=True, max_new_tokens=None):
+    """Run a model whose cache entry for a token is the whole prefix up to it. Returns the steps.
+
+    A row is a prompt and its answer's length, which is also its limit unless `max_new_tokens` is given.
+    """
     scheduler = Scheduler(batch, stages, can_share_prefix=can_share_prefix, can_rewind=True)
+    table = SlotTable(batch.max_sequences, 4, torch.device("cpu"))
     cache, steps, in_flight, finished = {}, [], deque(), []
     for id, (prompt, new_tokens) in enumerate(rows):
-        scheduler.add(GenerateRequest(id, tuple(prompt), new_tokens), list(prompt))
+        scheduler.add(GenerateRequest(id, tuple(prompt), max_new_tokens or new_tokens), list(prompt))
     while scheduler.running or scheduler.waiting:
         while len(in_flight) < stages and (due := scheduler.schedule()):
             in_flight.append(due)
         step, sequences = in_flight.popleft()
         steps.append(step)
         assert len(step.tokens) <= batch.step_tokens
-        assert len(scheduler.running) <= batch.sequences
+        assert len(scheduler.running) <= batch.max_sequences
+        table.update(step)
         tokens, prefixes = iter(step.tokens.tolist()), []
-        for segment in step.segments:
-            for at in range(len(segment.slots) - segment.num_tokens, len(segment.slots)):
-                cache[segment.slots[at]] = (*(cache[segment.slots[at - 1]] if at else ()), next(tokens))
-                prefixes.append(cache[segment.slots[at]])
-            assert [cache[slot] for slot in segment.slots] == [prefixes[-1][: n + 1] for n in range(len(segment.slots))]
+        for row, (num_tokens, slots) in zip(step.rows, table.segments(step), strict=True):
+            slots = slots.tolist()
+            assert table.tensor[row, : len(slots)].tolist() == slots
+            for at in range(len(slots) - num_tokens, len(slots)):
+                cache[slots[at]] = (*(cache[slots[at - 1]] if at else ()), next(tokens))
+                prefixes.append(cache[slots[at]])
+            assert [cache[slot] for slot in slots] == [prefixes[-1][: n + 1] for n in range(len(slots))]
         for sequence, at in zip(sequences, step.logits_indices, strict=True):
             if sequence.running:
                 assert prefixes[at] == tuple(sequence.tokens)
                 sequence.tokens.append(sum(prefixes[at]) % 3)
-                if sequence.num_output_tokens == sequence.request.max_new_tokens:
+                if sequence.num_output_tokens == rows[sequence.request.id][1]:
                     scheduler.finish(sequence)
                     finished.append(sequence.request.id)
     assert sorted(finished) == list(range(len(rows)))
@@ -50,10 +59,11 @@ def drive(rows, batch, stages=1, can_share_prefix=True):
     st.integers(0, 80),
     st.integers(1, 20),
     st.integers(1, 3),
+    st.integers(0, 3),
 )
-def test_every_row_finishes_once_and_only_ever_reads_its_own_prefix(rows, sequences, spare, step_tokens, stages):
+def test_every_row_finishes_once_and_reads_only_its_own_prefix(rows, sequences, spare, step_tokens, stages, extra):
     longest = max(len(prompt) + new_tokens for prompt, new_tokens in rows)
-    assert drive(rows, BatchLimits(sequences, longest + spare, step_tokens), stages)
+    assert drive(rows, BatchLimits(sequences, longest + spare, step_tokens, extra), stages)
 
 
 def test_a_shared_prefix_is_computed_once_even_one_row_at_a_time():
@@ -75,23 +85,40 @@ def test_documents_in_prefix_order_are_computed_once_though_the_cache_holds_few(
 def test_prompts_are_packed_and_logits_are_for_last_positions_only():
     (step,) = drive([([1, 2, 3], 1), ([4], 1), ([5, 6], 1)], BatchLimits(4, 100, 32))
     assert step.tokens.tolist() == [1, 2, 3, 4, 5, 6]
-    assert step.positions.tolist() == [0, 1, 2, 0, 0, 1]
+    assert step.packed()[1].tolist() == [0, 1, 2, 0, 0, 1]
     assert step.logits_indices.tolist() == [2, 3, 5]
 
 
 def test_a_finished_rows_place_is_taken_while_the_others_go_on():
     steps = drive([([1], 9), ([2], 3), ([3], 3), ([4], 3)], BatchLimits(2, 100, 32))
-    assert [len(step.segments) for step in steps] == [2] * 9
+    assert [len(step.rows) for step in steps] == [2] * 9
 
 
 def test_an_answers_slots_lie_in_runs_while_the_cache_has_room():
-    last = drive([([n], 65) for n in range(4)], BatchLimits(4, 1000, 32))[-1]
-    assert [int((np.diff(segment.slots) != 1).sum()) for segment in last.segments] == [2] * 4
+    steps = drive([([n], 65) for n in range(4)], BatchLimits(4, 1000, 32))
+    slots = np.array([step.new_slots for step in steps])
+    assert (np.diff(slots, axis=0) != 1).sum(0).tolist() == [2] * 4
+
+
+def test_answers_that_end_short_of_their_limit_make_room_for_more_rows():
+    """The cache holds two rows at their limit, and about twenty as they really are."""
+    rng = random.Random(0)
+    rows = [([n + 3] * 20, rng.randint(10, 30)) for n in range(100)]
+    steps = drive(rows, BatchLimits(2, 1040, 64, extra_sequences=30), max_new_tokens=500)
+    assert max(len(step.rows) for step in steps) >= 16
+    assert len(steps) < len(drive(rows, BatchLimits(2, 1040, 64), max_new_tokens=500)) / 5
+    assert sum(len(step.tokens) for step in steps) == sum(20 + new_tokens - 1 for _, new_tokens in rows)
+
+
+def test_answers_that_reach_their_limit_are_not_crowded_into_preemption():
+    rows = [([n + 3] * 20, 100) for n in range(12)]
+    steps = drive(rows, BatchLimits(3, 360, 64, extra_sequences=30))
+    assert sum(len(step.tokens) for step in steps) == 12 * (20 + 99)
 
 
 def test_each_stage_of_a_pipeline_gets_its_share_of_the_decoding_rows():
     steps = drive([([n], 6) for n in range(8)], BatchLimits(8, 400, 32), stages=2)
-    assert {len(step.segments) for step in steps[1:]} == {4}
+    assert {len(step.rows) for step in steps[1:]} == {4}
 
 
 def test_nothing_is_shared_over_a_cache_that_cannot_share():

@@ -1,0 +1,83 @@
+"""Attention by Triton kernels that read the cache in place: at most four launches a layer, whatever the step holds."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs
+from gpuplan.launcher.engine.kernels import attention as kernels
+from gpuplan.launcher.engine.kv_cache import KVCache, LayerCache, LayerSpec
+from gpuplan.launcher.engine.slot_table import SlotTable
+from gpuplan.launcher.engine.transfers import upload
+
+
+class PagedMetadata:
+    """A step's tokens, cut into the kernel's tiles: [tiles, 2], of a first token and a number of tokens."""
+
+    def __init__(
+        self, inputs: StepInputs, table: SlotTable, decode_tiles: Tensor | None, prefills: list[range]
+    ) -> None:
+        self.inputs = inputs
+        self.table = table.tensor
+        self.decode_tiles = decode_tiles
+        self.prefills = prefills  # the tokens of each sequence that has more than one
+        self._prefill_tiles: dict[int, Tensor] = {}
+
+    def prefill_tiles(self, tile_tokens: int) -> Tensor:
+        if tile_tokens not in self._prefill_tiles:
+            tiles = [
+                (first, min(tile_tokens, tokens.stop - first))
+                for tokens in self.prefills
+                for first in reversed(tokens[::tile_tokens])  # those with the most keys start first
+            ]
+            self._prefill_tiles[tile_tokens] = upload(np.array(tiles, dtype=np.int32), self.table.device)
+        return self._prefill_tiles[tile_tokens]
+
+
+class PagedBackend(AttentionBackend[PagedMetadata]):
+    """Takes any `AttentionParams`. A layer's cache is [slots, key or value, KV heads, head_dim]."""
+
+    def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
+        return torch.zeros((num_slots, 2, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
+
+    def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> PagedMetadata:
+        tiles = np.column_stack((np.cumsum(batch.query_lens) - batch.query_lens, batch.query_lens)).astype(np.int32)
+        is_decode = batch.query_lens == 1
+        decode_tiles = upload(tiles[is_decode], self.device) if is_decode.any() else None
+        prefills = [range(first, first + num_tokens) for first, num_tokens in tiles[~is_decode].tolist()]
+        return PagedMetadata(inputs, table, decode_tiles, prefills)
+
+    def forward(
+        self,
+        cache: LayerCache,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        metadata: PagedMetadata,
+    ) -> Tensor:
+        query, key, value = (_for_kernel(tensor, cache.spec.dtype) for tensor in (query, key, value))
+        kernels.store(cache.tensor, key, value, metadata.inputs.new_slots)
+        output = query.new_empty(query.shape)
+        shared = (query, cache.tensor, output, metadata.table, metadata.inputs)
+        if metadata.prefills:
+            tile_tokens = kernels.prefill_tile_tokens(query.shape[1] // cache.spec.kv_heads, cache.spec.head_dim)
+            kernels.attend(*shared, metadata.prefill_tiles(tile_tokens), params, is_decode=False)
+        if metadata.decode_tiles is not None:
+            kernels.attend(*shared, metadata.decode_tiles, params, is_decode=True)
+        return output
+
+    def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> int:
+        """Always 0: the kernel reads the lengths on the device, so one graph serves them all."""
+        return 0
+
+    def prepare_graph(self, inputs: StepInputs, table: SlotTable, num_keys: int) -> PagedMetadata:
+        tokens = torch.arange(len(inputs.tokens), dtype=torch.int32, device=self.device)
+        return PagedMetadata(inputs, table, torch.stack((tokens, torch.ones_like(tokens)), dim=1), prefills=[])
+
+
+def _for_kernel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype and tensor.stride(-1) == 1:
+        return tensor
+    return tensor.to(dtype).contiguous()

@@ -1,0 +1,77 @@
+"""Choose a rank's fast paths by its device and dtype. Each must agree with the portable path before it is used."""
+
+from typing import Any
+
+import torch
+
+from gpuplan.launcher.engine.attention.cpu import CpuBackend
+from gpuplan.launcher.engine.attention.flash import FlashBackend
+from gpuplan.launcher.engine.config import EngineConfig
+from gpuplan.launcher.engine.cuda_graphs import cuda_capture
+from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.fast_paths.cpu_linear import can_prepack, prepack_linears
+from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_prepacking
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
+from gpuplan.launcher.engine.hf import lean_kernels
+from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, IN_PLACE, VARLEN
+from gpuplan.planner.cost.memory import suits_graphs
+
+
+def use_lean_kernels(model: Any, config: EngineConfig) -> None:
+    """On CUDA, hold transformers to the kernels whose memory the plan counts. This is for `generate` too."""
+    if config.placements[0].device.kind != "cuda":
+        return
+    if not config.shape.stored_quantization:  # packed experts have implementations of their own
+        lean_kernels.use_grouped_experts(model)
+    if not _has_flash(config):
+        lean_kernels.use_ungrouped_sdpa()
+
+
+def enable_fast_paths(rank: Rank, config: EngineConfig) -> None:
+    """Try each fast path that could suit this rank, turn on those that pass, and report on each."""
+    runner = rank.runner
+    if runner.device.type == "cpu":
+        if runner.dtype == torch.float32:
+            _prepack_weights(rank, config)
+            rank.report(try_attention(IN_PLACE, lambda: CpuBackend, runner))
+        return
+    placement = config.placements[0]
+    statuses = []
+    if _has_flash(config):
+        statuses.append(try_attention(VARLEN, lambda: FlashBackend, runner))  # for a node with no C compiler
+        # A replica that has run out of memory has none to spare. Otherwise the KV cache's is not yet in use.
+        spare_bytes = 0 if config.oom_backoff else placement.footprint.kv_bytes + placement.footprint.activation_bytes
+        statuses += enable_triton_paths(rank, spare_bytes, samples=runner.is_last_stage)
+    for status in statuses:
+        rank.report(status)
+    has_fused_experts = any(status.used and status.name == FUSED_EXPERTS for status in statuses)
+    if (
+        config.tensor_parallel == 1
+        and suits_graphs(config.precision)
+        and (has_fused_experts or not config.shape.has_experts)  # transformers' own sync with the host
+        and not placement.offloaded
+        and not config.oom_backoff
+    ):
+        status, rank.graphs = try_graphs(runner, cuda_capture)
+        rank.report(status)
+
+
+def _has_flash(config: EngineConfig) -> bool:
+    """True in 16 bits on Ampere or later, where the flash kernel runs and Triton uses tensor cores."""
+    capabilities = [placement.device.capability or (0, 0) for placement in config.placements]
+    return config.precision.dtype != "float32" and min(capabilities) >= (8, 0)
+
+
+def _prepack_weights(rank: Rank, config: EngineConfig) -> None:
+    if not can_prepack():
+        return
+    status = try_prepacking()
+    rank.report(status)
+    if status.used:
+        workload = config.workload
+        prepack_linears(
+            rank.runner.model,
+            rank.runner.blocks,
+            may_repack=config.shape.stored_dtype in ("bfloat16", "float16"),
+            mostly_decoding=workload.new_tokens > workload.prefill_tokens,
+        )

@@ -1,0 +1,168 @@
+"""The warm-up trial of each fast path: random inputs of the model's sizes, through it and through the portable path."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams
+from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
+from gpuplan.launcher.engine.cuda_graphs import Capture, DecodeGraphs
+from gpuplan.launcher.engine.fast_paths.compare import compare
+from gpuplan.launcher.engine.fast_paths.cpu_linear import prepack_linears
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs
+from gpuplan.launcher.engine.fusion.replacement import Replacement
+from gpuplan.launcher.engine.kv_cache import LayerCache
+from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
+from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
+from gpuplan.launcher.engine.slot_table import SlotTable
+from gpuplan.launcher.ipc.messages import FUSED_SAMPLING, GRAPHS, PACKED, FastPathStatus
+from gpuplan.launcher.request import Sampling
+
+TRIAL_SLOTS = 256
+TRIAL_WINDOW = 50
+MANY_SEQUENCES = 512  # enough that paged attention does not split their keys, even with one KV head
+
+Pairs = Iterator[tuple[Tensor, Tensor]]
+
+
+def try_attention(
+    name: str, load_backend: Callable[[], type[AttentionBackend[Any]]], runner: ModelRunner
+) -> FastPathStatus:
+    """Compare a backend with SDPA, and make it the runner's if they agree."""
+
+    def run_both() -> Pairs:
+        for params in _attention_kinds(runner):
+            fast = _attention_outputs(load_backend(), params, runner)
+            yield from zip(fast, _attention_outputs(SdpaBackend, params, runner), strict=True)
+
+    status = compare(name, runner.dtype, run_both)
+    if status.used:
+        runner.use_attention(load_backend())
+    return status
+
+
+def _attention_kinds(runner: ModelRunner) -> list[AttentionParams]:
+    """The model's own soft cap, ALiBi and sinks, if it has any; and the same with a window, if it has one."""
+    config = runner.model.config.get_text_config()
+    spec = runner.kv_cache.specs[runner.layers.start]
+    per_head = torch.linspace(0.01, 1, runner.num_heads, device=runner.device)
+    has_sinks = any(hasattr(module, "sinks") for module in runner.blocks[runner.layers.start].modules())
+    params = AttentionParams(
+        scale=2 * spec.head_dim**-0.5,
+        softcap=2.0 if getattr(config, "attn_logit_softcapping", None) else None,
+        slopes=per_head if config.model_type == "bloom" else None,
+        sinks=(4 * per_head).to(runner.dtype) if has_sinks else None,
+    )
+    if any(spec.window for spec in runner.kv_cache.specs):
+        return [params, replace(params, window=TRIAL_WINDOW)]
+    return [params]
+
+
+def _attention_outputs(
+    backend: type[AttentionBackend[Any]], params: AttentionParams, runner: ModelRunner
+) -> Iterator[Tensor]:
+    spec = replace(runner.kv_cache.specs[runner.layers.start], window=params.window)
+    num_sequences = math.ceil(MANY_SEQUENCES / spec.kv_heads)
+    slots = np.random.default_rng(0).permutation(TRIAL_SLOTS + num_sequences)
+    one, other, last_slots = np.split(slots, [160, TRIAL_SLOTS])
+    steps = [
+        [Segment(80, one[:80])],  # prefill
+        [Segment(70, one[:150]), Segment(5, other[:5])],  # its second chunk, beside another prompt
+        [Segment(1, one[:151]), Segment(1, other[:6])],  # decode
+        [Segment(1, np.append(other[:6], slot)) for slot in last_slots],  # a full batch with a shared prefix
+    ]
+    generator = torch.Generator().manual_seed(0)
+    attention = backend(runner.device, runner.scratch_bytes)
+    cache = LayerCache(spec, attention.allocate(spec, len(slots)))
+    table = SlotTable(max(map(len, steps)), len(one), runner.device)
+    for segments in steps:
+        num_tokens = sum(segment.num_tokens for segment in segments)
+        batch = ForwardBatch.of(segments, np.zeros(num_tokens, dtype=np.int64))
+        metadata = attention.prepare(batch, StepInputs(*table.update(batch).unbind()), table)
+        query, key, value = (
+            torch.randn((num_tokens, num_heads, spec.head_dim), generator=generator).to(cache.tensor)
+            for num_heads in (runner.num_heads, spec.kv_heads, spec.kv_heads)
+        )
+        yield attention.forward(cache, query, key, value, params, metadata).flatten(1)
+
+
+def try_replacements(name: str, dtype: torch.dtype, find: Callable[[], Iterable[Replacement]]) -> FastPathStatus | None:
+    """Put fused functions into the model, if every one agrees with what it replaces. None if it has no use for any."""
+    replacements = []
+
+    def run_both() -> Pairs:
+        for replacement in find():
+            replacements.append(replacement)
+            yield replacement.trial()
+
+    status = compare(name, dtype, run_both)
+    if not status.used:
+        return status
+    for replacement in replacements:
+        replacement.apply()
+    return status if replacements else None
+
+
+def try_draw(load_draw: Callable[[], Draw], runner: ModelRunner) -> FastPathStatus:
+    """Compare the tokens of a sampler with the portable one's. They have the same noise, and so must be equal."""
+    settings = [Sampling(), Sampling(1.0), Sampling(2.0, top_p=0.3), Sampling(3.0, top_k=5), Sampling(2.0, 0.5, 40)]
+    metadata = [SamplingMetadata(sampling, (), position) for position, sampling in enumerate(settings * 2)]
+
+    def run_both() -> Pairs:
+        logits = 4 * torch.randn((len(metadata), runner.shape.vocab_size), generator=torch.Generator().manual_seed(0))
+        logits[-1, -1] = torch.nan
+        logits = logits.to(runner.device, runner.dtype)
+        is_equal = load_draw().tokens(logits, metadata) == PORTABLE_DRAW.tokens(logits, metadata)
+        yield is_equal, torch.ones_like(is_equal)
+
+    return compare(FUSED_SAMPLING, torch.float32, run_both)
+
+
+def try_graphs(runner: ModelRunner, new_capture: Callable[[], Capture]) -> tuple[FastPathStatus, DecodeGraphs | None]:
+    """Compare a graph with the eager forward, also on other tokens, lengths and slots than it was captured with."""
+    graphs = DecodeGraphs(runner, 4, new_capture)
+    rng = random.Random(0)
+    generator = torch.Generator().manual_seed(0)
+
+    def random_step(segments: list[Segment]) -> tuple[ForwardBatch, Tensor, Tensor | None]:
+        num_tokens = sum(segment.num_tokens for segment in segments)
+        batch = ForwardBatch.of(segments, np.array(rng.choices(range(runner.shape.vocab_size), k=num_tokens)))
+        hidden = torch.randn((1, num_tokens, runner.shape.hidden_size), generator=generator)
+        packed = runner.slot_table.update(batch)
+        return batch, packed, None if runner.is_first_stage else hidden.to(runner.device, runner.dtype)
+
+    def run_both() -> Pairs:
+        runner.allocate_kv_cache(TRIAL_SLOTS, max_num_seqs=4, max_seq_len=16)
+        for first_slots in ((0, 20, 40, 60), (100, 120, 140, 160)):
+            rows = [np.arange(first, first + rng.randint(3, 12)) for first in first_slots]
+            runner.forward(*random_step([Segment(len(slots) - 1, slots[:-1]) for slots in rows]))
+            decode = random_step([Segment(1, slots) for slots in rows])
+            replayed = graphs.run(*decode)
+            if replayed is None:
+                raise ValueError("the model's cache is too wide for them")
+            yield replayed, runner.forward(*decode)
+
+    status = compare(GRAPHS, runner.dtype, run_both)
+    graphs.reset(0)
+    return status, graphs if status.used else None
+
+
+def try_prepacking() -> FastPathStatus:
+    """Compare each product that `prepack_linears` can choose with the plain one, on a small random layer."""
+    inputs = torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0))
+
+    def run_both() -> Pairs:
+        for may_repack, mostly_decoding in ((False, False), (True, False), (True, True)):
+            layer = nn.Linear(64, 48).bfloat16().float().requires_grad_(False)  # as a 16-bit checkpoint's
+            plain = layer(inputs)
+            prepack_linears(layer, [layer], may_repack, mostly_decoding)
+            yield layer(inputs), plain
+
+    return compare(PACKED, torch.float32, run_both)

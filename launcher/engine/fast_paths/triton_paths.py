@@ -1,0 +1,68 @@
+"""The fast paths that need Triton. Each imports its kernels within its trial, so that a failure is only reported."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gpuplan.launcher.engine.attention.base import AttentionBackend
+from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_draw, try_replacements
+from gpuplan.launcher.engine.fusion.projections import projection_replacements
+from gpuplan.launcher.engine.fusion.replacement import Replacement
+from gpuplan.launcher.engine.sampling.draw import Draw
+from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, PAGED, FastPathStatus
+
+
+def enable_triton_paths(rank: Rank, spare_bytes: int, *, samples: bool) -> list[FastPathStatus]:
+    """Turn on each path that passes its trial. `spare_bytes` may be held for a moment, to merge weights.
+
+    If attention fails the rest are not tried: with no C compiler, each would fail with the same message.
+    """
+    runner = rank.runner
+    attention = try_attention(PAGED, _paged_backend, runner)
+    if not attention.used:
+        return [attention]
+    blocks = [runner.blocks[index] for index in runner.layers]
+
+    def layer_replacements() -> Iterator[Replacement]:
+        from gpuplan.launcher.engine.fusion.mlp import mlp_replacements
+        from gpuplan.launcher.engine.fusion.norms import norm_replacements
+        from gpuplan.launcher.engine.fusion.rope import rope_replacements
+
+        spec = runner.kv_cache.specs[runner.layers.start]
+        head = torch.empty(spec.head_dim, dtype=runner.dtype, device=runner.device)
+        yield from norm_replacements(blocks, runner.dtype)
+        yield from rope_replacements(blocks, runner.num_heads, spec.kv_heads, head)
+        yield from mlp_replacements(blocks, like=head)
+        yield from projection_replacements(blocks, spare_bytes)
+
+    def experts() -> Iterator[Replacement]:
+        from gpuplan.launcher.engine.fusion.mlp import expert_replacements
+
+        top_k = getattr(runner.model.config.get_text_config(), "num_experts_per_tok", 1)
+        return expert_replacements(blocks, top_k)
+
+    statuses = [
+        attention,
+        try_replacements(FUSED_LAYERS, runner.dtype, layer_replacements),
+        try_replacements(FUSED_EXPERTS, runner.dtype, experts),
+    ]
+    if samples:
+        sampling = try_draw(_fused_draw, runner)
+        statuses.append(sampling)
+        if sampling.used:
+            rank.draw = _fused_draw()
+    return [status for status in statuses if status]
+
+
+def _paged_backend() -> type[AttentionBackend[Any]]:
+    from gpuplan.launcher.engine.attention.paged import PagedBackend
+
+    return PagedBackend
+
+
+def _fused_draw() -> Draw:
+    from gpuplan.launcher.engine.kernels.sampling import FUSED_DRAW
+
+    return FUSED_DRAW

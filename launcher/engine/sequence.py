@@ -1,0 +1,41 @@
+"""What the scheduler knows of one request."""
+
+from collections import abc
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuplan.launcher.engine.forward_batch import Indices
+from gpuplan.launcher.request import DecodeRequest
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """A request's place in the KV cache."""
+
+    request: DecodeRequest
+    tokens: abc.Sequence[int]  # a read-only view of the list that the request's `DecodeState` owns
+    slots: Indices = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    num_computed_tokens: int = 0  # those in the KV cache, or in a step in flight
+    running: bool = False
+    row: int = -1  # of the slot table, while it runs
+    admission: int = 0  # a younger sequence has a higher one
+    computed_prompt_tokens: int = 0  # over all its admissions
+    # While the engine expects a token that is being sampled to be appended: what stands for it in the next step.
+    placeholder: int | None = None
+    # These are read for every sequence in every step.
+    num_prompt_tokens: int = field(init=False)
+    max_tokens: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.request.prompt)
+        self.max_tokens = self.request.max_tokens
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - self.num_prompt_tokens
+
+    def headroom(self, answer_tokens: int, min_tokens: int) -> int:
+        """The further slots that it needs for an answer of this length, or else for `min_tokens` more."""
+        expected = max(self.num_prompt_tokens + answer_tokens, len(self.tokens) + min_tokens)
+        return max(0, min(expected, self.max_tokens) - len(self.slots))
