@@ -19,7 +19,7 @@ class AttentionParams:
     scale: float
     window: int | None = None
     softcap: float | None = None
-    slopes: Tensor | None = None  # ALiBi, one a head
+    slopes: Tensor | None = None  # ALiBi, one a head. This and `sinks` are contiguous
     sinks: Tensor | None = None  # for each head, the score of a key that is in every softmax and has no value
 
     @property

@@ -62,7 +62,7 @@ class PagedBackend(AttentionBackend[PagedMetadata]):
         output = query.new_empty(query.shape)
         shared = (query, cache.tensor, output, metadata.table, metadata.inputs)
         if metadata.prefills:
-            tile_tokens = kernels.prefill_tile_tokens(query.shape[1] // cache.spec.kv_heads, cache.spec.head_dim)
+            tile_tokens = kernels.prefill_tile_tokens(query.shape[1] // cache.spec.kv_heads)
             kernels.attend(*shared, metadata.prefill_tiles(tile_tokens), params, is_decode=False)
         if metadata.decode_tiles is not None:
             kernels.attend(*shared, metadata.decode_tiles, params, is_decode=True)

@@ -13,7 +13,7 @@ from gpuplan.launcher.engine.hf import attention_interface
 
 def use_engine_attention(model: Any, layers: range, device: torch.device) -> None:
     # The bias of position 1 is the slope.
-    slopes = build_alibi_tensor(torch.ones(1, 2), model.config.n_head, torch.float32)[:, 0, 1].to(device)
+    slopes = build_alibi_tensor(torch.ones(1, 2), model.config.n_head, torch.float32)[:, 0, 1].contiguous().to(device)
     for block in model.transformer.h[layers.start : layers.stop]:
         attention = block.self_attention
         # accelerate wraps an offloaded module's forward, and keeps the inner one under this name.

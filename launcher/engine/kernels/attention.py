@@ -15,6 +15,8 @@ from gpuplan.launcher.engine.attention.base import AttentionParams
 from gpuplan.launcher.engine.forward_batch import StepInputs
 
 MIN_DOT = 16  # tensor cores take nothing smaller
+# The sizes of blocks are the largest that spill no register on any of sm80 to sm90. They have not been timed.
+PREFILL_ROWS = 64
 NO_WINDOW = 2**30
 # A few decoding sequences would leave most of the card idle, so their keys are split over more programs.
 MIN_PROGRAMS = 512
@@ -173,9 +175,9 @@ def store(cache: Tensor, key: Tensor, value: Tensor, new_slots: Tensor) -> None:
     _store_kernel[grid](key, value, cache, new_slots, *key.stride()[:2], *value.stride()[:2], kv_heads, head_dim, block)
 
 
-def prefill_tile_tokens(group: int, head_dim: int) -> int:
+def prefill_tile_tokens(group: int) -> int:
     """The most tokens of a prefill tile, for `group` heads to a KV head."""
-    return _block_rows(group, head_dim, is_decode=False) // group
+    return max(1, PREFILL_ROWS // group)
 
 
 def attend(
@@ -197,7 +199,7 @@ def attend(
     kv_heads = cache.shape[2]
     group = heads // kv_heads
     num_tiles = len(tiles)
-    block_rows = _block_rows(group, head_dim, is_decode)
+    block_rows = max(MIN_DOT if is_decode else PREFILL_ROWS, triton.next_power_of_2(group))
     block_dims = max(MIN_DOT, triton.next_power_of_2(head_dim))
     num_splits = min(MAX_SPLITS, math.ceil(MIN_PROGRAMS / (num_tiles * kv_heads))) if is_decode else 1
     target = output
@@ -226,20 +228,13 @@ def attend(
         GROUP=group,
         HEAD_DIM=head_dim,
         BLOCK_M=block_rows,
-        BLOCK_N=64 if block_dims <= 128 else 32,
+        BLOCK_N=64 if block_rows * block_dims < 64 * 128 and block_dims <= 128 else 32,
         BLOCK_D=block_dims,
-        num_warps=8 if block_rows * block_dims >= 128 * 64 else 4,
+        num_warps=8 if block_rows * block_dims > 64 * 128 else 4,
         num_stages=2,
+        maxnreg=255,  # or else ptxas spills a few registers to fit one more program
     )
     if split_lse is not None:
         _merge_splits_kernel[num_tiles, heads](
             target, split_lse, output, tiles, num_splits, head_dim, MAX_SPLITS, block_dims
         )
-
-
-def _block_rows(group: int, head_dim: int, is_decode: bool) -> int:
-    """The rows of a program's block of queries. Prefill takes as many as its registers can accumulate."""
-    min_rows = MIN_DOT
-    if not is_decode:
-        min_rows = 128 if head_dim <= 128 else 64
-    return max(min_rows, triton.next_power_of_2(group))

@@ -136,6 +136,7 @@ def _draw(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
         VOCABULARY=vocabulary,
         BLOCK=min(BLOCK, triton.next_power_of_2(vocabulary)),
         num_warps=16,
+        maxnreg=128,  # all that 16 warps can have; ptxas would rather spill
     )
     return tokens
 

@@ -1,0 +1,29 @@
+"""Where the kernels run: in Triton's interpreter, or on a card."""
+
+import importlib.util
+import os
+
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+# The interpreter has no bfloat16, and on a card the kernels are used in 16 bits alone.
+DTYPES = [torch.float32, torch.float16] if INTERPRETED else [torch.bfloat16, torch.float16]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+OBSTACLE = None
+if importlib.util.find_spec("triton") is None:
+    OBSTACLE = "it needs Triton, which comes with a CUDA build of torch"
+elif not INTERPRETED and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
+    OBSTACLE = "it needs TRITON_INTERPRET=1, or a GPU of compute capability 8.0"
+
+
+def normal(*size, dtype):
+    return torch.randn(size).to(DEVICE, dtype)
+
+
+def assert_close(ours, portable):
+    """Each row is within the rounding of our dtype, relative to its norm."""
+    assert ours.shape == portable.shape
+    error = (ours.float() - portable.float()).norm(dim=-1) / portable.float().norm(dim=-1)
+    assert error.max() <= TOLERANCE[ours.dtype]
