@@ -29,12 +29,13 @@ class Backend:
     # The KV cache.
     continuous_batching: bool  # over a preallocated cache; otherwise static padded batches, whose cache grows
     prefix_caching: bool  # a prefix that prompts share is prefilled and stored once
+    admits_by_cache_use: bool  # it uses `extra_sequences`: for more rows while answers are short, and for forks
     evicts_outside_window: bool  # a sliding-window layer keeps only its window
     kv_block_tokens: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # empty: no blocks
 
     # Memory.
     runtime_bytes: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # beyond the device's context
-    separate_graph_buffers: bool  # on one GPU, its CUDA graphs keep a scratch and logits of their own
+    separate_graph_buffers: bool  # its CUDA graphs keep activations and logits of their own
     keeps_tied_head_with_embedding: bool  # a tied head stays on the first stage, and is not copied to the last
 
     # Speed.
@@ -78,6 +79,7 @@ NATIVE = Backend(
     manages_memory=False,
     continuous_batching=True,
     prefix_caching=True,
+    admits_by_cache_use=True,
     evicts_outside_window=False,  # other rows may share those tokens
     separate_graph_buffers=True,
     keeps_tied_head_with_embedding=False,
@@ -98,6 +100,7 @@ HF_GENERATE = Backend(
     manages_memory=False,
     continuous_batching=False,
     prefix_caching=False,
+    admits_by_cache_use=False,
     evicts_outside_window=True,
     separate_graph_buffers=False,
     keeps_tied_head_with_embedding=True,  # accelerate keeps tied weights together
@@ -119,6 +122,7 @@ VLLM = Backend(
     manages_memory=True,
     continuous_batching=True,
     prefix_caching=True,
+    admits_by_cache_use=False,  # it would fill its cache with prompts, and preempt them as answers grow
     evicts_outside_window=False,  # it is started with one kind of cache for all layers
     kv_block_tokens={"cuda": 16, "cpu": 128},
     runtime_bytes={"cuda": 1536 * MIB, "cpu": 1024 * MIB},  # compiled code, graphs and buffers: round figures

@@ -25,6 +25,7 @@ class Workload:
     rows: int | None = None  # the prompts to run; None: a long job
     cached_tokens: int = 0  # the mean prefix that a prompt shares with any earlier one; 0 if not measured
     repeated_rows: int = 0  # further prompts, which take the answer of an equal one
+    options: int = 0  # of the field that has the most
 
     @property
     def prefill_tokens(self) -> int:
@@ -118,7 +119,7 @@ class BatchLimits:
     sequences: int  # running at once, with room for every answer to reach its limit
     kv_tokens: int  # the KV cache's capacity; without continuous batching, the padded tokens of a batch
     step_tokens: int  # in one forward pass: vLLM's `max_num_batched_tokens`
-    extra_sequences: int = 0  # further ones that may run while answers end short of their limit
+    extra_sequences: int = 0  # further places: for rows while answers end short, and for a field's side queries
 
     @property
     def max_sequences(self) -> int:

@@ -79,5 +79,6 @@ def test_plan_and_inspect_return_what_their_commands_print(job):
         "cached_tokens": 5,
         "rows": 2,
         "repeated_rows": 0,
+        "options": 0,
     }
     assert gpuplan.inspect().to_json()["devices"][0]["free_bytes"] > 0

@@ -34,12 +34,15 @@ def test_two_cards_give_one_cards_answers(flag, tiny, tmp_path):
     assert job.answers == [as_in_csv(plain.chat(text, 12)) for text in TEXTS]
 
 
-@pytest.mark.parametrize("quantize", ["never", "int8", "nf4"])
-def test_a_model_in_the_cards_own_dtype_answers_within_its_budget(quantize, tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [("llama", "never"), ("llama", "int8"), ("llama", "nf4"), ("gemma2", "never"), ("qwen3_moe", "never")],
+)
+def test_a_model_in_the_cards_own_dtype_answers_within_its_budget(family, quantize, tiny, tmp_path):
     """benchmarks.gpu_check holds the values of these precisions to transformers'."""
     if quantize != "never":
         pytest.importorskip("bitsandbytes")
-    model = tiny("llama", hidden_size=512, intermediate_size=2048, initializer_range=0.05)
+    model = tiny(family, hidden_size=512, intermediate_size=2048, initializer_range=0.05)
     job = TableJob(tmp_path, model, sentences(64), dtype="auto", quantize=quantize)
     on_gpus(job, "--max-gpus", 1)
     plan = job.report["plan"]

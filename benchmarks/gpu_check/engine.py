@@ -21,7 +21,7 @@ from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import FailedResult, GenerateRequest, Request, Result, ScoreRequest
 from gpuplan.planner.plan import Workload
 
-FEW_ROWS = 8  # a batch that is small enough for CUDA graphs
+FEW_ROWS = 8  # paged attention splits their keys, and on a T4 they are few enough for CUDA graphs
 
 
 def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
@@ -35,6 +35,8 @@ def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
         plan = trial.plan
         yield Finding("plan", "ok", f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}", plan.to_json())
         yield _speed(trial, setup, reference)
+        if len(plan.replicas[0].placements) == 1:
+            yield _bandwidth(trial, setup, reference)
         yield _logits(trial, setup, reference, "prefill", len(lengths), n_tokens=1)
         yield _logits(trial, setup, reference, "decode", len(lengths), SCORED_TOKENS)
         yield _logits(trial, setup, reference, "decode, small batch", FEW_ROWS, SCORED_TOKENS)
@@ -93,6 +95,33 @@ def _speed(trial: Trial, setup: Setup, reference: Reference) -> Finding:
         "equal_answers": equal,
     }
     return Finding("speed", "ok", detail, figures)
+
+
+def _bandwidth(trial: Trial, setup: Setup, reference: Reference) -> Finding:
+    """What decoding reaches of the limit that memory sets: a step must read the weights, and every cached key.
+
+    Decoding's time is that of the whole job, less that of the same job with one new token.
+    """
+    name = "decode bandwidth"
+
+    def seconds(new_tokens: int) -> float:
+        started = time.perf_counter()
+        _answers(trial, [GenerateRequest(row, tuple(p), new_tokens) for row, p in enumerate(reference.prompts)])
+        return time.perf_counter() - started
+
+    new_tokens = setup.size.new_tokens
+    step_seconds = (seconds(new_tokens) - seconds(1)) / (new_tokens - 1)
+    if not setup.computes:
+        return Finding(name, "untested", NO_VALUES)
+    shape, precision = trial.plan.shape, trial.plan.precision
+    (placement,) = trial.plan.replicas[0].placements
+    embedding_bytes = 0 if shape.tied else shape.vocab_size * shape.hidden_size * precision.itemsize  # not read whole
+    cached_tokens = sum(len(prompt) + new_tokens / 2 for prompt in reference.prompts)
+    step_bytes = placement.footprint.weights_bytes - embedding_bytes
+    step_bytes += int(cached_tokens * shape.kv_bytes_per_token(precision.dtype))
+    share = step_bytes / step_seconds / placement.device.speed.bytes_per_second
+    detail = f"{1000 * step_seconds:.1f} ms a step, which is {share:.0%} of the limit"
+    return Finding(name, "ok", detail, {"step_seconds": step_seconds, "step_bytes": step_bytes, "share": share})
 
 
 def _memory(use: MemoryUse) -> Finding:

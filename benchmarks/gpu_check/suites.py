@@ -1,4 +1,4 @@
-"""The sections that run what the project has already: `doctor`, and the tests marked `gpu`."""
+"""The sections that run what the project has already: `doctor`, the tests marked `gpu`, and the kernels'."""
 
 import os
 import subprocess
@@ -37,8 +37,9 @@ def gpu_tests(setting: Setting) -> Iterator[Finding]:
         processes = 1
     junit = setting.folder / "junit.xml"
     command = [
-        *(sys.executable, "-m", "pytest", "tests/test_gpu.py", "-q", "-m", "gpu", "-n", str(processes)),
+        *(sys.executable, "-m", "pytest", "tests/test_gpu.py", "tests/kernels", "-q", "-n", str(processes)),
         *("-k", "not the_doctor"),  # it has a section of its own
+        "--ignore=tests/kernels/test_models.py",  # those are for the interpreter
         *("-p", "no:cacheprovider", f"--basetemp={setting.folder / 'pytest'}", f"--junitxml={junit}"),
     ]
     visible = ",".join(device.uuid for device in devices)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.doctor.check import Check, status_of
 from gpuplan.launcher.doctor.smoke_tests import LAYERS, Alter, Outcome, Trials, unaltered
-from gpuplan.launcher.ipc.messages import GRAPHS, VARLEN
+from gpuplan.launcher.ipc.messages import FUSED_LAYERS, FUSED_SAMPLING, GRAPHS, OVERLAP, PAGED, VARLEN
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Constraints, Placement
 from gpuplan.units import size
@@ -14,6 +14,7 @@ from gpuplan.units import size
 EXACT = Constraints(dtype="float32", replicas=1)
 STARVED_PROMPT_TOKENS = 2000  # a KV cache of 0.5 GiB
 TWIN = "twin"
+AMPERE_PATHS = (VARLEN, PAGED, FUSED_LAYERS, FUSED_SAMPLING)
 
 
 class JobChecks:
@@ -75,7 +76,7 @@ class JobChecks:
         try:
             outcome = self.trials.run([device], Constraints(replicas=1), prompt_tokens=1000)
         except GpuplanError as error:
-            for name in ("memory prediction", GRAPHS, VARLEN):
+            for name in ("memory prediction", OVERLAP, GRAPHS, *AMPERE_PATHS):
                 yield Check(name, "FAILED", str(error))
             return
         use = outcome.memory[0]
@@ -87,14 +88,16 @@ class JobChecks:
         if not all(outcome.tokens):
             details.append("some rows got no answer")
         yield Check("memory prediction", status_of(passed), "; ".join(details))
+        yield _fast_path(OVERLAP, outcome)
         if device.kind == "cuda":
             yield _fast_path(GRAPHS, outcome)
         else:
             yield Check(GRAPHS, "untested", "it needs a GPU")
-        if (device.capability or (0, 0)) >= (8, 0):
-            yield _fast_path(VARLEN, outcome)
-        else:
-            yield Check(VARLEN, "untested", "it needs a GPU of compute capability 8.0 or later")
+        for name in AMPERE_PATHS:
+            if (device.capability or (0, 0)) >= (8, 0):
+                yield _fast_path(name, outcome)
+            else:
+                yield Check(name, "untested", "it needs a GPU of compute capability 8.0 or later")
 
     def _answers(
         self,

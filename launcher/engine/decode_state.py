@@ -2,11 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
-from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Result, Sampling
+from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Result, Sampling, Tokens
+
+
+@dataclass(frozen=True)
+class SideQueries:
+    """Further log-probabilities that a request will want. An engine may answer any of them along with its query."""
+
+    start: int  # each follows this many of the request's tokens, and then a suffix of its own
+    candidates: dict[Tokens, tuple[int, ...]]  # by suffix
+    logprobs: dict[Tokens, Sequence[float]] = field(default_factory=dict)  # the engine's answers, before `advance`
 
 
 @dataclass(frozen=True)
@@ -15,6 +24,7 @@ class LogitsQuery:
 
     candidates: tuple[int, ...] = ()  # tokens whose log-probabilities are wanted
     banned: Collection[int] = ()  # tokens that must not be sampled
+    side: SideQueries | None = None
 
 
 ANY_TOKEN = LogitsQuery()
@@ -40,7 +50,7 @@ class DecodeState(ABC):
         self.computed_prompt_tokens = 0  # the engine counts them
         self._num_samples = 0
         self._script = self._run()
-        self._query = next(self._script)
+        self.query = next(self._script)  # what it asks of the logits after `tokens`
 
     @abstractmethod
     def _run(self) -> Script[Result]:
@@ -48,13 +58,8 @@ class DecodeState(ABC):
 
     @property
     def sampling_metadata(self) -> SamplingMetadata:
-        query = self._query
+        query = self.query
         return SamplingMetadata(self.sampling, self.tokens, self._num_samples, query.candidates, query.banned)
-
-    @property
-    def wants_token(self) -> bool:
-        """True if it asks for a token, which it will most likely append, and not for log-probabilities."""
-        return not self._query.candidates
 
     def advance(self, token: int, logprobs: Sequence[float]) -> Result | None:
         """Take the sampler's outcome. Return the result if the request has ended."""
@@ -65,7 +70,7 @@ class DecodeState(ABC):
         self._num_samples += 1
         self.num_unchanged_tokens = len(self.tokens)
         try:
-            self._query = self._script.send((token, logprobs))
+            self.query = self._script.send((token, logprobs))
         except StopIteration as stop:
             return stop.value
         return None
@@ -96,6 +101,6 @@ def sample_token(banned: Collection[int] = ()) -> Script[int]:
     return token
 
 
-def logprobs_of(candidates: tuple[int, ...]) -> Script[Sequence[float]]:
-    _, logprobs = yield LogitsQuery(candidates)
+def logprobs_of(candidates: tuple[int, ...], side: SideQueries | None = None) -> Script[Sequence[float]]:
+    _, logprobs = yield LogitsQuery(candidates, side=side)
     return logprobs[: len(candidates)]  # the sampler pads them to the batch's widest

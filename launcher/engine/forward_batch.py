@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -38,6 +39,13 @@ class StepInputs(NamedTuple):
 def placeholder(index: int) -> int:
     """What stands for the token that the previous step is sampling from this row of its logits."""
     return ~index
+
+
+def fill_placeholders(tokens: Tensor, sampled: Tensor) -> None:
+    """Replace each placeholder among `tokens` with its sampled token, with no visit to the host."""
+    awaited = sampled.index_select(0, tokens.bitwise_not().clamp_(min=0))
+    # A row whose logits were not finite has no token. It runs on token 0, and that result is dropped.
+    torch.where(tokens < 0, awaited.clamp_(min=0), tokens, out=tokens)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,6 +109,10 @@ class SlotAllocator:
         self._ref_counts[slots] = 1
         return slots
 
+    def peek(self, max_count: int) -> Indices:
+        """Some of the free slots, which stay free."""
+        return self._free_stack[max(0, self.num_free - max_count) : self.num_free].copy()
+
     def share(self, slots: Indices) -> None:
         self._ref_counts[slots] += 1
 

@@ -16,6 +16,7 @@ PAGED = "paged attention"
 FUSED_LAYERS = "fused layers"
 FUSED_EXPERTS = "fused experts"
 FUSED_SAMPLING = "fused sampling"
+OVERLAP = "overlapped scheduling"
 IN_PLACE = "attention in place"
 PACKED = "packed matrix products"
 

@@ -49,6 +49,7 @@ def measure_workload(row_store: RowStore, processors: Sequence[RequestProcessor]
         cached_tokens=min(sum(map(max, shared, with_predecessor)) // len(usual), mean - 1),
         rows=rows,
         repeated_rows=row_store.open_count() - rows,
+        options=max((len(field.options) for processor in processors for field in processor.fields), default=0),
     )
 
 

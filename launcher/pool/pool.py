@@ -75,7 +75,7 @@ class Pool:
         return max_extra_requests(self.plan, len(self.replicas))
 
     def room(self) -> int:
-        wanted = sum(replica.batch.sequences + SPARE_REQUESTS + self._max_extra for replica in self.replicas)
+        wanted = sum(replica.batch.max_sequences + SPARE_REQUESTS + self._max_extra for replica in self.replicas)
         return max(0, wanted - len(self.queue))
 
     def statuses(self) -> tuple[WorkerStatus, ...]:

@@ -161,7 +161,7 @@ class _HttpRequests(RequestSource[None]):
     def _update_status(self) -> None:
         status = self.client.status
         if self.pool.replicas:
-            status.max_num_seqs = sum(replica.assignment.replica.batch.sequences for replica in self.pool.replicas)
+            status.max_num_seqs = sum(replica.assignment.replica.batch.max_sequences for replica in self.pool.replicas)
             self.client.preprocessor.set_pool(self.pool.plan.backend, _max_request_tokens(self.pool))
         state = self._state()
         if state == "ready" and status.state != "ready":

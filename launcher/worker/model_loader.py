@@ -17,6 +17,7 @@ from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.launcher.engine.base import is_out_of_memory
 from gpuplan.launcher.engine.hf.sharding import shard_class
 from gpuplan.launcher.ipc.messages import Assignment
+from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.load_report import conversion_errors_raised
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensors
 from gpuplan.planner.model.encoder import encoder_config, encoder_meta_model
@@ -132,6 +133,9 @@ class Loader:
         self._drop_tied_copy(tensors)
         tensors = {key: self._prepared(key, t, device_map) for key, t in tensors.items() if self._may_need(key)}
         total_bytes = sum(tensor.read_bytes for tensor in tensors.values() if isinstance(tensor, LazyTensor))
+        is_on_one_card = isinstance(device_map.get(""), int)
+        if is_on_one_card and self.assignment.backend.process_per_device and not self.assignment.precision.quantization:
+            return colocate_projections(tensors)
         return tensors
 
     def _may_need(self, key: str) -> bool:

@@ -83,6 +83,7 @@ class LazyTensor:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     shard: Shard | None = None
     may_map: bool = False  # used as it is on the CPU, so replicas can share the file's pages
+    destination: Callable[[], Tensor] | None = None  # gives the memory to read into, in place of a new tensor
 
     @property
     def dtype(self) -> torch.dtype:
@@ -114,7 +115,10 @@ class LazyTensor:
             return whole.contiguous()[index]
         if self.may_map and dtype == self.dtype and not self.shard and stored.offset % dtype.itemsize == 0:
             return self._mapped()[index]
-        tensor = torch.empty(self.get_shape(), dtype=dtype, device=self.device)
+        if self.destination:
+            tensor = self.destination()
+        else:
+            tensor = torch.empty(self.get_shape(), dtype=dtype, device=self.device)
         for start, rows in self._pieces():
             tensor[start : start + len(rows)] = rows
         return tensor[index]

@@ -105,7 +105,10 @@ def _batch_reason(search: Search, best: Candidate) -> str:
     if rows is not None and sequences * len(best.replicas) >= rows:
         return "The batch holds every row at once."
     if sequences < wanted:
-        return f"{count(sequences, 'sequence')} at once is the largest batch that memory allows."
+        reason = f"{count(sequences, 'sequence')} at once is the largest batch that memory allows."
+        if replica.batch.extra_sequences:
+            reason += f" Up to {replica.batch.max_sequences} run while answers end short of their limit."
+        return reason
     if search.constraints.batch:
         return "The batch is as --batch asks."
     return f"More than {sequences} sequences at once would gain little, so the rest of the memory stays free."

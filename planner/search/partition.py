@@ -3,17 +3,19 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from gpuplan.planner.cost.memory import SIZING, MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, DeviceKind
-from gpuplan.planner.plan import BatchLimits, Placement, Replica, by_stage
+from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits, Placement, Replica, by_stage
 
 Stages = Sequence[Sequence[Device]]  # each stage's tensor-parallel ranks
 
 MIN_STEP_TOKENS = 64
 TIGHT_STEP_TOKENS_PER_SEQUENCE = 32  # where memory is short, the step shrinks with the batch
+OPTIONS_PER_FORK = 10  # as among numbers, where a digit is a token
 MAX_STATIC_BATCH_STEPS = 16  # a static batch holds at most this many steps' worth of tokens
 
 
@@ -43,9 +45,9 @@ class Fitter:
         max_num_seqs = self.max_num_seqs(kind, len(stages), rows)
         if overflows(max_num_seqs, tight=False):
             largest = bisect_left(range(1, max_num_seqs + 1), True, key=overflows)
-            batch = self.batch(kind, max(1, largest), tight=True)
+            batch = self._with_extra_sequences(stages, self.batch(kind, max(1, largest), tight=True), max_num_seqs)
         else:
-            batch = self.batch(kind, max_num_seqs, tight=False)
+            batch = self._with_room_for_forks(stages, self.batch(kind, max_num_seqs, tight=False))
         return self._replica(stages, batch, self._balanced_cuts(stages, batch), offloaded=[0] * len(stages))
 
     def fit_offloaded(self, devices: Sequence[Device], rows: int | None) -> Replica | None:
@@ -104,6 +106,34 @@ class Fitter:
         if rows:
             limit = min(limit, rows)
         return max(1, limit)
+
+    def _with_extra_sequences(self, stages: Stages, batch: BatchLimits, max_num_seqs: int) -> BatchLimits:
+        """Allow as many more sequences as the cache holds if answers are short, and the spare memory has logits for."""
+        workload = self.memory.workload
+        if not self.memory.backend.admits_by_cache_use or workload.new_tokens <= HEADROOM_TOKENS:
+            return batch
+        short_row_tokens = workload.prompt_tokens - workload.shared_tokens + HEADROOM_TOKENS
+        num_short_rows = (batch.kv_tokens - workload.shared_tokens) // short_row_tokens
+        max_extra = min(max_num_seqs, num_short_rows, batch.step_tokens // 2) - batch.sequences
+
+        def overflows(extra: int) -> bool:
+            return self._greedy_cuts(stages, replace(batch, extra_sequences=extra)) is None
+
+        return replace(batch, extra_sequences=bisect_left(range(1, max_extra + 1), True, key=overflows))
+
+    def _with_room_for_forks(self, stages: Stages, batch: BatchLimits) -> BatchLimits:
+        """Give a job of few rows the places in which the engine weighs a wide field's options side by side."""
+        if not self.memory.backend.admits_by_cache_use:
+            return batch
+        num_forks = batch.sequences * (self.memory.workload.options // OPTIONS_PER_FORK)
+        extra = min(self.max_num_seqs(stages[0][0].kind, len(stages), rows=None), num_forks) - batch.sequences
+        if extra <= 0:
+            return batch
+        fork_tokens = 2 * (batch.sequences + extra)
+        roomier = BatchLimits(
+            batch.sequences, batch.kv_tokens + fork_tokens, max(batch.step_tokens, fork_tokens), extra
+        )
+        return roomier if self._greedy_cuts(stages, roomier) else batch
 
     def _static_batch(self, kind: DeviceKind, sequences: int) -> BatchLimits:
         """The limits of a padded batch. All of its prompts are prefilled at once, so its tokens are capped."""

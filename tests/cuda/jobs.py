@@ -7,6 +7,15 @@ from tests.support import nullcuda
 from tests.support.commands import TableJob, with_fault
 
 MIB = 2**20
+# Those of a dense model on Ampere or later.
+FAST_PATHS = {
+    "overlapped scheduling",
+    "variable-length attention",
+    "paged attention",
+    "fused layers",
+    "fused sampling",
+    "CUDA graphs",
+}
 
 
 def texts(rows, shortest, longest):

@@ -3,6 +3,7 @@
 import pytest
 
 from gpuplan.units import MIB
+from tests.cuda.jobs import FAST_PATHS
 from tests.support.gpu_check import findings_of, gpu_check
 from tests.support.nullcuda import environment
 
@@ -21,7 +22,7 @@ def test_the_paths_run_and_the_report_says_that_values_and_times_mean_nothing(tm
         assert findings["plan"]["figures"]["path"] == path
         assert findings["plan"]["figures"]["dtype"] == "bfloat16"
         assert findings["memory: GPU 0"]["figures"]["measured_context_bytes"] == 450 * MIB
-        for name in ("speed", "logits: prefill", "logits: decode"):
+        for name in ("speed", "decode bandwidth", "logits: prefill", "logits: decode"):
             assert (findings[name]["status"], findings[name]["figures"]) == ("untested", {})
-    for name in ("CUDA graphs", "variable-length attention"):
+    for name in FAST_PATHS:
         assert findings_of(report, "tuned")[name]["figures"] == {"used": True}

@@ -1,5 +1,7 @@
 """The real command on every path: it ends with no recovery, drops no fast path, and peaks where its plan says."""
 
+import re
+
 import pytest
 
 from tests.cuda.jobs import CudaJob, assert_peaks_as_planned
@@ -56,9 +58,10 @@ def test_16_bits(card, model, dtype, keys, hollow, tmp_path):
 def test_quantized_at_load(card, quantize, hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.1-8b", 2), quantize=quantize).run_on(card)
     check(job, path="tuned", quantization=quantize)
+    assert (job.counts.replays > 10) == (quantize == "nf4")
 
 
-@pytest.mark.parametrize("card", ["h100", "a100"])  # only Hopper has a grouped product of its own
+@pytest.mark.parametrize("card", ["a100", "t4"])  # our kernel, and transformers' loop
 def test_a_mixture_of_experts(card, hollow, tmp_path):
     """Long prompts, so that the peak is that of the run and not of the load. The batch dwindles to a few rows."""
     job = CudaJob(tmp_path, hollow("qwen3-30b-a3b", 2), rows=256, tokens=(1000, 3000), max_new_tokens=16).run_on(card)
@@ -85,6 +88,15 @@ def test_the_generate_path_with_no_mask_and_no_flash_kernel(hollow, tmp_path):
     check(job.run_on("t4", *GENERATE, fault=with_fault("no_padding")), path="generate")
 
 
+def test_a_node_with_no_c_compiler_keeps_flash_attention_and_graphs(hollow, tmp_path):
+    job = CudaJob(tmp_path, hollow("llama-3.2-3b", 2))
+    job.run_on("a100", fault={"CC": "/no/such/compiler", "TRITON_CACHE_DIR": str(tmp_path / "triton")})
+    assert re.findall(r"running without ([\w ]+) \(", job.said) == ["paged attention"]
+    assert (job.report["rows_failed"], job.report["rows_not_reached"], job.recoveries) == (0, 0, [])
+    assert job.counts.replays > 10
+    assert_peaks_as_planned(job.report)
+
+
 def test_offload(hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.1-8b", 4), rows=40, max_new_tokens=8, quantize="never")
     check(job.run_on("3090", "--max-memory", "4.6GiB"), path="tuned")
@@ -94,6 +106,7 @@ def test_offload(hollow, tmp_path):
 def test_every_stage_of_a_pipeline(hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.1-8b", 6), rows=800, tokens=(50, 150))
     check(job.run_on("a100", "--pipeline", 3, cards=3), path="tuned", layout=layout(pipeline=3))
+    assert job.counts.replays > 2 * job.counts.downloads  # a step has one download, and most have three replays
 
 
 def test_tensor_ranks(hollow, tmp_path):

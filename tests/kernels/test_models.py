@@ -7,18 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank
+from gpuplan.launcher.engine.distributed.pipeline import Allocate
 from gpuplan.launcher.engine.fast_paths import trials
 from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
-from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, FUSED_SAMPLING, PAGED
 from gpuplan.launcher.request import Sampling
+from gpuplan.launcher.worker.model_loader import Loader
 from gpuplan.planner.model.architectures import NATIVE_FAMILIES, NATIVE_WRAPPERS
-from gpuplan.planner.model.checkpoint import find_checkpoint
-from gpuplan.planner.model.introspect import read_shape
 from tests.kernels.setting import INTERPRETED
-from tests.support.engines import CPU, Local, requests_for
+from tests.support.engines import Local, colocating, requests_for
 from tests.support.models import Plain, prompts
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="on a card, the GPU check compares whole models")
@@ -33,11 +31,13 @@ def few_programs(monkeypatch):
     monkeypatch.setattr(trials, "MANY_SEQUENCES", 2)
 
 
-def fused(folder, module):
-    shape = read_shape(find_checkpoint(str(folder)))
-    module.config.dtype = torch.float32
-    rank = Rank(ModelRunner(module.requires_grad_(False), shape, range(len(shape.layers)), CPU, 2**24))
-    return rank, {status.name: status for status in enable_triton_paths(rank, 2**30, samples=False)}
+@pytest.fixture(autouse=True)
+def as_on_a_card(monkeypatch):
+    monkeypatch.setattr(Loader, "_tensors", colocating(Loader._tensors))
+
+
+def fused(local):
+    return local.rank, {status.name: status for status in enable_triton_paths(local.rank, samples=False)}
 
 
 @pytest.mark.parametrize("family", sorted(NATIVE_FAMILIES | NATIVE_WRAPPERS))
@@ -47,7 +47,7 @@ def test_logits_equal_transformers_own(family, tiny, monkeypatch):
     tokens = np.random.default_rng(0).integers(8, 200, 12)
     with torch.no_grad():
         expected = model(torch.from_numpy(tokens)[None]).logits[0, -2:]
-    rank, statuses = fused(tiny(family), model)
+    rank, statuses = fused(Local(tiny(family), fast_paths=False))
     assert all(status.used for status in statuses.values()), statuses
     assert (FUSED_EXPERTS in statuses) == rank.runner.shape.has_experts
     rank.allocate(Allocate(num_slots=12, max_num_seqs=1, max_seq_len=12))
@@ -63,7 +63,7 @@ def test_logits_equal_transformers_own(family, tiny, monkeypatch):
 )
 def test_what_is_fused_in_each_layer(family, norms, mlps, linears, tiny, monkeypatch):
     monkeypatch.setattr(trials, "_attention_kinds", lambda _: [])
-    rank, _ = fused(tiny(family), Plain(tiny(family)).model)
+    rank, _ = fused(Local(tiny(family), fast_paths=False))
     modules = [module for module in rank.runner.blocks[0].modules() if "forward" in vars(module)]
     found = Counter(kind for module in modules for kind in ("Norm", "MLP", "Linear") if kind in type(module).__name__)
     assert (found["Norm"], found["MLP"], found["Linear"]) == (norms, mlps, linears)
@@ -71,12 +71,12 @@ def test_what_is_fused_in_each_layer(family, norms, mlps, linears, tiny, monkeyp
 
 def test_a_module_that_only_looks_familiar_is_left_alone(tiny, monkeypatch):
     monkeypatch.setattr(trials, "_attention_kinds", lambda _: [])
-    model = Plain(tiny("llama")).model
-    block = model.model.layers[0]
+    local = Local(tiny("llama"), fast_paths=False)
+    block = local.runner.blocks[0]
     for module in (block.input_layernorm, block.mlp):
         usual = type(module)
         module.__class__ = type(usual.__name__, (usual,), {"forward": lambda s, x, f=usual.forward: 1.001 * f(s, x)})
-    fused(tiny("llama"), model)
+    fused(local)
     assert ["forward" in vars(m) for m in (block.input_layernorm, block.mlp, block.post_attention_layernorm)] == [
         False,
         False,
@@ -85,11 +85,12 @@ def test_a_module_that_only_looks_familiar_is_left_alone(tiny, monkeypatch):
 
 
 def test_a_job_gives_the_portable_paths_answers(tiny):
-    local = Local(tiny("gemma2", num_hidden_layers=2, layer_types=None))
+    local = Local(tiny("gemma2", num_hidden_layers=2, layer_types=None), fast_paths=False)
+    local.rank.can_overlap = True
     requests = requests_for(prompts(4, longest=8), 4)
     requests[::2] = [replace(request, sampling=Sampling(1.0, 0.9, seed=request.id)) for request in requests[::2]]
     expected = local.run(requests)
-    statuses = enable_triton_paths(local.rank, 2**30, samples=True)
+    statuses = enable_triton_paths(local.rank, samples=True)
     assert [status.name for status in statuses if status.used] == [PAGED, FUSED_LAYERS, FUSED_SAMPLING]
     assert local.run(requests, sequences=3, step_tokens=16) == expected
 
@@ -112,7 +113,7 @@ def test_a_kernel_that_is_wrong_steps_aside(file, function, name, tiny, monkeypa
     local = Local(tiny("qwen3_moe", num_hidden_layers=1), fast_paths=False)
     requests = requests_for(prompts(2, longest=4), 2, sampling=Sampling(1.0, 0.9))
     expected = local.run(requests)
-    statuses = enable_triton_paths(local.rank, 2**30, samples=True)
+    statuses = enable_triton_paths(local.rank, samples=True)
     (failed,) = (status for status in statuses if not status.used)
     assert (failed.name, "differs from the portable path" in failed.detail) == (name, True)
     assert local.run(requests) == expected

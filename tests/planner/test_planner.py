@@ -46,6 +46,17 @@ def test_story_1_is_unquantized_and_names_the_neighbour():
     assert "GPU 4: 22.22 GiB held by pid 1068220 (alice, python train.py)" in plan_text(decided)
 
 
+def test_a_generous_token_limit_leaves_places_for_the_rows_that_short_answers_make_room_for():
+    workload = Workload(200, 400, 8000)
+    decided = plan(THREE, "1x3090", workload)
+    batch = decided.batch
+    assert batch.sequences < 20 < 100 < batch.max_sequences <= batch.step_tokens
+    assert all(p.footprint.budget_bytes <= p.device.free_bytes for p in decided.placements)
+    assert f"Up to {batch.max_sequences} run while answers end short" in " ".join(decided.reasons)
+    assert plan(THREE, "1x3090", workload, batch=30).batch.max_sequences == 30
+    assert plan(THREE, "1x3090", workload, engine="generate").batch.extra_sequences == 0
+
+
 def test_story_1_on_three_cards_is_int8_and_says_so():
     decided = plan(BIG, "shared-a6000", devices="3,4,5", dtype="float16")
     assert decided.precision.quantization == INT8

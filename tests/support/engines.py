@@ -12,6 +12,7 @@ from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import GenerateRequest
+from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.engine_factory import EngineArgs, build_engine, engine_config
 from gpuplan.launcher.worker.model_loader import Loader
 from gpuplan.planner.hardware.detect import snapshot
@@ -48,6 +49,15 @@ def load(model, plan, rank=0):
     with tempfile.TemporaryDirectory() as folder:
         assignment = assignment_of(model, plan, folder)
         return Loader(assignment, rank).load([CPU] * len(assignment.placements(rank)), lambda *_: None)
+
+
+def colocating(read_tensors):
+    """`Loader._tensors`, made to lay projections out on the CPU as it does on a card."""
+
+    def tensors(*arguments):
+        return colocate_projections({key: replace(t, may_map=False) for key, t in read_tensors(*arguments).items()})
+
+    return tensors
 
 
 class Local:

@@ -13,10 +13,10 @@ from gpuplan.launcher.engine.decode_state import DecodeState
 from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
 from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, placeholder
-from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
+from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import Samples, start_sampling
-from gpuplan.launcher.engine.scheduler import Scheduler
-from gpuplan.launcher.engine.sequence import Sequence
+from gpuplan.launcher.engine.scheduling.scheduler import Scheduler
+from gpuplan.launcher.engine.scheduling.sequence import Sequence
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Result, Sampling
 from gpuplan.planner.plan import BatchLimits, Workload
@@ -28,7 +28,7 @@ class _Sampling(NamedTuple):
     """A step whose tokens have yet to reach their requests."""
 
     samples: Samples
-    rows: list[tuple[Sequence, DecodeState] | None]  # for each row of its logits; None if it is not wanted
+    rows: list[tuple[Sequence, DecodeState | None]]  # for each row of its logits; None if no state awaits its token
 
 
 class NativeEngine(Engine[DecodeRequest]):
@@ -61,7 +61,7 @@ class NativeEngine(Engine[DecodeRequest]):
             self.limits, rank.num_stages, can_share_prefix=kv_cache.can_share_prefix, can_rewind=kv_cache.can_rewind
         )
         self.can_retry = rank.communicator is None  # other ranks would be left halfway through a step
-        self._can_run_ahead = rank.num_stages == 1 and kv_cache.can_rewind
+        self._can_run_ahead = rank.can_overlap and kv_cache.can_rewind
         # A pipeline has one step more than it has stages, so that none waits while the driver schedules.
         self._max_in_flight = rank.num_stages + 1 if rank.num_stages > 1 else 1
         self._in_flight: deque[tuple[ForwardBatch, list[Sequence]]] = deque()  # scheduled, and not yet run here
@@ -136,7 +136,7 @@ class NativeEngine(Engine[DecodeRequest]):
 
     def _start_sampling(self, logits: Tensor, sequences: list[Sequence]) -> None:
         """Queue the sampling of a step, and give a placeholder to each sequence that is expected to go on."""
-        rows: list[tuple[Sequence, DecodeState] | None] = []
+        rows: list[tuple[Sequence, DecodeState | None]] = []
         metadata = []
         for sequence in sequences:
             # It may have ended, been preempted or changed its tokens since the step was scheduled.
@@ -144,18 +144,21 @@ class NativeEngine(Engine[DecodeRequest]):
                 state = self.states[sequence.request.id]
                 rows.append((sequence, state))
                 metadata.append(state.sampling_metadata)
+            elif sequence.side_of:
+                queries, suffix = sequence.side_of
+                rows.append((sequence, None))
+                metadata.append(replace(_UNWANTED, candidates=queries.candidates[suffix]))
             else:
-                rows.append(None)
+                rows.append((sequence, None))
                 metadata.append(_UNWANTED)
-        if not any(rows):
+        if not rows:
             return
         samples = start_sampling(logits, metadata, self.rank.runner.scratch_bytes, self.rank.draw)
         self._sampling = _Sampling(samples, rows)
-        for index, row in enumerate(rows):
-            if row is not None:
-                sequence, state = row
-                if state.wants_token and sequence.num_computed_tokens + 1 < sequence.max_tokens:
-                    sequence.placeholder = placeholder(index)
+        for index, (sequence, awaiting) in enumerate(rows):
+            # A state that asks for a token will most likely append it. One that weighs candidates must wait.
+            if awaiting and not awaiting.query.candidates and sequence.num_computed_tokens + 1 < sequence.max_tokens:
+                sequence.placeholder = placeholder(index)
 
     def _finish_sampling(self) -> None:
         """Wait for the tokens that are being sampled, if any, and hand them to their requests."""
@@ -163,17 +166,18 @@ class NativeEngine(Engine[DecodeRequest]):
             return
         samples, rows = self._sampling
         self._sampling = None
-        for row, (token, logprobs) in zip(rows, samples.wait(), strict=True):
-            if row is None:
-                continue
-            sequence, state = row
-            if not sequence.running:
+        for (sequence, state), (token, logprobs) in zip(rows, samples.wait(), strict=True):
+            if state is None or not sequence.running:
+                if sequence.side_of and token != NOT_FINITE:  # as a main query, it will fail the request
+                    queries, suffix = sequence.side_of
+                    queries.logprobs[suffix] = logprobs
                 continue
             sequence.placeholder = None
             tokens = state.tokens
             num_before = len(tokens)
             state.computed_prompt_tokens = sequence.computed_prompt_tokens
             result = state.advance(token, logprobs)
+            sequence.side_queries = state.query.side
             num_added = len(tokens) - num_before
             if num_added > 0:
                 self.num_generated_tokens += num_added

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
 from gpuplan.launcher.engine.distributed.communicator import Communicator
-from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs, fill_placeholders
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
 from gpuplan.launcher.ipc.messages import GRAPHS, FastPathStatus
@@ -43,6 +43,7 @@ class Rank:
     num_stages: int = 1
     graphs: DecodeGraphs | None = None
     draw: Draw = PORTABLE_DRAW  # with which the driver samples
+    can_overlap: bool = False  # a step may be queued before the last one's tokens have reached the host
     report: Callable[[FastPathStatus], None] = lambda _: None
 
     def broadcast(self, command: RankCommand) -> None:
@@ -77,13 +78,11 @@ class Rank:
         return output
 
     def _fill_placeholders(self, tokens: Tensor, sampled: Tensor | None) -> None:
-        """Put in the previous step's tokens, with no visit to the host. Tensor ranks get them from the driver."""
+        """Put in the previous step's tokens. Tensor ranks get them from the driver, as a sum with their own zeros."""
         if sampled is None:
             tokens.zero_()
         else:
-            awaited = sampled.index_select(0, tokens.bitwise_not().clamp_(min=0))
-            # A row whose logits were not finite has no token. It runs on token 0, and that result is dropped.
-            torch.where(tokens < 0, awaited.clamp_(min=0), tokens, out=tokens)
+            fill_placeholders(tokens, sampled)
         if self.communicator:
             tokens.copy_(self.communicator.all_reduce(tokens))
 

@@ -10,7 +10,7 @@ from gpuplan.launcher.engine.config import EngineConfig
 from gpuplan.launcher.engine.cuda_graphs import cuda_capture
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.cpu_linear import can_prepack, prepack_linears
-from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_prepacking
+from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_overlap, try_prepacking
 from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
 from gpuplan.launcher.engine.hf import lean_kernels
 from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, IN_PLACE, VARLEN
@@ -30,18 +30,23 @@ def use_lean_kernels(model: Any, config: EngineConfig) -> None:
 def enable_fast_paths(rank: Rank, config: EngineConfig) -> None:
     """Try each fast path that could suit this rank, turn on those that pass, and report on each."""
     runner = rank.runner
-    if runner.device.type == "cpu":
-        if runner.dtype == torch.float32:
-            _prepack_weights(rank, config)
-            rank.report(try_attention(IN_PLACE, lambda: CpuBackend, runner))
-        return
-    placement = config.placements[0]
+    if rank.num_stages == 1:
+        overlap = try_overlap(runner)
+        rank.can_overlap = overlap.used
+        rank.report(overlap)
+    if runner.device.type == "cuda":
+        _enable_cuda_paths(rank, config)
+    elif runner.dtype == torch.float32:
+        _prepack_weights(rank, config)
+        rank.report(try_attention(IN_PLACE, lambda: CpuBackend, runner))
+
+
+def _enable_cuda_paths(rank: Rank, config: EngineConfig) -> None:
+    runner = rank.runner
     statuses = []
     if _has_flash(config):
         statuses.append(try_attention(VARLEN, lambda: FlashBackend, runner))  # for a node with no C compiler
-        # A replica that has run out of memory has none to spare. Otherwise the KV cache's is not yet in use.
-        spare_bytes = 0 if config.oom_backoff else placement.footprint.kv_bytes + placement.footprint.activation_bytes
-        statuses += enable_triton_paths(rank, spare_bytes, samples=runner.is_last_stage)
+        statuses += enable_triton_paths(rank, samples=runner.is_last_stage)
     for status in statuses:
         rank.report(status)
     has_fused_experts = any(status.used and status.name == FUSED_EXPERTS for status in statuses)
@@ -49,8 +54,8 @@ def enable_fast_paths(rank: Rank, config: EngineConfig) -> None:
         config.tensor_parallel == 1
         and suits_graphs(config.precision)
         and (has_fused_experts or not config.shape.has_experts)  # transformers' own sync with the host
-        and not placement.offloaded
-        and not config.oom_backoff
+        and not config.placements[0].offloaded
+        and not config.oom_backoff  # a replica that has run out of memory has none to spare for graphs
     ):
         status, rank.graphs = try_graphs(runner, cuda_capture)
         rank.report(status)

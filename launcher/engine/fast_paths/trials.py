@@ -15,14 +15,16 @@ from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.cuda_graphs import Capture, DecodeGraphs
 from gpuplan.launcher.engine.fast_paths.compare import compare
 from gpuplan.launcher.engine.fast_paths.cpu_linear import prepack_linears
-from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs, fill_placeholders, placeholder
 from gpuplan.launcher.engine.fusion.replacement import Replacement
 from gpuplan.launcher.engine.kv_cache import LayerCache
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
+from gpuplan.launcher.engine.sampling.sampler import start_sampling
 from gpuplan.launcher.engine.slot_table import SlotTable
-from gpuplan.launcher.ipc.messages import FUSED_SAMPLING, GRAPHS, PACKED, FastPathStatus
+from gpuplan.launcher.engine.transfers import upload
+from gpuplan.launcher.ipc.messages import FUSED_SAMPLING, GRAPHS, OVERLAP, PACKED, FastPathStatus
 from gpuplan.launcher.request import Sampling
 
 TRIAL_SLOTS = 256
@@ -123,6 +125,20 @@ def try_draw(load_draw: Callable[[], Draw], runner: ModelRunner) -> FastPathStat
         yield is_equal, torch.ones_like(is_equal)
 
     return compare(FUSED_SAMPLING, torch.float32, run_both)
+
+
+def try_overlap(runner: ModelRunner) -> FastPathStatus:
+    """Compare the tokens that the device puts into the next step with those that reach the host."""
+
+    def run_both() -> Pairs:
+        logits = torch.eye(8, device=runner.device).flip(1)
+        samples = start_sampling(logits, [SamplingMetadata(Sampling(), (), 0)] * len(logits), runner.scratch_bytes)
+        tokens = upload(np.array([placeholder(5), 3, placeholder(0)]), runner.device)
+        fill_placeholders(tokens, samples.tokens)
+        on_host = [token for token, _ in samples.wait()]
+        yield tokens, upload(np.array([on_host[5], 3, on_host[0]]), runner.device)
+
+    return compare(OVERLAP, torch.float32, run_both)
 
 
 def try_graphs(runner: ModelRunner, new_capture: Callable[[], Capture]) -> tuple[FastPathStatus, DecodeGraphs | None]:

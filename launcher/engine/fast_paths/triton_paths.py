@@ -14,8 +14,8 @@ from gpuplan.launcher.engine.sampling.draw import Draw
 from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, PAGED, FastPathStatus
 
 
-def enable_triton_paths(rank: Rank, spare_bytes: int, *, samples: bool) -> list[FastPathStatus]:
-    """Turn on each path that passes its trial. `spare_bytes` may be held for a moment, to merge weights.
+def enable_triton_paths(rank: Rank, *, samples: bool) -> list[FastPathStatus]:
+    """Turn on each path that passes its trial. `samples`: this rank may be the driver.
 
     If attention fails the rest are not tried: with no C compiler, each would fail with the same message.
     """
@@ -35,7 +35,7 @@ def enable_triton_paths(rank: Rank, spare_bytes: int, *, samples: bool) -> list[
         yield from norm_replacements(blocks, runner.dtype)
         yield from rope_replacements(blocks, runner.num_heads, spec.kv_heads, head)
         yield from mlp_replacements(blocks, like=head)
-        yield from projection_replacements(blocks, spare_bytes)
+        yield from projection_replacements(blocks)
 
     def experts() -> Iterator[Replacement]:
         from gpuplan.launcher.engine.fusion.mlp import expert_replacements

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -13,17 +14,16 @@ GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class MergedLinears:
-    """Owns the weights of several linear layers, as one matrix. Each layer keeps a view of its rows.
+    """Several linear layers whose weights lie one after another in memory, as one matrix.
 
     The first of them to be called computes every one's output. The others take theirs, if their input is the same.
     """
 
     def __init__(self, linears: Sequence[nn.Linear]) -> None:
         self.sizes = [len(linear.weight) for linear in linears]
-        self.weight = torch.cat([linear.weight for linear in linears])
+        first = linears[0].weight.detach()
+        self.weight = first.as_strided((sum(self.sizes), first.shape[1]), first.stride())
         self.bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-        for linear, rows in zip(linears, self.weight.split(self.sizes), strict=True):
-            linear.weight = nn.Parameter(rows, requires_grad=False)
         self._inputs: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
@@ -37,21 +37,25 @@ class MergedLinears:
         return output
 
 
-def projection_replacements(blocks: Sequence[nn.Module], spare_bytes: int) -> Iterator[Replacement]:
-    """Merge the weights as it goes. A group is held twice for a moment, so one over `spare_bytes` is left alone."""
+def projection_replacements(blocks: Sequence[nn.Module]) -> Iterator[Replacement]:
+    """Merge each group whose weights the loader has read into one buffer."""
     for linears in _groups(blocks):
-        if sum(linear.weight.nbytes for linear in linears) > spare_bytes:
+        if not all(_follows(second.weight, first.weight) for first, second in pairwise(linears)):
             continue
-        inputs = random(TRIAL_TOKENS, linears[0].weight.shape[1], like=linears[0].weight)
-        expected = [linear.forward(inputs) for linear in linears]
         merged = MergedLinears(linears)
+        inputs = random(TRIAL_TOKENS, merged.weight.shape[1], like=merged.weight)
         for index, linear in enumerate(linears):
             fused = partial(merged.forward, index)
-            yield Replacement(linear, "forward", fused, partial(_trial, fused, inputs, expected[index]))
+            yield Replacement(linear, "forward", fused, partial(_trial, fused, linear, inputs))
 
 
-def _trial(fused: partial[Tensor], inputs: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-    return fused(inputs), expected
+def _trial(fused: partial[Tensor], linear: nn.Linear, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    return fused(inputs), linear.forward(inputs)
+
+
+def _follows(second: Tensor, first: Tensor) -> bool:
+    same_buffer = second.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+    return same_buffer and second.data_ptr() == first.data_ptr() + first.nbytes
 
 
 def _groups(blocks: Sequence[nn.Module]) -> Iterator[list[nn.Linear]]:

@@ -25,18 +25,18 @@ MAX_SPLITS = 32
 
 @triton.jit(do_not_specialize=["new_slots"])
 def _store_kernel(
-    key,
-    value,
-    cache,
-    new_slots,
-    key_token_stride,
-    key_head_stride,
-    value_token_stride,
-    value_head_stride,
+    key: tl.tensor,
+    value: tl.tensor,
+    cache: tl.tensor,
+    new_slots: tl.tensor,
+    key_token_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    value_token_stride: tl.tensor,
+    value_head_stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < KV_HEADS * HEAD_DIM
@@ -51,29 +51,29 @@ def _store_kernel(
 
 @triton.jit(do_not_specialize=["rows", "positions", "tiles", "table_stride", "window"])
 def _attention_kernel(
-    query,
-    cache,
-    output,  # [tokens, heads, head_dim]; with `split_lse`, [tiles, heads, splits, head_dim]
-    split_lse,  # [tiles, heads, splits], or None
-    table,
-    rows,
-    positions,
-    tiles,
-    slopes,
-    sinks,
-    query_token_stride,
-    query_head_stride,
-    table_stride,
-    scale,
-    softcap,
-    window,
+    query: tl.tensor,
+    cache: tl.tensor,
+    output: tl.tensor,  # [tokens, heads, head_dim]; with `split_lse`, [tiles, heads, splits, head_dim]
+    split_lse: tl.tensor,  # [tiles, heads, splits], or None
+    table: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    tiles: tl.tensor,
+    slopes: tl.tensor,
+    sinks: tl.tensor,
+    query_token_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    window: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
-):
+) -> None:
     tile = tl.program_id(0)
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
@@ -143,15 +143,15 @@ def _attention_kernel(
 
 @triton.jit(do_not_specialize=["tiles", "num_splits"])
 def _merge_splits_kernel(
-    split_output,
-    split_lse,
-    output,
-    tiles,
-    num_splits,
+    split_output: tl.tensor,
+    split_lse: tl.tensor,
+    output: tl.tensor,
+    tiles: tl.tensor,
+    num_splits: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
-):
+) -> None:
     tile = tl.program_id(0)
     head = tl.program_id(1)
     num_heads = tl.num_programs(1)

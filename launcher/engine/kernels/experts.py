@@ -21,12 +21,12 @@ BLOCK_K = 64
 
 @triton.jit
 def _expert_matmul_kernel(
-    inputs,  # [pairs / PAIRS_PER_INPUT, IN_FEATURES]
-    weights,  # [experts, OUT_FEATURES, IN_FEATURES]
-    output,  # [pairs, OUT_FEATURES]
-    sorted_pairs,
-    expert_starts,  # [experts + 1], into `sorted_pairs`
-    pair_scales,  # or None
+    inputs: tl.tensor,  # [pairs / PAIRS_PER_INPUT, IN_FEATURES]
+    weights: tl.tensor,  # [experts, OUT_FEATURES, IN_FEATURES]
+    output: tl.tensor,  # [pairs, OUT_FEATURES]
+    sorted_pairs: tl.tensor,
+    expert_starts: tl.tensor,  # [experts + 1], into `sorted_pairs`
+    pair_scales: tl.tensor,  # or None
     EXPERTS: tl.constexpr,
     IN_FEATURES: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
@@ -35,7 +35,7 @@ def _expert_matmul_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-):
+) -> None:
     tile = tl.program_id(1)
     experts = tl.arange(0, BLOCK_E)
     starts = tl.load(expert_starts + experts, experts < EXPERTS, other=0)

@@ -15,19 +15,19 @@ BLOCK_ELEMENTS = 1024  # a program takes about this many
 
 @triton.jit(do_not_specialize=["num_rows", "inner_rows"])
 def _rms_norm_kernel(
-    inputs,
-    weight,
-    output,
-    num_rows,
-    inner_rows,
-    outer_stride,
-    inner_stride,
-    eps,
-    weight_offset,
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    output: tl.tensor,
+    num_rows: tl.tensor,
+    inner_rows: tl.tensor,
+    outer_stride: tl.tensor,
+    inner_stride: tl.tensor,
+    eps: tl.tensor,
+    weight_offset: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
-):
+) -> None:
     rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
     columns = tl.arange(0, BLOCK_WIDTH)
     mask = (rows < num_rows)[:, None] & (columns < WIDTH)[None, :]
@@ -65,7 +65,15 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float, weight_offset: float) -
 
 
 @triton.jit
-def _rotate_head(source, target, cos, sin, HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, BLOCK: tl.constexpr):
+def _rotate_head(
+    source: tl.tensor,
+    target: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Rotate each dimension of the first half with its partner in the second. Those beyond ROTARY_DIM are copied."""
     half = ROTARY_DIM // 2
     dims = tl.arange(0, BLOCK)
@@ -83,20 +91,20 @@ def _rotate_head(source, target, cos, sin, HEAD_DIM: tl.constexpr, ROTARY_DIM: t
 
 @triton.jit
 def _rope_kernel(
-    query,
-    key,
-    output,  # [tokens, the query's heads and then the key's, head_dim]
-    cos,
-    sin,
-    query_token_stride,
-    query_head_stride,
-    key_token_stride,
-    key_head_stride,
+    query: tl.tensor,
+    key: tl.tensor,
+    output: tl.tensor,  # [tokens, the query's heads and then the key's, head_dim]
+    cos: tl.tensor,
+    sin: tl.tensor,
+    query_token_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    key_token_stride: tl.tensor,
+    key_head_stride: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     target = output + (token * tl.num_programs(1) + head) * HEAD_DIM
@@ -137,8 +145,15 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
 
 @triton.jit
 def _gated_activation_kernel(
-    gate, up, output, gate_stride, up_stride, width, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
-):
+    gate: tl.tensor,
+    up: tl.tensor,
+    output: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < width

@@ -16,14 +16,24 @@ BLOCK = 4096
 
 
 @triton.jit
-def _weights(row, token_ids, best, temperature, VOCABULARY: tl.constexpr):
+def _weights(
+    row: tl.tensor, token_ids: tl.tensor, best: tl.tensor, temperature: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
     """Probabilities, scaled so that the largest is 1. Beyond the vocabulary they are 0."""
     logits = tl.load(row + token_ids, token_ids < VOCABULARY, other=float("-inf")).to(tl.float32)
     return tl.exp((logits - best) / temperature)
 
 
 @triton.jit
-def _threshold(row, best, temperature, target, BY_MASS: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+def _threshold(
+    row: tl.tensor,
+    best: tl.tensor,
+    temperature: tl.tensor,
+    target: tl.tensor,
+    BY_MASS: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
     """The bits of the largest weight that, with all above it, reaches `target` in mass or else in number.
 
     Positive floats are in the order of their bits. Each pass over the row settles two of the 30 that a weight has.
@@ -49,7 +59,7 @@ def _threshold(row, best, temperature, target, BY_MASS: tl.constexpr, VOCABULARY
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     """MurmurHash3's 32-bit finalizer, in signed arithmetic."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * -0x7A143595
     x = (x ^ ((x >> 13) & 0x7FFFF)) * -0x3D4D51CB
@@ -57,21 +67,21 @@ def _mix(x):
 
 
 @triton.jit
-def _first_argmax(best_by_lane, token_by_lane, VOCABULARY: tl.constexpr):
+def _first_argmax(best_by_lane: tl.tensor, token_by_lane: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     return tl.min(tl.where(best_by_lane == tl.max(best_by_lane, 0), token_by_lane, VOCABULARY), 0)
 
 
 @triton.jit
 def _draw_kernel(
-    logits,
-    floats,  # [rows, 2]: temperature, top-p
-    integers,  # [rows, 3]: top-k, and the two halves of the noise's key
-    tokens,
-    row_stride,
+    logits: tl.tensor,
+    floats: tl.tensor,  # [rows, 2]: temperature, top-p
+    integers: tl.tensor,  # [rows, 3]: top-k, and the two halves of the noise's key
+    tokens: tl.tensor,
+    row_stride: tl.tensor,
     NOT_FINITE: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * row_stride
     temperature = tl.load(floats + 2 * index)

@@ -15,7 +15,7 @@ from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import choose
-from gpuplan.launcher.engine.scheduler import Scheduler
+from gpuplan.launcher.engine.scheduling.scheduler import Scheduler
 from gpuplan.launcher.request import Sampling
 from gpuplan.planner.model.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape

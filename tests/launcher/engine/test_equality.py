@@ -29,6 +29,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
     local = Local(tiny(family))
     assert local.plan.path == "tuned"
     assert type(local.runner.attention) is CpuBackend
+    assert local.rank.can_overlap
 
     seen, choose = {}, sampler.choose
 

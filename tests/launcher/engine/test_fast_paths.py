@@ -1,5 +1,6 @@
 """CUDA's fast paths on a CPU, with stand-ins for the two things that only CUDA has."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.attention.varlen
@@ -8,9 +9,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
-from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs
+from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank
+from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_replacements
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
+from gpuplan.launcher.engine.fusion.projections import projection_replacements
+from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.ipc.messages import VARLEN
-from tests.support.engines import Local, requests_for
+from gpuplan.launcher.worker.model_loader import Loader
+from tests.support.engines import CPU, Local, colocating, requests_for
 from tests.support.models import prompts
 
 REQUESTS = requests_for(prompts(7, longest=130), 12)
@@ -56,6 +62,44 @@ def test_replayed_steps_give_the_same_tokens_from_a_few_graphs(family, tiny):
     assert status.used, status.detail
     assert local.run(REQUESTS, sequences=3) == expected
     assert recorder.replayed > 3 * recorder.recorded > 6
+
+
+def test_a_pipelines_stages_replay_graphs_to_the_whole_models_logits(tiny):
+    whole = Local(tiny("llama"), fast_paths=False).rank
+    stages, recorder = [], Recorder()
+    for layers in (range(1), range(1, 3), range(3, 4)):
+        local = Local(tiny("llama"), fast_paths=False)
+        runner = ModelRunner(local.module, local.plan.shape, layers, CPU, 2**24)
+        status, graphs = try_graphs(runner, lambda: recorder)
+        assert status.used, status.detail
+        stages.append(Rank(runner, graphs=graphs))
+    for rank in (whole, *stages):
+        rank.allocate(Allocate(num_slots=60, max_num_seqs=4, max_seq_len=2))  # the slot table must grow
+    replayed_before = recorder.replayed
+    for length in range(1, 7):
+        segments = [Segment(1, np.arange(first, first + length)) for first in (0, 20, 40)]  # padded to four
+        batch = ForwardBatch.of(segments, np.array([10, 20, 30]) + length)
+        output = None
+        for rank in stages:
+            output = rank.graphs.run(batch, rank.runner.slot_table.update(batch), output)
+        torch.testing.assert_close(output, whole.run(batch), atol=1e-4, rtol=1e-4)
+    assert recorder.replayed - replayed_before == 18
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])  # without biases, and with
+def test_projections_that_were_read_into_one_buffer_take_one_product(family, tiny, monkeypatch):
+    apart = Local(tiny(family), fast_paths=False)
+    expected = apart.run(REQUESTS)
+    assert not list(projection_replacements(apart.runner.blocks))
+    monkeypatch.setattr(Loader, "_tensors", colocating(Loader._tensors))
+    local = Local(tiny(family), fast_paths=False)
+    assert try_replacements("merged", torch.float32, lambda: projection_replacements(local.runner.blocks)).used
+    assert local.run(REQUESTS) == expected
+
+    products, linear = [], F.linear
+    monkeypatch.setattr(F, "linear", lambda *arguments: products.append(1) or linear(*arguments))
+    local.run(requests_for([(9, 10)], 1))
+    assert len(products) == 4 * len(local.runner.blocks) + 1
 
 
 def test_graphs_that_are_wrong_or_cannot_be_made_step_aside(tiny):

@@ -77,6 +77,30 @@ def test_the_fixed_text_is_fed_in_not_generated(tiny):
     assert (len(steps), answer.new_tokens) == (3, len(answer.text))
 
 
+def test_a_wide_integer_costs_a_few_steps_and_is_still_weighed_exactly(tiny):
+    model = tiny("llama", initializer_range=0.05)  # so flat that no fork is too unlikely to ask
+    local, steps = Local(model, workload=Workload(100, 100, 20, rows=1, options=1001)), []
+    local.module.register_forward_pre_hook(lambda *_: steps.append(1))
+    (side_by_side,) = local.ask(["x"], fields={"Dose": "0..1000"})
+    assert len(steps) <= 5
+    steps.clear()
+    (one_by_one,) = local.ask(["x"], {"extra_sequences": 0}, fields={"Dose": "0..1000"})
+    assert len(steps) == 101
+    assert side_by_side.extra["fields"]["Dose"] == pytest.approx(one_by_one.extra["fields"]["Dose"], abs=1e-4)
+
+
+@pytest.mark.parametrize("batch", [{"sequences": 40}, {"sequences": 9, "step_tokens": 16, "kv_tokens": 200}])
+def test_forks_that_share_steps_with_other_rows_get_the_same_probabilities(batch, tiny):
+    local = Local(tiny("llama", initializer_range=0.05))
+    fields = {"N": "-20..120", "Way": ["north", "north east", "north west", "nowhere", "south", "south east"]}
+    processor = local.model.processor(Task(prompt="{text}", raw=True, fields=fields))
+    requests = [processor.request(n, processor.prompter.prompt({"text": text}), b"", 0) for n, text in enumerate(TEXTS)]
+    for ours, alone in zip(local.run(requests, **batch), local.run(requests, sequences=1), strict=True):
+        assert ours.tokens == alone.tokens
+        for field, expected in zip(ours.fields, alone.fields, strict=True):
+            assert field.probabilities == pytest.approx(expected.probabilities, rel=1e-4, abs=1e-12)
+
+
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_a_reason_comes_before_its_score_on_one_bounded_line(family, tiny):
     answers = Local(tiny(family)).ask(

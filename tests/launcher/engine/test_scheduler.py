@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuplan.launcher.engine.scheduler import Scheduler
+from gpuplan.launcher.engine.scheduling.scheduler import MAX_DELAYED_STEPS, Scheduler
 from gpuplan.launcher.engine.slot_table import SlotTable
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.planner.plan import BatchLimits
@@ -114,6 +114,19 @@ def test_answers_that_reach_their_limit_are_not_crowded_into_preemption():
     rows = [([n + 3] * 20, 100) for n in range(12)]
     steps = drive(rows, BatchLimits(3, 360, 64, extra_sequences=30))
     assert sum(len(step.tokens) for step in steps) == 12 * (20 + 99)
+
+
+def test_a_prompt_waits_for_others_to_share_its_step_but_not_for_long():
+    scheduler = Scheduler(BatchLimits(2, 1000, 32), can_share_prefix=True, can_rewind=True)
+    scheduler.min_free_seqs = 2
+    tokens = [1]
+    scheduler.add(GenerateRequest(0, (1,), 100), tokens)
+    scheduler.schedule()
+    scheduler.add(GenerateRequest(1, (2, 3), 100), [2, 3])
+    while scheduler.waiting:
+        tokens.append(0)
+        scheduler.schedule()
+    assert len(tokens) == 2 + MAX_DELAYED_STEPS
 
 
 def test_each_stage_of_a_pipeline_gets_its_share_of_the_decoding_rows():

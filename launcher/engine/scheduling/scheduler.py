@@ -9,14 +9,14 @@ import numpy as np
 
 from gpuplan.launcher.engine.forward_batch import CachedPrefix, ForwardBatch, Indices
 from gpuplan.launcher.engine.kv_cache import SlotAllocator
-from gpuplan.launcher.engine.sequence import Sequence
+from gpuplan.launcher.engine.scheduling.batch_builder import Scheduled, build_batch, side_sequences
+from gpuplan.launcher.engine.scheduling.sequence import Sequence
 from gpuplan.launcher.request import DecodeRequest
 from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits
 
 RUN_TOKENS = 32  # while slots are plentiful an answer takes this many at a time, so that its keys lie together
+MAX_DELAYED_STEPS = 32  # that a prompt waits for others, before it is prefilled alone
 RECENT_ANSWERS = 64  # by which the length of the next is guessed
-
-Scheduled = list[tuple[Sequence, int]]  # each with the number of its tokens that go into the step
 
 
 class Scheduler:
@@ -44,6 +44,7 @@ class Scheduler:
         # with which the next can share the most.
         self._last_finished: Sequence | None = None
         self._num_admissions = 0
+        self._num_delayed_steps = 0
         self._free_rows = list(range(limits.max_sequences))
         self._answer_lengths: deque[int] = deque(maxlen=RECENT_ANSWERS)
 
@@ -75,7 +76,14 @@ class Scheduler:
                 scheduled.append((sequence, count))
                 sequence.num_computed_tokens += count
                 token_budget -= count
-        return _build_batch(scheduled, tuple(cached_prefixes)) if scheduled else None
+            self._num_delayed_steps = 0
+        if not scheduled:
+            return None
+        if self._free_rows and token_budget:
+            sides, side_prefixes = side_sequences(scheduled, self._free_rows, self.allocator, token_budget)
+            scheduled = sides + scheduled  # their answers must reach a request before its own
+            cached_prefixes += side_prefixes
+        return build_batch(scheduled, tuple(cached_prefixes))
 
     def finish(self, sequence: Sequence, reusable: bool = True) -> None:
         """Stop running a sequence. If `reusable`, its prompt stays cached until a younger one finishes."""
@@ -130,7 +138,12 @@ class Scheduler:
         return scheduled, token_budget
 
     def _delays_prefill(self) -> bool:
-        return bool(self.running) and self.limits.max_sequences - len(self.running) < self.min_free_seqs
+        """True if a step that only decodes should stay so, although there is a place for a prompt."""
+        num_places = self.limits.max_sequences - len(self.running)
+        if not self.running or not 0 < num_places < self.min_free_seqs:
+            return False
+        self._num_delayed_steps += 1
+        return self._num_delayed_steps <= MAX_DELAYED_STEPS
 
     def _reserve(self, sequence: Sequence, num_tokens: int) -> bool:
         """Get it slots for this many tokens, by preempting younger sequences if need be. False if it must wait."""
@@ -232,42 +245,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._by_prompt.remove(sequence)
         self.allocator.release(sequence.slots)
-
-
-def _build_batch(
-    scheduled: Scheduled, cached_prefixes: tuple[CachedPrefix, ...]
-) -> tuple[ForwardBatch, list[Sequence]]:
-    tokens: list[int] = []
-    new_slots: list[int] = []
-    logits_indices = []
-    to_sample = []
-    for sequence, count in scheduled:
-        end = sequence.num_computed_tokens
-        if sequence.placeholder is not None:
-            tokens.append(sequence.placeholder)
-            new_slots.append(sequence.slots.item(end - 1))
-        else:
-            start = end - count
-            tokens += sequence.tokens[start:end]
-            new_slots += sequence.slots[start:end].tolist()
-            sequence.computed_prompt_tokens += max(0, min(end, sequence.num_prompt_tokens) - start)
-        if end >= len(sequence.tokens):
-            logits_indices.append(len(tokens) - 1)
-            to_sample.append(sequence)
-    batch = ForwardBatch(
-        tokens=_indices(tokens),
-        new_slots=_indices(new_slots),
-        rows=_indices([sequence.row for sequence, _ in scheduled]),
-        query_lens=_indices([count for _, count in scheduled]),
-        seq_lens=_indices([sequence.num_computed_tokens for sequence, _ in scheduled]),
-        logits_indices=_indices(logits_indices),
-        cached_prefixes=cached_prefixes,
-    )
-    return batch, to_sample
-
-
-def _indices(values: list[int]) -> Indices:
-    return np.array(values, dtype=np.int64)
 
 
 def _reusable_length(sequence: Sequence, other: Sequence) -> int:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gpuplan.launcher.engine.decode_state import SideQueries
 from gpuplan.launcher.engine.forward_batch import Indices
-from gpuplan.launcher.request import DecodeRequest
+from gpuplan.launcher.request import DecodeRequest, Tokens
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +24,9 @@ class Sequence:
     computed_prompt_tokens: int = 0  # over all its admissions
     # While the engine expects a token that is being sampled to be appended: what stands for it in the next step.
     placeholder: int | None = None
+    side_queries: SideQueries | None = None  # that go with its next logits
+    # On a sequence that exists for one step, to answer a side query: whose it is, and its suffix.
+    side_of: tuple[SideQueries, Tokens] | None = None
     # These are read for every sequence in every step.
     num_prompt_tokens: int = field(init=False)
     max_tokens: int = field(init=False)

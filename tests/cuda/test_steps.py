@@ -1,0 +1,71 @@
+"""What one step asks of the card, at batch 256 and 1,000 tokens."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.cuda.jobs import FAST_PATHS, MIB
+from tests.support import nullcuda
+from tests.support.commands import ROOT
+
+pytestmark = pytest.mark.cuda_stand_in
+
+
+def script(name, card, *arguments):
+    command = [sys.executable, "-m", f"tests.cuda.{name}", *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | nullcuda.environment(card), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def assert_each_is_one_replay(decode_steps):
+    assert len(decode_steps) == 5
+    for step in decode_steps.values():
+        assert step["min_replays"] == step["replays"] == step["syncs"] == 1
+        assert step["launches"] <= 40
+        assert step["uploaded_bytes"] <= 64 * 1024
+        assert step["temporary_bytes"] < MIB  # so no logits are copied or sorted
+
+
+def test_llama_8b_on_an_h100(hollow):
+    layers = 32
+    report = script("step_counts", "h100", hollow("llama-3.1-8b"), "never")
+    assert set(report["fast_paths"]) == FAST_PATHS
+    assert_each_is_one_replay(report["decode"])
+
+    graph = report["graph"]
+    assert graph["launches"] <= 15 * layers
+    assert graph["gemms"] == 4 * layers + 1
+    # No cached key is copied: a layer has only these kernels, and one layer's keys alone would take 500 MiB.
+    in_every_layer = {name for name, count in Counter(graph["names"]).items() if count >= layers}
+    ours = {f"_{name}_kernel" for name in ("rms_norm", "rope", "store", "attention", "gated_activation")}
+    assert {name for name in in_every_layer if "cublas" not in name and "CUDAFunctor_add" not in name} == ours
+    assert graph["temporary_bytes"] < 100 * MIB
+
+    for step in report["mixed"]:
+        assert 10 * layers < step["launches"] <= 20 * layers
+        assert step["syncs"] == 1
+
+
+def test_experts_never_wait_for_the_host(hollow):
+    report = script("step_counts", "a100", hollow("qwen3-30b-a3b", 2), "never")
+    assert set(report["fast_paths"]) == {*FAST_PATHS, "fused experts"}
+    assert_each_is_one_replay(report["decode"])
+    assert [step["syncs"] for step in report["mixed"]] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("card", "max_shared_kib"), [("a100", 163), ("3090", 99), ("4090", 99), ("h100", 227)])
+def test_every_kernel_compiles_with_no_spills(card, max_shared_kib):
+    kernels = script("kernel_resources", card)
+    assert len(kernels) == 8
+    assert all(kernels.values())
+    for variant in (variant for variants in kernels.values() for variant in variants):
+        assert variant["sm"] == nullcuda.CARDS[card].sm
+        assert variant["spilled_bytes"] == 0, variant
+        assert variant["shared_bytes"] <= 1024 * max_shared_kib, variant
