@@ -1,5 +1,6 @@
 """How much memory a range of layers takes on a device, with a given batch."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
@@ -213,14 +214,20 @@ class MemoryModel:
             ]
         activations = self._continuous_step_bytes(device, batch, last) + streamed
         if self._has_graph_buffers and device.kind == "cuda" and not offloads:
-            activations += self._graph_bytes(device, batch, last)
+            activations += self._graph_bytes(batch, first, last)
         return [Phase(batch.kv_tokens, activations)]
 
-    def _graph_bytes(self, device: Device, batch: BatchLimits, last: bool) -> int:
-        """What the decode graphs keep for themselves: a pool for their activations, and their output."""
-        body = batch.max_sequences * self._activation_bytes_per_token + self._dequant_bytes(batch)
-        pool = max(SIZING[device.kind].scratch_bytes, body)
-        return pool + 2 * self._logits_bytes(batch) if last else pool
+    def _graph_bytes(self, batch: BatchLimits, first: bool, last: bool) -> int:
+        """What the decode graphs keep for themselves: a pool for their activations, and their logits twice."""
+        sizing = SIZING["cuda"]
+        rows = batch.max_sequences
+        if not (first and last):  # a micro-batch, of which there are at least two
+            rows = min(math.ceil(rows / 2), self.constraints.batch or sizing.sequences)
+        pool = rows * self._activation_bytes_per_token + self._dequant_bytes(batch)
+        logits = 2 * rows * self.shape.vocab_size * self.precision.itemsize if last else 0
+        if self.shape.has_experts:  # they have graphs only with paged attention, which leaves the step's scratch free
+            return max(0, pool + logits - sizing.scratch_bytes)
+        return max(pool, sizing.scratch_bytes) + logits  # the portable attention gathers keys within the graph
 
     def _logits_bytes(self, batch: BatchLimits) -> int:
         return batch.max_sequences * self.shape.vocab_size * self.precision.itemsize

@@ -7,7 +7,7 @@ launching of its kernels. The constants are round figures; none has been measure
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuplan.planner.cost.memory import MemoryModel
+from gpuplan.planner.cost.memory import MemoryModel, suits_graphs
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.plan import BatchLimits, Placement, by_stage
 
@@ -26,6 +26,7 @@ class RowSeconds(NamedTuple):
 
 EFFICIENCY = 0.7  # the share of a data sheet's rate that real kernels reach
 LAUNCH_SECONDS = 0.5e-3  # Python's time for a layer's few dozen kernels
+GRAPH_SECONDS = 0.05e-3  # the card's least time for a layer's dozen kernels, when a graph launches them
 PIPELINE_UTILIZATION = 0.8  # stages wait for each other when their steps are uneven
 HOST_BYTES_PER_SECOND = 10e9  # host to card over PCIe, from pageable memory
 DISK_BYTES_PER_SECOND = 1e9
@@ -66,12 +67,14 @@ class TimeModel:
         flops = min(map(self._flops, stage)) * EFFICIENCY
         link = self._link(stage)
 
-        def step_seconds(tokens: float) -> float:
+        is_paged = self._has_paged_attention(stage)
+
+        def step_seconds(tokens: float, launching: float = LAUNCH_SECONDS) -> float:
             """One layer's forward pass over this many tokens."""
             share_read = min(1.0, tokens * self._layer_active_parameters / self._layer_parameters)  # of its experts
             reading = self._layer_bytes * share_read / bandwidth
             computing = 2 * self._layer_active_parameters * self._rank_share * tokens / flops
-            seconds = reading + computing if stage[0].kind == "cpu" else max(reading, computing, LAUNCH_SECONDS)
+            seconds = reading + computing if stage[0].kind == "cpu" else max(reading, computing, launching)
             seconds *= self._slowdown
             if len(stage) > 1:
                 all_reduce = link.latency_seconds + 2 * tokens * shape.hidden_size * itemsize / link.bytes_per_second
@@ -85,8 +88,11 @@ class TimeModel:
         if self.memory.backend.overlaps_stages:  # each stage works on a micro-batch
             decode_batch = max(1.0, batch.sequences / n_stages)
         mean_context = workload.prompt_tokens + workload.new_tokens / 2
-        attention = 2 * mean_context * self._layer_kv_bytes / bandwidth  # gathered, then read
-        decode = workload.new_tokens * (step_seconds(decode_batch) / decode_batch + attention)
+        kv_passes = 1 if is_paged else 2  # gathered, then read
+        attention = kv_passes * mean_context * self._layer_kv_bytes / bandwidth
+        replays_graphs = is_paged and len(stage) == 1 and suits_graphs(self.memory.precision)
+        decode_step = step_seconds(decode_batch, GRAPH_SECONDS if replays_graphs else LAUNCH_SECONDS)
+        decode = workload.new_tokens * (decode_step / decode_batch + attention)
 
         head_parameters = shape.vocab_size * shape.hidden_size / len(stage)
         head_per_token = head_parameters * (itemsize / bandwidth / decode_batch + 2 / flops)
@@ -117,6 +123,11 @@ class TimeModel:
         else:
             file_bytes = shape.parameters * (4 if shape.stored_dtype == "float32" else 2)
         return START_SECONDS + file_bytes / DISK_BYTES_PER_SECOND
+
+    def _has_paged_attention(self, stage: Sequence[Device]) -> bool:
+        """True if attention reads the cache in place, as continuous batching does in 16 bits on Ampere or later."""
+        is_ampere = all((device.capability or (0, 0)) >= (8, 0) for device in stage)
+        return is_ampere and self.memory.backend.continuous_batching and self.memory.precision.dtype != "float32"
 
     def _flops(self, device: Device) -> float:
         """The device's rate in our dtype. `Speed.flops` is for 16 bits on a GPU, and for float32 on a CPU."""
