@@ -18,7 +18,7 @@ from gpuplan.launcher.engine.sampling.sampler import Samples, start_sampling
 from gpuplan.launcher.engine.scheduling.scheduler import Scheduler
 from gpuplan.launcher.engine.scheduling.sequence import Sequence
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import DecodeRequest, FailedResult, Result, Sampling
+from gpuplan.launcher.request import DecodeRequest, FailedResult, GenerateRequest, Result, Sampling
 from gpuplan.planner.plan import BatchLimits, Workload
 
 _UNWANTED = SamplingMetadata(Sampling(), seen=(0,), position=0)  # cheaper than copying the other rows' logits out
@@ -155,9 +155,13 @@ class NativeEngine(Engine[DecodeRequest]):
             return
         samples = start_sampling(logits, metadata, self.rank.runner.scratch_bytes, self.rank.draw)
         self._sampling = _Sampling(samples, rows)
+        # On a CPU the tokens are there already, so a row that has stopped need not run once more.
+        known_tokens = samples.tokens.tolist() if samples.tokens.is_cpu else None
         for index, (sequence, awaiting) in enumerate(rows):
             # A state that asks for a token will most likely append it. One that weighs candidates must wait.
-            if awaiting and not awaiting.query.candidates and sequence.num_computed_tokens + 1 < sequence.max_tokens:
+            if not awaiting or awaiting.query.candidates or sequence.num_computed_tokens + 1 >= sequence.max_tokens:
+                continue
+            if known_tokens is None or not _is_stop_token(sequence.request, known_tokens[index]):
                 sequence.placeholder = placeholder(index)
 
     def _finish_sampling(self) -> None:
@@ -196,3 +200,7 @@ class NativeEngine(Engine[DecodeRequest]):
         self.scheduler.restart(replace(limits, kv_tokens=kv_tokens))
         self.rank.allocate(Allocate(kv_tokens, limits.max_sequences, self.workload.max_sequence_tokens))
         self._cache_is_stale = False
+
+
+def _is_stop_token(request: DecodeRequest, token: int) -> bool:
+    return isinstance(request, GenerateRequest) and token in request.stop_token_ids

@@ -37,7 +37,7 @@ def test_stops_penalties_bans_scores_and_preemption_give_the_same_answers(seed, 
             request,
             max_new_tokens=rng.randint(1, 40),
             stop_token_ids=tuple(rng.sample(range(256), 12)),
-            stop=("e",) * rng.randint(0, 1),
+            stop=tuple("aeiouAEIOU0123456789") * rng.randint(0, 1),  # these are found only after the next step has run
             sampling=Sampling(rng.choice([0, 1.0]), 0.9, repetition_penalty=rng.choice([1, 1.5]), seed=request.id),
             min_tokens=rng.choice([0, 5]),
             no_repeat_tokens=rng.choice([0, 1, 2]),
