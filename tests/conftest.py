@@ -33,10 +33,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path_factory, monkeypatch):
-    """No test sees the user's calibration, or another test's claims. The model cache stays shared."""
+    """No test sees the user's calibration, or another test's claims. Models and compiled kernels stay shared."""
     from gpuplan.planner.hardware.host import cache_folder
 
     folder = tmp_path_factory.mktemp("home")
+    kernels = tmp_path_factory.getbasetemp() / "kernels"
+    kernels.mkdir(exist_ok=True)
+    (folder / "gpuplan").mkdir()
+    (folder / "gpuplan" / "kernels").symlink_to(kernels)
     monkeypatch.setenv("HF_HUB_CACHE", str(cache_folder()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     monkeypatch.setenv("GPUPLAN_CLAIMS_DIR", str(folder / "claims"))

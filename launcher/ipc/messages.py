@@ -17,6 +17,7 @@ FUSED_LAYERS = "fused layers"
 FUSED_EXPERTS = "fused experts"
 FUSED_SAMPLING = "fused sampling"
 OVERLAP = "overlapped scheduling"
+COMPILED = "compiled attention"
 IN_PLACE = "attention in place"
 PACKED = "packed matrix products"
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.config import EngineConfig
@@ -13,7 +14,7 @@ from gpuplan.launcher.engine.fast_paths.cpu_linear import can_prepack, prepack_l
 from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_overlap, try_prepacking
 from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
 from gpuplan.launcher.engine.hf import lean_kernels
-from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, IN_PLACE, VARLEN
+from gpuplan.launcher.ipc.messages import COMPILED, FUSED_EXPERTS, IN_PLACE, VARLEN
 from gpuplan.planner.cost.memory import suits_graphs
 
 
@@ -38,7 +39,10 @@ def enable_fast_paths(rank: Rank, config: EngineConfig) -> None:
         _enable_cuda_paths(rank, config)
     elif runner.dtype == torch.float32:
         _prepack_weights(rank, config)
-        rank.report(try_attention(IN_PLACE, lambda: CpuBackend, runner))
+        compiled = try_attention(COMPILED, lambda: CompiledBackend, runner)
+        rank.report(compiled)
+        if not compiled.used:
+            rank.report(try_attention(IN_PLACE, lambda: CpuBackend, runner))
 
 
 def _enable_cuda_paths(rank: Rank, config: EngineConfig) -> None:

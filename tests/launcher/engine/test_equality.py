@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 import torch
 
+from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.sampling import sampler
@@ -28,7 +29,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
     expected = [plain.generate(prompt, NEW_TOKENS, eos_token_id=2) for prompt in rows]
     local = Local(tiny(family))
     assert local.plan.path == "tuned"
-    assert type(local.runner.attention) is CpuBackend
+    assert type(local.runner.attention) is CompiledBackend
     assert local.rank.can_overlap
 
     seen, choose = {}, sampler.choose
@@ -38,7 +39,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
         return choose(logits, draws, *others)
 
     monkeypatch.setattr(sampler, "choose", watched)
-    for backend, batch in product((SdpaBackend, CpuBackend), BATCHES):
+    for backend, batch in product((SdpaBackend, CpuBackend, CompiledBackend), BATCHES):
         local.runner.use_attention(backend)
         seen.clear()
         results = local.run(requests_for(rows, NEW_TOKENS), **batch)

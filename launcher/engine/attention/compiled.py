@@ -1,0 +1,52 @@
+"""Attention for a CPU in float32, by a C kernel that reads the cache in place: one call a layer."""
+
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams
+from gpuplan.launcher.engine.cpu_kernels.attention import paged_attention, query_tiles
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Indices, StepInputs
+from gpuplan.launcher.engine.kv_cache import KVCache, LayerCache, LayerSpec
+from gpuplan.launcher.engine.slot_table import SlotTable
+
+
+@dataclass
+class CompiledMetadata:
+    inputs: StepInputs
+    table: Tensor
+    query_lens: Indices
+    tiles: dict[int, Tensor] = field(default_factory=dict)  # by the number of heads that share a KV head
+
+
+class CompiledBackend(AttentionBackend[CompiledMetadata]):
+    """Takes any `AttentionParams`. A layer's cache is [key or value, KV heads, slots, head_dim]."""
+
+    def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
+        return torch.zeros((2, spec.kv_heads, num_slots, spec.head_dim), dtype=torch.float32, device=self.device)
+
+    def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> CompiledMetadata:
+        return CompiledMetadata(inputs, table.tensor, batch.query_lens)
+
+    def forward(
+        self,
+        cache: LayerCache,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        metadata: CompiledMetadata,
+    ) -> Tensor:
+        group = query.shape[1] // cache.spec.kv_heads
+        if group not in metadata.tiles:
+            metadata.tiles[group] = query_tiles(metadata.query_lens, group)
+        tiles = metadata.tiles[group]
+        return paged_attention(cache.tensor, query, key, value, params, metadata.inputs, metadata.table, tiles)
+
+    def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> None:
+        """Always None: a CPU has no graphs."""
+
+    def prepare_graph(self, inputs: StepInputs, table: SlotTable, num_keys: int) -> NoReturn:
+        raise NotImplementedError("a CPU has no graphs")

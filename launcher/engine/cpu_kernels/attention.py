@@ -1,0 +1,77 @@
+"""Call the paged attention of attention.c."""
+
+import ctypes
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuplan.launcher.engine.attention.base import AttentionParams
+from gpuplan.launcher.engine.cpu_kernels.build import load_library
+from gpuplan.launcher.engine.forward_batch import Indices, StepInputs
+
+_POINTERS = (
+    *("query", "key", "value", "output", "cache", "table"),
+    *("rows", "positions", "new_slots", "tiles", "slopes", "sinks"),
+)
+_SIZES = ("num_tokens", "num_tiles", "heads", "kv_heads", "head_dim", "num_slots", "table_width", "window")
+
+
+class Arguments(ctypes.Structure):
+    """The struct of the same name in attention.c."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in _POINTERS),
+        *((name, ctypes.c_int64) for name in _SIZES),
+        ("scale", ctypes.c_float),
+        ("softcap", ctypes.c_float),
+        ("threads", ctypes.c_int),
+    )
+
+
+def query_tiles(query_lens: Indices, group: int) -> Tensor:
+    """Cut each sequence's query rows into tiles, as [first row, number of rows]. `group` heads share a KV head."""
+    tile_rows = ctypes.c_int.in_dll(load_library("attention"), "tile_rows").value
+    bounds = group * np.concatenate(([0], np.cumsum(query_lens)))
+    tiles = [
+        (first, min(tile_rows, end - first))
+        for start, end in pairwise(bounds.tolist())
+        for first in range(start, end, tile_rows)
+    ]
+    return torch.tensor(tiles[::-1])  # a prompt's longest tiles start first, so that the threads end together
+
+
+def paged_attention(
+    cache: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    inputs: StepInputs,
+    table: Tensor,
+    tiles: Tensor,
+) -> Tensor:
+    """Write the keys and values to `cache`, which is [key or value, KV heads, slots, head_dim], and attend."""
+    num_tokens, heads, head_dim = query.shape
+    _, kv_heads, num_slots, _ = cache.shape
+    floats = {"query": query, "key": key, "value": value, "slopes": params.slopes, "sinks": params.sinks}
+    tensors = {name: tensor.float().contiguous() for name, tensor in floats.items() if tensor is not None}
+    tensors |= {"rows": inputs.rows, "positions": inputs.positions, "new_slots": inputs.new_slots}
+    tensors |= {"cache": cache, "table": table, "tiles": tiles, "output": torch.empty(query.shape, dtype=torch.float32)}
+    arguments = Arguments(
+        **{name: tensor.data_ptr() for name, tensor in tensors.items()},
+        num_tokens=num_tokens,
+        num_tiles=len(tiles),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        num_slots=num_slots,
+        table_width=table.shape[1],
+        window=params.window or 0,
+        scale=params.scale,
+        softcap=params.softcap or 0,
+        threads=torch.get_num_threads(),
+    )
+    load_library("attention").attend(ctypes.byref(arguments))
+    return tensors["output"]
