@@ -2,11 +2,13 @@
  *
  * A "query row" is one token's query for one head. The rows that share a KV head are numbered
  * token * group + (head within the group), and a tile is a run of them from one sequence.
- * Each row of a tile has a lane of a vector. So a key or a value is only ever read one number at a time, and
- * broadcast: the cache needs no packing, the softmax no sum across lanes, and head_dim may be anything.
+ * Each row of a tile has a lane of a vector. So a key or a value is read one number at a time, and broadcast:
+ * the cache needs no packing, the softmax no sum across lanes, and head_dim may be anything.
+ * A "narrow" tile, as in decode, would leave most lanes empty. Its two products run along head_dim instead.
  */
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -24,13 +26,16 @@
 #define TILE_VECTORS 3
 #define KEY_BLOCK 32 /* keys between two updates of the softmax */
 #define MAX_UNROLL 8
+#define NARROW_UNROLL 4
 #define CACHE_LINE 16 /* floats */
 
-/* These are always inlined, so that `vectors` and `unroll` are constants and the loops over them vanish. */
+/* These are always inlined, so that `vectors`, `unroll` and `narrow` are constants. */
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef float quad __attribute__((vector_size(16)));
+typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 
 const int tile_rows = TILE_VECTORS * LANES;
@@ -61,6 +66,16 @@ INLINE floats splat(float x) { return x - (floats){0}; }
 
 INLINE floats where(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 
+INLINE float sum_lanes(floats x) {
+    union {
+        floats whole;
+        quad parts[LANES / 4];
+    } split = {x};
+    quad sum = split.parts[0];
+    EACH(part, LANES / 4 - 1) sum += split.parts[part + 1];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 /* exp(x) for x <= 0, as 2^n * exp(r) with |r| <= ln(2) / 2. A NaN stays one, and a negligible result is 0. */
 INLINE floats exp_negative(floats x) {
     const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
@@ -85,21 +100,40 @@ INLINE floats soft_cap(floats score, float cap) {
     return where(is_negative, -capped, capped);
 }
 
-/* Score `unroll` keys. Meanwhile fetch their values, and the keys that come a block later. */
+/* Start to fetch one line of each of these keys' values, and of the keys that come a block later. */
+INLINE void prefetch(int unroll, const float **keys, int64_t to_values, int64_t line) {
+    EACH(k, unroll) {
+        __builtin_prefetch(keys[k] + to_values + line);
+        __builtin_prefetch(keys[k + KEY_BLOCK] + line);
+    }
+}
+
+/* Score `unroll` keys against all of the tile's rows. */
 INLINE void score_keys(int vectors, int unroll, int64_t head_dim, floats queries[][vectors], const float **keys,
                        int64_t to_values, floats scores[][vectors]) {
     floats sums[MAX_UNROLL][TILE_VECTORS];
     EACH(k, unroll) EACH(v, vectors) sums[k][v] = splat(0);
     for (int64_t line = 0; line < head_dim; line += CACHE_LINE) {
-        EACH(k, unroll) {
-            __builtin_prefetch(keys[k] + to_values + line);
-            __builtin_prefetch(keys[k + KEY_BLOCK] + line);
-        }
+        prefetch(unroll, keys, to_values, line);
         int64_t end = line + CACHE_LINE < head_dim ? line + CACHE_LINE : head_dim;
         for (int64_t d = line; d < end; d++)
             EACH(k, unroll) EACH(v, vectors) sums[k][v] += keys[k][d] * queries[d][v];
     }
     EACH(k, unroll) EACH(v, vectors) scores[k][v] = sums[k][v];
+}
+
+/* `score_keys` for a narrow tile, whose `queries` are [rows, head_dim]. */
+INLINE void score_keys_narrow(int unroll, int num_rows, int64_t head_dim, const float *queries, const float **keys,
+                              int64_t to_values, floats *scores) {
+    for (int64_t line = 0; line < head_dim; line += CACHE_LINE) prefetch(unroll, keys, to_values, line);
+    EACH(k, unroll) scores[k] = splat(0);
+    for (int row = 0; row < num_rows; row++) {
+        floats sums[MAX_UNROLL];
+        EACH(k, unroll) sums[k] = splat(0);
+        for (int64_t d = 0; d < head_dim; d += LANES)
+            EACH(k, unroll) sums[k] += *(unaligned *)(keys[k] + d) * *(floats *)(queries + row * head_dim + d);
+        EACH(k, unroll) scores[k][row] = sum_lanes(sums[k]);
+    }
 }
 
 /* Turn one vector's scores for a block of keys into weights. Returns the factor by which earlier weights shrink. */
@@ -139,11 +173,24 @@ INLINE void add_values(int vectors, int unroll, floats weights[][vectors], const
     EACH(d, unroll) EACH(v, vectors) outputs[d][v] = sums[d][v];
 }
 
-INLINE void attend_tile(const Arguments *args, int vectors, int64_t kv_head, int64_t first_row, int64_t num_rows) {
+/* `add_values` for `unroll` vectors of one row's output, in a narrow tile. */
+INLINE void add_values_narrow(int unroll, int row, const floats *weights, const float **keys, int num_keys,
+                              int64_t offset, float shrink, floats *output) {
+    floats sums[MAX_UNROLL];
+    EACH(v, unroll) sums[v] = output[v] * shrink;
+    for (int k = 0; k < num_keys; k++)
+        EACH(v, unroll) sums[v] += weights[k][row] * ((unaligned *)(keys[k] + offset))[v];
+    EACH(v, unroll) output[v] = sums[v];
+}
+
+INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t kv_head, int64_t first_row,
+                        int num_rows) {
     const int unroll = vectors * MAX_UNROLL <= MAX_SUMS ? MAX_UNROLL : MAX_UNROLL / 2;
     const int64_t head_dim = args->head_dim;
     const int64_t group = args->heads / args->kv_heads;
     floats queries[head_dim][vectors], outputs[head_dim][vectors];
+    float *flat_queries = (float *)queries, *flat_outputs = (float *)outputs;
+    const int64_t row_stride = narrow ? head_dim : 1, dim_stride = narrow ? 1 : vectors * LANES; /* of those two */
     Softmax softmax[vectors];
     int64_t offsets[num_rows]; /* of each row in `query` and `output` */
 
@@ -156,7 +203,8 @@ INLINE void attend_tile(const Arguments *args, int vectors, int64_t kv_head, int
         int64_t head = kv_head * group + (first_row + row) % group;
         int v = row / LANES, lane = row % LANES;
         offsets[row] = (token * args->heads + head) * head_dim;
-        for (int64_t d = 0; d < head_dim; d++) queries[d][v][lane] = args->query[offsets[row] + d] * args->scale;
+        for (int64_t d = 0; d < head_dim; d++)
+            flat_queries[row * row_stride + d * dim_stride] = args->query[offsets[row] + d] * args->scale;
         softmax[v].positions[lane] = args->positions[token];
         if (args->slopes) softmax[v].slopes[lane] = args->slopes[head];
         if (args->sinks) {
@@ -178,6 +226,16 @@ INLINE void attend_tile(const Arguments *args, int vectors, int64_t kv_head, int
             keys[k] = head_keys + slots[first_key + k < last_key ? first_key + k : last_key] * head_dim;
 
         floats scores[KEY_BLOCK][vectors], shrink[vectors];
+        if (narrow) {
+            for (int k = 0; k < num_keys; k += NARROW_UNROLL)
+                score_keys_narrow(NARROW_UNROLL, num_rows, head_dim, flat_queries, keys + k, to_values, scores[k]);
+            shrink[0] = weigh(args, 1, softmax, first_key, num_keys, scores, 0);
+            for (int row = 0; row < num_rows; row++)
+                for (int64_t d = 0; d < head_dim; d += NARROW_UNROLL * LANES)
+                    add_values_narrow(NARROW_UNROLL, row, scores[0], keys, num_keys, to_values + d, shrink[0][row],
+                                      (floats *)(flat_outputs + row * head_dim + d));
+            continue;
+        }
         for (int k = 0; k < num_keys; k += unroll)
             score_keys(vectors, unroll, head_dim, queries, keys + k, to_values, scores + k);
         for (int v = 0; v < vectors; v++) shrink[v] = weigh(args, vectors, &softmax[v], first_key, num_keys, scores, v);
@@ -187,9 +245,11 @@ INLINE void attend_tile(const Arguments *args, int vectors, int64_t kv_head, int
         for (; d < head_dim; d++) add_values(vectors, 1, scores, keys, num_keys, to_values + d, shrink, outputs + d);
     }
 
-    for (int64_t d = 0; d < head_dim; d++) EACH(v, vectors) outputs[d][v] /= softmax[v].sum;
-    for (int row = 0; row < num_rows; row++)
-        for (int64_t d = 0; d < head_dim; d++) args->output[offsets[row] + d] = outputs[d][row / LANES][row % LANES];
+    for (int row = 0; row < num_rows; row++) {
+        float share = 1 / softmax[row / LANES].sum[row % LANES];
+        for (int64_t d = 0; d < head_dim; d++)
+            args->output[offsets[row] + d] = flat_outputs[row * row_stride + d * dim_stride] * share;
+    }
 }
 
 static void store(const Arguments *args, int64_t token, int64_t kv_head) {
@@ -213,12 +273,14 @@ void attend(const Arguments *args) {
         for (int64_t kv_head = 0; kv_head < args->kv_heads; kv_head++)
             for (int64_t tile = 0; tile < args->num_tiles; tile++) {
                 int64_t first_row = args->tiles[2 * tile], num_rows = args->tiles[2 * tile + 1];
-                if (num_rows <= LANES)
-                    attend_tile(args, 1, kv_head, first_row, num_rows);
+                if (num_rows <= LANES / 2 && args->head_dim % (NARROW_UNROLL * LANES) == 0)
+                    attend_tile(args, 1, true, kv_head, first_row, num_rows);
+                else if (num_rows <= LANES)
+                    attend_tile(args, 1, false, kv_head, first_row, num_rows);
                 else if (num_rows <= 2 * LANES)
-                    attend_tile(args, 2, kv_head, first_row, num_rows);
+                    attend_tile(args, 2, false, kv_head, first_row, num_rows);
                 else
-                    attend_tile(args, TILE_VECTORS, kv_head, first_row, num_rows);
+                    attend_tile(args, TILE_VECTORS, false, kv_head, first_row, num_rows);
             }
     }
 }

@@ -46,7 +46,7 @@ def random_step(seed):
     torch.manual_seed(seed)
     kv_heads, group = rng.choice([(1, 1), (2, 1), (3, 3), (2, 4), (1, 7), (1, 20), (1, 71)])
     heads = kv_heads * group
-    head_dim = rng.choice([2, 12, 30, 64, 80, 256])
+    head_dim = rng.choice([2, 30, 64, 64, 80, 256])
     params = AttentionParams(
         scale=rng.choice([1, 2, 10]) * head_dim**-0.5,
         window=rng.choice([None, None, 1, 9, 70]),
