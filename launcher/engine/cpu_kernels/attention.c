@@ -44,7 +44,7 @@ const int tile_rows = TILE_VECTORS * LANES;
 typedef struct {
     const float *query, *key, *value; /* [tokens, heads or KV heads, head_dim] */
     float *output;                    /* as `query` */
-    float *cache;                     /* [key or value, KV heads, slots, head_dim] */
+    float *cache;                     /* [KV heads, slots, key or value, head_dim] */
     const int32_t *table;             /* [sequences, table_width] of slots */
     const int64_t *rows, *positions, *new_slots; /* for each token */
     const int64_t *tiles;             /* [num_tiles, 2]: the first query row, and how many */
@@ -101,20 +101,20 @@ INLINE floats soft_cap(floats score, float cap) {
 }
 
 /* Start to fetch one line of each of these keys' values, and of the keys that come a block later. */
-INLINE void prefetch(int unroll, const float **keys, int64_t to_values, int64_t line) {
+INLINE void prefetch(int unroll, const float **keys, int64_t head_dim, int64_t line) {
     EACH(k, unroll) {
-        __builtin_prefetch(keys[k] + to_values + line);
+        __builtin_prefetch(keys[k] + head_dim + line);
         __builtin_prefetch(keys[k + KEY_BLOCK] + line);
     }
 }
 
 /* Score `unroll` keys against all of the tile's rows. */
 INLINE void score_keys(int vectors, int unroll, int64_t head_dim, floats queries[][vectors], const float **keys,
-                       int64_t to_values, floats scores[][vectors]) {
+                       floats scores[][vectors]) {
     floats sums[MAX_UNROLL][TILE_VECTORS];
     EACH(k, unroll) EACH(v, vectors) sums[k][v] = splat(0);
     for (int64_t line = 0; line < head_dim; line += CACHE_LINE) {
-        prefetch(unroll, keys, to_values, line);
+        prefetch(unroll, keys, head_dim, line);
         int64_t end = line + CACHE_LINE < head_dim ? line + CACHE_LINE : head_dim;
         for (int64_t d = line; d < end; d++)
             EACH(k, unroll) EACH(v, vectors) sums[k][v] += keys[k][d] * queries[d][v];
@@ -124,8 +124,8 @@ INLINE void score_keys(int vectors, int unroll, int64_t head_dim, floats queries
 
 /* `score_keys` for a narrow tile, whose `queries` are [rows, head_dim]. */
 INLINE void score_keys_narrow(int unroll, int num_rows, int64_t head_dim, const float *queries, const float **keys,
-                              int64_t to_values, floats *scores) {
-    for (int64_t line = 0; line < head_dim; line += CACHE_LINE) prefetch(unroll, keys, to_values, line);
+                              floats *scores) {
+    for (int64_t line = 0; line < head_dim; line += CACHE_LINE) prefetch(unroll, keys, head_dim, line);
     EACH(k, unroll) scores[k] = splat(0);
     for (int row = 0; row < num_rows; row++) {
         floats sums[MAX_UNROLL];
@@ -214,8 +214,7 @@ INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t
     }
 
     const int32_t *slots = args->table + args->rows[first_row / group] * args->table_width;
-    const float *head_keys = args->cache + kv_head * args->num_slots * head_dim;
-    const int64_t to_values = args->kv_heads * args->num_slots * head_dim;
+    const float *head_keys = args->cache + kv_head * args->num_slots * 2 * head_dim;
     const int64_t first_position = args->positions[first_row / group];
     const int64_t last_key = args->positions[(first_row + num_rows - 1) / group];
     int64_t first_key = args->window && first_position >= args->window ? first_position - args->window + 1 : 0;
@@ -223,26 +222,25 @@ INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t
         int num_keys = last_key - first_key < KEY_BLOCK ? last_key - first_key + 1 : KEY_BLOCK;
         const float *keys[2 * KEY_BLOCK]; /* this block's and the next one's, padded with the last key */
         for (int k = 0; k < 2 * KEY_BLOCK; k++)
-            keys[k] = head_keys + slots[first_key + k < last_key ? first_key + k : last_key] * head_dim;
+            keys[k] = head_keys + slots[first_key + k < last_key ? first_key + k : last_key] * 2 * head_dim;
 
         floats scores[KEY_BLOCK][vectors], shrink[vectors];
         if (narrow) {
             for (int k = 0; k < num_keys; k += NARROW_UNROLL)
-                score_keys_narrow(NARROW_UNROLL, num_rows, head_dim, flat_queries, keys + k, to_values, scores[k]);
+                score_keys_narrow(NARROW_UNROLL, num_rows, head_dim, flat_queries, keys + k, scores[k]);
             shrink[0] = weigh(args, 1, softmax, first_key, num_keys, scores, 0);
             for (int row = 0; row < num_rows; row++)
                 for (int64_t d = 0; d < head_dim; d += NARROW_UNROLL * LANES)
-                    add_values_narrow(NARROW_UNROLL, row, scores[0], keys, num_keys, to_values + d, shrink[0][row],
+                    add_values_narrow(NARROW_UNROLL, row, scores[0], keys, num_keys, head_dim + d, shrink[0][row],
                                       (floats *)(flat_outputs + row * head_dim + d));
             continue;
         }
-        for (int k = 0; k < num_keys; k += unroll)
-            score_keys(vectors, unroll, head_dim, queries, keys + k, to_values, scores + k);
+        for (int k = 0; k < num_keys; k += unroll) score_keys(vectors, unroll, head_dim, queries, keys + k, scores + k);
         for (int v = 0; v < vectors; v++) shrink[v] = weigh(args, vectors, &softmax[v], first_key, num_keys, scores, v);
         int64_t d = 0;
         for (; d + unroll <= head_dim; d += unroll)
-            add_values(vectors, unroll, scores, keys, num_keys, to_values + d, shrink, outputs + d);
-        for (; d < head_dim; d++) add_values(vectors, 1, scores, keys, num_keys, to_values + d, shrink, outputs + d);
+            add_values(vectors, unroll, scores, keys, num_keys, head_dim + d, shrink, outputs + d);
+        for (; d < head_dim; d++) add_values(vectors, 1, scores, keys, num_keys, head_dim + d, shrink, outputs + d);
     }
 
     for (int row = 0; row < num_rows; row++) {
@@ -255,9 +253,9 @@ INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t
 static void store(const Arguments *args, int64_t token, int64_t kv_head) {
     int64_t head_dim = args->head_dim;
     int64_t source = (token * args->kv_heads + kv_head) * head_dim;
-    float *key = args->cache + (kv_head * args->num_slots + args->new_slots[token]) * head_dim;
+    float *key = args->cache + (kv_head * args->num_slots + args->new_slots[token]) * 2 * head_dim;
     memcpy(key, args->key + source, head_dim * sizeof(float));
-    memcpy(key + args->kv_heads * args->num_slots * head_dim, args->value + source, head_dim * sizeof(float));
+    memcpy(key + head_dim, args->value + source, head_dim * sizeof(float));
 }
 
 /* Write the step's keys and values to the cache. When all are written, attend. */

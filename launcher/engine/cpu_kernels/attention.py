@@ -52,9 +52,9 @@ def paged_attention(
     table: Tensor,
     tiles: Tensor,
 ) -> Tensor:
-    """Write the keys and values to `cache`, which is [key or value, KV heads, slots, head_dim], and attend."""
+    """Write the keys and values to `cache`, which is [KV heads, slots, key or value, head_dim], and attend."""
     num_tokens, heads, head_dim = query.shape
-    _, kv_heads, num_slots, _ = cache.shape
+    kv_heads, num_slots, _, _ = cache.shape
     floats = {"query": query, "key": key, "value": value, "slopes": params.slopes, "sinks": params.sinks}
     tensors = {name: tensor.float().contiguous() for name, tensor in floats.items() if tensor is not None}
     tensors |= {"rows": inputs.rows, "positions": inputs.positions, "new_slots": inputs.new_slots}

@@ -32,7 +32,7 @@ def no_library_loaded():
 def attend(backend, cached, segments, tensors, params):
     """One step. `cached` is [slots, key or value, KV heads, head_dim], and so is the cache that is returned."""
     spec = LayerSpec(kv_heads=cached.shape[2], head_dim=cached.shape[3], dtype=torch.float32, window=params.window)
-    to_layout, back = ((1, 2, 0, 3), (2, 0, 1, 3)) if backend is CompiledBackend else ((0, 1, 2, 3),) * 2
+    to_layout, back = ((2, 0, 1, 3), (1, 2, 0, 3)) if backend is CompiledBackend else ((0, 1, 2, 3),) * 2
     cache = LayerCache(spec, cached.permute(to_layout).clone(memory_format=torch.contiguous_format))
     batch = ForwardBatch.of(segments, np.zeros(len(tensors[0]), dtype=np.int64))
     table = SlotTable(len(segments), 1, CPU)
