@@ -21,6 +21,7 @@ def script(name, card, *arguments):
         command, cwd=ROOT, env=os.environ | nullcuda.environment(card), capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+    print(done.stdout)  # for `pytest -rP`
     return json.loads(done.stdout)
 
 
