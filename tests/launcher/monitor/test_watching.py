@@ -148,7 +148,6 @@ def test_files_are_private_and_prompts_go_with_the_runs_own_folder(on_air):
 
 
 def test_a_registry_that_is_a_link_is_refused_and_the_run_only_says_so(new_run, tmp_path, capsys):
-    registry.registry_folder().parent.mkdir()
     registry.registry_folder().symlink_to(tmp_path)
     told = []
     run = Publisher(new_run(), print, told.append)
