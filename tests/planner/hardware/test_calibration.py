@@ -16,7 +16,6 @@ MEASURED = {"Tesla T4": Calibration(2.5e11, 4e13, 300 * 2**20)}
 
 
 def store(text):
-    calibration_path().parent.mkdir(exist_ok=True)
     calibration_path().write_text(text)
 
 
