@@ -31,6 +31,7 @@ class Backend:
     prefix_caching: bool  # a prefix that prompts share is prefilled and stored once
     admits_by_cache_use: bool  # it uses `extra_sequences`: for more rows while answers are short, and for forks
     evicts_outside_window: bool  # a sliding-window layer keeps only its window
+    keeps_snapshots: bool = False  # of windows and recurrent states, for shared prefixes; `BatchLimits` sizes both
     kv_block_tokens: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # empty: no blocks
 
     # Memory.
@@ -80,7 +81,8 @@ NATIVE = Backend(
     continuous_batching=True,
     prefix_caching=True,
     admits_by_cache_use=True,
-    evicts_outside_window=False,  # other rows may share those tokens
+    evicts_outside_window=True,
+    keeps_snapshots=True,
     separate_graph_buffers=True,
     keeps_tied_head_with_embedding=False,
     overlaps_stages=True,

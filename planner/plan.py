@@ -12,6 +12,9 @@ from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.units import count
 
 HEADROOM_TOKENS = 24  # the least that is kept free for each running sequence when another is admitted
+WINDOW_SLACK_TOKENS = 32  # that a windowed layer may hold for a sequence, beyond its window
+MAX_SNAPSHOTS = 4
+SPARE_STATES = 2  # one of zeros to start from, and one that takes what is thrown away
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,23 @@ class BatchLimits:
     def max_sequences(self) -> int:
         """vLLM's `max_num_seqs`."""
         return self.sequences + self.extra_sequences
+
+    # The rest is for the native engine.
+
+    @property
+    def snapshots(self) -> int:
+        """The shared prefixes whose recurrent state and window are kept."""
+        return min(MAX_SNAPSHOTS, 1 + self.max_sequences // 4)
+
+    @property
+    def state_rows(self) -> int:
+        """The states that a recurrent layer holds."""
+        return SPARE_STATES + self.max_sequences + self.snapshots
+
+    def window_tokens(self, window: int) -> int:
+        """A windowed layer's capacity. Where sequences are short, it is less to keep all of their tokens."""
+        windows = (self.max_sequences + self.snapshots) * (window + WINDOW_SLACK_TOKENS)
+        return min(self.kv_tokens, windows + self.step_tokens)
 
 
 @dataclass(frozen=True)

@@ -84,11 +84,12 @@ def _weigh(state: DecodeState, root: _Node) -> Script[list[float]]:
     while unasked:
         *others, main = unasked
         state.replace_from(start, main.prefix)
-        side = SideQueries(start, {fork.prefix: fork.next_tokens for fork in others})
-        divide(main, (yield from logprobs_of(main.next_tokens, side if others else None)))
-        for fork in others:
-            if fork.prefix in side.logprobs:
-                divide(fork, side.logprobs[fork.prefix][: len(fork.branches)])
+        suffixes = {fork.prefix[len(root.prefix) :]: fork for fork in others}  # every option has the root's tokens
+        side = SideQueries(start + len(root.prefix), {suffix: fork.next_tokens for suffix, fork in suffixes.items()})
+        divide(main, (yield from logprobs_of(main.next_tokens, None if main is root else side)))
+        for suffix, fork in suffixes.items():
+            if suffix in side.logprobs:
+                divide(fork, side.logprobs[suffix][: len(fork.branches)])
     return probabilities
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.attention.base import next_power_of_two
-from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs
+from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
 
 class _Graph(NamedTuple):
-    packed: Tensor  # as `ForwardBatch.packed`
+    packed: Tensor  # as `ModelRunner.upload` gives it
     replay: Callable[[], None]
 
 
@@ -42,6 +42,7 @@ class DecodeGraphs:
         self._graphs: dict[tuple[int, int], _Graph] = {}  # by rows and keys; the most recently used last
         self._table: Tensor | None = None  # the slot table that they read
         self._hidden = self._output = torch.empty(0)  # a stage's input and result, [rows, size]
+        self._padding = torch.empty(0)
         self._capture = self.new_capture()
 
     @torch.inference_mode()
@@ -58,13 +59,13 @@ class DecodeGraphs:
         if self._table is not runner.slot_table.tensor:
             self._start_over()
 
-        # A padding row repeats the shortest sequence, and writes the same keys to the same slot.
-        shortest = int(batch.seq_lens.argmin())
         graph = self._graphs.pop((padded_rows, num_keys), None)
         padded = graph.packed if graph else packed.new_empty((len(packed), padded_rows))
-        _copy_padded(padded.T, packed.T, shortest)
+        padded[:, :num_seqs] = packed
+        if num_seqs < padded_rows:
+            padded[:, num_seqs:] = self._padding[:, None]
         if hidden is not None:
-            _copy_padded(self._hidden[:padded_rows], hidden[0], shortest)
+            self._hidden[:num_seqs] = hidden[0]
         graph = graph or self._capture_graph(padded, num_keys)
         self._graphs[padded_rows, num_keys] = graph
         if len(self._graphs) > MAX_GRAPHS:
@@ -80,23 +81,26 @@ class DecodeGraphs:
         output_size = shape.vocab_size if runner.is_last_stage else shape.hidden_size
         self._output = torch.empty((self.max_num_seqs, output_size), dtype=runner.dtype, device=runner.device)
         if not runner.is_first_stage:
-            self._hidden = self._output.new_empty((self.max_num_seqs, shape.hidden_size))
+            self._hidden = self._output.new_zeros((self.max_num_seqs, shape.hidden_size))
         self._table = runner.slot_table.tensor
+        self._padding = runner.padding()
 
     def _capture_graph(self, packed: Tensor, num_keys: int) -> _Graph:
         runner = self.runner
-        inputs = StepInputs(*packed.unbind())
-        num_rows = len(inputs.tokens)
+        num_rows = packed.shape[1]
         logger.debug("capturing a CUDA graph for %d rows", num_rows)
         hidden = None if runner.is_first_stage else self._hidden[None, :num_rows]
         output = self._output[:num_rows]
 
         def forward() -> None:
-            metadata = runner.attention.prepare_graph(inputs, runner.slot_table, num_keys)
-            every_row = torch.arange(num_rows, device=runner.device)
-            output.copy_(runner.run_model(inputs, every_row, metadata, hidden).view(output.shape))
+            output.copy_(runner.forward_in_graph(packed, num_keys, hidden).view(output.shape))
 
-        return _Graph(packed, self._capture(forward))
+        # A capture first runs the step for real, which must not advance any sequence's recurrent state.
+        inputs = packed.clone()
+        packed[:] = self._padding[:, None]
+        replay = self._capture(forward)
+        packed.copy_(inputs)
+        return _Graph(packed, replay)
 
 
 def _graph_size(num_seqs: int) -> int:
@@ -104,14 +108,6 @@ def _graph_size(num_seqs: int) -> int:
     size = next_power_of_two(num_seqs)
     three_quarters = size * 3 // 4
     return three_quarters if size > 16 and num_seqs <= three_quarters else size
-
-
-def _copy_padded(target: Tensor, source: Tensor, filler: int) -> None:
-    """Copy `source` to the start of `target`, and its row `filler` to the rest."""
-    num_rows = len(source)
-    target[:num_rows] = source
-    if num_rows < len(target):
-        target[num_rows:] = source[filler]
 
 
 def cuda_capture() -> Capture:

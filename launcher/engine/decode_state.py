@@ -11,7 +11,10 @@ from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Resul
 
 @dataclass(frozen=True)
 class SideQueries:
-    """Further log-probabilities that a request will want. An engine may answer any of them along with its query."""
+    """Further log-probabilities that a request will want. An engine may answer any of them along with its query.
+
+    There may be none. They also say that the request's tokens from `start` on may yet be replaced.
+    """
 
     start: int  # each follows this many of the request's tokens, and then a suffix of its own
     candidates: dict[Tokens, tuple[int, ...]]  # by suffix

@@ -1,7 +1,7 @@
 """One forward pass, as data that can be sent to another rank. Its size does not grow with what is cached."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpuplan.planner.plan import SPARE_STATES
+
 Indices = NDArray[np.signedinteger]
+
+# Rows of a recurrent layer's states. After these two come those of the slot table's rows, and then the snapshots.
+ZERO_STATE = 0  # never written
+DISCARDED_STATE = 1  # never read
+FIRST_STATE = SPARE_STATES
 
 
 class Segment(NamedTuple):
@@ -25,6 +32,13 @@ class CachedPrefix(NamedTuple):
 
     row: int
     slots: Indices
+
+
+class WindowSlots(NamedTuple):
+    """The fields of a batch that differ for windowed layers, where those have slots of their own."""
+
+    new_slots: Indices
+    cached_prefixes: tuple[CachedPrefix, ...]  # only the slots within the window mean anything
 
 
 class StepInputs(NamedTuple):
@@ -62,20 +76,32 @@ class ForwardBatch:
 
     logits_indices: Indices  # into `tokens`: those after which a token is to be sampled
     cached_prefixes: tuple[CachedPrefix, ...] = ()
+    window: WindowSlots | None = None
+    state_rows: Indices | None = (
+        None  # [sequences, 2]: from where each reads its recurrent state, and where to write it
+    )
 
     @classmethod
-    def of(cls, segments: Sequence[Segment], tokens: Indices) -> "ForwardBatch":
-        """A batch that names all of its slots, and so needs no earlier one. Each segment gets logits."""
+    def of(cls, segments: Sequence[Segment], tokens: Indices, *, all_logits: bool = False) -> "ForwardBatch":
+        """A batch that names all of its slots. Each segment gets logits, and the state of its own row."""
         query_lens = np.array([segment.num_tokens for segment in segments])
+        seq_lens = np.array([len(segment.slots) for segment in segments])
+        own_states = FIRST_STATE + np.arange(len(segments))
         return cls(
             tokens=tokens,
             new_slots=np.concatenate([slots[-num_tokens:] for num_tokens, slots in segments]),
             rows=np.arange(len(segments)),
             query_lens=query_lens,
-            seq_lens=np.array([len(segment.slots) for segment in segments]),
-            logits_indices=np.cumsum(query_lens) - 1,
+            seq_lens=seq_lens,
+            logits_indices=np.arange(len(tokens)) if all_logits else np.cumsum(query_lens) - 1,
             cached_prefixes=tuple(CachedPrefix(row, slots[:-n]) for row, (n, slots) in enumerate(segments)),
+            state_rows=np.column_stack((np.where(seq_lens == query_lens, ZERO_STATE, own_states), own_states)),
         )
+
+    def for_windows(self) -> "ForwardBatch":
+        """The batch with the windowed layers' slots."""
+        assert self.window is not None
+        return replace(self, new_slots=self.window.new_slots, cached_prefixes=self.window.cached_prefixes)
 
     def packed(self) -> Indices:
         """The fields of `StepInputs` as the rows of one array, so that they take one upload."""

@@ -1,19 +1,19 @@
-"""The KV cache: what each layer keeps, the tensors that hold it, and which of their slots are in use.
+"""The KV cache and the recurrent states: what each layer keeps, the tensors that hold it, and which slots are in use.
 
-A slot holds one token's keys and values, at the same index in every layer. Many sequences may share it.
+A slot holds one token's keys and values, at the same index in every layer. Many sequences may share it. Windowed layers
+may have slots of their own, which are fewer.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.forward_batch import Indices
+from gpuplan.launcher.engine.forward_batch import FIRST_STATE, Indices
 from gpuplan.planner.model.spec import ModelShape
 from gpuplan.units import size
 
@@ -22,34 +22,35 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """What one full or sliding-window attention layer caches, on one rank."""
+    """One attention layer on one rank. `AttentionShape` explains the fields."""
 
+    heads: int
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
     window: int | None = None  # None: full attention
+    chunked: bool = False
+    latent_dim: int = 0
 
-    # Both kinds keep every token, even outside the window, so a sequence's cache can be cut anywhere.
-    can_share_prefix: ClassVar[bool] = True
-    can_rewind: ClassVar[bool] = True
+    @property
+    def planes(self) -> int:
+        """2 for a key and a value, or 1 if the key is the value too."""
+        return 1 if self.latent_dim else 2
 
     @cached_property
     def slot_bytes(self) -> int:
-        return (
-            2  # key and value
-            * self.kv_heads
-            * self.head_dim
-            * self.dtype.itemsize
-        )
+        return self.planes * self.kv_heads * self.head_dim * self.dtype.itemsize
 
 
-def layer_specs(shape: ModelShape, dtype: torch.dtype, tensor_parallel: int) -> list[LayerSpec]:
-    """A spec for each of the model's layers."""
-    kv_heads = shape.kv_heads // tensor_parallel if shape.splits_heads else shape.kv_heads
-    return [
-        LayerSpec(kv_heads=kv_heads, head_dim=shape.head_dim, dtype=dtype, window=layer.window)
-        for layer in shape.layers
-    ]
+@dataclass(frozen=True)
+class CacheSize:
+    """The size of a cache. As a command to a rank, it means: replace yours with an empty one."""
+
+    num_slots: int
+    max_num_seqs: int
+    max_seq_len: int  # as planned; the slot table grows for a longer sequence
+    num_window_slots: int | None = None  # None: windowed layers have the same slots as the others
+    num_snapshots: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,39 +60,56 @@ class LayerCache:
 
 
 class KVCache:
-    """One rank's KV cache. It owns a spec for every layer of the model, and a tensor for each layer of its stage.
+    """Owns the tensors of one stage's attention layers and recurrent layers, on one rank."""
 
-    One scheduler assigns slots for all stages, so what the cache can do depends on the other stages' layers too.
-    """
+    def __init__(self, shape: ModelShape, own_layers: range, dtype: torch.dtype, tensor_parallel: int) -> None:
+        shards = tensor_parallel if shape.splits_heads else 1
+        self.specs: dict[int, LayerSpec] = {}  # by the layer's index in the model
+        self._sources: dict[int, int] = {}  # of the layers that read another's cache
+        for index in own_layers:
+            attention = shape.layers[index].attention
+            if attention is None:
+                continue
+            self.specs[index] = LayerSpec(
+                heads=attention.heads // shards,
+                kv_heads=attention.kv_heads // shards,
+                head_dim=attention.head_dim,
+                dtype=dtype,
+                window=shape.layers[index].window,
+                chunked=attention.chunked,
+                latent_dim=attention.latent_dim,
+            )
+            if attention.shares_kv_of is not None:
+                self._sources[index] = attention.shares_kv_of
+        self.max_slot_bytes = max((spec.slot_bytes for spec in self.specs.values()), default=0)
+        self.state_shapes = [state for index in own_layers for state in shape.layers[index].states]
+        # Both are in order of use, and empty until allocated.
+        self.layers: dict[int, LayerCache] = {}
+        self.states: list[Tensor] = []  # each is float32, with a row for each state
 
-    def __init__(self, specs: Sequence[LayerSpec], own_layers: range) -> None:
-        self.specs = specs
-        self.own_layers = own_layers
-        self.max_slot_bytes = max(specs[index].slot_bytes for index in own_layers)
-        self.layers: dict[int, LayerCache] = {}  # by the layer's index in the model; empty until allocated
-
-    @property
-    def can_share_prefix(self) -> bool:
-        """True if a sequence may start from the slots of another's first tokens."""
-        return all(spec.can_share_prefix for spec in self.specs)
-
-    @property
-    def can_rewind(self) -> bool:
-        """True if a sequence may drop its last tokens, and go on from the rest."""
-        return all(spec.can_rewind for spec in self.specs)
-
-    def allocate(self, num_slots: int, allocate_layer: Callable[[LayerSpec, int], Tensor]) -> None:
+    def allocate(
+        self, cache: CacheSize, allocate_layer: Callable[[LayerSpec, int], Tensor], device: torch.device
+    ) -> None:
         """Replace the tensors with empty ones. The old ones go first, so that both are never held."""
         self.free()
-        self.layers = {
-            index: LayerCache(self.specs[index], allocate_layer(self.specs[index], num_slots))
-            for index in self.own_layers
-        }
-        total_bytes = sum(layer.tensor.nbytes for layer in self.layers.values())
-        logger.debug("KV cache: %d slots in %d layers, %s", num_slots, len(self.layers), size(total_bytes))
+        for index, spec in self.specs.items():
+            if index in self._sources:
+                self.layers[index] = LayerCache(spec, self.layers[self._sources[index]].tensor)
+                continue
+            num_slots = cache.num_window_slots if spec.window and cache.num_window_slots else cache.num_slots
+            self.layers[index] = LayerCache(spec, allocate_layer(spec, num_slots + 1))  # and the slot table's spare
+        num_states = FIRST_STATE + cache.max_num_seqs + cache.num_snapshots
+        self.states = [torch.zeros((num_states, *shape), device=device) for shape in self.state_shapes]
+        logger.debug("KV cache: %s, %s", cache, size(self.total_bytes))
+
+    @property
+    def total_bytes(self) -> int:
+        own = [layer.tensor for index, layer in self.layers.items() if index not in self._sources]
+        return sum(tensor.nbytes for tensor in (*own, *self.states))
 
     def free(self) -> None:
         self.layers = {}
+        self.states = []
 
 
 class SlotAllocator:
@@ -115,6 +133,9 @@ class SlotAllocator:
 
     def share(self, slots: Indices) -> None:
         self._ref_counts[slots] += 1
+
+    def is_shared(self, slot: int) -> bool:
+        return bool(self._ref_counts[slot] > 1)
 
     def release(self, slots: Indices) -> None:
         self._ref_counts[slots] -= 1

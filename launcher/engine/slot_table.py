@@ -13,11 +13,19 @@ class SlotTable:
 
     Kernels read `tensor`. Backends that gather their keys read the host's copy, through `segments`.
     Beyond a sequence's length, its row holds whatever an earlier sequence left there.
+    One more row holds `spare_slot`, which no sequence has. The tokens that pad a CUDA graph's batch go there.
     """
 
-    def __init__(self, num_rows: int, width: int, device: torch.device) -> None:
-        self._host = np.zeros((num_rows, width), dtype=np.int32)
-        self.tensor = torch.zeros((num_rows, width), dtype=torch.int32, device=device)
+    def __init__(self, num_rows: int, width: int, device: torch.device, spare_slot: int = 0) -> None:
+        self._spare_row = num_rows
+        self._spare_slot = spare_slot
+        self._host = np.zeros((num_rows + 1, width), dtype=np.int32)
+        self.tensor = torch.zeros((num_rows + 1, width), dtype=torch.int32, device=device)
+        self.tensor[num_rows] = spare_slot
+
+    def padding(self) -> list[int]:
+        """`StepInputs` for one token of padding."""
+        return [0, 0, self._spare_row, self._spare_slot]
 
     def update(self, batch: ForwardBatch) -> Tensor:
         """Enter the batch's slots, and return `batch.packed()` on the device."""

@@ -68,7 +68,7 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
         on_results=args.on_results,
         scratch_bytes=args.scratch_bytes,
         oom_backoff=assignment.oom_backoff,
-        recurrent=any(layer.state_width for layer in assignment.shape.layers),
+        recurrent=assignment.shape.is_recurrent,
     )
 
 

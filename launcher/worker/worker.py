@@ -17,12 +17,13 @@ from gpuplan.job.tokenizer import load_tokenizer
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import CopiesThroughHost
-from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank, RankCommand
+from gpuplan.launcher.engine.distributed.pipeline import Rank, RankCommand
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lean_kernels
 from gpuplan.launcher.engine.forward_batch import ForwardBatch
-from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
 from gpuplan.launcher.engine.hf.sharding import add_collectives
+from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.engine.proof import Proof
 from gpuplan.launcher.ipc import messages
 from gpuplan.launcher.ipc.channel import Channel, Closed, WorkerPipes
 from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker, ToWorker
@@ -32,6 +33,7 @@ from gpuplan.launcher.worker.link_test import open_communicator
 from gpuplan.launcher.worker.memory_budget import open_budget
 from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
 from gpuplan.planner.cost.memory import SIZING
+from gpuplan.planner.model.attention_arguments import UnknownAttention
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +146,10 @@ class Worker:
             num_stages=replica.pipeline,
             report=self.supervisor.send,
         )
+        proof = Proof(rank.runner) if shape.needs_proof else None
         enable_fast_paths(rank, self.config)
+        if proof:
+            proof.check()
         return rank
 
     def _drive(self, model: Any, rank: Rank | None) -> None:
@@ -202,7 +207,7 @@ class Worker:
         while True:
             command = self.inbox.get()
             match command:
-                case Allocate():
+                case CacheSize():
                     rank.allocate(command)
                 case ForwardBatch():
                     rank.run(command)
@@ -211,7 +216,7 @@ class Worker:
                 case _:
                     raise TypeError(f"a follower rank cannot handle a {type(command).__name__} message")
             self.budget.check()
-            self._heartbeat(force=isinstance(command, Allocate))
+            self._heartbeat(force=isinstance(command, CacheSize))
         self._heartbeat(force=True)
 
     def _deliver_from_rank(self, command: RankCommand | Closed) -> None:

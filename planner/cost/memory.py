@@ -74,14 +74,6 @@ def suits_graphs(precision: Precision) -> bool:
     return precision.method in (None, "nf4", "fp4")
 
 
-def kv_bytes(layer: Layer, precision: Precision, tokens: int, sequences: int, windowed: bool) -> int:
-    """One layer's KV cache and recurrent state. With `windowed`, tokens that leave a sliding window are evicted."""
-    if windowed and layer.window:
-        tokens = min(tokens, layer.window * sequences)
-    state_bytes = layer.state_width * sequences * FLOAT32_BYTES
-    return layer.kv_width * tokens * precision.itemsize + state_bytes
-
-
 class Phase(NamedTuple):
     """A moment at which a running worker's memory may peak."""
 
@@ -126,7 +118,13 @@ class MemoryModel:
         self._max_experts_numel = max((w.numel for w in weights if w.kind == "experts"), default=0)
         self._head_is_on_first = backend.keeps_tied_head_with_embedding and shape.tied
         self._has_graph_buffers = backend.separate_graph_buffers and tensor == 1 and suits_graphs(precision)
-        self._sums: dict[tuple[int, int], PrefixSums] = {}  # by KV tokens and sequences
+        self._has_experts = shape.has_experts
+        self._max_window = shape.max_window
+        self._max_kv_width = max(layer.kv_width for layer in shape.layers)
+        # Layers whose caches are of one size are sized once.
+        self._layer_kinds = [(layer.kv_width, layer.window, layer.state_width) for layer in shape.layers]
+        self._layer_of_kind = dict(zip(self._layer_kinds, shape.layers, strict=True))
+        self._sums: dict[tuple[int, BatchLimits], PrefixSums] = {}  # by KV tokens
 
     def max_peak_bytes(self, device: Device) -> int:
         """The largest peak that leaves its margin free on the device."""
@@ -142,7 +140,7 @@ class MemoryModel:
         weights = resident + self._non_layer_bytes(first, last)
 
         def cache_bytes(kv_tokens: int) -> int:
-            sums = self._prefix_sums(kv_tokens, batch.sequences).kv
+            sums = self._prefix_sums(kv_tokens, batch).kv
             return sums[layers.stop] - sums[layers.start]
 
         phases = self._phases(device, batch, first, last, offloads=offloaded > 0)
@@ -174,7 +172,7 @@ class MemoryModel:
 
         stop = stop_within(self.layer_sums, self._load_scratch_bytes(device))
         for phase in self._phases(device, batch, first, last, offloads=False):
-            sums = self._prefix_sums(phase.kv_tokens, batch.sequences).kv_and_weights
+            sums = self._prefix_sums(phase.kv_tokens, batch).kv_and_weights
             stop = min(stop, stop_within(sums, SIZING[device.kind].with_slack(phase.activation_bytes)))
         return stop
 
@@ -183,18 +181,28 @@ class MemoryModel:
         holds_head = first if self._head_is_on_first else last
         return self.weights.outside_layers(first, holds_head)
 
-    def _prefix_sums(self, kv_tokens: int, sequences: int) -> PrefixSums:
-        key = (kv_tokens, sequences)
+    def _prefix_sums(self, kv_tokens: int, batch: BatchLimits) -> PrefixSums:
+        key = (kv_tokens, batch)
         if key not in self._sums:
-            windowed = self.backend.evicts_outside_window
-            caches = (
-                kv_bytes(layer, self.precision, kv_tokens, sequences, windowed) // self._kv_shards
-                for layer in self.shape.layers
-            )
-            kv_sums = [0, *accumulate(caches)]
+            by_kind = {kind: self._cache_bytes(layer, kv_tokens, batch) for kind, layer in self._layer_of_kind.items()}
+            kv_sums = [0, *accumulate(by_kind[kind] for kind in self._layer_kinds)]
             totals = [kv + weights for kv, weights in zip(kv_sums, self.layer_sums, strict=True)]
             self._sums[key] = PrefixSums(kv=kv_sums, kv_and_weights=totals)
         return self._sums[key]
+
+    def _cache_bytes(self, layer: Layer, kv_tokens: int, batch: BatchLimits) -> int:
+        """One layer's KV cache and recurrent state."""
+        num_states = batch.max_sequences
+        own_numel = 0
+        if self.backend.keeps_snapshots:
+            num_states = batch.state_rows
+            own_numel = layer.absorbed_numel
+            if layer.window:  # all windowed layers have the same slots
+                kv_tokens = batch.window_tokens(self._max_window or layer.window)
+        elif self.backend.evicts_outside_window and layer.window:
+            kv_tokens = min(kv_tokens, layer.window * batch.max_sequences)
+        kv_numel = layer.kv_width * kv_tokens // self._kv_shards + own_numel
+        return kv_numel * self.precision.itemsize + layer.state_width * num_states * FLOAT32_BYTES
 
     def _runtime_bytes(self, device: Device, first: bool, last: bool) -> int:
         """What a worker holds whatever its layers and batch: contexts and communication buffers."""
@@ -225,7 +233,7 @@ class MemoryModel:
             rows = min(math.ceil(rows / 2), self.constraints.batch or sizing.sequences)
         pool = rows * self._activation_bytes_per_token + self._dequant_bytes(batch)
         logits = 2 * rows * self.shape.vocab_size * self.precision.itemsize if last else 0
-        if self.shape.has_experts:  # they have graphs only with paged attention, which leaves the step's scratch free
+        if self._has_experts:  # they have graphs only with paged attention, which leaves the step's scratch free
             return max(0, pool + logits - sizing.scratch_bytes)
         return max(pool, sizing.scratch_bytes) + logits  # the portable attention gathers keys within the graph
 
@@ -234,15 +242,16 @@ class MemoryModel:
 
     def _continuous_step_bytes(self, device: Device, batch: BatchLimits, last: bool) -> int:
         """The activations of one step of continuous batching."""
-        shape = self.shape
         itemsize = self.precision.itemsize
         scratch = SIZING[device.kind].scratch_bytes
         longest = self.workload.max_sequence_tokens
-        longest_kv = longest * 2 * shape.kv_heads * shape.head_dim * itemsize // self._kv_shards
+        longest_kv = longest * self._max_kv_width * itemsize // self._kv_shards
         gathered_kv = max(scratch, longest_kv)
         masks = batch.step_tokens * longest * itemsize
         body = batch.step_tokens * self._activation_bytes_per_token + gathered_kv + masks + self._dequant_bytes(batch)
         slot_table = 2 * batch.max_sequences * longest * INT32_BYTES  # and an upload of all of it
+        if self._max_window:
+            slot_table += batch.max_sequences * longest * INT32_BYTES
         if not last:
             return body + slot_table
         copies = 1 if self.tensor == 1 else 2  # all-gathered, then concatenated
@@ -269,9 +278,9 @@ class MemoryModel:
         shape = self.shape
         # A layer's cache is copied to grow it, and its KV heads may be repeated for their query heads.
         attention = batch.kv_tokens * 2 * (shape.kv_heads + shape.heads) * shape.head_dim * self.precision.itemsize
-        body = batch.sequences * self._activation_bytes_per_token + attention + self._dequant_bytes(batch)
+        body = batch.max_sequences * self._activation_bytes_per_token + attention + self._dequant_bytes(batch)
         if first:  # logits come back to the first device, where a float32 copy is processed
-            float32_logits = batch.sequences * shape.vocab_size * FLOAT32_BYTES
+            float32_logits = batch.max_sequences * shape.vocab_size * FLOAT32_BYTES
             return max(body, self._logits_bytes(batch) + 2 * float32_logits + SIZING[device.kind].scratch_bytes)
         if last and not self._head_is_on_first:
             return max(body, self._logits_bytes(batch))

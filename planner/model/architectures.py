@@ -2,16 +2,19 @@
 
 from typing import Any
 
-# The native engine packs rows into one sequence and replaces attention. That is right only if nothing
-# else in a model mixes positions or reads a mask, which no config states. So a family is listed here
-# once tests/launcher/engine/test_equality.py shows that its logits equal transformers' own.
-NATIVE_FAMILIES = frozenset(
+# The native engine packs rows into one sequence and replaces attention. That is right only if nothing else in a model
+# mixes positions or reads a mask, which no config states. For the families here, tests/launcher/engine/test_equality.py
+# shows that the logits equal transformers' own. Any other family is traced, and must prove it at warm-up.
+
+# Their configs say all there is to know of their layers, which saves the seconds that a trace takes.
+PLAIN_FAMILIES = frozenset(
     {
         "bloom",
         "cohere",
         "cohere2",
         "gemma",
         "gemma2",
+        "gemma3",
         "gemma3_text",
         "glm4",
         "gpt2",
@@ -22,6 +25,7 @@ NATIVE_FAMILIES = frozenset(
         "ministral",
         "ministral3",
         "mistral",
+        "mistral3",
         "mixtral",
         "olmo",
         "olmo2",
@@ -39,15 +43,46 @@ NATIVE_FAMILIES = frozenset(
         "starcoder2",
     }
 )
-NATIVE_WRAPPERS = frozenset({"gemma3", "mistral3"})  # a vision tower beside one of the above
+TRACED_FAMILIES = frozenset(
+    {
+        "deepseek_v3",
+        "gemma4",
+        "gemma4_text",
+        "glm4_moe",
+        "glm4_moe_lite",
+        "gpt_oss",
+        "granitemoehybrid",
+        "lfm2",
+        "lfm2_moe",
+        "llama4",
+        "llama4_text",
+        "minimax_m2",
+        "nemotron_h",
+        "qwen2_5_vl",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+        "qwen3_5_text",
+        "qwen3_next",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+    }
+)
+TESTED_FAMILIES = PLAIN_FAMILIES | TRACED_FAMILIES
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 
 
 def setting(config: Any, *names: str) -> Any:
-    """The first of `names` that the config gives a value."""
-    values = (getattr(config, name, None) for name in names)
-    return next(filter(None, values), None)
+    """The first of `names` that the config gives a value. Where that differs by layer, it is the largest."""
+    for name in names:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):
+            value = max(filter(None, (getattr(layer, name) for layer in config.per_layer_config)), default=None)
+        else:
+            value = getattr(config, name, None)
+        if value:
+            return value
+    return None
 
 
 def max_over_layers(value: int | list[int] | tuple[int, ...]) -> int:
@@ -61,23 +96,25 @@ def text_config(config: Any) -> Any:
 
 
 def untuned_because(config: Any, remote_code: bool) -> str | None:
-    """Why the native engine cannot run the model, or None if it can."""
+    """What in the config keeps the native engine from running the model. If nothing does, a trace may yet."""
     text = text_config(config)
     if remote_code:
         return "it runs remote code"
     if config.is_encoder_decoder or setting(text, "add_cross_attention"):
         return "it is an encoder-decoder"
-    if setting(text, "kv_lora_rank"):
-        return "it caches compressed keys and values (MLA)"
-    if setting(text, "use_bidirectional_attention") or not getattr(text, "is_causal", True):
+    if setting(text, "use_bidirectional_attention") not in (None, "vision") or not getattr(text, "is_causal", True):
         return "its attention is not causal"
-    if not set(setting(text, "layer_types") or ()) <= {"full_attention", "sliding_attention"}:
-        return "some of its layers are recurrent or chunked"
+    if setting(text, "index_topk"):
+        return "its attention is sparse"
     if (setting(text, "word_embed_proj_dim") or text.hidden_size) != text.hidden_size:
         return "its embeddings are narrower than its layers"
-    if text.model_type not in NATIVE_FAMILIES or config.model_type not in {text.model_type, *NATIVE_WRAPPERS}:
-        return f"the engine is not tested on `{config.model_type}` models"
     return None
+
+
+def is_among(config: Any, families: frozenset[str]) -> bool:
+    """True if both the model and, where it has a vision tower, its language model are of these families."""
+    text_family = text_config(config).model_type
+    return config.model_type in families and (text_family in families or text_family == f"{config.model_type}_text")
 
 
 def head_counts(text: Any) -> tuple[int, int, int]:

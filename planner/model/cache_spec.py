@@ -1,16 +1,110 @@
-"""What an unfamiliar model caches, read off a forward pass on the meta device."""
+"""What each of a decoder's layers caches, and whether the native engine can keep that."""
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from gpuplan.planner.model import architectures
+from gpuplan.planner.model.architectures import setting
+from gpuplan.planner.model.attention_arguments import UnknownAttention, is_latent_attention
+from gpuplan.planner.model.spec import AttentionShape, Layer
+from gpuplan.planner.model.trace import trace_model
+
 logger = logging.getLogger(__name__)
 
+_SCANNING = ("linear_attention", "mamba", "hybrid")
+_NO_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe", "recurrent")
 
-def traced_cache_widths(model: Any) -> list[tuple[int, int]] | None:
-    """For each layer, the elements cached per token and per sequence. None if the model does not run on `meta`.
+
+@dataclass(frozen=True)
+class Caches:
+    """The decoder's layers, with their caches but not yet their weights. The rest is as in `ModelShape`."""
+
+    layers: list[Layer]
+    untuned_because: str | None = None
+    traced: bool = False
+    layers_read_embeddings: bool = False
+    layer_results: int = 0
+
+
+def read_caches(model: Any, layer_names: Sequence[str]) -> Caches:
+    remote_code = not type(model).__module__.startswith("transformers.")
+    untuned_because = architectures.untuned_because(model.config, remote_code)
+    if not untuned_because:
+        if architectures.is_among(model.config, architectures.PLAIN_FAMILIES):
+            return Caches(
+                _from_config(model, layer_names), layer_results=2 if model.config.model_type == "bloom" else 0
+            )
+        try:
+            return _from_trace(model, layer_names)
+        except UnknownAttention as obstacle:
+            untuned_because = str(obstacle)
+    return Caches(_as_generate_caches(model, layer_names), untuned_because)
+
+
+def _from_config(model: Any, layer_names: Sequence[str]) -> list[Layer]:
+    text = architectures.text_config(model.config)
+    attention = AttentionShape(*architectures.head_counts(text))
+    return [
+        Layer(name, kv_width=attention.kv_width, window=architectures.window(text, i), attention=attention)
+        for i, name in enumerate(layer_names)
+    ]
+
+
+def _from_trace(model: Any, layer_names: Sequence[str]) -> Caches:
+    trace = trace_model(model, layer_names)
+    kinds = setting(architectures.text_config(model.config), "layer_types", "layers_block_type") or ()
+    for kind, traced in zip(kinds, trace.layers, strict=False):
+        if kind in _SCANNING and not any(len(shape) == 3 for shape in traced.states):
+            raise UnknownAttention("its recurrent layers are of a kind that the engine does not know")
+    layers = []
+    for name, traced in zip(layer_names, trace.layers, strict=True):
+        latent_modules = filter(is_latent_attention, model.get_submodule(name).modules())
+        layer = Layer(
+            name,
+            kv_width=traced.attention.kv_width if traced.attention else 0,
+            window=traced.window,
+            state_width=sum(map(math.prod, traced.states)),
+            attention=traced.attention,
+            states=tuple(traced.states),
+            absorbed_numel=sum(module.kv_b_proj.weight.numel() for module in latent_modules),
+        )
+        layers.append(layer)
+    return Caches(
+        layers, traced=True, layers_read_embeddings=trace.layers_read_embeddings, layer_results=trace.layer_results
+    )
+
+
+def _as_generate_caches(model: Any, layer_names: Sequence[str]) -> list[Layer]:
+    text = architectures.text_config(model.config)
+    widths = _cache_widths(model, text, len(layer_names))
+    return [
+        Layer(name, kv_width=kv_width, state_width=state_width, window=architectures.window(text, i))
+        for i, (name, (kv_width, state_width)) in enumerate(zip(layer_names, widths, strict=True))
+    ]
+
+
+def _cache_widths(model: Any, text: Any, n_layers: int) -> list[tuple[int, int]]:
+    """For each decoder layer, the elements that transformers' own cache holds per token and per sequence."""
+    width = architectures.kv_width(text)
+    if model.config.is_encoder_decoder:
+        return [(width, 0)] * n_layers  # prompt tokens in cross-attention, new ones in self-attention
+    widths = _measured_cache_widths(model)
+    if widths and len(widths) <= n_layers:
+        return widths + [(0, 0)] * (n_layers - len(widths))  # the last layers may share others' caches
+    kinds = list(setting(text, "layer_types", "layers_block_type") or ())
+    if len(kinds) != n_layers:
+        kinds = ["attention" if setting(text, "num_attention_heads") else "mamba"] * n_layers
+    state = 2 * text.hidden_size * (setting(text, "state_size", "mamba_d_state", "linear_key_head_dim") or 16)
+    return [(0, state) if kind in _NO_ATTENTION else (width, 0) for kind in kinds]
+
+
+def _measured_cache_widths(model: Any) -> list[tuple[int, int]] | None:
+    """`_cache_widths`, read off a forward pass. None if the model does not run on the meta device.
 
     It compares the cache after two tokens and after three: what grows is KV, and what stays is recurrent state.
     """

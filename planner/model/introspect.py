@@ -1,5 +1,6 @@
 """Measure a model's shape from its config, its safetensors headers and the meta device."""
 
+import logging
 import math
 import re
 from collections import Counter
@@ -10,30 +11,43 @@ from typing import Any, cast
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from gpuplan.errors import BadInput
+from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.planner.model import architectures
 from gpuplan.planner.model.architectures import setting
-from gpuplan.planner.model.cache_spec import traced_cache_widths
+from gpuplan.planner.model.cache_spec import read_caches
 from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.experts import MATRICES, is_routed_experts
 from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config, uses_sdpa
 from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
 from gpuplan.planner.model.spec import INT8, ITEMSIZE, DType, Layer, ModelShape, Quantization, Weight
 from gpuplan.planner.model.tp_plan import UNSPLIT, read_tp_plan, split_dimension
 
+logger = logging.getLogger(__name__)
+
 _STORED_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_NO_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe", "recurrent")
 
 
 def read_shape(checkpoint: Checkpoint) -> ModelShape:
     """Measure a text generator, without reading or allocating its weights."""
+    try:
+        return _read_shape(checkpoint)
+    except GpuplanError:
+        raise
+    except Exception as error:  # transformers has hundreds of families, and some are like no other
+        logger.debug("cannot measure %s", checkpoint.name, exc_info=True)
+        raise BadInput(
+            f"cannot plan {checkpoint.name}: its architecture is not one that gpuplan can measure "
+            f"({type(error).__name__}: {first_line(error)})."
+        ) from None
+
+
+def _read_shape(checkpoint: Checkpoint) -> ModelShape:
     config = read_config(checkpoint)
     text = architectures.text_config(config)
     model = build_meta_model(checkpoint, config)
     quant_config = setting(config, "quantization_config") or setting(text, "quantization_config") or {}
     quant_config = quant_config if isinstance(quant_config, dict) else quant_config.to_dict()
     stored = list(stored_tensors(checkpoint, remote=bool(quant_config)))
-    remote_code = not type(model).__module__.startswith("transformers.")
-    unsupported_reason = architectures.untuned_because(config, remote_code)
 
     names = {module: name for name, module in model.named_modules()}
     encoder, decoder = _layer_names(checkpoint, model, names)
@@ -44,17 +58,14 @@ def read_shape(checkpoint: Checkpoint) -> ModelShape:
     tied = head_module is not None and head_module.weight is embedding_module.weight
     tp_plan = UNSPLIT
     towers = _towers(model, [*encoder, *decoder, head])
-    if not unsupported_reason and not quant_config and not towers and not checkpoint.adapter:
-        tp_plan = read_tp_plan(model, decoder, head, embedding, tied)
+    caches = read_caches(model, decoder)
+    if not caches.untuned_because and not quant_config and not checkpoint.adapter:
+        tp_plan = read_tp_plan(model, caches.layers, head, embedding, tied)
 
     reader = _WeightReader(model, tp_plan.styles, quant_config, head=head)
     front = {name: reader.take(name) for name in (embedding, *towers)}
-    layers = [_layer(model, text, name, reader) for name in (*encoder, *decoder)]
-    caches = [(0, 0)] * len(encoder) + _cache_widths(model, text, len(decoder), traced=bool(unsupported_reason))
-    layers = [
-        replace(layer, kv_width=kv, state_width=state, window=architectures.window(text, i))
-        for i, (layer, (kv, state)) in enumerate(zip(layers, caches, strict=True))
-    ]
+    unweighed = [*(Layer(name) for name in encoder), *caches.layers]
+    layers = [_with_weights(layer, model, text, reader) for layer in unweighed]
     heads, kv_heads, head_dim = architectures.head_counts(text)
     return ModelShape(
         name=checkpoint.name,
@@ -74,11 +85,15 @@ def read_shape(checkpoint: Checkpoint) -> ModelShape:
         stored_dtype=_stored_dtype(config, text, stored),
         stored_quantization=_quantization(quant_config),
         encoder_decoder=bool(config.is_encoder_decoder),
-        untuned_because=unsupported_reason,
+        untuned_because=caches.untuned_because,
         explicit_scores=bool(config.is_encoder_decoder or not uses_sdpa(model)),
         splits=tp_plan.styles,
         split_divisor=tp_plan.divisor,
         splits_heads=tp_plan.splits_heads,
+        traced=caches.traced,
+        needs_proof=caches.traced and not architectures.is_among(config, architectures.TESTED_FAMILIES),
+        layers_read_embeddings=caches.layers_read_embeddings,
+        layer_results=caches.layer_results,
     )
 
 
@@ -147,15 +162,15 @@ class _WeightReader:
         if name == "weight" and type(module) in (torch.nn.Linear, Conv1D):
             output_dim = 1 if type(module) is Conv1D else 0  # Conv1D stores its matrix transposed
             return replace(weight, kind="linear", rows=parameter.shape[output_dim])
-        if parameter.ndim == 3 and "expert" in path:
+        if name in MATRICES and is_routed_experts(module):
             return replace(weight, kind="experts", rows=parameter.shape[0] * parameter.shape[1])
         return weight
 
 
-def _layer(model: Any, text: Any, name: str, reader: _WeightReader) -> Layer:
-    """One layer's weights, active parameters and MLP width. The caller adds its cache."""
-    module = model.get_submodule(name)
-    weights = reader.take(name)
+def _with_weights(layer: Layer, model: Any, text: Any, reader: _WeightReader) -> Layer:
+    """Add a layer's weights, its active parameters, and the width of its activations."""
+    module = model.get_submodule(layer.name)
+    weights = reader.take(layer.name)
     matrices = [p.shape for p in module.parameters() if p.ndim == 2]
     experts = [p.shape for key, p in module.named_parameters() if p.ndim == 3 and "expert" in key]
     active = sum(p.numel() for p in module.parameters())
@@ -169,22 +184,20 @@ def _layer(model: Any, text: Any, name: str, reader: _WeightReader) -> Layer:
         active -= sum(shape.numel() // shape[0] * (shape[0] - top_k) for shape in experts)
         inner = min(shape.numel() // shape[0] for shape in experts) // text.hidden_size
         mlp_width = max(mlp_width, top_k * (4 * inner + 4 * text.hidden_size))
-    return Layer(name, weights, active, mlp_width)
+    return replace(layer, weights=weights, active_parameters=active, mlp_width=max(mlp_width, _mixer_width(layer)))
 
 
-def _cache_widths(model: Any, text: Any, n_layers: int, traced: bool) -> list[tuple[int, int]]:
-    """For each decoder layer, the elements cached per token and per sequence."""
-    width = architectures.kv_width(text)
-    if model.config.is_encoder_decoder:
-        return [(width, 0)] * n_layers  # prompt tokens in cross-attention, new ones in self-attention
-    widths = traced_cache_widths(model) if traced else None
-    if widths and len(widths) <= n_layers:
-        return widths + [(0, 0)] * (n_layers - len(widths))  # the last layers may share others' caches
-    kinds = list(setting(text, "layer_types", "layers_block_type") or ())
-    if len(kinds) != n_layers:
-        kinds = ["attention" if setting(text, "num_attention_heads") else "mamba"] * n_layers
-    state = 2 * text.hidden_size * (setting(text, "state_size", "mamba_d_state", "linear_key_head_dim") or 16)
-    return [(0, state) if kind in _NO_ATTENTION else (width, 0) for kind in kinds]
+def _mixer_width(layer: Layer) -> int:
+    """The 16-bit elements that a token takes in MLA or a recurrent layer, which may be wider than the MLP."""
+    width = 0
+    if layer.attention and layer.attention.latent_dim:  # the query, absorbed and then joined, and the result
+        width += 4 * layer.attention.heads * layer.attention.head_dim
+    for shape in layer.states:
+        if len(shape) == 2:  # a convolution's inputs, and two float32 buffers
+            width += 6 * shape[1]
+        else:  # a scan's gate and result, and their float32 norm
+            width += 6 * shape[0] * shape[2]
+    return width
 
 
 def _with_stored_bytes(layers: list[Layer], stored: Iterable[StoredTensor]) -> list[Layer]:

@@ -53,17 +53,42 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class AttentionShape:
+    """One layer's attention, as the native engine runs it."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    latent_dim: int = 0  # MLA: all heads share one cached key, whose first this many elements are the value too
+    chunked: bool = False  # its window does not slide, but starts again at each multiple of its size
+    shares_kv_of: int | None = None  # the earlier layer whose cache it reads
+
+    @property
+    def kv_width(self) -> int:
+        """The elements that it caches for each token."""
+        if self.shares_kv_of is not None:
+            return 0
+        if self.latent_dim:
+            return self.head_dim
+        return 2 * self.kv_heads * self.head_dim  # key and value
+
+
+@dataclass(frozen=True)
 class Layer:
     """One transformer block. Widths count elements, not bytes."""
 
     name: str
-    weights: tuple[Weight, ...]
-    active_parameters: int  # that one token passes through
-    mlp_width: int  # elements alive for each token at the widest point
+    weights: tuple[Weight, ...] = ()
+    active_parameters: int = 0  # that one token passes through
+    mlp_width: int = 0  # elements alive for each token at the widest point
     kv_width: int = 0  # elements cached for each token
     window: int | None = None
     state_width: int = 0  # elements cached for each sequence, by a recurrent layer
     stored_bytes: int | None = None  # from the headers of a quantized checkpoint
+    # The rest is known only for a model that the native engine can run.
+    attention: AttentionShape | None = None  # None: the layer has none
+    states: tuple[tuple[int, ...], ...] = ()  # the shape of each of a sequence's recurrent states, in order of use
+    absorbed_numel: int = 0  # MLA: the engine's own copy of the matrix that expands the latent
 
 
 @dataclass(frozen=True)
@@ -94,6 +119,10 @@ class ModelShape:
     splits: dict[str, str] = field(default_factory=dict)  # module -> its tensor-parallel style
     split_divisor: int = 1  # a tensor-parallel size must divide this
     splits_heads: bool = False  # so each rank caches only its own
+    traced: bool = False  # the layers' attention and states are from a forward pass, not from the config
+    needs_proof: bool = False  # no test covers the family, so warm-up compares the engine with its plain forward
+    layers_read_embeddings: bool = False  # as Gemma 4's per-layer inputs do, so every stage holds the embedding
+    layer_results: int = 0  # the length of the tuple that a layer returns; 0 if it returns the hidden states bare
 
     @property
     def parameters(self) -> int:
@@ -102,7 +131,21 @@ class ModelShape:
 
     @property
     def has_experts(self) -> bool:
-        return any(weight.kind == "experts" for weight in self.layers[-1].weights)
+        return any(weight.kind == "experts" for layer in self.layers for weight in layer.weights)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(layer.state_width for layer in self.layers)
+
+    @property
+    def max_window(self) -> int | None:
+        return max((layer.window for layer in self.layers if layer.window and layer.kv_width), default=None)
+
+    @property
+    def last_cut(self) -> int:
+        """The last layer at which a pipeline stage may begin. Layers that share a KV cache must share a stage."""
+        sources = (layer.attention.shares_kv_of for layer in self.layers if layer.attention)
+        return min((source for source in sources if source is not None), default=len(self.layers) - 1)
 
     def kv_bytes_per_token(self, dtype: DType) -> int:
         return sum(layer.kv_width for layer in self.layers) * ITEMSIZE[dtype]

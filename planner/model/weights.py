@@ -17,6 +17,7 @@ class WeightBytes:
     front: int
     head: int
     tied: int  # the embedding, which a last stage needs again as its head
+    on_later_stages: int  # the embedding, where every stage needs it
     rest: int
 
     def outside_layers(self, first: bool, last: bool) -> int:
@@ -26,8 +27,8 @@ class WeightBytes:
             total += self.front
         if last:
             total += self.head
-        if last and not first:
-            total += self.tied
+        if not first:
+            total += max(self.on_later_stages, self.tied if last else 0)
         return total
 
     @property
@@ -44,6 +45,7 @@ def weight_bytes(shape: ModelShape, precision: Precision, tensor: int = 1) -> We
         front=sum(map(total, shape.front.values())),
         head=total(shape.head),
         tied=total(shape.front[shape.embedding]) if shape.tied else 0,
+        on_later_stages=total(shape.front[shape.embedding]) if shape.layers_read_embeddings else 0,
         rest=total(shape.rest),
     )
 

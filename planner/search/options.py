@@ -108,7 +108,7 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, t
     if not backend.supports_tensor_parallel:
         return f"{backend.label} cannot split a layer"
     if not shape.splits:
-        return "there is no tensor-parallel plan for this model (nor for any with an adapter or a vision tower)"
+        return "there is no tensor-parallel plan for this model (nor for any with an adapter)"
     if shape.split_divisor % tensor:
         sizes = [str(n) for n in range(2, 17) if shape.split_divisor % n == 0]
         obstacle = f"its {shape.heads} heads, {shape.kv_heads} KV heads and matrices do not all divide by {tensor}"
@@ -131,6 +131,11 @@ def check_constraints(
     if (constraints.pipeline or 1) > len(shape.layers):
         raise BadInput(
             f"--pipeline {constraints.pipeline} is more than the {len(shape.layers)} layers of {shape.name}."
+        )
+    if backend.needs_native_support and (constraints.pipeline or 1) > shape.last_cut + 1:
+        raise BadInput(
+            f"--pipeline {constraints.pipeline} is too many for {shape.name}: its layers from {shape.last_cut} on "
+            f"share a KV cache, and so a stage. It can have {count(shape.last_cut + 1, 'stage')}."
         )
     if obstacle := tensor_obstacle(shape, best_precision, backend, constraints.tensor or 1):
         raise BadInput(f"--tensor {constraints.tensor} is not possible for {shape.name}: {obstacle}. Try --pipeline.")

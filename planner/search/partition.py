@@ -29,6 +29,7 @@ class Fitter:
         self.memory = memory
         self.time = time
         self.n_layers = len(memory.shape.layers)
+        self.last_cut = memory.shape.last_cut if memory.backend.needs_native_support else self.n_layers - 1
 
     def fit(self, stages: Stages, rows: int | None) -> Replica | None:
         """The replica with the largest useful batch, or None if not one sequence fits.
@@ -58,7 +59,7 @@ class Fitter:
         capacities = [max(1, self.memory.max_peak_bytes(device)) for device in devices]
         cuts = [round(self.n_layers * sum(capacities[:n]) / sum(capacities)) for n in range(len(devices) + 1)]
         spans = [range(start, stop) for start, stop in pairwise(cuts)]
-        if not all(spans):
+        if not all(spans) or spans[-1].start > self.last_cut:
             return None
         kind = devices[0].kind
         max_num_seqs = self.max_num_seqs(kind, len(devices), rows)
@@ -75,9 +76,10 @@ class Fitter:
         """The same layers on the same devices, with a batch that is no larger."""
         wanted = self.batch(replica.devices[0].kind, sequences, tight=False)
         batch = BatchLimits(
-            sequences=sequences,
+            sequences=wanted.sequences,
             kv_tokens=min(wanted.kv_tokens, replica.batch.kv_tokens),
             step_tokens=min(wanted.step_tokens, replica.batch.step_tokens),
+            extra_sequences=wanted.extra_sequences,
         )
         stages = by_stage(replica.placements, replica.tensor)
         devices = [[placement.device for placement in stage] for stage in stages]
@@ -144,7 +146,11 @@ class Fitter:
         tokens = max(tokens, workload.max_sequence_tokens)
         # Prompts fill the largest share of those tokens when they are at their longest.
         prefill_tokens = math.ceil(tokens * workload.longest_prompt_tokens / workload.max_sequence_tokens)
-        return BatchLimits(sequences, tokens, prefill_tokens)
+        # The planned batch is that of mean rows. Shorter ones fit more, in the extra places.
+        usual = min(sequences, tokens // (workload.prompt_tokens + workload.new_tokens))
+        if self.memory.shape.is_recurrent and workload.longest_prompt_tokens > workload.prompt_tokens:
+            usual = 1  # a state would absorb padding, so only prompts of equal length share a batch
+        return BatchLimits(usual, tokens, prefill_tokens, extra_sequences=sequences - usual)
 
     def _min_offloaded(self, device: Device, layers: range, batch: BatchLimits) -> int:
         """The fewest layers to offload so that the rest fit. More than there are layers, if no number is enough."""
@@ -166,7 +172,8 @@ class Fitter:
             start = cuts[-1]
             later_stages = len(stages) - 1 - i
             stop = min(self.memory.max_stop(d, batch, start, first=i == 0, last=later_stages == 0) for d in stage)
-            stop = min(stop, self.n_layers - later_stages)
+            if later_stages:
+                stop = min(stop, self.last_cut - (later_stages - 1))
             if max_layers:
                 stop = min(stop, start + max_layers[i])
             if stop <= start:

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from gpuplan.launcher.engine.distributed.pipeline import Allocate
 from gpuplan.launcher.engine.fast_paths import trials
 from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
+from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, FUSED_SAMPLING, PAGED
 from gpuplan.launcher.request import Sampling
 from gpuplan.launcher.worker.model_loader import Loader
-from gpuplan.planner.model.architectures import NATIVE_FAMILIES, NATIVE_WRAPPERS
+from gpuplan.planner.model.architectures import TESTED_FAMILIES
 from tests.kernels.setting import INTERPRETED
 from tests.support.engines import Local, colocating, requests_for
 from tests.support.models import Plain, prompts
@@ -40,7 +40,7 @@ def fused(local):
     return local.rank, {status.name: status for status in enable_triton_paths(local.rank, samples=False)}
 
 
-@pytest.mark.parametrize("family", sorted(NATIVE_FAMILIES | NATIVE_WRAPPERS))
+@pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
 def test_logits_equal_transformers_own(family, tiny, monkeypatch):
     monkeypatch.setattr(trials, "_attention_kinds", lambda _: [])  # its trial is slow here, and is tested below
     model = Plain(tiny(family)).model
@@ -50,7 +50,7 @@ def test_logits_equal_transformers_own(family, tiny, monkeypatch):
     rank, statuses = fused(Local(tiny(family), fast_paths=False))
     assert all(status.used for status in statuses.values()), statuses
     assert (FUSED_EXPERTS in statuses) == rank.runner.shape.has_experts
-    rank.allocate(Allocate(num_slots=12, max_num_seqs=1, max_seq_len=12))
+    rank.allocate(CacheSize(num_slots=12, max_num_seqs=1, max_seq_len=12))
     slots = np.arange(12)[::-1].copy()
     prefill = rank.run(ForwardBatch.of([Segment(11, slots[:11])], tokens[:11]))
     decode = rank.run(ForwardBatch.of([Segment(1, slots)], tokens[11:]))

@@ -9,6 +9,7 @@ from gpuplan.job.spec import Task, read_job
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
 from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.engine.proof import Proof
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import GenerateRequest
@@ -74,8 +75,11 @@ class Local:
             shape = self.plan.shape
             self.runner = ModelRunner(self.module, shape, range(len(shape.layers)), CPU, scratch_bytes)
             self.rank = Rank(self.runner)
+            proof = Proof(self.runner) if shape.needs_proof else None
             if fast_paths:
                 enable_fast_paths(self.rank, engine_config(self.assignment, 0))
+            if proof:
+                proof.check()
 
     def ask(self, texts, batch=None, **keys):
         """Each text's answer to a task with these keys."""

@@ -30,6 +30,74 @@ VISION = {
     "image_size": 28,
     "patch_size": 14,
 }
+IDS = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+DELTA = GROUPED | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 32}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+LATENT = (
+    SIZES
+    | ROUTED
+    | {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 24,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 12,
+        "v_head_dim": 10,
+    }
+)
+# Its heads differ by layer, its last two layers read others' caches, and each layer has an embedding of its own.
+GEMMA4 = GROUPED | {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "sliding_window": WINDOW,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "initializer_range": 0.1,
+}
+# As the larger ones are.
+GEMMA4_MOE = MIXED | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "initializer_range": 0.1,
+}
+LFM2 = GROUPED | {"layer_types": ["conv", "conv", "full_attention", "conv"]}
+LLAMA4 = GROUPED | {
+    "head_dim": 16,
+    "intermediate_size": 32,
+    "intermediate_size_mlp": 96,
+    "num_local_experts": 4,
+    "interleave_moe_layer_step": 2,
+    "attention_chunk_size": WINDOW,
+    "floor_scale": 4,
+    "attn_scale": 0.5,
+}
+QWEN_VL = GROUPED | {"head_dim": 12, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 2, 2]}}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48}
+
+
+def _with_tower(text, vision):
+    return {"text_config": IDS | text, "vision_config": vision}
+
+
 FAMILIES = {
     "bloom": {"hidden_size": 48, "n_layer": 4, "n_head": 6, "initializer_range": 0.25},
     "cohere": GROUPED,
@@ -73,6 +141,51 @@ FAMILIES = {
     "smollm3": GROUPED,
     "stablelm": GROUPED | {"hidden_size": 64},
     "starcoder2": GROUPED | {"sliding_window": WINDOW},
+    # These are traced.
+    "deepseek_v3": LATENT | {"first_k_dense_replace": 1},
+    "gemma4": _with_tower(GEMMA4_MOE, VISION | {"num_key_value_heads": 2, "position_embedding_size": 16}),
+    "gemma4_text": GEMMA4,
+    "glm4_moe": GROUPED | ROUTED | {"head_dim": 16},
+    "glm4_moe_lite": LATENT,
+    "gpt_oss": MIXED
+    | {"head_dim": 16, "hidden_size": 64, "intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granitemoehybrid": GROUPED
+    | {
+        "layer_types": ["mamba", "mamba", "attention", "mamba"],
+        "mamba_n_heads": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "num_local_experts": 4,
+        "intermediate_size": 32,
+        "shared_intermediate_size": 32,
+    },
+    "lfm2": LFM2,
+    "lfm2_moe": LFM2 | EXPERTS,
+    "llama4": _with_tower(
+        LLAMA4, VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+    ),
+    "llama4_text": LLAMA4 | {"num_experts_per_tok": 2},
+    "minimax_m2": GROUPED | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "nemotron_h": {key: value for key, value in GROUPED.items() if key != "num_hidden_layers"}
+    | ROUTED
+    | {
+        "hybrid_override_pattern": "ME*-M",
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 12,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+        "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "qwen2_5_vl": _with_tower(QWEN_VL, QWEN_VISION),
+    "qwen3_5": _with_tower(DELTA, QWEN_VISION),
+    "qwen3_5_moe": _with_tower(DELTA | SHARED_EXPERT, QWEN_VISION),
+    "qwen3_5_moe_text": DELTA | SHARED_EXPERT,
+    "qwen3_5_text": DELTA,
+    "qwen3_next": DELTA | SHARED_EXPERT,
+    "qwen3_vl": _with_tower(QWEN_VL, QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": _with_tower(QWEN_VL | EXPERTS, QWEN_VISION | {"deepstack_visual_indexes": [0]}),
     # These take the `generate` backend.
     "t5": {
         "d_model": 48,
@@ -88,13 +201,17 @@ FAMILIES = {
 
 
 def save_tiny(folder, family, **changes):
-    ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(family, **ids | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **IDS | FAMILIES.get(family, GROUPED) | changes)
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
     with torch.no_grad():  # norms start as ones and biases as zeros, which would hide their being skipped
         for parameter in (parameter for parameter in model.parameters() if parameter.ndim == 1):
             parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # a state that fades slowly, so that a wrong one shows
+                parameter.uniform_(-4, -1)
+            elif name.endswith("proj_bias"):
+                parameter.normal_(0, 0.2)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder

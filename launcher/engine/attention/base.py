@@ -18,6 +18,7 @@ class AttentionParams:
 
     scale: float
     window: int | None = None
+    chunked: bool = False  # the window starts again at each multiple of its size
     softcap: float | None = None
     slopes: Tensor | None = None  # ALiBi, one a head. This and `sinks` are contiguous
     sinks: Tensor | None = None  # for each head, the score of a key that is in every softmax and has no value
@@ -59,6 +60,7 @@ class AttentionBackend(ABC, Generic[Metadata]):
     ) -> Tensor:
         """Write the step's keys and values, then attend. Inputs and result are [tokens, heads, head_dim].
 
+        For MLA `value` is `key` again, and only the first `latent_dim` elements of a head's result mean anything.
         All writes must come before any read: a sequence may share a prefix that this very step computes.
         """
 

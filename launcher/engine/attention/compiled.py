@@ -25,7 +25,9 @@ class CompiledBackend(AttentionBackend[CompiledMetadata]):
     """Takes any `AttentionParams`. A layer's cache is [KV heads, slots, key or value, head_dim]."""
 
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
-        return torch.zeros((spec.kv_heads, num_slots, 2, spec.head_dim), dtype=torch.float32, device=self.device)
+        return torch.zeros(
+            (spec.kv_heads, num_slots, spec.planes, spec.head_dim), dtype=torch.float32, device=self.device
+        )
 
     def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> CompiledMetadata:
         return CompiledMetadata(inputs, table.tensor, batch.query_lens)

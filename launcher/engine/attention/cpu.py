@@ -85,15 +85,15 @@ class _SplitBatch:
 class CpuMetadata(EagerMetadata):
     def __init__(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> None:
         super().__init__(batch, inputs, table)
-        self._new_rows: dict[int, Tensor] = {}
+        self._new_rows: dict[torch.Size, Tensor] = {}
         self._splits: dict[tuple[int, int], _SplitBatch] = {}
 
     def new_rows(self, cache: LayerCache) -> Tensor:
         """The rows of the flattened cache that the step writes, token by token."""
-        kv_heads = cache.spec.kv_heads
-        if kv_heads not in self._new_rows:
-            self._new_rows[kv_heads] = _flat_rows(cache, self.new_slots).T.flatten()
-        return self._new_rows[kv_heads]
+        layout = cache.tensor.shape
+        if layout not in self._new_rows:
+            self._new_rows[layout] = _flat_rows(cache, self.new_slots).T.flatten()
+        return self._new_rows[layout]
 
     def split(self, cache: LayerCache, heads: int) -> _SplitBatch:
         kind = (heads, cache.spec.kv_heads)
@@ -109,7 +109,7 @@ class CpuBackend(SdpaBackend):
     """
 
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
-        return torch.zeros((2, spec.kv_heads, num_slots, spec.head_dim), dtype=spec.dtype, device=self.device)
+        return torch.zeros((spec.planes, spec.kv_heads, num_slots, spec.head_dim), dtype=spec.dtype, device=self.device)
 
     def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> CpuMetadata:
         return CpuMetadata(batch, inputs, table)
@@ -124,11 +124,11 @@ class CpuBackend(SdpaBackend):
 
     def _gather(self, cache: LayerCache, slots: Tensor) -> Tensor:
         gathered = cache.tensor.view(-1, cache.spec.head_dim).index_select(0, _flat_rows(cache, slots).flatten())
-        return gathered.view(2, cache.spec.kv_heads, len(slots), -1).permute(2, 0, 1, 3)
+        return gathered.view(cache.spec.planes, cache.spec.kv_heads, len(slots), -1).permute(2, 0, 1, 3)
 
     def _attend(self, cache: LayerCache, query: Tensor, params: AttentionParams, metadata: SdpaMetadata) -> Tensor:
         assert isinstance(metadata, CpuMetadata)
-        if not params.is_plain(metadata.batch.max_seq_len):
+        if cache.spec.latent_dim or not params.is_plain(metadata.batch.max_seq_len):
             return super()._attend(cache, query, params, metadata)
         split = metadata.split(cache, heads=query.shape[1])
         decode = split.decode
@@ -167,6 +167,6 @@ class CpuBackend(SdpaBackend):
 
 
 def _flat_rows(cache: LayerCache, slots: Tensor) -> Tensor:
-    """Where these slots lie in the cache flattened to rows of head_dim, as [2 * KV heads, slots]."""
-    _, kv_heads, num_slots, _ = cache.tensor.shape
-    return torch.arange(0, 2 * kv_heads * num_slots, num_slots)[:, None] + slots
+    """Where these slots lie in the cache flattened to rows of head_dim, as [planes * KV heads, slots]."""
+    planes, kv_heads, num_slots, _ = cache.tensor.shape
+    return torch.arange(0, planes * kv_heads * num_slots, num_slots)[:, None] + slots

@@ -15,6 +15,8 @@ from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInp
 from gpuplan.launcher.engine.kv_cache import LayerCache
 from gpuplan.launcher.engine.slot_table import SlotTable
 
+MAX_HEAD_DIM = 256  # of the flash kernel
+
 
 class _VarlenCall(NamedTuple):
     query_indices: slice  # into the step's tokens
@@ -73,7 +75,8 @@ class FlashBackend(SdpaBackend):
     def _attend(self, cache: LayerCache, query: Tensor, params: AttentionParams, metadata: SdpaMetadata) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
-        if not isinstance(metadata, FlashMetadata) or not params.is_plain(metadata.batch.max_seq_len):
+        is_too_wide = cache.spec.head_dim > MAX_HEAD_DIM or cache.spec.latent_dim
+        if is_too_wide or not isinstance(metadata, FlashMetadata) or not params.is_plain(metadata.batch.max_seq_len):
             return super()._attend(cache, query, params, metadata)
         # The kernel aligns its causal mask with each sequence's last key, as a cache needs.
         options: dict[str, Any] = {"scale": params.scale, "window_size": (-1, 0)}

@@ -39,7 +39,7 @@ class PagedBackend(AttentionBackend[PagedMetadata]):
     """Takes any `AttentionParams`. A layer's cache is [slots, key or value, KV heads, head_dim]."""
 
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
-        return torch.zeros((num_slots, 2, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
+        return torch.zeros((num_slots, spec.planes, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
 
     def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> PagedMetadata:
         tiles = np.column_stack((np.cumsum(batch.query_lens) - batch.query_lens, batch.query_lens)).astype(np.int32)
@@ -59,10 +59,11 @@ class PagedBackend(AttentionBackend[PagedMetadata]):
     ) -> Tensor:
         query, key, value = (_for_kernel(tensor, cache.spec.dtype) for tensor in (query, key, value))
         kernels.store(cache.tensor, key, value, metadata.inputs.new_slots)
-        output = query.new_empty(query.shape)
+        spec = cache.spec
+        output = query.new_empty((*query.shape[:2], spec.latent_dim or spec.head_dim))
         shared = (query, cache.tensor, output, metadata.table, metadata.inputs)
         if metadata.prefills:
-            tile_tokens = kernels.prefill_tile_tokens(query.shape[1] // cache.spec.kv_heads)
+            tile_tokens = kernels.prefill_tile_tokens(query.shape[1] // spec.kv_heads, output.shape[-1])
             kernels.attend(*shared, metadata.prefill_tiles(tile_tokens), params, is_decode=False)
         if metadata.decode_tiles is not None:
             kernels.attend(*shared, metadata.decode_tiles, params, is_decode=True)

@@ -8,7 +8,7 @@ queries are equally many (it is aligned top-left).
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ from gpuplan.launcher.engine.transfers import upload
 MIN_FILL = 0.8  # decoding sequences share a call while the shortest is this share of the longest
 MIN_GRAPH_KEYS = 128
 _BYTES_PER_SCORE = 3 * 4  # unfused attention holds three float32 tensors of scores
+
+Position = TypeVar("Position", int, Tensor)
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,16 @@ class SdpaMetadata(ABC):
 
     def __init__(self, new_slots: Tensor) -> None:
         self.new_slots = new_slots
-        self._groups: dict[tuple[int | None, int], list[Group]] = {}
+        self._groups: dict[tuple[int | None, bool, int], list[Group]] = {}
 
     def groups(self, spec: LayerSpec, max_keys: int) -> list[Group]:
-        kind = (spec.window, max_keys)
+        kind = (spec.window, spec.chunked, max_keys)
         if kind not in self._groups:
-            self._groups[kind] = list(self._build_groups(spec.window, max_keys, spec.dtype))
+            self._groups[kind] = list(self._build_groups(spec, max_keys))
         return self._groups[kind]
 
     @abstractmethod
-    def _build_groups(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]: ...
+    def _build_groups(self, spec: LayerSpec, max_keys: int) -> Iterator[Group]: ...
 
 
 class EagerMetadata(SdpaMetadata):
@@ -64,24 +66,24 @@ class EagerMetadata(SdpaMetadata):
     def upload(self, array: np.ndarray) -> Tensor:
         return upload(array, self.new_slots.device)
 
-    def _build_groups(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
+    def _build_groups(self, spec: LayerSpec, max_keys: int) -> Iterator[Group]:
         decodes = []
         start = 0
         for segment in self.segments:
             n = segment.num_tokens
-            slots = segment.slots[-(window + n - 1) :] if window else segment.slots
+            slots = segment.slots[first_key(len(segment.slots) - n, spec.window, spec.chunked) :]
             if n == 1:
                 decodes.append((start, slots))
             else:
                 positions = self.upload(np.arange(len(slots) - n, len(slots))[None])
-                is_causal = n == len(slots) and n <= (window or n)
-                mask = None if is_causal else causal_mask(positions, len(slots), window, dtype)
+                is_causal = n == len(slots) and n <= (spec.window or n)
+                mask = None if is_causal else causal_mask(positions, len(slots), spec.window, spec.dtype, spec.chunked)
                 yield Group(slice(start, start + n), self.upload(slots), positions, mask)
             start += n
         for query_indices, table, last_positions in decode_buckets(decodes, max_keys):
             positions = self.upload(last_positions[:, None])
             is_padded = last_positions[0] != last_positions[-1]
-            mask = causal_mask(positions, table.shape[1], None, dtype) if is_padded else None
+            mask = causal_mask(positions, table.shape[1], None, spec.dtype) if is_padded else None
             yield Group(self.upload(query_indices), self.upload(table.ravel()), positions, mask)
 
 
@@ -91,20 +93,23 @@ class GraphMetadata(SdpaMetadata):
     def __init__(self, inputs: StepInputs, table: SlotTable, num_keys: int) -> None:
         super().__init__(inputs.new_slots)
         self.positions = inputs.positions[:, None]
-        # A row is padded with its own last slot: a masked NaN from another sequence would still spread.
-        key_positions = torch.arange(num_keys, device=self.positions.device).minimum(self.positions)
-        self.table = table.tensor[inputs.rows[:, None], key_positions]
+        self.rows = inputs.rows[:, None]
+        self.table = table.tensor
+        self.num_keys = num_keys
 
-    def _build_groups(self, window: int | None, max_keys: int, dtype: torch.dtype) -> Iterator[Group]:
-        mask = causal_mask(self.positions, self.table.shape[1], window, dtype)
-        yield Group(slice(None), self.table.flatten(), self.positions, mask)
+    def _build_groups(self, spec: LayerSpec, max_keys: int) -> Iterator[Group]:
+        # Hidden keys are replaced with the row's own: a masked NaN from another sequence would still spread.
+        key_positions = torch.arange(self.num_keys, device=self.table.device).minimum(self.positions)
+        key_positions = key_positions.maximum(first_key(self.positions, spec.window, spec.chunked))
+        mask = causal_mask(self.positions, self.num_keys, spec.window, spec.dtype, spec.chunked)
+        yield Group(slice(None), self.table[self.rows, key_positions].flatten(), self.positions, mask)
 
 
 class SdpaBackend(AttentionBackend[SdpaMetadata]):
     """Takes any device, dtype and `AttentionParams`. A layer's cache is [slots, key or value, KV heads, head_dim]."""
 
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
-        return torch.zeros((num_slots, 2, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
+        return torch.zeros((num_slots, spec.planes, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
 
     def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> SdpaMetadata:
         return EagerMetadata(batch, inputs, table)
@@ -119,7 +124,7 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
         metadata: SdpaMetadata,
     ) -> Tensor:
         dtype = cache.spec.dtype
-        self._store(cache, torch.stack((key, value), dim=1).to(dtype), metadata)
+        self._store(cache, torch.stack((key, value)[: cache.spec.planes], dim=1).to(dtype), metadata)
         return self._attend(cache, query.to(dtype), params, metadata)
 
     def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> int | None:
@@ -151,10 +156,10 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
         for group in groups:
             rows, num_queries = group.query_positions.shape
             cached = self._gather(cache, group.slots).unflatten(0, (rows, -1))
-            keys, values = cached.permute(2, 0, 3, 1, 4)  # each [rows, KV heads, keys, head_dim]
+            planes = cached.permute(2, 0, 3, 1, 4)  # each [rows, KV heads, keys, head_dim]
             queries = query[group.query_indices].view(rows, num_queries, spec.kv_heads, -1, spec.head_dim)
             queries = queries.permute(0, 2, 3, 1, 4)  # [rows, KV heads, heads in each, queries, head_dim]
-            result = attend(queries, keys, values, group, params)
+            result = attend(queries, planes[0], planes[-1], group, params)
             output[group.query_indices] = result.permute(0, 3, 1, 2, 4).reshape(-1, *query.shape[1:])
         return output
 
@@ -173,7 +178,7 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
             if params.slopes is not None:
                 distance = positions[:, None, None, :, None] - torch.arange(num_keys, device=self.device)
                 scores -= params.slopes.view(kv_heads, heads_per_kv, 1, 1) * distance
-            scores += causal_mask(positions, num_keys, params.window, scores.dtype)[:, None]
+            scores += causal_mask(positions, num_keys, params.window, scores.dtype, params.chunked)[:, None]
             weights = scores.softmax(-1)
             if params.sinks is not None:  # the keys keep only their share of a softmax that has the sink too
                 sinks = params.sinks.view(kv_heads, heads_per_kv, 1, 1)
@@ -229,11 +234,22 @@ def _padded(rows: Sequence[Indices], width: int) -> Indices:
     return table
 
 
-def causal_mask(query_positions: Tensor, num_keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+def first_key(position: Position, window: int | None, chunked: bool) -> Position:
+    """The position of the first key that a query at this position attends to."""
+    if not window:
+        return position * 0
+    if chunked:
+        return position - position % window
+    return (position - window + 1) * (position >= window)
+
+
+def causal_mask(
+    query_positions: Tensor, num_keys: int, window: int | None, dtype: torch.dtype, chunked: bool = False
+) -> Tensor:
     """An additive mask [rows, 1, queries, keys], for positions [rows, queries]."""
     key_positions = torch.arange(num_keys, device=query_positions.device)
     query_positions = query_positions[:, None, :, None]
     hidden = key_positions > query_positions
     if window:
-        hidden |= key_positions <= query_positions - window
+        hidden |= key_positions < first_key(query_positions, window, chunked)
     return torch.zeros(hidden.shape, dtype=dtype, device=hidden.device).masked_fill_(hidden, -torch.inf)

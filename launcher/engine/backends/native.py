@@ -11,7 +11,7 @@ from torch import Tensor
 from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.decode_state import DecodeState
 from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
-from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank
+from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, placeholder
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import Samples, start_sampling
@@ -56,12 +56,9 @@ class NativeEngine(Engine[DecodeRequest]):
         self.rank = rank
         self.detokenize = detokenize
         self.workload = workload
-        kv_cache = rank.runner.kv_cache
-        self.scheduler = Scheduler(
-            self.limits, rank.num_stages, can_share_prefix=kv_cache.can_share_prefix, can_rewind=kv_cache.can_rewind
-        )
+        shape = rank.runner.shape
+        self.scheduler = Scheduler(self.limits, rank.num_stages, window=shape.max_window, recurrent=shape.is_recurrent)
         self.can_retry = rank.communicator is None  # other ranks would be left halfway through a step
-        self._can_run_ahead = rank.can_overlap and kv_cache.can_rewind
         # A pipeline has one step more than it has stages, so that none waits while the driver schedules.
         self._max_in_flight = rank.num_stages + 1 if rank.num_stages > 1 else 1
         self._in_flight: deque[tuple[ForwardBatch, list[Sequence]]] = deque()  # scheduled, and not yet run here
@@ -129,7 +126,7 @@ class NativeEngine(Engine[DecodeRequest]):
 
     def _should_run_ahead(self, batch: ForwardBatch, sequences: list[Sequence]) -> bool:
         """False if most rows would sit the next step out, which would halve the batch. A full step leaves work over."""
-        if not self._can_run_ahead:
+        if not self.rank.can_overlap:
             return False
         num_going_on = len([sequence for sequence in sequences if sequence.placeholder is not None])
         return 2 * num_going_on >= len(sequences) or len(batch.tokens) == self.scheduler.limits.step_tokens
@@ -161,6 +158,8 @@ class NativeEngine(Engine[DecodeRequest]):
             # A state that asks for a token will most likely append it. One that weighs candidates must wait.
             if not awaiting or awaiting.query.candidates or sequence.num_computed_tokens + 1 >= sequence.max_tokens:
                 continue
+            if self.scheduler.recurrent and _has_fields(sequence.request):  # a state cannot take a token back
+                continue
             if known_tokens is None or not _is_stop_token(sequence.request, known_tokens[index]):
                 sequence.placeholder = placeholder(index)
 
@@ -179,6 +178,7 @@ class NativeEngine(Engine[DecodeRequest]):
             sequence.placeholder = None
             tokens = state.tokens
             num_before = len(tokens)
+            was_tentative = sequence.side_queries is not None
             state.computed_prompt_tokens = sequence.computed_prompt_tokens
             result = state.advance(token, logprobs)
             sequence.side_queries = state.query.side
@@ -189,7 +189,12 @@ class NativeEngine(Engine[DecodeRequest]):
                 self.scheduler.finish(sequence, reusable=not isinstance(result, FailedResult))
                 del self.states[result.id]
                 self._results.append(result)
-            elif num_added != 1 or tokens[-1] != token or state.num_unchanged_tokens != num_before:
+            elif (
+                was_tentative
+                or num_added < 1
+                or tokens[num_before] != token
+                or state.num_unchanged_tokens != num_before
+            ):
                 self.scheduler.rewind(sequence, state.num_unchanged_tokens)
 
     def _allocate_cache(self) -> None:
@@ -198,8 +203,12 @@ class NativeEngine(Engine[DecodeRequest]):
         unfinished = [*self.scheduler.running, *self.scheduler.waiting]
         kv_tokens = max([limits.kv_tokens, *(sequence.max_tokens for sequence in unfinished)])
         self.scheduler.restart(replace(limits, kv_tokens=kv_tokens))
-        self.rank.allocate(Allocate(kv_tokens, limits.max_sequences, self.workload.max_sequence_tokens))
+        self.rank.allocate(self.scheduler.cache_size(self.workload.max_sequence_tokens))
         self._cache_is_stale = False
+
+
+def _has_fields(request: DecodeRequest) -> bool:
+    return isinstance(request, GenerateRequest) and request.form is not None and bool(request.form.blanks)
 
 
 def _is_stop_token(request: DecodeRequest, token: int) -> bool:

@@ -31,7 +31,7 @@ class StaticBatchEngine(Engine[RequestKind]):
         return len(self.waiting)
 
     def num_wanted(self) -> int:
-        return self.limits.sequences - len(self.waiting)
+        return self.limits.max_sequences - len(self.waiting)
 
     def usage(self) -> tuple[int, float]:
         return self._usage
@@ -41,7 +41,7 @@ class StaticBatchEngine(Engine[RequestKind]):
         first, *others = sorted(self.waiting.values(), key=lambda request: -request.num_prompt_tokens)
         limits = self.limits
         room = min(limits.kv_tokens // first.max_tokens, limits.step_tokens // first.num_prompt_tokens)
-        max_num_seqs = max(1, min(limits.sequences, room))
+        max_num_seqs = max(1, min(limits.max_sequences, room))
         requests = [first, *(other for other in others if alike(first, other))][:max_num_seqs]
         self._usage = len(requests), min(1.0, len(requests) * first.max_tokens / self.limits.kv_tokens)
         return requests

@@ -35,7 +35,6 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
         for p, n in zip(replica.placements, totals, strict=True)
     ]
     windowed = any(layer.window for layer in shape.layers)
-    recurrent = any(layer.state_width for layer in shape.layers)
     return {
         "model": str(checkpoint.folder),
         "trust_remote_code": checkpoint.trust_remote_code,
@@ -48,7 +47,7 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
         # The stage with the most layers sets the number of blocks. vLLM shrinks the others' caches to as many.
         "kv_cache_memory_bytes": max(placement.footprint.kv_bytes for placement in replica.placements),
         # The plan counts every token in every layer. vLLM's hybrid manager pads groups of layers, and sizes otherwise.
-        "disable_hybrid_kv_cache_manager": True if windowed and not recurrent else None,
+        "disable_hybrid_kv_cache_manager": True if windowed and not shape.is_recurrent else None,
         "gpu_memory_utilization": min(shares),
         "enforce_eager": assignment.oom_backoff > 0,  # its graphs take memory that the plan can only guess
         "enable_prefix_caching": True,

@@ -44,20 +44,21 @@ const int tile_rows = TILE_VECTORS * LANES;
 typedef struct {
     const float *query, *key, *value; /* [tokens, heads or KV heads, head_dim] */
     float *output;                    /* as `query` */
-    float *cache;                     /* [KV heads, slots, key or value, head_dim] */
+    float *cache;                     /* [KV heads, slots, planes, head_dim]: a key and a value, or one as both */
     const int32_t *table;             /* [sequences, table_width] of slots */
     const int64_t *rows, *positions, *new_slots; /* for each token */
     const int64_t *tiles;             /* [num_tiles, 2]: the first query row, and how many */
     const float *slopes, *sinks;      /* for each head, or NULL */
-    int64_t num_tokens, num_tiles, heads, kv_heads, head_dim, num_slots, table_width;
+    int64_t num_tokens, num_tiles, heads, kv_heads, head_dim, planes, num_slots, table_width;
     int64_t window;                   /* 0 for none */
+    int64_t chunked;                  /* the window starts again at each multiple of its size */
     float scale, softcap;             /* a cap of 0 is none */
     int threads;
 } Arguments;
 
 /* The state of one vector of query rows. */
 typedef struct {
-    ints positions;
+    ints positions, first_keys;
     floats slopes;
     floats max, sum; /* of the scores so far, and of exp(score - max) */
 } Softmax;
@@ -100,6 +101,11 @@ INLINE floats soft_cap(floats score, float cap) {
     return where(is_negative, -capped, capped);
 }
 
+INLINE int64_t first_key_of(const Arguments *args, int64_t position) {
+    if (args->chunked) return position - position % args->window;
+    return args->window && position >= args->window ? position - args->window + 1 : 0;
+}
+
 /* Start to fetch one line of each of these keys' values, and of the keys that come a block later. */
 INLINE void prefetch(int unroll, const float **keys, int64_t head_dim, int64_t line) {
     EACH(k, unroll) {
@@ -139,14 +145,13 @@ INLINE void score_keys_narrow(int unroll, int num_rows, int64_t head_dim, const 
 /* Turn one vector's scores for a block of keys into weights. Returns the factor by which earlier weights shrink. */
 INLINE floats weigh(const Arguments *args, int vectors, Softmax *softmax, int first_key, int num_keys,
                     floats scores[][vectors], int v) {
-    int32_t window = args->window ? args->window : INT32_MAX;
     floats max = softmax->max;
     for (int k = 0; k < num_keys; k++) {
         ints distance = softmax->positions - (first_key + k);
         floats score = scores[k][v];
         if (args->softcap) score = soft_cap(score, args->softcap);
         if (args->slopes) score -= softmax->slopes * __builtin_convertvector(distance, floats);
-        score = where((distance >= 0) & (distance < window), score, splat(-INFINITY));
+        score = where((distance >= 0) & (softmax->first_keys <= first_key + k), score, splat(-INFINITY));
         max = where(score > max, score, max);
         scores[k][v] = score;
     }
@@ -206,6 +211,7 @@ INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t
         for (int64_t d = 0; d < head_dim; d++)
             flat_queries[row * row_stride + d * dim_stride] = args->query[offsets[row] + d] * args->scale;
         softmax[v].positions[lane] = args->positions[token];
+        softmax[v].first_keys[lane] = first_key_of(args, args->positions[token]);
         if (args->slopes) softmax[v].slopes[lane] = args->slopes[head];
         if (args->sinks) {
             softmax[v].max[lane] = args->sinks[head];
@@ -214,15 +220,15 @@ INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t
     }
 
     const int32_t *slots = args->table + args->rows[first_row / group] * args->table_width;
-    const float *head_keys = args->cache + kv_head * args->num_slots * 2 * head_dim;
-    const int64_t first_position = args->positions[first_row / group];
+    const int64_t slot_size = args->planes * head_dim, to_value = slot_size - head_dim;
+    const float *head_keys = args->cache + kv_head * args->num_slots * slot_size;
     const int64_t last_key = args->positions[(first_row + num_rows - 1) / group];
-    int64_t first_key = args->window && first_position >= args->window ? first_position - args->window + 1 : 0;
+    int64_t first_key = first_key_of(args, args->positions[first_row / group]);
     for (; first_key <= last_key; first_key += KEY_BLOCK) {
         int num_keys = last_key - first_key < KEY_BLOCK ? last_key - first_key + 1 : KEY_BLOCK;
         const float *keys[2 * KEY_BLOCK]; /* this block's and the next one's, padded with the last key */
         for (int k = 0; k < 2 * KEY_BLOCK; k++)
-            keys[k] = head_keys + slots[first_key + k < last_key ? first_key + k : last_key] * 2 * head_dim;
+            keys[k] = head_keys + slots[first_key + k < last_key ? first_key + k : last_key] * slot_size;
 
         floats scores[KEY_BLOCK][vectors], shrink[vectors];
         if (narrow) {
@@ -231,7 +237,7 @@ INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t
             shrink[0] = weigh(args, 1, softmax, first_key, num_keys, scores, 0);
             for (int row = 0; row < num_rows; row++)
                 for (int64_t d = 0; d < head_dim; d += NARROW_UNROLL * LANES)
-                    add_values_narrow(NARROW_UNROLL, row, scores[0], keys, num_keys, head_dim + d, shrink[0][row],
+                    add_values_narrow(NARROW_UNROLL, row, scores[0], keys, num_keys, to_value + d, shrink[0][row],
                                       (floats *)(flat_outputs + row * head_dim + d));
             continue;
         }
@@ -239,8 +245,8 @@ INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t
         for (int v = 0; v < vectors; v++) shrink[v] = weigh(args, vectors, &softmax[v], first_key, num_keys, scores, v);
         int64_t d = 0;
         for (; d + unroll <= head_dim; d += unroll)
-            add_values(vectors, unroll, scores, keys, num_keys, head_dim + d, shrink, outputs + d);
-        for (; d < head_dim; d++) add_values(vectors, 1, scores, keys, num_keys, head_dim + d, shrink, outputs + d);
+            add_values(vectors, unroll, scores, keys, num_keys, to_value + d, shrink, outputs + d);
+        for (; d < head_dim; d++) add_values(vectors, 1, scores, keys, num_keys, to_value + d, shrink, outputs + d);
     }
 
     for (int row = 0; row < num_rows; row++) {
@@ -253,9 +259,9 @@ INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t
 static void store(const Arguments *args, int64_t token, int64_t kv_head) {
     int64_t head_dim = args->head_dim;
     int64_t source = (token * args->kv_heads + kv_head) * head_dim;
-    float *key = args->cache + (kv_head * args->num_slots + args->new_slots[token]) * 2 * head_dim;
+    float *key = args->cache + (kv_head * args->num_slots + args->new_slots[token]) * args->planes * head_dim;
     memcpy(key, args->key + source, head_dim * sizeof(float));
-    memcpy(key + head_dim, args->value + source, head_dim * sizeof(float));
+    if (args->planes == 2) memcpy(key + head_dim, args->value + source, head_dim * sizeof(float));
 }
 
 /* Write the step's keys and values to the cache. When all are written, attend. */

@@ -15,7 +15,18 @@ _POINTERS = (
     *("query", "key", "value", "output", "cache", "table"),
     *("rows", "positions", "new_slots", "tiles", "slopes", "sinks"),
 )
-_SIZES = ("num_tokens", "num_tiles", "heads", "kv_heads", "head_dim", "num_slots", "table_width", "window")
+_SIZES = (
+    "num_tokens",
+    "num_tiles",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "planes",
+    "num_slots",
+    "table_width",
+    "window",
+    "chunked",
+)
 
 
 class Arguments(ctypes.Structure):
@@ -54,7 +65,7 @@ def paged_attention(
 ) -> Tensor:
     """Write the keys and values to `cache`, which is [KV heads, slots, key or value, head_dim], and attend."""
     num_tokens, heads, head_dim = query.shape
-    kv_heads, num_slots, _, _ = cache.shape
+    kv_heads, num_slots, planes, _ = cache.shape
     floats = {"query": query, "key": key, "value": value, "slopes": params.slopes, "sinks": params.sinks}
     tensors = {name: tensor.float().contiguous() for name, tensor in floats.items() if tensor is not None}
     tensors |= {"rows": inputs.rows, "positions": inputs.positions, "new_slots": inputs.new_slots}
@@ -66,9 +77,11 @@ def paged_attention(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
+        planes=planes,
         num_slots=num_slots,
         table_width=table.shape[1],
         window=params.window or 0,
+        chunked=params.chunked,
         scale=params.scale,
         softcap=params.softcap or 0,
         threads=torch.get_num_threads(),

@@ -10,22 +10,13 @@ from torch import Tensor
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
 from gpuplan.launcher.engine.distributed.communicator import Communicator
-from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs, fill_placeholders
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, fill_placeholders
+from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
 from gpuplan.launcher.ipc.messages import GRAPHS, FastPathStatus
 
-
-@dataclass(frozen=True)
-class Allocate:
-    """Replace the KV cache with an empty one."""
-
-    num_slots: int
-    max_num_seqs: int
-    max_seq_len: int  # as planned; the slot table grows for a longer sequence
-
-
-RankCommand = Allocate | ForwardBatch  # from the driver rank to its followers
+RankCommand = CacheSize | ForwardBatch  # from the driver rank to its followers
 
 
 @dataclass
@@ -50,12 +41,12 @@ class Rank:
         for send in self.followers:
             send(command)
 
-    def allocate(self, command: Allocate) -> None:
+    def allocate(self, command: CacheSize) -> None:
         """Replace the KV cache, here and on the followers."""
         self.broadcast(command)
         if self.graphs:
             self.graphs.reset(math.ceil(command.max_num_seqs / self.num_stages))
-        self.runner.allocate_kv_cache(command.num_slots, command.max_num_seqs, command.max_seq_len)
+        self.runner.allocate_kv_cache(command)
 
     @torch.inference_mode()
     def run(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:
@@ -64,9 +55,9 @@ class Rank:
         `sampled` holds the tokens for the batch's placeholders. Only the driver has them.
         """
         runner = self.runner
-        packed = runner.slot_table.update(batch)
+        packed = runner.upload(batch)
         if batch.has_placeholders:
-            self._fill_placeholders(StepInputs(*packed.unbind()).tokens, sampled)
+            self._fill_placeholders(packed[0], sampled)
         hidden = None
         if self.communicator and not runner.is_first_stage:
             hidden = self.communicator.receive((1, len(batch.tokens), runner.shape.hidden_size), runner.dtype)

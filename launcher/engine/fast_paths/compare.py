@@ -19,7 +19,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 def compare(name: str, dtype: torch.dtype, run_both: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> FastPathStatus:
     """Judge by the worst row. `run_both` gives pairs of results: the fast path's, and then the portable path's."""
     try:
-        errors = [_worst_row(fast, portable) for fast, portable in run_both()]
+        errors = [row_errors(fast, portable).max() for fast, portable in run_both()]
         error = float(torch.stack(errors).max()) if errors else 0.0
     except Exception as failure:  # an older torch, no C compiler for Triton, a forward with a host sync
         status = FastPathStatus(name, False, f"{type(failure).__name__}: {first_line(failure)}")
@@ -29,7 +29,8 @@ def compare(name: str, dtype: torch.dtype, run_both: Callable[[], Iterable[tuple
     return status
 
 
-def _worst_row(fast: Tensor, portable: Tensor) -> Tensor:
+def row_errors(fast: Tensor, portable: Tensor) -> Tensor:
+    """The relative error along the last dimension."""
     portable = portable.float()
     norms = portable.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
-    return ((fast.float() - portable).norm(dim=-1) / norms).max()
+    return (fast.float() - portable).norm(dim=-1) / norms

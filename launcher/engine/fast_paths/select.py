@@ -8,13 +8,14 @@ from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.config import EngineConfig
+from gpuplan.launcher.engine.cpu_kernels.scan import compiled_scan
 from gpuplan.launcher.engine.cuda_graphs import cuda_capture
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.cpu_linear import can_prepack, prepack_linears
-from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_overlap, try_prepacking
-from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
+from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_overlap, try_prepacking, try_scan
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, fused_scan
 from gpuplan.launcher.engine.hf import lean_kernels
-from gpuplan.launcher.ipc.messages import COMPILED, FUSED_EXPERTS, IN_PLACE, VARLEN
+from gpuplan.launcher.ipc.messages import COMPILED, COMPILED_SCAN, FUSED_EXPERTS, FUSED_SCAN, IN_PLACE, VARLEN
 from gpuplan.planner.cost.memory import suits_graphs
 
 
@@ -35,7 +36,14 @@ def enable_fast_paths(rank: Rank, config: EngineConfig) -> None:
         overlap = try_overlap(runner)
         rank.can_overlap = overlap.used
         rank.report(overlap)
-    if runner.device.type == "cuda":
+    is_cuda = runner.device.type == "cuda"
+    # A scan is in float32 whatever the model's dtype, and needs no tensor cores.
+    scan = (
+        try_scan(FUSED_SCAN, fused_scan, runner) if is_cuda else try_scan(COMPILED_SCAN, lambda: compiled_scan, runner)
+    )
+    if scan:
+        rank.report(scan)
+    if is_cuda:
         _enable_cuda_paths(rank, config)
     elif runner.dtype == torch.float32:
         _prepack_weights(rank, config)

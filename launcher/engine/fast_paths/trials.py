@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams
@@ -15,10 +16,20 @@ from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.cuda_graphs import Capture, DecodeGraphs
 from gpuplan.launcher.engine.fast_paths.compare import compare
 from gpuplan.launcher.engine.fast_paths.cpu_linear import prepack_linears
-from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs, fill_placeholders, placeholder
+from gpuplan.launcher.engine.forward_batch import (
+    FIRST_STATE,
+    ForwardBatch,
+    Segment,
+    StepInputs,
+    fill_placeholders,
+    placeholder,
+)
 from gpuplan.launcher.engine.fusion.replacement import Replacement
-from gpuplan.launcher.engine.kv_cache import LayerCache
+from gpuplan.launcher.engine.fusion.replacement import random as normal
+from gpuplan.launcher.engine.kv_cache import CacheSize, LayerCache, LayerSpec
 from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.engine.recurrent.scan import RunScan
+from gpuplan.launcher.engine.recurrent.segments import StateSegments
 from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import start_sampling
@@ -26,6 +37,7 @@ from gpuplan.launcher.engine.slot_table import SlotTable
 from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import FUSED_SAMPLING, GRAPHS, OVERLAP, PACKED, FastPathStatus
 from gpuplan.launcher.request import Sampling
+from gpuplan.planner.model.recurrent_ops import Scan
 
 TRIAL_SLOTS = 256
 TRIAL_WINDOW = 50
@@ -40,9 +52,9 @@ def try_attention(
     """Compare a backend with SDPA, and make it the runner's if they agree."""
 
     def run_both() -> Pairs:
-        for params in _attention_kinds(runner):
-            fast = _attention_outputs(load_backend(), params, runner)
-            yield from zip(fast, _attention_outputs(SdpaBackend, params, runner), strict=True)
+        for spec, params in _attention_kinds(runner):
+            fast = _attention_outputs(load_backend(), spec, params, runner)
+            yield from zip(fast, _attention_outputs(SdpaBackend, spec, params, runner), strict=True)
 
     status = compare(name, runner.dtype, run_both)
     if status.used:
@@ -50,27 +62,27 @@ def try_attention(
     return status
 
 
-def _attention_kinds(runner: ModelRunner) -> list[AttentionParams]:
-    """The model's own soft cap, ALiBi and sinks, if it has any; and the same with a window, if it has one."""
+def _attention_kinds(runner: ModelRunner) -> Iterator[tuple[LayerSpec, AttentionParams]]:
+    """Each size of layer that the stage has, with the model's own soft cap, ALiBi and sinks, if it has any."""
     config = runner.model.config.get_text_config()
-    spec = runner.kv_cache.specs[runner.layers.start]
-    per_head = torch.linspace(0.01, 1, runner.num_heads, device=runner.device)
-    has_sinks = any(hasattr(module, "sinks") for module in runner.blocks[runner.layers.start].modules())
-    params = AttentionParams(
-        scale=2 * spec.head_dim**-0.5,
-        softcap=2.0 if getattr(config, "attn_logit_softcapping", None) else None,
-        slopes=per_head if config.model_type == "bloom" else None,
-        sinks=(4 * per_head).to(runner.dtype) if has_sinks else None,
-    )
-    if any(spec.window for spec in runner.kv_cache.specs):
-        return [params, replace(params, window=TRIAL_WINDOW)]
-    return [params]
+    has_sinks = any(hasattr(module, "sinks") for module in runner.model.modules())
+    for spec in dict.fromkeys(runner.kv_cache.specs.values()):
+        window = TRIAL_WINDOW if spec.window else None
+        per_head = torch.linspace(0.01, 1, spec.heads, device=runner.device)
+        params = AttentionParams(
+            scale=2 * spec.head_dim**-0.5,
+            window=window,
+            chunked=spec.chunked,
+            softcap=2.0 if getattr(config, "attn_logit_softcapping", None) else None,
+            slopes=per_head if config.model_type == "bloom" else None,
+            sinks=(4 * per_head).to(runner.dtype) if has_sinks else None,
+        )
+        yield replace(spec, window=window), params
 
 
 def _attention_outputs(
-    backend: type[AttentionBackend[Any]], params: AttentionParams, runner: ModelRunner
+    backend: type[AttentionBackend[Any]], spec: LayerSpec, params: AttentionParams, runner: ModelRunner
 ) -> Iterator[Tensor]:
-    spec = replace(runner.kv_cache.specs[runner.layers.start], window=params.window)
     num_sequences = math.ceil(MANY_SEQUENCES / spec.kv_heads)
     slots = np.random.default_rng(0).permutation(TRIAL_SLOTS + num_sequences)
     one, other, last_slots = np.split(slots, [160, TRIAL_SLOTS])
@@ -90,9 +102,38 @@ def _attention_outputs(
         metadata = attention.prepare(batch, StepInputs(*table.update(batch).unbind()), table)
         query, key, value = (
             torch.randn((num_tokens, num_heads, spec.head_dim), generator=generator).to(cache.tensor)
-            for num_heads in (runner.num_heads, spec.kv_heads, spec.kv_heads)
+            for num_heads in (spec.heads, spec.kv_heads, spec.kv_heads)
         )
-        yield attention.forward(cache, query, key, value, params, metadata).flatten(1)
+        output = attention.forward(cache, query, key, key if spec.latent_dim else value, params, metadata)
+        yield output[..., : spec.latent_dim or None].flatten(1)
+
+
+def try_scan(name: str, load_scan: Callable[[], RunScan], runner: ModelRunner) -> FastPathStatus | None:
+    """Compare a scan kernel with the portable scan, and make it the runner's if they agree. None if it has no scans."""
+    shapes = {shape for shape in runner.kv_cache.state_shapes if len(shape) == 3}
+    if not shapes:
+        return None
+    sequences = [Segment(9, np.arange(9)), Segment(1, np.arange(5)), Segment(70, np.arange(80))]
+    batch = ForwardBatch.of(sequences, np.zeros(80, dtype=np.int64))
+    segments = StateSegments.of_batch(batch, runner.device)
+    like = torch.empty(0, device=runner.device)
+
+    def run_both() -> Pairs:
+        for heads, key_dim, value_dim in shapes:
+            query, key = F.normalize(normal(2, segments.num_tokens, heads, key_dim, like=like), dim=-1)
+            value = normal(segments.num_tokens, heads, value_dim, like=like).to(runner.dtype)
+            gates = normal(segments.num_tokens, heads, like=like).sigmoid()
+            for beta in (None, gates):
+                op = Scan(query=query, key=key, value=value, log_decay=-gates[..., None], beta=beta)
+                ours = normal(FIRST_STATE + len(sequences), heads, key_dim, value_dim, like=like)
+                theirs = ours.clone()
+                yield load_scan()(op, ours, segments).flatten(1), runner.scan(op, theirs, segments).flatten(1)
+                yield ours.flatten(1), theirs.flatten(1)
+
+    status = compare(name, torch.float32, run_both)
+    if status.used:
+        runner.scan = load_scan()
+    return status
 
 
 def try_replacements(name: str, dtype: torch.dtype, find: Callable[[], Iterable[Replacement]]) -> FastPathStatus | None:
@@ -151,22 +192,26 @@ def try_graphs(runner: ModelRunner, new_capture: Callable[[], Capture]) -> tuple
         num_tokens = sum(segment.num_tokens for segment in segments)
         batch = ForwardBatch.of(segments, np.array(rng.choices(range(runner.shape.vocab_size), k=num_tokens)))
         hidden = torch.randn((1, num_tokens, runner.shape.hidden_size), generator=generator)
-        packed = runner.slot_table.update(batch)
+        packed = runner.upload(batch)
         return batch, packed, None if runner.is_first_stage else hidden.to(runner.device, runner.dtype)
 
     def run_both() -> Pairs:
-        runner.allocate_kv_cache(TRIAL_SLOTS, max_num_seqs=4, max_seq_len=16)
+        runner.allocate_kv_cache(CacheSize(TRIAL_SLOTS, max_num_seqs=4, max_seq_len=16))
         for first_slots in ((0, 20, 40, 60), (100, 120, 140, 160)):
             rows = [np.arange(first, first + rng.randint(3, 12)) for first in first_slots]
             runner.forward(*random_step([Segment(len(slots) - 1, slots[:-1]) for slots in rows]))
             decode = random_step([Segment(1, slots) for slots in rows])
+            states_before = [states.clone() for states in runner.kv_cache.states]
             replayed = graphs.run(*decode)
+            for states, before in zip(runner.kv_cache.states, states_before, strict=True):
+                states.copy_(before)
             if replayed is None:
                 raise ValueError("the model's cache is too wide for them")
             yield replayed, runner.forward(*decode)
 
     status = compare(GRAPHS, runner.dtype, run_both)
     graphs.reset(0)
+    runner.kv_cache.free()
     return status, graphs if status.used else None
 
 

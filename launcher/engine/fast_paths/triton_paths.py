@@ -10,6 +10,7 @@ from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_draw, try_replacements
 from gpuplan.launcher.engine.fusion.projections import projection_replacements
 from gpuplan.launcher.engine.fusion.replacement import Replacement
+from gpuplan.launcher.engine.recurrent.scan import RunScan
 from gpuplan.launcher.engine.sampling.draw import Draw
 from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, PAGED, FastPathStatus
 
@@ -30,11 +31,12 @@ def enable_triton_paths(rank: Rank, *, samples: bool) -> list[FastPathStatus]:
         from gpuplan.launcher.engine.fusion.norms import norm_replacements
         from gpuplan.launcher.engine.fusion.rope import rope_replacements
 
-        spec = runner.kv_cache.specs[runner.layers.start]
-        head = torch.empty(spec.head_dim, dtype=runner.dtype, device=runner.device)
+        like = torch.empty(0, dtype=runner.dtype, device=runner.device)
+        spec = next(iter(runner.kv_cache.specs.values()), None)
         yield from norm_replacements(blocks, runner.dtype)
-        yield from rope_replacements(blocks, runner.num_heads, spec.kv_heads, head)
-        yield from mlp_replacements(blocks, like=head)
+        if spec and not spec.latent_dim:
+            yield from rope_replacements(blocks, spec.heads, spec.kv_heads, like.new_empty(spec.head_dim))
+        yield from mlp_replacements(blocks, like)
         yield from projection_replacements(blocks)
 
     def experts() -> Iterator[Replacement]:
@@ -60,6 +62,12 @@ def _paged_backend() -> type[AttentionBackend[Any]]:
     from gpuplan.launcher.engine.attention.paged import PagedBackend
 
     return PagedBackend
+
+
+def fused_scan() -> RunScan:
+    from gpuplan.launcher.engine.kernels import scan
+
+    return scan.fused_scan
 
 
 def _fused_draw() -> Draw:

@@ -5,24 +5,20 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
 from gpuplan.launcher.engine.attention.base import AttentionParams
+from gpuplan.planner.model.attention_arguments import refuse_unknown_arguments
 
 NAME = "gpuplan"
-# The layer's index, its query, key and value as [tokens, heads, size], and how it weighs them.
-Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
+# Takes a layer's query, key and value as [tokens, heads, size], and how it weighs them.
+Attend = Callable[[Tensor, Tensor, Tensor, AttentionParams], Tensor]
 
 # Not every model hands keyword arguments down to its attention, so this carries the step instead.
 # It is set only for the length of one forward call, on the calling thread.
 _attend: ContextVar[Attend] = ContextVar("attend")
-# Handed down by the model for other implementations' sake, and of no effect on attention.
-_IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep"})
-
-
-class UnknownAttention(Exception):
-    """The model asks for something that the engine does not do, so it must run through `generate`."""
 
 
 @contextmanager
@@ -35,10 +31,38 @@ def attending(attend: Attend) -> Iterator[None]:
         _attend.reset(token)
 
 
-def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
     """Attend with the current step's backend: from [1, heads, tokens, size] to [1, tokens, heads, size]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return _attend.get()(layer, query, key, value, params)[None].to(value.dtype)
+    return _attend.get()(query, key, value, params)[None].to(value.dtype)
+
+
+class LatentAttention:
+    """MLA over its compressed cache. It takes the place of one module's `expand_kv`.
+
+    The matrix that would expand a latent into each head's key is applied to the query instead, and the one for the
+    value to the result. What is left is multi-query attention, whose one key is the latent and the rotary part.
+    """
+
+    def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self.own_expand_kv = module.expand_kv
+        # By calling it, this gets the matrix even if that is quantized, offloaded or has an adapter.
+        matrix = module.kv_b_proj(torch.eye(module.kv_lora_rank, dtype=dtype, device=device))
+        by_head = matrix.unflatten(1, (-1, module.qk_nope_head_dim + module.v_head_dim)).transpose(0, 1)
+        self.to_keys, self.to_values = by_head.split([module.qk_nope_head_dim, module.v_head_dim], dim=-1)
+
+    def __call__(self, latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:
+        """Pass both on as they are, where the module expects keys and values."""
+        is_engine_step = _attend.get(None) is not None
+        return (latent, rotary_key) if is_engine_step else self.own_expand_kv(latent, rotary_key)
+
+    def attend(self, query: Tensor, latent: Tensor, rotary_key: Tensor, params: AttentionParams) -> Tensor:
+        _, latent_dim, plain_dim = self.to_keys.shape
+        absorbed = query[0, ..., :plain_dim] @ self.to_keys.mT
+        query = torch.cat((absorbed[None], query[..., plain_dim:]), dim=-1)
+        key = torch.cat((latent, rotary_key), dim=-1)
+        mixed = attend(query, key, key, params)[0, ..., :latent_dim]
+        return (mixed.transpose(0, 1) @ self.to_values).transpose(0, 1)[None]
 
 
 def _interface(
@@ -54,14 +78,13 @@ def _interface(
     **others: Any,
 ) -> tuple[Tensor, None]:
     others["attention_mask"] = attention_mask
-    if others.pop("is_causal", None) is False or not getattr(module, "is_causal", True):
-        raise UnknownAttention("its attention is not causal")
-    for name, given in others.items():
-        if name not in _IGNORED_ARGUMENTS and (isinstance(given, Tensor) or given):
-            raise UnknownAttention(f"its attention takes `{name}`, which the engine does not know")
+    refuse_unknown_arguments(module, others)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     params = AttentionParams(scale, window=sliding_window, softcap=softcap, sinks=s_aux)
-    return attend(module.layer_idx, query, key, value, params), None
+    latent_attention = vars(module).get("expand_kv")
+    if isinstance(latent_attention, LatentAttention):
+        return latent_attention.attend(query, key, value, params), None
+    return attend(query, key, value, params), None
 
 
 AttentionInterface.register(NAME, _interface)

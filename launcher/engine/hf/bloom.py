@@ -28,5 +28,5 @@ def _forward(
     """BLOOM's attention, less the mask and bias that the model passes: those take the batch for one sequence."""
     fused = attention.query_key_value(hidden).unflatten(-1, (attention.num_heads, 3, attention.head_dim))
     query, key, value = fused.transpose(1, 2).unbind(3)
-    context = attention_interface.attend(attention.layer_idx, query, key, value, params)
+    context = attention_interface.attend(query, key, value, params)
     return attention.dense(context.flatten(2)) + residual, None

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gpuplan.launcher.engine.hf import attention_interface
+from gpuplan.launcher.engine.hf import attention_interface, llama4
+from gpuplan.planner.model import recurrent_ops
+from gpuplan.planner.model.attention_arguments import is_latent_attention
+from gpuplan.planner.model.spec import ModelShape
 
 
 class StageOutput(Exception):
@@ -17,12 +21,18 @@ class StageOutput(Exception):
         self.hidden = hidden
 
 
-def use_engine_attention(model: Any, layers: range, device: torch.device) -> None:
-    """Make these layers' attention call `attention_interface.attend`."""
+def use_engine_attention(model: Any, blocks: Sequence[nn.Module], layers: range, device: torch.device) -> None:
+    """Make these layers' attention call `attention_interface.attend`, and intercept their recurrent functions."""
     if model.config.model_type == "bloom":
         from gpuplan.launcher.engine.hf import bloom
 
         bloom.use_engine_attention(model, layers, device)
+    for module in [module for index in layers for module in blocks[index].modules()]:
+        if is_latent_attention(module):
+            vars(module).update(expand_kv=attention_interface.LatentAttention(module, model.config.dtype, device))
+    if model.config.get_text_config().model_type == "llama4_text":
+        llama4.scale_queries_by_position(model, blocks[layers.start : layers.stop])
+    recurrent_ops.intercept(model)
     model.set_attn_implementation(attention_interface.NAME)
 
 
@@ -31,18 +41,31 @@ def skip_padding_check(model: Any) -> None:
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
 
 
-def restrict_to_stage(model: Any, blocks: Sequence[nn.Module], layers: range) -> None:
-    """Make the blocks before `layers` pass their input on, and raise `StageOutput` before any that come after."""
-    returns_tuples = model.config.model_type == "bloom"
-    for block in blocks[: layers.start]:
-        block.forward = lambda hidden, *_, **__: (hidden,) if returns_tuples else hidden
-    if layers.stop < len(blocks):
-        blocks[layers.stop - 1].register_forward_hook(_raise_stage_output)
+def restrict_to_stage(model: Any, shape: ModelShape, layers: range, device: torch.device) -> None:
+    """Make the modules before `layers` do nothing, and raise `StageOutput` before any that come after."""
+    if layers.start and not shape.layers_read_embeddings:
+        embedding = model.get_submodule(shape.embedding)
+        like = torch.empty(0, dtype=model.config.dtype, device=device)
+        embedding.forward = lambda tokens: like.new_zeros((*tokens.shape, shape.hidden_size))
+        if not hasattr(embedding, "weight"):  # some models read its device
+            embedding.weight = like
+    for layer in shape.layers[: layers.start]:
+        model.get_submodule(layer.name).forward = partial(_pass_on, shape.layer_results)
+    if layers.stop < len(shape.layers):
+        model.get_submodule(shape.layers[layers.stop - 1].name).register_forward_hook(_raise_stage_output)
+
+
+def _pass_on(num_results: int, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor | tuple[Tensor | None, ...]:
+    return (hidden_states, *[None] * (num_results - 1)) if num_results else hidden_states
 
 
 def replace_input(block: nn.Module, hidden: Tensor, hooks: ExitStack) -> None:
     """Until `hooks` closes, give the block these hidden states, whatever the model passes."""
-    hooks.enter_context(block.register_forward_pre_hook(lambda _, args: (hidden, *args[1:])))
+
+    def replaced(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return ((hidden, *args[1:]), kwargs) if args else ((), kwargs | {"hidden_states": hidden})
+
+    hooks.enter_context(block.register_forward_pre_hook(replaced, with_kwargs=True))
 
 
 def restrict_to_tokens(mlp: nn.Module, indices: Tensor, num_tokens: int, hooks: ExitStack) -> None:

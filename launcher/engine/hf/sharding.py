@@ -51,7 +51,8 @@ def absent_modules(shape: ModelShape, layers: range) -> list[str]:
     last = layers.stop == len(shape.layers)
     absent = [layer.name for i, layer in enumerate(shape.layers) if i not in layers]
     if not first:
-        absent += [name for name in shape.front if not (name == shape.embedding and shape.tied and last)]
+        needs_embedding = shape.layers_read_embeddings or (shape.tied and last)
+        absent += [name for name in shape.front if not (name == shape.embedding and needs_embedding)]
     if not last and not (shape.tied and first):
         absent.append(shape.head_name)
     return absent

@@ -1,9 +1,12 @@
 """Causal attention over the KV cache where it lies, for prefill and decode, and the kernel that writes that cache.
 
-The cache is [slots, key or value, KV heads, head_dim]. A program takes one KV head and one tile: a run of one
-sequence's queries, each with all the heads that share that KV head. It looks its keys up in the slot table.
+The cache is [slots, key or value, KV heads, head_dim]. A program takes one tile, which is a run of one sequence's
+queries, for a group of the heads that share one KV head. It looks its keys up in the slot table.
+
+MLA's cache has no values. The first VALUE_DIM elements of a key are the value, and the rest are its rotary part.
 """
 
+import functools
 import math
 
 import torch
@@ -17,6 +20,7 @@ from gpuplan.launcher.engine.forward_batch import StepInputs
 MIN_DOT = 16  # tensor cores take nothing smaller
 # The sizes of blocks are the largest that spill no register on any of sm80 to sm90. They have not been timed.
 PREFILL_ROWS = 64
+MAX_NARROW_DIM = 256  # a wider head leaves room for MIN_DOT rows only
 NO_WINDOW = 2**30
 # A few decoding sequences would leave most of the card idle, so their keys are split over more programs.
 MIN_PROGRAMS = 512
@@ -33,6 +37,7 @@ def _store_kernel(
     key_head_stride: tl.tensor,
     value_token_stride: tl.tensor,
     value_head_stride: tl.tensor,
+    PLANES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -43,10 +48,11 @@ def _store_kernel(
     heads = offsets // HEAD_DIM
     dims = offsets % HEAD_DIM
     keys = tl.load(key + token * key_token_stride + heads * key_head_stride + dims, mask)
-    values = tl.load(value + token * value_token_stride + heads * value_head_stride + dims, mask)
-    target = cache + tl.load(new_slots + token) * (2 * KV_HEADS * HEAD_DIM) + offsets
+    target = cache + tl.load(new_slots + token) * (PLANES * KV_HEADS * HEAD_DIM) + offsets
     tl.store(target, keys, mask)
-    tl.store(target + KV_HEADS * HEAD_DIM, values, mask)
+    if PLANES == 2:
+        values = tl.load(value + token * value_token_stride + heads * value_head_stride + dims, mask)
+        tl.store(target + KV_HEADS * HEAD_DIM, values, mask)
 
 
 @triton.jit(do_not_specialize=["rows", "positions", "tiles", "table_stride", "window"])
@@ -67,15 +73,21 @@ def _attention_kernel(
     scale: tl.tensor,
     softcap: tl.tensor,
     window: tl.tensor,
+    CHUNKED: tl.constexpr,
+    HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    PLANES: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
-    kv_head = tl.program_id(1)
+    first_head = tl.program_id(1) * GROUP
+    kv_head = first_head // (HEADS // KV_HEADS)
     split = tl.program_id(2)
     num_splits = tl.num_programs(2)
     first_token = tl.load(tiles + 2 * tile).to(tl.int64)
@@ -85,15 +97,24 @@ def _attention_kernel(
 
     # Each of the block's rows is one head of one token.
     token_offsets = tl.arange(0, BLOCK_M) // GROUP
-    heads = kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP
+    heads = first_head + tl.arange(0, BLOCK_M) % GROUP
     is_query = token_offsets < num_tokens
     query_positions = first_position + token_offsets
     dims = tl.arange(0, BLOCK_D)
-    query_mask = is_query[:, None] & (dims < HEAD_DIM)[None, :]
+    query_mask = is_query[:, None] & (dims < VALUE_DIM)[None, :]
     query_offsets = (first_token + token_offsets) * query_token_stride + heads * query_head_stride
     queries = tl.load(query + query_offsets[:, None] + dims[None, :], query_mask, other=0.0)
+    if VALUE_DIM < HEAD_DIM:
+        rotary_dims = VALUE_DIM + tl.arange(0, BLOCK_R)[None, :]
+        rotary_mask = is_query[:, None] & (rotary_dims < HEAD_DIM)
+        rotary_queries = tl.load(query + query_offsets[:, None] + rotary_dims, rotary_mask, other=0.0)
 
-    first_key = tl.maximum(first_position - window + 1, 0)
+    if CHUNKED:
+        first_key = first_position - first_position % window
+        max_distances = query_positions % window
+    else:
+        first_key = tl.maximum(first_position - window + 1, 0)
+        max_distances = tl.full([BLOCK_M], window - 1, tl.int32)
     end_key = first_position + num_tokens
     keys_per_split = tl.cdiv(tl.cdiv(end_key - first_key, num_splits), BLOCK_N) * BLOCK_N
     start = first_key + split * keys_per_split
@@ -113,32 +134,39 @@ def _attention_kernel(
         key_positions = block_start + tl.arange(0, BLOCK_N)
         is_key = key_positions < stop
         slots = tl.load(slots_of_row + key_positions, is_key, other=0).to(tl.int64)
-        key_pointers = cache + ((slots * 2 * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + dims[None, :]
-        key_mask = is_key[:, None] & (dims < HEAD_DIM)[None, :]
-        keys = tl.load(key_pointers, key_mask, other=0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        key_rows = cache + ((slots * PLANES * KV_HEADS + kv_head) * HEAD_DIM)[:, None]
+        key_mask = is_key[:, None] & (dims < VALUE_DIM)[None, :]
+        keys = tl.load(key_rows + dims[None, :], key_mask, other=0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if VALUE_DIM < HEAD_DIM:
+            rotary_keys = tl.load(key_rows + rotary_dims, is_key[:, None] & (rotary_dims < HEAD_DIM), other=0.0)
+            scores = tl.dot(rotary_queries, tl.trans(rotary_keys), scores, input_precision="ieee")
+        scores *= scale
         if softcap is not None:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
         distances = query_positions[:, None] - key_positions[None, :]
         if slopes is not None:
             scores -= head_slopes[:, None] * distances
-        scores = tl.where(is_key[None, :] & (distances >= 0) & (distances < window), scores, float("-inf"))
+        is_visible = is_key[None, :] & (distances >= 0) & (distances <= max_distances[:, None])
+        scores = tl.where(is_visible, scores, float("-inf"))
 
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         weights = tl.exp(scores - new_max[:, None])
         rescale = tl.exp(max_score - new_max)
-        values = tl.load(key_pointers + KV_HEADS * HEAD_DIM, key_mask, other=0.0)
+        values = keys
+        if PLANES == 2:
+            values = tl.load(key_rows + KV_HEADS * HEAD_DIM + dims[None, :], key_mask, other=0.0)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * rescale[:, None], input_precision="ieee")
         total = total * rescale + tl.sum(weights, 1)
         max_score = new_max
 
     total = tl.where(total == 0, 1.0, total)  # a split with no keys; its maximum gives it no weight
     if split_lse is None:
-        output_rows = (first_token + token_offsets) * (KV_HEADS * GROUP) + heads
+        output_rows = (first_token + token_offsets) * HEADS + heads
     else:
-        output_rows = (tile * (KV_HEADS * GROUP) + heads) * num_splits + split
+        output_rows = (tile * HEADS + heads) * num_splits + split
         tl.store(split_lse + output_rows, max_score + tl.log(total), is_query)
-    tl.store(output + output_rows[:, None] * HEAD_DIM + dims[None, :], weighted / total[:, None], query_mask)
+    tl.store(output + output_rows[:, None] * VALUE_DIM + dims[None, :], weighted / total[:, None], query_mask)
 
 
 @triton.jit(do_not_specialize=["tiles", "num_splits"])
@@ -172,12 +200,23 @@ def store(cache: Tensor, key: Tensor, value: Tensor, new_slots: Tensor) -> None:
     num_tokens, kv_heads, head_dim = key.shape
     block = min(1024, triton.next_power_of_2(kv_heads * head_dim))
     grid = (num_tokens, math.ceil(kv_heads * head_dim / block))
-    _store_kernel[grid](key, value, cache, new_slots, *key.stride()[:2], *value.stride()[:2], kv_heads, head_dim, block)
+    strides = (*key.stride()[:2], *value.stride()[:2])
+    _store_kernel[grid](key, value, cache, new_slots, *strides, cache.shape[1], kv_heads, head_dim, block)
 
 
-def prefill_tile_tokens(group: int) -> int:
-    """The most tokens of a prefill tile, for `group` heads to a KV head."""
-    return max(1, PREFILL_ROWS // group)
+def prefill_tile_tokens(heads_per_kv: int, value_dim: int) -> int:
+    """The most tokens of a prefill tile."""
+    return _max_rows(value_dim) // _group(heads_per_kv, value_dim)
+
+
+def _max_rows(value_dim: int) -> int:
+    return PREFILL_ROWS if value_dim <= MAX_NARROW_DIM else MIN_DOT
+
+
+@functools.cache
+def _group(heads_per_kv: int, value_dim: int) -> int:
+    """How many heads one program takes: all that share a KV head, or else an equal part of them."""
+    return max(size for size in range(1, _max_rows(value_dim) + 1) if heads_per_kv % size == 0)
 
 
 def attend(
@@ -196,18 +235,20 @@ def attend(
     `tiles` is int32 [tiles, 2]: each one's first token in the step, and its number of tokens, which in decode is 1.
     """
     _, heads, head_dim = query.shape
-    kv_heads = cache.shape[2]
-    group = heads // kv_heads
+    _, planes, kv_heads, _ = cache.shape
+    value_dim = output.shape[-1]
+    group = _group(heads // kv_heads, value_dim)
+    num_groups = heads // group
     num_tiles = len(tiles)
-    block_rows = max(MIN_DOT if is_decode else PREFILL_ROWS, triton.next_power_of_2(group))
-    block_dims = max(MIN_DOT, triton.next_power_of_2(head_dim))
-    num_splits = min(MAX_SPLITS, math.ceil(MIN_PROGRAMS / (num_tiles * kv_heads))) if is_decode else 1
+    block_rows = max(MIN_DOT if is_decode else _max_rows(value_dim), triton.next_power_of_2(group))
+    block_dims = max(MIN_DOT, triton.next_power_of_2(value_dim))
+    num_splits = min(MAX_SPLITS, math.ceil(MIN_PROGRAMS / (num_tiles * num_groups))) if is_decode else 1
     target = output
     split_lse = None
     if num_splits > 1:
-        target = query.new_empty((num_tiles, heads, num_splits, head_dim), dtype=torch.float32)
+        target = query.new_empty((num_tiles, heads, num_splits, value_dim), dtype=torch.float32)
         split_lse = target.new_empty(target.shape[:-1])
-    _attention_kernel[num_tiles, kv_heads, num_splits](
+    _attention_kernel[num_tiles, num_groups, num_splits](
         query,
         cache,
         target,
@@ -224,17 +265,22 @@ def attend(
         float(params.scale),
         None if params.softcap is None else float(params.softcap),
         params.window or NO_WINDOW,
+        CHUNKED=params.chunked,
+        HEADS=heads,
         KV_HEADS=kv_heads,
         GROUP=group,
+        PLANES=planes,
         HEAD_DIM=head_dim,
+        VALUE_DIM=value_dim,
         BLOCK_M=block_rows,
         BLOCK_N=64 if block_rows * block_dims < 64 * 128 and block_dims <= 128 else 32,
         BLOCK_D=block_dims,
-        num_warps=8 if block_rows * block_dims > 64 * 128 else 4,
+        BLOCK_R=max(MIN_DOT, triton.next_power_of_2(head_dim - value_dim)),
+        num_warps=8 if block_rows * block_dims > 64 * 128 or block_dims > MAX_NARROW_DIM else 4,
         num_stages=2,
         maxnreg=255,  # or else ptxas spills a few registers to fit one more program
     )
     if split_lse is not None:
         _merge_splits_kernel[num_tiles, heads](
-            target, split_lse, output, tiles, num_splits, head_dim, MAX_SPLITS, block_dims
+            target, split_lse, output, tiles, num_splits, value_dim, MAX_SPLITS, block_dims
         )

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from gpuplan.launcher.engine.forward_batch import CachedPrefix, ForwardBatch, Indices
-from gpuplan.launcher.engine.kv_cache import SlotAllocator
-from gpuplan.launcher.engine.scheduling.sequence import Sequence
-from gpuplan.launcher.request import Tokens
-
-Scheduled = list[tuple[Sequence, int]]  # each with the number of its tokens that go into the step
+from gpuplan.launcher.engine.forward_batch import CachedPrefix, ForwardBatch, Indices, WindowSlots
+from gpuplan.launcher.engine.scheduling.sequence import Scheduled, Sequence
 
 
-def build_batch(scheduled: Scheduled, cached_prefixes: tuple[CachedPrefix, ...]) -> tuple[ForwardBatch, list[Sequence]]:
-    """The batch, and the sequences that get logits from it, in their order."""
+def build_batch(
+    scheduled: Scheduled, started: Scheduled, *, has_windows: bool, has_states: bool
+) -> tuple[ForwardBatch, list[Sequence]]:
+    """The batch, and the sequences that get logits from it, in their order.
+
+    `started` are those that are new to their row of the slot table, each with the length of its cached prefix.
+    """
     tokens: list[int] = []
     new_slots: list[int] = []
     logits_indices = []
@@ -29,6 +30,7 @@ def build_batch(scheduled: Scheduled, cached_prefixes: tuple[CachedPrefix, ...])
         if end >= len(sequence.tokens):
             logits_indices.append(len(tokens) - 1)
             to_sample.append(sequence)
+    started = [(sequence, length) for sequence, length in started if length]
     batch = ForwardBatch(
         tokens=_indices(tokens),
         new_slots=_indices(new_slots),
@@ -36,44 +38,18 @@ def build_batch(scheduled: Scheduled, cached_prefixes: tuple[CachedPrefix, ...])
         query_lens=_indices([count for _, count in scheduled]),
         seq_lens=_indices([sequence.num_computed_tokens for sequence, _ in scheduled]),
         logits_indices=_indices(logits_indices),
-        cached_prefixes=cached_prefixes,
+        cached_prefixes=tuple(CachedPrefix(sequence.row, sequence.slots[:length]) for sequence, length in started),
+        window=_window_slots(scheduled, started) if has_windows else None,
+        state_rows=np.array([sequence.step_states for sequence, _ in scheduled]) if has_states else None,
     )
     return batch, to_sample
 
 
+def _window_slots(scheduled: Scheduled, started: Scheduled) -> WindowSlots:
+    new_slots = [s.window_slots[s.num_computed_tokens - count : s.num_computed_tokens] for s, count in scheduled]
+    prefixes = (CachedPrefix(sequence.row, sequence.window_slots[:length].copy()) for sequence, length in started)
+    return WindowSlots(np.concatenate(new_slots), tuple(prefixes))
+
+
 def _indices(values: list[int]) -> Indices:
     return np.array(values, dtype=np.int64)
-
-
-def side_sequences(
-    scheduled: Scheduled, free_rows: list[int], allocator: SlotAllocator, token_budget: int
-) -> tuple[Scheduled, list[CachedPrefix]]:
-    """A sequence for each side query of the scheduled ones, as far as the step has rows, slots and tokens to spare.
-
-    They only borrow those: steps run in order, so the next may use the same again.
-    """
-    sides: Scheduled = []
-    cached_prefixes: list[CachedPrefix] = []
-    spare_slots = allocator.peek(token_budget)
-    for parent, _ in scheduled:
-        queries = parent.side_queries
-        if queries is None or parent.num_computed_tokens < len(parent.tokens):
-            continue
-        tokens = parent.tokens[: queries.start]
-        # Suffixes that begin alike share those slots. A layer writes all of a step's keys before it reads any.
-        slots_of: dict[Tokens, Indices] = {(): parent.slots[: queries.start]}
-        for suffix in queries.candidates:
-            num_shared = max(length for length in range(len(suffix)) if suffix[:length] in slots_of)
-            count = len(suffix) - num_shared
-            if len(sides) == len(free_rows) or count > len(spare_slots):
-                return sides, cached_prefixes
-            shared = slots_of[suffix[:num_shared]]
-            slots = np.concatenate((shared, spare_slots[:count]))
-            spare_slots = spare_slots[count:]
-            for length in range(num_shared + 1, len(suffix) + 1):
-                slots_of[suffix[:length]] = slots[: queries.start + length]
-            row = free_rows[len(sides)]
-            side = Sequence(parent.request, [*tokens, *suffix], slots, len(slots), row=row, side_of=(queries, suffix))
-            sides.append((side, count))
-            cached_prefixes.append(CachedPrefix(row, shared))
-    return sides, cached_prefixes

@@ -2,15 +2,18 @@
 
 import math
 import statistics
-from bisect import bisect_left, insort
 from collections import abc, deque
 
 import numpy as np
 
-from gpuplan.launcher.engine.forward_batch import CachedPrefix, ForwardBatch, Indices
-from gpuplan.launcher.engine.kv_cache import SlotAllocator
-from gpuplan.launcher.engine.scheduling.batch_builder import Scheduled, build_batch, side_sequences
-from gpuplan.launcher.engine.scheduling.sequence import Sequence
+from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, FIRST_STATE, ZERO_STATE, ForwardBatch
+from gpuplan.launcher.engine.kv_cache import CacheSize, SlotAllocator
+from gpuplan.launcher.engine.scheduling.batch_builder import build_batch
+from gpuplan.launcher.engine.scheduling.prefix_cache import NeighbourCache, PrefixCache
+from gpuplan.launcher.engine.scheduling.sequence import Scheduled, Sequence
+from gpuplan.launcher.engine.scheduling.side_sequences import side_sequences
+from gpuplan.launcher.engine.scheduling.snapshots import SnapshotCache
+from gpuplan.launcher.engine.scheduling.windows import WindowPool
 from gpuplan.launcher.request import DecodeRequest
 from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits
 
@@ -25,91 +28,118 @@ class Scheduler:
     A running sequence has a slot for each computed token. The oldest is never preempted, so there is always progress.
     Up to `limits.sequences` are admitted as soon as their prompts fit. The extra ones must also leave room for every
     answer to grow as long as answers have so far.
-    `can_share_prefix` and `can_rewind` are the KV cache's answers.
+
+    `window` is the model's largest, and `recurrent` says that it has states. Each row has room for both.
     """
 
-    def __init__(self, limits: BatchLimits, num_stages: int = 1, *, can_share_prefix: bool, can_rewind: bool) -> None:
-        self.limits = limits
+    def __init__(
+        self, limits: BatchLimits, num_stages: int = 1, *, window: int | None = None, recurrent: bool = False
+    ) -> None:
         self.num_stages = num_stages
-        self.can_share_prefix = can_share_prefix
-        self.can_rewind = can_rewind
-        self.allocator = SlotAllocator(limits.kv_tokens)
+        self.window = window
+        self.recurrent = recurrent
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.num_preemptions = 0
         self.min_free_seqs = 0  # delay prefill until this many can be admitted, to keep decode on CUDA graphs
-        # Sequences that hold slots, sorted by prompt, so that the longest shared prefix is with a neighbour.
-        self._by_prompt: list[Sequence] = []
-        # The youngest of the finished sequences keeps its slots. Prompts come in prefix order, so it is the one
-        # with which the next can share the most.
-        self._last_finished: Sequence | None = None
         self._num_admissions = 0
         self._num_delayed_steps = 0
-        self._free_rows = list(range(limits.max_sequences))
         self._answer_lengths: deque[int] = deque(maxlen=RECENT_ANSWERS)
+        self.restart(limits)
+
+    def restart(self, limits: BatchLimits) -> None:
+        """Start over on an empty KV cache. Every sequence keeps its answer so far, and is prefilled again."""
+        while self.running:
+            self._preempt()
+        self.limits = limits
+        self._free_rows: list[int] = list(range(limits.max_sequences))
+        self.allocator = SlotAllocator(limits.kv_tokens)
+        self.windows: WindowPool | None = None  # without it, windowed layers keep every token as the others do
+        if self.window and limits.window_tokens(self.window) < limits.kv_tokens:
+            self.windows = WindowPool(self.window, limits.window_tokens(self.window))
+        self._snapshots: SnapshotCache | None = None
+        if self.windows or self.recurrent:
+            snapshot_rows = range(FIRST_STATE + limits.max_sequences, limits.state_rows)
+            self._snapshots = SnapshotCache(self.allocator, self.windows, snapshot_rows)
+        self._prefixes: PrefixCache = self._snapshots or NeighbourCache(self.allocator)
+
+    def cache_size(self, max_seq_len: int) -> CacheSize:
+        """The cache that its batches refer to."""
+        return CacheSize(
+            num_slots=self.limits.kv_tokens,
+            max_num_seqs=self.limits.max_sequences,
+            max_seq_len=max_seq_len,
+            num_window_slots=self.windows.allocator.capacity if self.windows else None,
+            num_snapshots=self.limits.snapshots,
+        )
 
     def add(self, request: DecodeRequest, tokens: abc.Sequence[int]) -> None:
         """Queue a request. The owner of `tokens` appends to it, and calls `rewind` after changing any."""
         self.waiting.append(Sequence(request, tokens))
 
     def rewind(self, sequence: Sequence, num_unchanged: int) -> None:
-        """Drop the cache of all but the first `num_unchanged` tokens. At least one is left to compute, for logits."""
-        num_valid = min(num_unchanged, len(sequence.tokens) - 1)
-        if num_valid >= sequence.num_computed_tokens:
+        """Drop the cache of all but the first `num_unchanged` tokens. At least one is left to compute, for logits.
+
+        If its state or its window has gone past that point, it is computed again from its start.
+        """
+        num_valid = min(num_unchanged, len(sequence.tokens) - 1, sequence.num_computed_tokens)
+        if self.recurrent:
+            num_valid = sequence.num_state_tokens if sequence.num_state_tokens <= num_valid else 0
+        if num_valid == sequence.num_computed_tokens:
             return
-        if not self.can_rewind:
-            num_valid = 0
+        if self.windows:
+            if not self.windows.can_rewind(sequence, num_valid):
+                num_valid = 0
+            self.windows.rewind(sequence, num_valid)
+        if not num_valid:
+            sequence.state_row = ZERO_STATE
+            sequence.num_state_tokens = 0
         self.allocator.release(sequence.slots[num_valid:])
         sequence.slots = sequence.slots[:num_valid]
         sequence.num_computed_tokens = num_valid
 
     def schedule(self) -> tuple[ForwardBatch, list[Sequence]] | None:
         """The next batch, and the sequences that get a token from it, in the order of its logits."""
+        if self._snapshots:
+            self._snapshots.begin_step()
+        if self.windows:
+            for running in self.running:
+                self.windows.slide(running)
         scheduled, token_budget = self._schedule_running()
         decode_only = len(scheduled) == self.limits.step_tokens - token_budget
-        cached_prefixes = []
+        started: Scheduled = []
         if self.waiting and not (decode_only and self._delays_prefill()):
             while token_budget and (sequence := self._admit()):
-                if sequence.num_computed_tokens:
-                    cached_prefixes.append(CachedPrefix(sequence.row, sequence.slots[: sequence.num_computed_tokens]))
-                count = min(len(sequence.tokens) - sequence.num_computed_tokens, token_budget)
+                started.append((sequence, sequence.num_computed_tokens))
+                count = self._advance(sequence, len(sequence.tokens) - sequence.num_computed_tokens, token_budget)
                 scheduled.append((sequence, count))
-                sequence.num_computed_tokens += count
                 token_budget -= count
             self._num_delayed_steps = 0
         if not scheduled:
             return None
         if self._free_rows and token_budget:
-            sides, side_prefixes = side_sequences(scheduled, self._free_rows, self.allocator, token_budget)
+            sides = side_sequences(
+                scheduled, self._free_rows, token_budget, self.allocator, self.windows, self.recurrent
+            )
             scheduled = sides + scheduled  # their answers must reach a request before its own
-            cached_prefixes += side_prefixes
-        return build_batch(scheduled, tuple(cached_prefixes))
+            started += [(side, side.num_computed_tokens - count) for side, count in sides]
+        return build_batch(scheduled, started, has_windows=bool(self.windows), has_states=self.recurrent)
 
     def finish(self, sequence: Sequence, reusable: bool = True) -> None:
-        """Stop running a sequence. If `reusable`, its prompt stays cached until a younger one finishes."""
-        self._stop(sequence)
+        """Stop running a sequence. If `reusable`, its prompt may stay cached for later ones."""
         if reusable:
             self._answer_lengths.append(sequence.num_output_tokens)
-        is_youngest = not self._last_finished or sequence.admission > self._last_finished.admission
-        if reusable and self.can_share_prefix and is_youngest:
-            self._evict_finished()
-            self._last_finished = sequence
-        else:
-            self._release(sequence)
+        self.running.remove(sequence)
+        sequence.running = False
+        self._free_rows.append(sequence.row)
+        if self.windows:
+            self.windows.rewind(sequence, 0)
+        self._prefixes.release(sequence, reusable)
 
     def abort(self, ids: abc.Collection[int]) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if sequence.request.id not in ids)
         for sequence in [sequence for sequence in self.running if sequence.request.id in ids]:
             self.finish(sequence, reusable=False)
-
-    def restart(self, limits: BatchLimits) -> None:
-        """Start over on an empty KV cache. Every sequence keeps its answer so far, and is prefilled again."""
-        self._evict_finished()
-        while self.running:
-            self._preempt()
-        self.limits = limits
-        self.allocator = SlotAllocator(limits.kv_tokens)
-        self._free_rows = list(range(limits.max_sequences))
 
     def _schedule_running(self) -> tuple[Scheduled, int]:
         """The running sequences that go into the step, oldest first, and what they leave of its tokens."""
@@ -126,16 +156,46 @@ class Scheduler:
                 continue
             if len(scheduled) >= micro_batch_size and count == 1 and sequence.num_output_tokens:
                 continue
+            if sequence.side_queries and self.recurrent and token_budget < count <= self.limits.step_tokens:
+                continue  # tokens that it may take back must go into one step, or its state would have to keep them
             if num_tokens > len(sequence.slots) and not self._reserve(sequence, num_tokens):
                 continue
-            if count > token_budget:
-                count = token_budget
+            count = self._advance(sequence, count, token_budget)
             scheduled.append((sequence, count))
-            sequence.num_computed_tokens += count
             token_budget -= count
             if not token_budget:
                 break
         return scheduled, token_budget
+
+    def _advance(self, sequence: Sequence, num_left: int, token_budget: int) -> int:
+        """Put as many of its `num_left` tokens into the step as can go. Returns their number."""
+        count = num_left if num_left < token_budget else token_budget
+        if self._snapshots is None:
+            sequence.num_computed_tokens += count
+            return count
+
+        start = sequence.num_computed_tokens
+        queries = sequence.side_queries
+        if sequence.pauses:
+            count = min(count, sequence.pauses[0] - start)
+        if self.recurrent and queries and start < queries.start:
+            count = min(count, queries.start - start)
+        if self.windows:
+            self.windows.extend(sequence, count)
+        sequence.num_computed_tokens += count
+
+        if queries and start == queries.start and count == num_left:  # its state stays where the field's options part
+            sequence.step_states = (sequence.state_row, DISCARDED_STATE)
+            return count
+        target = None
+        if sequence.pauses and sequence.num_computed_tokens == sequence.pauses[0]:
+            target = self._snapshots.take(sequence, self.running)
+        if target is None:
+            target = FIRST_STATE + sequence.row
+        sequence.step_states = (sequence.state_row, target)
+        sequence.state_row = target
+        sequence.num_state_tokens = sequence.num_computed_tokens
+        return count
 
     def _delays_prefill(self) -> bool:
         """True if a step that only decodes should stay so, although there is a place for a prompt."""
@@ -150,9 +210,10 @@ class Scheduler:
         num_slots = len(sequence.slots)
         run = min(RUN_TOKENS, self.allocator.num_free // len(self.running), sequence.max_tokens - num_slots)
         needed = max(num_tokens - num_slots, run)
-        if needed > self.allocator.num_free:
-            self._evict_finished()
         while needed > self.allocator.num_free:
+            self._prefixes.evict()
+            if needed <= self.allocator.num_free:
+                break
             if self.running[-1] is sequence:
                 return False
             self._preempt()
@@ -165,24 +226,27 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.limits.max_sequences:
             return None
         sequence = self.waiting[0]
-        headroom = self._headroom(sequence)
-        shared = self._cached_prefix(sequence)
-        needed = len(sequence.tokens) - len(shared)
-        self.allocator.share(shared)
-        if needed + headroom > self.allocator.num_free and not self.running:
-            self._evict_finished()
-        if needed + headroom > self.allocator.num_free:
-            self.allocator.release(shared)
-            self._trim_finished(sequence)
+        prefix = self._prefixes.find(sequence)
+        if prefix is None:
             return None
-        sequence.slots = np.concatenate((shared, self.allocator.allocate(needed)))
-        sequence.num_computed_tokens = len(shared)
+        needed = len(sequence.tokens) - len(prefix.slots)
+        wanted = needed + self._headroom(sequence)
+        if wanted > self.allocator.num_free:
+            self._prefixes.trim(sequence)
+        if wanted > self.allocator.num_free:
+            return None
+        self.allocator.share(prefix.slots)
+        sequence.slots = np.concatenate((prefix.slots, self.allocator.allocate(needed)))
+        sequence.num_computed_tokens = sequence.num_state_tokens = len(prefix.slots)
+        sequence.state_row = prefix.state_row
+        if self.windows:
+            self.windows.start(sequence, prefix.window_slots)
         self.running.append(self.waiting.popleft())
         sequence.running = True
         sequence.row = self._free_rows.pop()
         self._num_admissions += 1
         sequence.admission = self._num_admissions
-        insort(self._by_prompt, sequence, key=_prompt)
+        self._prefixes.add(sequence, self.waiting[0] if self.waiting else None)
         return sequence
 
     def _headroom(self, waiting: Sequence) -> int:
@@ -197,63 +261,11 @@ class Scheduler:
         own = waiting.headroom(answer_tokens, HEADROOM_TOKENS) - len(waiting.tokens)
         return own + sum(other.headroom(answer_tokens, HEADROOM_TOKENS) for other in self.running)
 
-    def _cached_prefix(self, sequence: Sequence) -> Indices:
-        """The slots of the longest prefix of a waiting sequence's prompt that another sequence has computed.
-
-        A layer writes all of a step's keys before it reads any, so the other may be in the same step.
-        """
-        best = sequence.slots  # empty
-        if not self.can_share_prefix:
-            return best
-        index = bisect_left(self._by_prompt, _prompt(sequence), key=_prompt)
-        for other in self._by_prompt[max(0, index - 1) : index + 1]:
-            length = _reusable_length(sequence, other)
-            if length > len(best):
-                best = other.slots[:length]
-        return best
-
     def _preempt(self) -> None:
         """Put the youngest running sequence back at the head of the queue."""
         sequence = self.running[-1]
-        self._stop(sequence)
-        self._release(sequence)
+        self.finish(sequence, reusable=False)
         # A new object, so that a token from a step still in flight is not taken for its next one.
-        self.waiting.appendleft(
-            Sequence(sequence.request, sequence.tokens, computed_prompt_tokens=sequence.computed_prompt_tokens)
-        )
-
-    def _stop(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        sequence.running = False
-        self._free_rows.append(sequence.row)
-
-    def _trim_finished(self, waiting: Sequence) -> None:
-        """Free the finished sequence's slots, but for the prefix that `waiting` would have to compute again."""
-        finished = self._last_finished
-        if not finished:
-            return
-        length = _reusable_length(waiting, finished)
-        self.allocator.release(finished.slots[length:])
-        finished.slots = finished.slots[:length]
-        finished.num_computed_tokens = length
-
-    def _evict_finished(self) -> None:
-        if self._last_finished:
-            self._release(self._last_finished)
-            self._last_finished = None
-
-    def _release(self, sequence: Sequence) -> None:
-        self._by_prompt.remove(sequence)
-        self.allocator.release(sequence.slots)
-
-
-def _reusable_length(sequence: Sequence, other: Sequence) -> int:
-    """How many of a sequence's first tokens `other` has computed. Never the prompt's last: its logits are needed."""
-    prompt = _prompt(sequence)
-    max_length = min(len(prompt) - 1, len(_prompt(other)), other.num_computed_tokens)
-    mismatches = np.flatnonzero(np.array(prompt[:max_length]) != np.array(_prompt(other)[:max_length]))
-    return int(mismatches[0]) if len(mismatches) else max_length
-
-
-def _prompt(sequence: Sequence) -> tuple[int, ...]:
-    return sequence.request.prompt
+        again = Sequence(sequence.request, sequence.tokens, computed_prompt_tokens=sequence.computed_prompt_tokens)
+        again.side_queries = sequence.side_queries
+        self.waiting.appendleft(again)

@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpuplan.launcher.engine.decode_state import SideQueries
-from gpuplan.launcher.engine.forward_batch import Indices
+from gpuplan.launcher.engine.forward_batch import ZERO_STATE, Indices
 from gpuplan.launcher.request import DecodeRequest, Tokens
+
+
+def no_slots() -> Indices:
+    return np.empty(0, dtype=np.int64)
 
 
 @dataclass(eq=False, slots=True)
@@ -16,7 +20,7 @@ class Sequence:
 
     request: DecodeRequest
     tokens: abc.Sequence[int]  # a read-only view of the list that the request's `DecodeState` owns
-    slots: Indices = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    slots: Indices = field(default_factory=no_slots)
     num_computed_tokens: int = 0  # those in the KV cache, or in a step in flight
     running: bool = False
     row: int = -1  # of the slot table, while it runs
@@ -27,6 +31,14 @@ class Sequence:
     side_queries: SideQueries | None = None  # that go with its next logits
     # On a sequence that exists for one step, to answer a side query: whose it is, and its suffix.
     side_of: tuple[SideQueries, Tokens] | None = None
+    # For windowed layers with slots of their own: a slot for each position, of which those before the start are freed.
+    window_slots: Indices = field(default_factory=no_slots)
+    window_start: int = 0
+    # For recurrent layers. The state lags behind the computed tokens while a field's options are weighed.
+    state_row: int = ZERO_STATE
+    num_state_tokens: int = 0
+    step_states: tuple[int, int] = (ZERO_STATE, ZERO_STATE)  # the rows that its last step read and wrote
+    pauses: list[int] = field(default_factory=list)  # the lengths ahead at which a snapshot is to be taken
     # These are read for every sequence in every step.
     num_prompt_tokens: int = field(init=False)
     max_tokens: int = field(init=False)
@@ -43,3 +55,6 @@ class Sequence:
         """The further slots that it needs for an answer of this length, or else for `min_tokens` more."""
         expected = max(self.num_prompt_tokens + answer_tokens, len(self.tokens) + min_tokens)
         return max(0, min(expected, self.max_tokens) - len(self.slots))
+
+
+Scheduled = list[tuple[Sequence, int]]  # each with the number of its tokens that go into the step

@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
-from gpuplan.launcher.engine.hf.attention_interface import UnknownAttention
+from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import choose
 from gpuplan.launcher.engine.scheduling.scheduler import Scheduler
 from gpuplan.launcher.request import Sampling
+from gpuplan.planner.model.attention_arguments import UnknownAttention
 from gpuplan.planner.model.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
 from gpuplan.planner.model.meta_model import build_meta_model, read_config
@@ -45,9 +46,9 @@ def steps_on_meta(folder, fast=False):
     runner = ModelRunner(model, shape, range(len(shape.layers)), META, 2**27)
     if fast:
         runner.use_attention(FlashBackend)
-    runner.allocate_kv_cache(4096, max_num_seqs=4, max_seq_len=128)
+    runner.allocate_kv_cache(CacheSize(4096, max_num_seqs=4, max_seq_len=128, num_snapshots=2))
     graphs = DecodeGraphs(runner, 4 if fast else 0, lambda: lambda forward: forward)
-    scheduler = Scheduler(BatchLimits(4, 4096, 96), can_share_prefix=True, can_rewind=True)
+    scheduler = Scheduler(BatchLimits(4, 4096, 96), recurrent=shape.is_recurrent)
     for request in requests_for(prompts(4), 8):
         scheduler.add(request, list(request.prompt))
     kinds = set()
@@ -56,7 +57,7 @@ def steps_on_meta(folder, fast=False):
         kinds.add("decode" if len(step.tokens) == len(step.rows) else "prefill")
         draws = [SamplingMetadata(Sampling(0.7, 0.9, 40, 1.1, n), s.tokens, 0) for n, s in enumerate(sequences)]
         with OneDevice():
-            packed = runner.slot_table.update(step)
+            packed = runner.upload(step)
             logits = runner.forward(step, packed)
             tokens = choose(logits, draws, 2**27)
         assert logits.shape == (len(sequences), shape.vocab_size)

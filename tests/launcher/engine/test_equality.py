@@ -9,7 +9,7 @@ from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.sampling import sampler
-from gpuplan.planner.model.architectures import NATIVE_FAMILIES, NATIVE_WRAPPERS
+from gpuplan.planner.model.architectures import TESTED_FAMILIES
 from tests.support.engines import Local, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
 
@@ -18,10 +18,11 @@ BATCHES = [
     {"sequences": 1, "step_tokens": 512},
     {"sequences": 3, "step_tokens": 17},
     {"sequences": 8, "step_tokens": 64, "kv_tokens": 110},
+    {"sequences": 2, "step_tokens": 23, "kv_tokens": 400},  # windowed layers have slots of their own
 ]
 
 
-@pytest.mark.parametrize("family", sorted(NATIVE_FAMILIES | NATIVE_WRAPPERS))
+@pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
 def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
     rows = prompts(6)
     assert max(map(len, rows)) > 4 * WINDOW
@@ -49,7 +50,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
             torch.testing.assert_close(ours, logits, atol=3e-4 * float(logits.std()), rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", sorted(NATIVE_FAMILIES | NATIVE_WRAPPERS))
+@pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
 def test_weights_that_are_widened_and_repacked_give_the_same_tokens(family, tiny, tmp_path):
     stored = Plain(tiny(family))
     stored.model.to(torch.bfloat16).save_pretrained(tmp_path)
@@ -61,7 +62,7 @@ def test_weights_that_are_widened_and_repacked_give_the_same_tokens(family, tiny
         assert local.runner.blocks[0].mlp.up_proj.weight.is_mkldnn
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - NATIVE_FAMILIES - NATIVE_WRAPPERS))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - TESTED_FAMILIES))
 def test_other_architectures_fall_back_and_still_agree(family, tiny):
     rows = prompts(7)
     plain, local = Plain(tiny(family)), Local(tiny(family))

@@ -9,10 +9,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
-from gpuplan.launcher.engine.distributed.pipeline import Allocate, Rank
+from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_replacements
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.fusion.projections import projection_replacements
+from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.ipc.messages import VARLEN
 from gpuplan.launcher.worker.model_loader import Loader
@@ -74,14 +75,14 @@ def test_a_pipelines_stages_replay_graphs_to_the_whole_models_logits(tiny):
         assert status.used, status.detail
         stages.append(Rank(runner, graphs=graphs))
     for rank in (whole, *stages):
-        rank.allocate(Allocate(num_slots=60, max_num_seqs=4, max_seq_len=2))  # the slot table must grow
+        rank.allocate(CacheSize(num_slots=60, max_num_seqs=4, max_seq_len=2))  # the slot table must grow
     replayed_before = recorder.replayed
     for length in range(1, 7):
         segments = [Segment(1, np.arange(first, first + length)) for first in (0, 20, 40)]  # padded to four
         batch = ForwardBatch.of(segments, np.array([10, 20, 30]) + length)
         output = None
         for rank in stages:
-            output = rank.graphs.run(batch, rank.runner.slot_table.update(batch), output)
+            output = rank.graphs.run(batch, rank.runner.upload(batch), output)
         torch.testing.assert_close(output, whole.run(batch), atol=1e-4, rtol=1e-4)
     assert recorder.replayed - replayed_before == 18
 

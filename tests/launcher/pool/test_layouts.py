@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from gpuplan.errors import BadInput
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.request import GenerateResult
-from gpuplan.planner.model.architectures import NATIVE_FAMILIES, NATIVE_WRAPPERS
+from gpuplan.planner.model.architectures import TESTED_FAMILIES
 from gpuplan.planner.plan import Layout, Workload
 from tests.support.commands import SMOL
 from tests.support.engines import Local, load, planned, requests_for
@@ -73,7 +73,7 @@ def test_pipeline_and_tensor_combine(tiny):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", sorted(NATIVE_FAMILIES | NATIVE_WRAPPERS))
+@pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
 def test_every_native_family_can_be_sharded(family, tiny):
     assert check_layout(tiny(family), 1, 3, 1).told() == []
     if planned(tiny(family))[1].shape.splits:

@@ -21,10 +21,10 @@ def test_sinks_take_their_share_as_in_transformers():
     expected, _ = eager_attention_forward(module, *tensors, mask, scaling=0.3)
 
     backend, table = SdpaBackend(CPU, 2**20), SlotTable(1, 9, CPU)
-    spec = LayerSpec(kv_heads=2, head_dim=16, dtype=torch.float32)
+    spec = LayerSpec(heads=4, kv_heads=2, head_dim=16, dtype=torch.float32)
     cache = LayerCache(spec, backend.allocate(spec, 9))
     batch = ForwardBatch.of([Segment(9, np.arange(9))], np.zeros(9, dtype=np.int64))
     metadata = backend.prepare(batch, StepInputs(*table.update(batch)), table)
-    with attention_interface.attending(lambda _, *arguments: backend.forward(cache, *arguments, metadata)):
+    with attention_interface.attending(lambda *arguments: backend.forward(cache, *arguments, metadata)):
         ours, _ = AttentionInterface()[attention_interface.NAME](module, *tensors, None, 0.3, s_aux=module.sinks)
     torch.testing.assert_close(ours, expected)
