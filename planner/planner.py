@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gpuplan.planner.backends import VLLM
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape
+from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, RuntimeOverrides, Workload
 from gpuplan.planner.search import explain
 from gpuplan.planner.search.layouts import Candidate, Search, best_of
 from gpuplan.planner.search.options import check_constraints, offered_devices, tensor_obstacle
+from gpuplan.units import size
 
 
 def make_plan(
@@ -23,6 +26,9 @@ def make_plan(
     If memory is short, the plan has no replicas and carries a refusal. Constraints that no amount of memory would
     satisfy raise BadInput.
     """
+    stored = shape.stored_quantization
+    if stored and stored.loader == "vllm" and constraints.engine != VLLM.name:
+        return _needing_vllm(make_plan(shape, hardware, workload, replace(constraints, engine=VLLM.name), overrides))
     offered = offered_devices(hardware, constraints.devices)
     search = Search(shape, hardware, workload, constraints, overrides)
     best_tier = search.precision_tiers(offered)[0]
@@ -39,6 +45,14 @@ def make_plan(
             warning = f"The longest row ({workload.longest_prompt_tokens:,} tokens) may not fit, and then fails alone."
             return replace(plan, warnings=(*plan.warnings, warning))
     return _refused_plan(search, offered)
+
+
+def _needing_vllm(plan: Plan) -> Plan:
+    """Turn vLLM's plan into a refusal that names the flag. vLLM runs only when it is asked for."""
+    weights = size(weight_bytes(plan.shape, plan.precision).total)
+    cause = f"{plan.shape.name} is stored as {plan.precision.method} ({weights}), which only vLLM loads."
+    outlook = plan.refusal or f"With that it fits, as {plan.layout}."
+    return replace(plan, replicas=(), reasons=(), refusal=f"{cause} It needs --engine vllm.\n  {outlook}")
 
 
 def _best_plan(search: Search, offered: Sequence[Device], candidates: Sequence[Candidate]) -> Plan:

@@ -19,12 +19,11 @@ from gpuplan.units import count, size
 
 MAX_PARALLEL_FILES = 4
 
-# What transformers imports for each kind of quantized weights, and the package that holds it.
+# What transformers imports for each kind of quantized weights that it reads, and the package that holds it.
 _PACKAGES = {
     **dict.fromkeys(BITSANDBYTES, (("bitsandbytes", "bitsandbytes"),)),
     "gptq": (("gptqmodel", "gptqmodel"), ("optimum", "optimum")),
     "awq": (("gptqmodel", "gptqmodel"),),
-    "compressed-tensors": (("compressed_tensors", "compressed-tensors"),),
 }
 
 
@@ -34,7 +33,7 @@ def require_packages(plan: Plan, checkpoint: Checkpoint) -> None:
         require("vllm", "--engine vllm")
         if checkpoint.adapter:
             raise BadInput("--engine vllm is not given adapters. Leave the flag out, or merge the adapter first.")
-    elif plan.precision.quantization:
+    elif plan.precision.quantization and plan.precision.quantization.loader != "gpuplan":
         method = plan.precision.quantization.method
         require_all(f"Running in {method}", _PACKAGES.get(method, ()))
 

@@ -10,20 +10,22 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.launcher.engine.base import is_out_of_memory
+from gpuplan.launcher.engine.experts import route_llama4_experts
 from gpuplan.launcher.engine.hf.sharding import shard_class
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.load_report import conversion_errors_raised
+from gpuplan.launcher.worker.packed_loader import PackedLoader
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensors
 from gpuplan.planner.model.encoder import encoder_config, encoder_meta_model
-from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config
+from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config, unquantized
+from gpuplan.planner.model.quantization_config import read_quantization_config
+from gpuplan.planner.model.stored_matrices import Locator
 from gpuplan.planner.model.tp_plan import split_dimension
-from gpuplan.planner.model.weights import BITSANDBYTES
+from gpuplan.planner.model.weights import BITSANDBYTES, is_packed
 
 
 class Loader:
@@ -52,14 +54,19 @@ class Loader:
         whole = type(self.meta_model)
         options = self._options(devices)
         try:
-            if shape.stored_quantization or not whole.__module__.startswith("transformers."):
-                source = checkpoint.folder  # these have their own ways with their files
+            packed = None
+            if self._is_read_by_transformers:
+                source = checkpoint.folder
             else:
                 source = None
-                options["state_dict"] = self._tensors(options["device_map"], progress)
-            shard = shard_class(whole, shape, self.layers, self.assignment.replica.tensor)
+                options["state_dict"], packed = self._tensors(options["device_map"], progress)
+            adjust = packed.empty_parameters if packed else None
+            shard = shard_class(whole, shape, self.layers, self.assignment.replica.tensor, adjust)
             with conversion_errors_raised():
                 model, loading_info = shard.from_pretrained(source, **options)
+            if packed:
+                packed.fill(model)
+            route_llama4_experts(model)
             if checkpoint.adapter:
                 model = _with_adapter(model, checkpoint.adapter.folder)
         except GpuplanError:
@@ -81,9 +88,16 @@ class Loader:
                     setattr(model.generation_config, name, settings[name])
         return model.requires_grad_(False)
 
+    @property
+    def _is_read_by_transformers(self) -> bool:
+        """True for remote code and for the packings that we do not read, which have their own ways with their files."""
+        stored = self.assignment.shape.stored_quantization
+        is_remote_code = not type(self.meta_model).__module__.startswith("transformers.")
+        return is_remote_code or (stored is not None and stored.loader != "gpuplan")
+
     def _options(self, devices: Sequence[torch.device]) -> dict[str, Any]:
         options = {
-            "config": self.config,
+            "config": self.config if self._is_read_by_transformers else unquantized(self.config),
             "dtype": self.dtype,
             "device_map": self._device_map(devices),
             "offload_folder": str(Path(self.assignment.folder) / f"offload-{self.rank}"),
@@ -118,7 +132,10 @@ class Loader:
         named = by_layer | {shape.head_name: places[0] if shape.tied else places[-1]}
         return dict(_cover(self.meta_model, "", named, places[0]))
 
-    def _tensors(self, device_map: dict[str, int | str], progress: Callable[[int, int], None]) -> dict[str, Any]:
+    def _tensors(
+        self, device_map: dict[str, int | str], progress: Callable[[int, int], None]
+    ) -> tuple[dict[str, Any], PackedLoader | None]:
+        """What `from_pretrained` is to load, and the loader of the matrices that stay packed, if there are any."""
         checkpoint = self.assignment.checkpoint
         done_bytes = total_bytes = 0
 
@@ -131,16 +148,42 @@ class Loader:
         for name in checkpoint.weight_files:
             tensors |= open_tensors(checkpoint.folder / name, count)
         self._drop_tied_copy(tensors)
+        packed = self._packed_loader(tensors)
+        if packed:
+            total_bytes = sum(tensors[key].read_bytes for key in packed.stored_names() if self._may_need(key))
+            tensors = packed.remaining
         tensors = {key: self._prepared(key, t, device_map) for key, t in tensors.items() if self._may_need(key)}
-        total_bytes = sum(tensor.read_bytes for tensor in tensors.values() if isinstance(tensor, LazyTensor))
+        total_bytes += sum(tensor.read_bytes for tensor in tensors.values() if isinstance(tensor, LazyTensor))
+        if packed:
+            return tensors | packed.placeholders(), packed
         is_on_one_card = isinstance(device_map.get(""), int)
         if is_on_one_card and self.assignment.backend.process_per_device and not self.assignment.precision.quantization:
-            return colocate_projections(tensors)
-        return tensors
+            return colocate_projections(tensors), None
+        return tensors, None
+
+    def _packed_loader(self, tensors: dict[str, Any]) -> PackedLoader | None:
+        shape = self.assignment.shape
+        quantization = self.assignment.precision.quantization
+        if quantization is None:
+            return None
+        loader = PackedLoader(self.meta_model, self._locator, tensors)
+        if config := read_quantization_config(self.assignment.checkpoint, self.config, self.meta_model):
+            loader.take_stored(config)
+        elif any(weight.kind == "experts" and is_packed(weight) for layer in shape.layers for weight in layer.weights):
+            loader.take_experts(quantization)  # bitsandbytes packs only linear modules
+        else:
+            return None
+        return loader
 
     def _may_need(self, key: str) -> bool:
-        """False for another stage's layers. This only sets the progress total: transformers skips them anyway."""
+        """False for another rank's experts, and for another stage's layers, which transformers would skip anyway."""
         shape = self.assignment.shape
+        ranks = self.assignment.replica.tensor
+        target = self._locator.target(key) if ranks > 1 else None
+        if target and target.expert is not None:
+            experts_per_rank = len(self.meta_model.get_parameter(target.name)) // ranks
+            if target.expert // experts_per_rank != self.rank % ranks:
+                return False
         if len(self.layers) == len(shape.layers):
             return True
         number = re.search(rf"(?:^|\.){shape.layers[0].name.split('.')[-2]}\.(\d+)\.", key)
@@ -173,17 +216,13 @@ class Loader:
 
     def _split_dimension(self, key: str) -> int | None:
         """The dimension along which tensor ranks divide a stored tensor, or None if each holds it whole."""
-        name, _ = rename_source_key(key, self._renamings, [])
-        module, _, parameter = name.rpartition(".")
-        splits = self.assignment.shape.splits
-        style = splits.get(module) or splits.get(f"{self.meta_model.base_model_prefix}.{module}")
-        return split_dimension(style, parameter)
+        module, parameter = self._locator.renamed(key)
+        is_one_expert = "." in parameter
+        return None if is_one_expert else split_dimension(self.assignment.shape.splits.get(module), parameter)
 
     @cached_property
-    def _renamings(self) -> list[WeightRenaming]:
-        """How transformers renames stored tensors as it loads them, such as GPT-NeoX's `embed_out` to `lm_head`."""
-        transforms = get_model_conversion_mapping(self.meta_model)
-        return [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    def _locator(self) -> Locator:
+        return Locator(self.meta_model)
 
 
 class EncoderLoader(Loader):

@@ -124,7 +124,7 @@ class Worker:
             logger.debug(
                 "rank %d loaded layers %s in %.1f s", self.rank, self.loader.layers, time.monotonic() - started
             )
-            use_lean_kernels(model, self.config)
+            use_lean_kernels(model, self.config, self.supervisor.send)
             if not self.assignment.backend.process_per_device:
                 self._drive(model, rank=None)
                 return

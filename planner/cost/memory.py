@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpuplan.planner.backends import Backend
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Layer, ModelShape, Precision
-from gpuplan.planner.model.weights import BITSANDBYTES, weight_bytes
+from gpuplan.planner.model.weights import BITSANDBYTES, is_packed, weight_bytes
 from gpuplan.planner.plan import BatchLimits, Constraints, Footprint, Workload
 from gpuplan.units import MIB
 
@@ -56,6 +56,8 @@ SIZING = {
     ),
 }
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
+WIDEN_ELEMENTS = {"cuda": 8 * 2**20, "cpu": 2**18}  # without a kernel, a packed matrix is widened in such pieces
+WIDEN_BYTES_PER_ELEMENT = 12  # of a piece: its codes, their values and their scales
 FLOAT32_BYTES = 4
 INT32_BYTES = 4
 
@@ -70,8 +72,9 @@ def activation_bytes(shape: ModelShape, precision: Precision, tokens: int, tenso
 
 
 def suits_graphs(precision: Precision) -> bool:
-    """True if a CUDA graph can record the model's matmuls. Of the quantized ones, only nf4 and fp4 are known to."""
-    return precision.method in (None, "nf4", "fp4")
+    """True if a CUDA graph can record the model's matmuls. Of transformers' quantized ones, only nf4 and fp4."""
+    is_ours = precision.quantization is not None and precision.quantization.loader == "gpuplan"
+    return is_ours or precision.method in (None, "nf4", "fp4")
 
 
 class Phase(NamedTuple):
@@ -115,7 +118,10 @@ class MemoryModel:
         self._activation_bytes_per_token = activation_bytes(shape, precision, 1, tensor)
         weights = [weight for layer in shape.layers for weight in layer.weights]
         self._max_linear_numel = max((w.numel for w in weights if w.kind == "linear"), default=0)
-        self._max_experts_numel = max((w.numel for w in weights if w.kind == "experts"), default=0)
+        packed = [w for w in (*weights, *shape.head) if precision.quantization and is_packed(w)]
+        self._max_packed_numel = max((w.numel for w in packed if w.kind == "linear"), default=0)
+        wide_experts = [w for w in weights if w.kind == "experts" and not (precision.quantization and is_packed(w))]
+        self._max_wide_experts_numel = max((w.numel // (tensor if w.split else 1) for w in wide_experts), default=0)
         self._head_is_on_first = backend.keeps_tied_head_with_embedding and shape.tied
         self._has_graph_buffers = backend.separate_graph_buffers and tensor == 1 and suits_graphs(precision)
         self._has_experts = shape.has_experts
@@ -299,17 +305,20 @@ class MemoryModel:
         quantization = self.precision.quantization
         if quantization is None:
             return 0
-        total = self._max_linear_numel * self.precision.itemsize
-        if quantization.bits == 8:
+        total = self._max_packed_numel * self.precision.itemsize
+        if quantization.bits == 8 and quantization.loader != "gpuplan":
             total += batch.step_tokens * self._activation_bytes_per_token
         return total
 
     def _load_scratch_bytes(self, device: Device) -> int:
         """What the loader holds beside the weights, at most."""
         itemsize = self.precision.itemsize
-        fusing = 2 * self._max_experts_numel * itemsize  # experts are stacked, then concatenated
+        fusing = 2 * self._max_wide_experts_numel * itemsize  # experts are stacked, then concatenated
         if self.precision.method in BITSANDBYTES and not self.shape.stored_quantization:
             # One matrix as it was read, and the quantizer's working copies of it.
             quantizer_itemsize = 4 if device.kind == "cuda" else 16
             return max(fusing, self._max_linear_numel * (itemsize + quantizer_itemsize))
+        if self.precision.quantization:  # a matrix is rearranged, or widened to check its kernel
+            widening = WIDEN_ELEMENTS[device.kind] * WIDEN_BYTES_PER_ELEMENT
+            return max(fusing, self._max_packed_numel * itemsize + widening)
         return max(fusing, LOAD_CHUNK_BYTES)

@@ -7,8 +7,9 @@ launching of its kernels. The constants are round figures; none has been measure
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuplan.planner.cost.memory import MemoryModel, suits_graphs
+from gpuplan.planner.cost.memory import FLOAT32_BYTES, MemoryModel, suits_graphs
 from gpuplan.planner.hardware.types import Device, Hardware
+from gpuplan.planner.model.weights import is_packed
 from gpuplan.planner.plan import BatchLimits, Placement, by_stage
 
 
@@ -50,7 +51,12 @@ class TimeModel:
         self._layer_active_parameters = sum(layer.active_parameters for layer in shape.layers) / n_layers
         self._layer_parameters = sum(weight.numel for weight in weights) / n_layers
         self._layer_bytes = memory.layer_sums[-1] / n_layers
-        self._layer_kv_bytes = shape.kv_bytes_per_token(memory.precision.dtype) / n_layers / memory.tensor
+        self._widening_bytes = 0.0  # a packed linear layer's matrix is written wide, and read again
+        quantization = memory.precision.quantization
+        if quantization and quantization.loader == "gpuplan" and not memory.backend.manages_memory:
+            packed_numel = sum(weight.numel for weight in weights if weight.kind == "linear" and is_packed(weight))
+            self._widening_bytes = 2 * packed_numel * memory.precision.itemsize / n_layers
+        self._layer_context_bytes = _context_bytes(memory) / n_layers
         split_parameters = sum(weight.numel for weight in weights if weight.split) / n_layers
         split_share = min(1.0, split_parameters / self._layer_active_parameters)
         self._rank_share = 1 - split_share * (1 - 1 / memory.tensor)  # of a layer's arithmetic
@@ -72,7 +78,7 @@ class TimeModel:
         def step_seconds(tokens: float, launching: float = LAUNCH_SECONDS) -> float:
             """One layer's forward pass over this many tokens."""
             share_read = min(1.0, tokens * self._layer_active_parameters / self._layer_parameters)  # of its experts
-            reading = self._layer_bytes * share_read / bandwidth
+            reading = (self._layer_bytes * share_read + self._widening_bytes) / bandwidth
             computing = 2 * self._layer_active_parameters * self._rank_share * tokens / flops
             seconds = reading + computing if stage[0].kind == "cpu" else max(reading, computing, launching)
             seconds *= self._slowdown
@@ -87,9 +93,8 @@ class TimeModel:
         decode_batch: float = batch.sequences
         if self.memory.backend.overlaps_stages:  # each stage works on a micro-batch
             decode_batch = max(1.0, batch.sequences / n_stages)
-        mean_context = workload.prompt_tokens + workload.new_tokens / 2
         kv_passes = 1 if is_paged else 2  # gathered, then read
-        attention = kv_passes * mean_context * self._layer_kv_bytes / bandwidth
+        attention = kv_passes * self._layer_context_bytes / bandwidth
         replays_graphs = is_paged and len(stage) == 1 and suits_graphs(self.memory.precision)
         decode_step = step_seconds(decode_batch, GRAPH_SECONDS if replays_graphs else LAUNCH_SECONDS)
         decode = workload.new_tokens * (decode_step / decode_batch + attention)
@@ -145,3 +150,12 @@ class TimeModel:
         if stage[0].kind == "cpu" or self.links_through_host:
             return LINKS["host"]
         return LINKS["nvlink" if self.hardware.nvlinked(stage) else "pcie"]
+
+
+def _context_bytes(memory: MemoryModel) -> float:
+    """What one rank reads and writes of a row's KV cache and recurrent states, in its mean decode step."""
+    shape = memory.shape
+    context = memory.workload.prompt_tokens + memory.workload.new_tokens / 2
+    kv_numel = sum(layer.kv_width * min(context, layer.window or context) for layer in shape.layers)
+    kv_bytes = kv_numel * memory.precision.itemsize / (memory.tensor if shape.splits_heads else 1)
+    return kv_bytes + 2 * sum(layer.state_width for layer in shape.layers) * FLOAT32_BYTES

@@ -9,18 +9,18 @@ from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.planner.model import architectures
 from gpuplan.planner.model.architectures import setting
 from gpuplan.planner.model.cache_spec import read_caches
 from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.experts import MATRICES, is_routed_experts
-from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config, uses_sdpa
+from gpuplan.planner.model.meta_model import build_meta_model, read_config, uses_sdpa
+from gpuplan.planner.model.quantization_config import read_quantization_config
 from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
-from gpuplan.planner.model.spec import INT8, ITEMSIZE, DType, Layer, ModelShape, Quantization, Weight
-from gpuplan.planner.model.tp_plan import UNSPLIT, read_tp_plan, split_dimension
+from gpuplan.planner.model.spec import ITEMSIZE, DType, Layer, ModelShape, Weight
+from gpuplan.planner.model.tp_plan import UNSPLIT, read_tp_plan
+from gpuplan.planner.model.weight_inventory import WeightInventory
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,8 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
     config = read_config(checkpoint)
     text = architectures.text_config(config)
     model = build_meta_model(checkpoint, config)
-    quant_config = setting(config, "quantization_config") or setting(text, "quantization_config") or {}
-    quant_config = quant_config if isinstance(quant_config, dict) else quant_config.to_dict()
-    stored = list(stored_tensors(checkpoint, remote=bool(quant_config)))
+    packing = read_quantization_config(checkpoint, config, model)
+    stored = list(stored_tensors(checkpoint, remote=packing is not None))
 
     names = {module: name for name, module in model.named_modules()}
     encoder, decoder = _layer_names(checkpoint, model, names)
@@ -59,23 +58,25 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
     tp_plan = UNSPLIT
     towers = _towers(model, [*encoder, *decoder, head])
     caches = read_caches(model, decoder)
-    if not caches.untuned_because and not quant_config and not checkpoint.adapter:
+    if not caches.untuned_because and not packing and not checkpoint.adapter:
         tp_plan = read_tp_plan(model, caches.layers, head, embedding, tied)
 
-    reader = _WeightReader(model, tp_plan.styles, quant_config, head=head)
-    front = {name: reader.take(name) for name in (embedding, *towers)}
+    inventory = WeightInventory(checkpoint, model, head, tp_plan.styles, packing, stored)
+    front = {name: inventory.take(name) for name in (embedding, *towers)}
     unweighed = [*(Layer(name) for name in encoder), *caches.layers]
-    layers = [_with_weights(layer, model, text, reader) for layer in unweighed]
+    layers = [_with_weights(layer, model, text, inventory) for layer in unweighed]
+    if packing and packing.quantization.loader != "gpuplan" and not encoder:
+        layers = _with_stored_bytes(layers, stored)
     heads, kv_heads, head_dim = architectures.head_counts(text)
     return ModelShape(
         name=checkpoint.name,
-        layers=tuple(_with_stored_bytes(layers, stored) if quant_config and not encoder else layers),
+        layers=tuple(layers),
         front=front,
         embedding=embedding,
         head_name=head,
-        head=reader.take(head) if head else (),
+        head=inventory.take(head) if head else (),
         tied=tied,
-        rest=(*reader.take(""), *_adapter_weights(checkpoint)),
+        rest=(*inventory.take(""), *_adapter_weights(checkpoint)),
         hidden_size=text.hidden_size,
         heads=heads,
         kv_heads=kv_heads,
@@ -83,7 +84,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         vocab_size=embedding_module.weight.shape[0],
         context_tokens=architectures.context_tokens(text),
         stored_dtype=_stored_dtype(config, text, stored),
-        stored_quantization=_quantization(quant_config),
+        stored_quantization=packing.quantization if packing else None,
         encoder_decoder=bool(config.is_encoder_decoder),
         untuned_because=caches.untuned_because,
         explicit_scores=bool(config.is_encoder_decoder or not uses_sdpa(model)),
@@ -129,48 +130,10 @@ def _towers(model: Any, text_modules: list[str]) -> list[str]:
     return [child for child in children if not any(f"{n}.".startswith(f"{child}.") for n in text_modules)]
 
 
-class _WeightReader:
-    """Describes a model's parameters, each once only, so that tied weights count once."""
-
-    def __init__(self, model: Any, splits: dict[str, str], quant_config: dict[str, Any], head: str) -> None:
-        self.model = model
-        self.splits = splits
-        self.seen: set[int] = set()
-        self.float32 = {dtype: float32_modules(model, dtype) for dtype in ("float16", "bfloat16")}
-        skipped = quant_config.get("modules_to_not_convert") or quant_config.get("llm_int8_skip_modules") or ()
-        self.unquantized = [*filter(None, [head]), *skipped, *self.float32["float16"]]
-
-    def take(self, root: str) -> tuple[Weight, ...]:
-        """The parameters under the module `root` that no earlier call has returned."""
-        weights = []
-        for path, module in self.model.get_submodule(root).named_modules(prefix=root):
-            for name, parameter in module.named_parameters(recurse=False):
-                if id(parameter) not in self.seen:
-                    self.seen.add(id(parameter))
-                    weights.append(self._weight(path, module, name, parameter))
-        return tuple(weights)
-
-    def _weight(self, path: str, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> Weight:
-        full = f".{path}.{name}."
-        weight = Weight(
-            parameter.numel(),
-            split=split_dimension(self.splits.get(path), name) is not None,
-            float32_under=tuple(d for d, parts in self.float32.items() if any(f".{p}." in full for p in parts)),
-        )
-        if any(f".{part}." in full for part in self.unquantized):
-            return weight
-        if name == "weight" and type(module) in (torch.nn.Linear, Conv1D):
-            output_dim = 1 if type(module) is Conv1D else 0  # Conv1D stores its matrix transposed
-            return replace(weight, kind="linear", rows=parameter.shape[output_dim])
-        if name in MATRICES and is_routed_experts(module):
-            return replace(weight, kind="experts", rows=parameter.shape[0] * parameter.shape[1])
-        return weight
-
-
-def _with_weights(layer: Layer, model: Any, text: Any, reader: _WeightReader) -> Layer:
+def _with_weights(layer: Layer, model: Any, text: Any, inventory: WeightInventory) -> Layer:
     """Add a layer's weights, its active parameters, and the width of its activations."""
     module = model.get_submodule(layer.name)
-    weights = reader.take(layer.name)
+    weights = inventory.take(layer.name)
     matrices = [p.shape for p in module.parameters() if p.ndim == 2]
     experts = [p.shape for key, p in module.named_parameters() if p.ndim == 3 and "expert" in key]
     active = sum(p.numel() for p in module.parameters())
@@ -219,23 +182,3 @@ def _stored_dtype(config: Any, text: Any, stored: Iterable[StoredTensor]) -> DTy
     stated = str(setting(config, "dtype") or setting(text, "dtype")).removeprefix("torch.")
     name = sizes.most_common(1)[0][0] if sizes else stated
     return cast(DType, name) if name in ITEMSIZE else None
-
-
-def _quantization(quant_config: dict[str, Any]) -> Quantization | None:
-    """Read a checkpoint's `quantization_config`, whose keys differ from method to method."""
-    if not quant_config:
-        return None
-    method = str(getattr(quant_config.get("quant_method"), "value", quant_config.get("quant_method", "unknown")))
-    if quant_config.get("load_in_8bit"):
-        return INT8
-    if quant_config.get("load_in_4bit"):
-        double = bool(quant_config.get("bnb_4bit_use_double_quant"))
-        return Quantization(quant_config.get("bnb_4bit_quant_type", "fp4"), 4, 64, double)
-    if method == "fp8":
-        return Quantization(method, 8, (quant_config.get("weight_block_size") or [0])[0])
-    if method == "mxfp4":
-        return Quantization(method, 4, 64)  # a byte for 32 weights is two bytes for 64
-    schemes = [group.get("weights") or {} for group in (quant_config.get("config_groups") or {}).values()]
-    scheme = schemes[0] if schemes else quant_config
-    bits = scheme.get("bits") or scheme.get("num_bits") or scheme.get("w_bit") or 8
-    return Quantization(method, bits, max(0, scheme.get("group_size") or scheme.get("q_group_size") or 0))

@@ -31,10 +31,17 @@ def read_config(checkpoint: Checkpoint) -> Any:
         raise BadInput(f"the config.json of {checkpoint.name} is not valid: {first_line(error)}") from None
 
 
+def unquantized(config: Any) -> Any:
+    """A copy of the config that does not mention quantization."""
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
 def build_meta_model(checkpoint: Checkpoint, config: Any) -> Any:
     """The text generator on the meta device, unquantized. Raises BadInput for any other kind of model."""
-    config = copy.deepcopy(config)
-    config.__dict__.pop("quantization_config", None)
+    config = unquantized(config)
     if any(name.endswith(_NOT_GENERATIVE) for name in config.architectures or ()):
         raise BadInput(f"{checkpoint.name} is a {config.architectures[0]}, which does not generate text.")
     try:

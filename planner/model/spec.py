@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 DType = Literal["float32", "bfloat16", "float16"]
+WeightLoader = Literal["gpuplan", "transformers", "vllm"]
 ITEMSIZE: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
@@ -15,6 +16,7 @@ class Quantization:
     bits: int
     group_size: int = 0  # weights that share a scale; 0 for a whole row
     double: bool = False  # the scales are quantized too
+    loader: WeightLoader = "transformers"  # what reads a checkpoint that is stored so. vLLM reads the others too
 
 
 INT8 = Quantization("int8", 8)
@@ -50,6 +52,8 @@ class Weight:
     kind: Literal["plain", "linear", "experts"] = "plain"  # only the last two are ever quantized
     split: bool = False  # over tensor-parallel ranks
     float32_under: tuple[str, ...] = ()  # dtypes in which transformers keeps it in float32
+    stays_wide: bool = False  # though of a kind that can be quantized
+    stored_bytes: int | None = None  # where the checkpoint has it packed
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class Layer:
     kv_width: int = 0  # elements cached for each token
     window: int | None = None
     state_width: int = 0  # elements cached for each sequence, by a recurrent layer
-    stored_bytes: int | None = None  # from the headers of a quantized checkpoint
+    stored_bytes: int | None = None  # from the headers, for a packing that gpuplan does not read itself
     # The rest is known only for a model that the native engine can run.
     attention: AttentionShape | None = None  # None: the layer has none
     states: tuple[tuple[int, ...], ...] = ()  # the shape of each of a sequence's recurrent states, in order of use

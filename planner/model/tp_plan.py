@@ -57,7 +57,7 @@ def read_tp_plan(model: Any, layers: Sequence[Layer], head: str, embedding: str,
 
 
 def _linear_styles(model: Any, layers: Sequence[Layer]) -> dict[str, str]:
-    """The style of each linear layer that the model's plan splits. Empty if it splits anything in a way that we do not."""
+    """The style of each linear layer that the model's plan splits. Empty if we cannot follow all of that plan."""
     plan = getattr(text_config(model.config), "base_model_tp_plan", None) or {}
     styles = {}
     for layer in layers:

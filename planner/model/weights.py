@@ -51,18 +51,17 @@ def weight_bytes(shape: ModelShape, precision: Precision, tensor: int = 1) -> We
 
 
 def _bytes(weight: Weight, precision: Precision) -> int:
-    quantization = precision.quantization
-    if quantization and _is_packed(weight, quantization):
-        return _packed_bytes(weight, quantization)
+    if precision.quantization and is_packed(weight):
+        return weight.stored_bytes or packed_bytes(weight, precision.quantization)
     return weight.numel * (4 if precision.dtype in weight.float32_under else precision.itemsize)
 
 
-def _is_packed(weight: Weight, quantization: Quantization) -> bool:
-    # bitsandbytes replaces linear modules only, and fused experts are plain parameters.
-    return weight.kind == "linear" or (weight.kind == "experts" and quantization.method not in BITSANDBYTES)
+def is_packed(weight: Weight) -> bool:
+    """True if a quantized model has this weight packed."""
+    return weight.kind != "plain" and not weight.stays_wide
 
 
-def _packed_bytes(weight: Weight, quantization: Quantization) -> int:
+def packed_bytes(weight: Weight, quantization: Quantization) -> int:
     """The bytes of a quantized weight: its values, and its format's scales and zero points."""
     columns = weight.numel // weight.rows
     group_size = quantization.group_size or columns
@@ -71,15 +70,21 @@ def _packed_bytes(weight: Weight, quantization: Quantization) -> int:
     match quantization.method:
         case "int8":
             return values + 4 * weight.rows
+        case "nf4" if weight.kind == "experts":  # ours, whose blocks end with each row
+            return values + 4 * groups
+        case "mxfp4" | "nvfp4":
+            return values + groups
         case "nf4" | "fp4":
             blocks = math.ceil(weight.numel / group_size)
             return values + (blocks + 4 * math.ceil(blocks / 256) if quantization.double else 4 * blocks)
-        case "fp8":
+        case "fp8" if quantization.group_size:
             tiles = math.ceil(weight.rows / group_size) * math.ceil(columns / group_size)
             return values + 4 * tiles
         case "gptq" | "awq":
             scales = 2 * groups
-            zero_points = groups * quantization.bits // 8
+            zero_points = groups
             group_index = 4 * columns if quantization.method == "gptq" else 0
             return values + scales + zero_points + group_index
+        case "fp8" | "modelopt" if quantization.bits == 8:  # one scale for a whole matrix
+            return values + 4
     return values + 2 * groups

@@ -56,7 +56,7 @@ class Steps:
         config = engine_config(assignment, 0)
         (card,) = open_budget(assignment, 0).devices
         module = Loader(assignment, 0).load([card], lambda *_: None)
-        use_lean_kernels(module, config)
+        use_lean_kernels(module, config, print)
         layers = range(len(self.plan.shape.layers))
         self.statuses = []
         runner = ModelRunner(module, self.plan.shape, layers, card, SIZING["cuda"].scratch_bytes)

@@ -2,6 +2,8 @@
 
 import tempfile
 from dataclasses import replace
+from itertools import product
+from unittest import mock
 
 import torch
 
@@ -9,7 +11,9 @@ from gpuplan.job.spec import Task, read_job
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
 from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.engine.packed.linear import PackedLinear
 from gpuplan.launcher.engine.proof import Proof
+from gpuplan.launcher.engine.sampling import sampler
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import GenerateRequest
@@ -56,7 +60,10 @@ def colocating(read_tensors):
     """`Loader._tensors`, made to lay projections out on the CPU as it does on a card."""
 
     def tensors(*arguments):
-        return colocate_projections({key: replace(t, may_map=False) for key, t in read_tensors(*arguments).items()})
+        plain, packed = read_tensors(*arguments)
+        if packed:
+            return plain, packed
+        return colocate_projections({key: replace(t, may_map=False) for key, t in plain.items()}), None
 
     return tensors
 
@@ -115,3 +122,38 @@ def requests_for(prompts, new_tokens, **settings):
         GenerateRequest(n, prompt, new_tokens, **{"stop_token_ids": (2,)} | settings)
         for n, prompt in enumerate(prompts)
     ]
+
+
+def held_bytes(model):
+    """Of the loaded tensors, with bitsandbytes' scales and our own packed matrices."""
+    total = 0
+    for parameter in model.parameters():
+        state = getattr(parameter, "quant_state", None)
+        scales = state.absmax if state else getattr(parameter, "SCB", None)
+        total += parameter.nbytes + (0 if scales is None else scales.nbytes)
+    packed = [module.matrix for module in model.modules() if isinstance(module, PackedLinear)]
+    packed += [
+        stack for module in model.modules() for stacks in vars(module).get("packed", {}).values() for stack in stacks
+    ]
+    return total + sum(tensor.nbytes for matrix in packed for tensor in matrix.tensors.values())
+
+
+def assert_equals_plain(local, plain, rows, new_tokens, batches=({},), backends=(None,)):
+    """The engine's tokens and logits are those of `generate`, with each attention backend and each batch."""
+    expected = [plain.generate(prompt, new_tokens, eos_token_id=2) for prompt in rows]
+    seen, choose = {}, sampler.choose
+
+    def watched(logits, draws, *others):
+        seen.update({tuple(draw.seen): row for draw, row in zip(draws, logits, strict=True)})
+        return choose(logits, draws, *others)
+
+    for backend, batch in product(backends, batches):
+        if backend:
+            local.runner.use_attention(backend)
+        seen.clear()
+        with mock.patch.object(sampler, "choose", watched):
+            results = local.run(requests_for(rows, new_tokens), **batch)
+        assert [result.tokens for result in results] == [tokens for tokens, _ in expected]
+        for prompt, (tokens, logits) in zip(rows, expected, strict=True):
+            ours = torch.stack([seen[prompt + tokens[:n]] for n in range(len(tokens))])
+            torch.testing.assert_close(ours, logits, atol=3e-4 * float(logits.std()), rtol=1e-4)

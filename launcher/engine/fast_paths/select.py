@@ -1,5 +1,6 @@
 """Choose a rank's fast paths by its device and dtype. Each must agree with the portable path before it is used."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,18 +14,30 @@ from gpuplan.launcher.engine.cuda_graphs import cuda_capture
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.cpu_linear import can_prepack, prepack_linears
 from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_overlap, try_prepacking, try_scan
-from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, fused_scan
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, fused_scan, try_fused_widening
 from gpuplan.launcher.engine.hf import lean_kernels
-from gpuplan.launcher.ipc.messages import COMPILED, COMPILED_SCAN, FUSED_EXPERTS, FUSED_SCAN, IN_PLACE, VARLEN
+from gpuplan.launcher.ipc.messages import (
+    COMPILED,
+    COMPILED_SCAN,
+    FUSED_EXPERTS,
+    FUSED_SCAN,
+    IN_PLACE,
+    VARLEN,
+    FastPathStatus,
+)
 from gpuplan.planner.cost.memory import suits_graphs
 
 
-def use_lean_kernels(model: Any, config: EngineConfig) -> None:
+def use_lean_kernels(model: Any, config: EngineConfig, report: Callable[[FastPathStatus], None]) -> None:
     """On CUDA, hold transformers to the kernels whose memory the plan counts. This is for `generate` too."""
     if config.placements[0].device.kind != "cuda":
         return
-    if not config.shape.stored_quantization:  # packed experts have implementations of their own
+    stored = config.shape.stored_quantization
+    if stored is None or stored.loader == "gpuplan":  # transformers' packed experts have implementations of their own
         lean_kernels.use_grouped_experts(model)
+    is_on_one_card = len(config.placements) == 1  # Triton launches on the current one
+    if stored and stored.loader == "gpuplan" and is_on_one_card and (status := try_fused_widening(model)):
+        report(status)
     if not _has_flash(config):
         lean_kernels.use_ungrouped_sdpa()
 

@@ -12,7 +12,7 @@ from gpuplan.launcher.engine.fusion.projections import projection_replacements
 from gpuplan.launcher.engine.fusion.replacement import Replacement
 from gpuplan.launcher.engine.recurrent.scan import RunScan
 from gpuplan.launcher.engine.sampling.draw import Draw
-from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, PAGED, FastPathStatus
+from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, FUSED_WIDENING, PAGED, FastPathStatus
 
 
 def enable_triton_paths(rank: Rank, *, samples: bool) -> list[FastPathStatus]:
@@ -25,13 +25,13 @@ def enable_triton_paths(rank: Rank, *, samples: bool) -> list[FastPathStatus]:
     if not attention.used:
         return [attention]
     blocks = [runner.blocks[index] for index in runner.layers]
+    like = torch.empty(0, dtype=runner.dtype, device=runner.device)
 
     def layer_replacements() -> Iterator[Replacement]:
         from gpuplan.launcher.engine.fusion.mlp import mlp_replacements
         from gpuplan.launcher.engine.fusion.norms import norm_replacements
         from gpuplan.launcher.engine.fusion.rope import rope_replacements
 
-        like = torch.empty(0, dtype=runner.dtype, device=runner.device)
         spec = next(iter(runner.kv_cache.specs.values()), None)
         yield from norm_replacements(blocks, runner.dtype)
         if spec and not spec.latent_dim:
@@ -40,10 +40,9 @@ def enable_triton_paths(rank: Rank, *, samples: bool) -> list[FastPathStatus]:
         yield from projection_replacements(blocks)
 
     def experts() -> Iterator[Replacement]:
-        from gpuplan.launcher.engine.fusion.mlp import expert_replacements
+        from gpuplan.launcher.engine.fusion.experts import expert_replacements
 
-        top_k = getattr(runner.model.config.get_text_config(), "num_experts_per_tok", 1)
-        return expert_replacements(blocks, top_k)
+        return expert_replacements(blocks, like)
 
     statuses = [
         attention,
@@ -56,6 +55,17 @@ def enable_triton_paths(rank: Rank, *, samples: bool) -> list[FastPathStatus]:
         if sampling.used:
             rank.draw = _fused_draw()
     return [status for status in statuses if status]
+
+
+def try_fused_widening(model: Any) -> FastPathStatus | None:
+    """Widen packed linear layers in one kernel. It needs no tensor cores, so it suits any card, and `generate` too."""
+
+    def replacements() -> Iterator[Replacement]:
+        from gpuplan.launcher.engine.fusion.experts import widen_replacements
+
+        return widen_replacements(model)
+
+    return try_replacements(FUSED_WIDENING, model.config.dtype, replacements)
 
 
 def _paged_backend() -> type[AttentionBackend[Any]]:

@@ -1,10 +1,9 @@
-"""A gated MLP's activation and product in one kernel, and experts that run with no host sync."""
+"""A gated MLP's activation and product in one kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,7 +15,6 @@ from gpuplan.launcher.engine.fusion.replacement import (
     random,
     stand_in,
 )
-from gpuplan.launcher.engine.kernels.experts import SMALL_TILE, mixture
 from gpuplan.launcher.engine.kernels.pointwise import gated_activation
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
@@ -33,19 +31,6 @@ def mlp_replacements(blocks: Sequence[nn.Module], like: Tensor) -> Iterator[Repl
         if activation:
             fused = partial(_mlp_forward, module, activation)
             yield Replacement(module, "forward", fused, partial(_activation_trial, activation, like))
-
-
-def expert_replacements(blocks: Sequence[nn.Module], top_k: int) -> Iterator[Replacement]:
-    for module in plain_modules(blocks):
-        weights = dict(module.named_parameters())
-        if weights.keys() != {"gate_up_proj", "down_proj"}:
-            continue
-        if not all(weight.ndim == 3 and weight.is_contiguous() for weight in weights.values()):
-            continue
-        activation = _experts_activation(module)
-        if activation:
-            fused = partial(_experts_forward, module, activation)
-            yield Replacement(module, "forward", fused, partial(_experts_trial, module, activation, top_k))
 
 
 def _mlp_forward(module: Any, activation: str, hidden: Tensor) -> Tensor:
@@ -74,30 +59,3 @@ def _mlp_activation(module: nn.Module, projections: set[str]) -> str | None:
 def _activation_trial(activation: str, like: Tensor) -> tuple[Tensor, Tensor]:
     gate, up = random(TRIAL_TOKENS, 4096, like=like).chunk(2, dim=-1)
     return gated_activation(gate, up, activation), ACTIVATIONS[activation](gate) * up
-
-
-def _experts_forward(module: Any, activation: str, hidden: Tensor, top_k_index: Tensor, weights: Tensor) -> Tensor:
-    return mixture(hidden, top_k_index, weights, module.gate_up_proj, module.down_proj, activation)
-
-
-def _experts_activation(module: Any) -> str | None:
-    """The experts' activation, or None unless each is `down(activation(gate) * up)`, with its gate's rows first."""
-    if module.is_transposed or getattr(module, "has_post_expert_norm", False):
-        return None
-    gate_up = 4 * random(TRIAL_TOKENS, 2 * PROBE_SIZE)
-    gate, up = gate_up.chunk(2, dim=-1)
-    theirs = module._apply_gate(gate_up)
-    return next((name for name, f in ACTIVATIONS.items() if is_same(f(gate) * up, theirs)), None)
-
-
-def _experts_trial(module: Any, activation: str, top_k: int) -> tuple[Tensor, Tensor]:
-    """Few tokens and then many, which take the kernel's two sizes of tile."""
-    num_experts, hidden_size, _ = module.down_proj.shape
-    num_tokens = SMALL_TILE * num_experts // top_k + 1
-    hidden = random(num_tokens, hidden_size, like=module.down_proj)
-    weights, index = random(num_tokens, num_experts).softmax(-1).topk(top_k)
-    inputs = (hidden, index.to(hidden.device), weights.to(hidden))
-    few = [tensor[:TRIAL_TOKENS] for tensor in inputs]
-    ours = torch.cat([_experts_forward(module, activation, *few), _experts_forward(module, activation, *inputs)])
-    theirs = module(*inputs)
-    return ours, torch.cat([theirs[:TRIAL_TOKENS], theirs])

@@ -1,5 +1,6 @@
 """Cut a model down to one rank's part before its weights are read, and join the parts as it runs."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpuplan.launcher.engine.distributed.communicator import Communicator
+from gpuplan.launcher.engine.experts import use_looped_experts
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.model.tp_plan import BY_OUTPUT, split_dimension
+from gpuplan.planner.model.tp_plan import BY_EXPERT, BY_OUTPUT, split_dimension
 
 
-def shard_class(whole: Any, shape: ModelShape, layers: range, tensor_parallel: int) -> Any:
-    """A subclass that `from_pretrained` builds with this rank's parameters only. It skips all others."""
-    if len(layers) == len(shape.layers) and tensor_parallel == 1:
+def shard_class(
+    whole: Any, shape: ModelShape, layers: range, tensor_parallel: int, adjust: Callable[[Any], None] | None
+) -> Any:
+    """A subclass that `from_pretrained` builds with this rank's parameters only. It skips all others.
+
+    `adjust` gets the model when it has been built.
+    """
+    if len(layers) == len(shape.layers) and tensor_parallel == 1 and adjust is None:
         return whole
 
     def __init__(model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -36,6 +43,8 @@ def shard_class(whole: Any, shape: ModelShape, layers: range, tensor_parallel: i
             for member, _ in members:
                 delattr(module, member)
             module.__class__ = _Absent
+        if adjust:
+            adjust(model)
 
     # transformers finds a model's conversions and abilities by its class's name and module.
     return type(whole.__name__, (whole,), {"__init__": __init__, "__module__": whole.__module__})
@@ -78,7 +87,12 @@ def add_collectives(model: Any, shape: ModelShape, communicator: Communicator) -
     modules = dict(model.named_modules())
     for path, style in shape.splits.items():
         module = modules.get(path)
-        if isinstance(module, nn.Embedding):
+        if module is not None and style == BY_EXPERT:
+            rank = communicator.rank % communicator.tensor_parallel
+            vars(module).update(first_expert=rank * len(module.down_proj))
+            use_looped_experts(model, path)
+            module.register_forward_hook(lambda _, __, output: communicator.all_reduce(output))
+        elif isinstance(module, nn.Embedding):
             module.forward = partial(_vocab_parallel_embedding, module, module.forward, communicator)  # type: ignore[method-assign]
         elif isinstance(module, nn.Linear) and style not in BY_OUTPUT:
             module.forward = partial(_row_parallel_linear, module, communicator)  # type: ignore[method-assign]

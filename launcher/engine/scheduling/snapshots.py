@@ -1,4 +1,4 @@
-"""Prefix sharing, for a model that forgets: a recurrent state or a window exists only for the point that it has reached.
+"""Prefix sharing, for a model that forgets: a recurrent state or a window is only of the point that it has reached.
 
 So a prompt's prefill pauses where it parts from the prompt before it or after it, and a snapshot is kept there.
 Prompts come in prefix order, so a few snapshots are enough.

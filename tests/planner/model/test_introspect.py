@@ -11,25 +11,15 @@ from benchmarks.published_peaks import errors, published_shape, shape_from, tsv
 from gpuplan.errors import BadInput
 from gpuplan.planner.model.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
-from gpuplan.planner.model.spec import INT8, NF4, Precision
+from gpuplan.planner.model.spec import INT8, Precision
 from gpuplan.planner.model.weights import weight_bytes
 from tests.planner.published import CONFIGS, shape_of
 from tests.support.commands import SHARED, needs_shared
-from tests.support.engines import load, planned
+from tests.support.engines import held_bytes, load, planned
 from tests.support.models import GROUPED
 
 MEASURED = SHARED / "measured"
 WEIGHTS = tsv(MEASURED / "weights.tsv") if MEASURED.is_dir() else []
-
-
-def held_bytes(model):
-    """Of the loaded tensors, with bitsandbytes' scales."""
-    total = 0
-    for parameter in model.parameters():
-        state = getattr(parameter, "quant_state", None)
-        scales = state.absmax if state else getattr(parameter, "SCB", None)
-        total += parameter.nbytes + (0 if scales is None else scales.nbytes)
-    return total
 
 
 @needs_shared
@@ -75,11 +65,6 @@ def test_windows_are_on_the_layers_that_have_them():
     assert windows("google/gemma-3-1b-it") == [512] * 22
     assert windows("mistralai/Mistral-7B-v0.1") == [4096] * 32
     assert windows("Qwen/Qwen2.5-7B-Instruct") == []
-
-
-def test_nf4_leaves_fused_experts_in_16_bits():
-    shape = shape_of("Qwen/Qwen3-30B-A3B")
-    assert weight_bytes(shape, Precision("bfloat16", NF4)).total > 0.97 * 2 * shape.parameters
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "qwen3_moe", "t5"])

@@ -1,0 +1,124 @@
+"""Turn each format in which checkpoints pack a matrix into a `PackedMatrix`. No weight's value changes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gpuplan.launcher.engine.packed.matrix import Encoding, PackedMatrix, join_nibbles, split_nibbles
+from gpuplan.planner.model.quantization_config import QuantizationConfig
+from gpuplan.planner.model.safetensors_index import StoredTensor
+from gpuplan.planner.model.stored_matrices import StoredMatrix
+
+AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in an int32 AWQ puts each of eight outputs
+
+
+def read_packed(
+    stored: StoredMatrix,
+    read: Callable[[StoredTensor], Tensor],
+    config: QuantizationConfig,
+    columns: int | None,
+    transposed: bool = False,
+) -> PackedMatrix:
+    """Read one matrix, or a stack of them. `columns` is its number of inputs, if the model tells that.
+
+    `transposed`: a stack of 8-bit matrices is stored as [stack, in, out].
+    """
+    assert stored.scales is not None
+    values, scales = read(stored.values), read(stored.scales)
+    zeros = read(stored.zeros) if stored.zeros else None
+    encoding: Encoding = "integer"
+    bits = 8
+    match stored.format:
+        case "fp8" | "int8":
+            if transposed:
+                values = values.mT
+                scales = scales.mT if scales.ndim == 3 else scales
+            codes = values.contiguous().view(torch.uint8)
+            if stored.format == "fp8":
+                encoding = "e4m3"
+            else:
+                codes = _unsigned(values, bits)
+                zeros = None if zeros is None else _unsigned(zeros, bits)
+        case "mxfp4":
+            encoding, bits = "e2m1", 4
+            codes = values.flatten(-2) if values.ndim == 4 else values  # gpt-oss has a dimension for the groups
+        case "compressed":  # int32 [out, in * bits / 32]
+            bits = _bits(values.shape[-1], columns, config)
+            codes = values.view(torch.uint8)
+            if zeros is not None and zeros.dtype == torch.int32:  # packed along the outputs
+                zeros = _unpacked(zeros.mT, bits).mT[..., : values.shape[-2], :]
+            elif zeros is not None:
+                zeros = _unsigned(zeros, bits)
+        case "gptq":  # int32 [in * bits / 32, out], with scales and zero points of [groups, out]
+            bits = _bits(len(values), columns, config)
+            codes = values.T.contiguous().view(torch.uint8)
+            scales = scales.T
+            if zeros is not None:
+                ones = sum(1 << shift for shift in range(0, 32, bits))
+                zeros = _unpacked(zeros + ones if config.zeros_are_less_one else zeros, bits).T[: len(codes)]
+        case "awq":  # int32 [in, out / 8], with scales and zero points as GPTQ's
+            bits = 4
+            codes = join_nibbles(_unpacked_awq(values).T)
+            scales = scales.T
+            zeros = None if zeros is None else _unpacked_awq(zeros).T
+
+    columns = columns or codes.shape[-1] * 8 // bits
+    codes = codes.reshape(-1, *codes.shape[-2:])[..., : math.ceil(columns * bits / 8)].contiguous()
+    scales = _by_block(scales, codes)
+    matrix = PackedMatrix(
+        encoding=encoding,
+        bits=bits,
+        columns=columns,
+        codes=codes,
+        scales=scales,
+        block_rows=_block_size(codes.shape[1], scales.shape[1], config),
+        group_size=_block_size(columns, scales.shape[2], config),
+        zeros=None if zeros is None else _by_block(zeros, codes),
+    )
+    if stored.group_index is None:
+        return matrix
+    return replace(matrix, group_index=read(stored.group_index).int().view(-1, columns))
+
+
+def _unsigned(integers: Tensor, bits: int) -> Tensor:
+    return (integers.to(torch.uint8) + 2 ** (bits - 1)).contiguous()  # it wraps round, as two's complement needs
+
+
+def _unpacked(words: Tensor, bits: int) -> Tensor:
+    """A byte for each code in int32 words, along the last dimension."""
+    codes = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    return split_nibbles(codes) if bits == 4 else codes
+
+
+def _unpacked_awq(words: Tensor) -> Tensor:
+    return _unpacked(words, 4).unflatten(-1, (-1, len(AWQ_PLACES)))[..., AWQ_PLACES].flatten(-2)
+
+
+def _bits(num_words: int, columns: int | None, config: QuantizationConfig) -> int:
+    """The width of a row's codes. A checkpoint may mix widths, so the row's own size decides where it can."""
+    if columns is None:
+        return config.quantization.bits
+    for bits in (4, 8):
+        if num_words == math.ceil(columns * bits / 32):
+            return bits
+    raise ValueError("a matrix has neither 4 nor 8 bits for each weight; try --engine vllm")
+
+
+def _by_block(scales: Tensor, codes: Tensor) -> Tensor:
+    """Scales or zero points as [stack, row blocks, groups]. One a matrix or a row is stored with fewer dimensions."""
+    stack, rows, _ = codes.shape
+    if scales.numel() in (stack, stack * rows) and scales.ndim < (3 if stack > 1 else 2):
+        return scales.reshape(stack, -1, 1).contiguous()
+    return scales.reshape(stack, *scales.shape[-2:]).contiguous()
+
+
+def _block_size(length: int, num_blocks: int, config: QuantizationConfig) -> int:
+    """How many rows or columns share a scale. The last block may be short, so the size that is stated comes first."""
+    stated = (size for size in config.group_sizes if math.ceil(length / size) == num_blocks)
+    size = next(stated, length // num_blocks)
+    if math.ceil(length / size) != num_blocks:
+        raise ValueError(f"{num_blocks} scales do not divide {length} weights as its quantization_config says")
+    return size
