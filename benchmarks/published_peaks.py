@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.measure import table
-from gpuplan.planner.cost.memory import activation_bytes, kv_bytes
+from gpuplan.planner.cost.memory import activation_bytes
 from gpuplan.planner.model.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
 from gpuplan.planner.model.spec import ModelShape, Precision, Quantization
@@ -42,7 +42,7 @@ def peak_bytes(shape: ModelShape, precision: Precision, prompt: int, new: int, g
     """As they were run: one row through `generate`, its whole prompt at once, and each card's peak added up."""
 
     def cache(tokens: int) -> int:
-        return sum(kv_bytes(layer, precision, tokens, 1, windowed=True) for layer in shape.layers)
+        return precision.itemsize * sum(layer.kv_width * min(tokens, layer.window or tokens) for layer in shape.layers)
 
     prefill = cache(prompt) + gpus * activation_bytes(shape, precision, prompt)
     return weight_bytes(shape, precision).total + max(prefill, cache(prompt + new))

@@ -20,6 +20,7 @@ from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.load_report import conversion_errors_raised
 from gpuplan.launcher.worker.packed_loader import PackedLoader
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensors
+from gpuplan.planner.model.attention_arguments import UnknownAttention
 from gpuplan.planner.model.encoder import encoder_config, encoder_meta_model
 from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config, unquantized
 from gpuplan.planner.model.quantization_config import read_quantization_config
@@ -74,6 +75,8 @@ class Loader:
         except Exception as error:
             if is_out_of_memory(error) or "CUDA" in str(error):
                 raise
+            if shape.needs_proof and len(self.layers) < len(shape.layers):
+                raise UnknownAttention(f"it cannot be loaded one stage at a time ({first_line(error)})") from error
             raise GpuplanError(f"cannot load {checkpoint.name}: {first_line(error)}") from error
         wrong = sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
         wrong = [key for key in wrong if not key.startswith("pooler.")]  # an encoder's, and never used

@@ -124,9 +124,10 @@ def _layer_names(checkpoint: Checkpoint, model: Any, names: dict[torch.nn.Module
 
 def _towers(model: Any, text_modules: list[str]) -> list[str]:
     """The names of vision and audio modules, which are loaded although a text prompt never reaches them."""
-    if not hasattr(model.base_model, "language_model") or model.base_model is model:
+    if not hasattr(model.base_model, "language_model"):
         return []
-    children = (f"{model.base_model_prefix}.{name}" for name, _ in model.base_model.named_children())
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    children = (prefix + name for name, _ in model.base_model.named_children())
     return [child for child in children if not any(f"{n}.".startswith(f"{child}.") for n in text_modules)]
 
 

@@ -64,7 +64,7 @@ def test_experts_never_wait_for_the_host(hollow):
 @pytest.mark.parametrize(("card", "max_shared_kib"), [("a100", 163), ("3090", 99), ("4090", 99), ("h100", 227)])
 def test_every_kernel_compiles_with_no_spills(card, max_shared_kib):
     kernels = script("kernel_resources", card)
-    assert len(kernels) == 8
+    assert len(kernels) == 10
     assert all(kernels.values())
     for variant in (variant for variants in kernels.values() for variant in variants):
         assert variant["sm"] == nullcuda.CARDS[card].sm

@@ -33,10 +33,13 @@ def test_a_step_equals_sdpa_in_float32(seed, monkeypatch):
     dtype = DTYPES[seed % 2]
     kv_heads, group = rng.choice([(1, 1), (2, 1), (2, 3), (2, 4), (1, 7), (1, 20)])
     heads = kv_heads * group
-    head_dim = rng.choice([12, 64, 80, 128, 256])
+    head_dim = rng.choice([12, 64, 80, 128, 256, 512])
+    latent_dim = head_dim - 8 if seed % 5 == 0 and kv_heads == 1 else 0
+    window = rng.choice([None, None, 1, 9, 70])
     params = AttentionParams(
         scale=rng.uniform(1, 2) * head_dim**-0.5,
-        window=rng.choice([None, None, 1, 9, 70]),
+        window=window,
+        chunked=bool(window) and seed % 3 == 0,
         softcap=rng.choice([None, None, 1.5]),
         slopes=rng.choice([None, None, torch.rand(heads, device=DEVICE) / 4]),
         sinks=rng.choice([None, None, 2 * normal(heads, dtype=torch.float32)]),
@@ -48,18 +51,26 @@ def test_a_step_equals_sdpa_in_float32(seed, monkeypatch):
     seq_lens = [n + rng.choice([0, 1, 63, 64, 200]) for n in query_lens]
     slots = np.split(np.random.default_rng(seed).permutation(sum(seq_lens) + 50), np.cumsum(seq_lens))
     segments = list(map(Segment, query_lens, slots))
-    cached = normal(sum(seq_lens) + 50, 2, kv_heads, head_dim, dtype=dtype)
+    cached = normal(sum(seq_lens) + 50, 1 if latent_dim else 2, kv_heads, head_dim, dtype=dtype)
     cached[slots[-1]] = torch.nan  # what an earlier sequence may have left
     merged = normal(sum(query_lens), heads + 2 * kv_heads, head_dim, dtype=dtype)
     tensors = merged.split([heads, kv_heads, kv_heads], dim=1)
 
     def cache_in(dtype):
-        spec = LayerSpec(kv_heads=kv_heads, head_dim=head_dim, dtype=dtype, window=params.window)
+        spec = LayerSpec(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            dtype=dtype,
+            window=window,
+            chunked=params.chunked,
+            latent_dim=latent_dim,
+        )
         return LayerCache(spec, cached.to(dtype, copy=True))
 
     ours, theirs = cache_in(dtype), cache_in(torch.float32)
     output = attend(PagedBackend, ours, segments, tensors, params, graph=decode_only)
-    assert_close(output, attend(SdpaBackend, theirs, segments, tensors, params))
+    assert_close(output, attend(SdpaBackend, theirs, segments, tensors, params)[..., : latent_dim or None])
     torch.testing.assert_close(ours.tensor.float(), theirs.tensor, rtol=0, atol=0, equal_nan=True)
 
 
@@ -67,7 +78,7 @@ def test_a_nan_spoils_its_own_sequence_and_no_other():
     from gpuplan.launcher.engine.attention.paged import PagedBackend
 
     dtype = DTYPES[0]
-    cache = LayerCache(LayerSpec(kv_heads=1, head_dim=16, dtype=dtype), normal(30, 2, 1, 16, dtype=dtype))
+    cache = LayerCache(LayerSpec(heads=4, kv_heads=1, head_dim=16, dtype=dtype), normal(30, 2, 1, 16, dtype=dtype))
     cache.tensor[0, 0] = torch.nan
     segments = [Segment(1, np.arange(10)), Segment(1, np.arange(10, 20)), Segment(2, np.arange(20, 30))]
     output = attend(PagedBackend, cache, segments, normal(3, 4, 1, 16, dtype=dtype).unbind(), AttentionParams(0.25))

@@ -1,5 +1,6 @@
 """The kernels round the matrix products, and the experts', equal plain torch over a seeded sweep of shapes."""
 
+import math
 import random
 from functools import partial
 
@@ -7,7 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gpuplan.launcher.engine.experts import Experts, looped_mixture
+from gpuplan.launcher.engine.packed.matrix import PackedMatrix, widen
 from tests.kernels.setting import DEVICE, DTYPES, assert_close, normal
+from tests.support.scans import assert_scan_follows_its_formula
 
 ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
@@ -68,4 +72,70 @@ def test_experts(case):
 
     gate, up = torch.einsum("th,tkwh->tkw", hidden.float(), gate_up.float()[index]).chunk(2, dim=-1)
     expected = torch.einsum("tkw,tkhw,tk->th", F.silu(gate) * up, down.float()[index], weights)
-    assert_close(mixture(hidden, index, weights, gate_up, down, "silu"), expected)
+    layer = Experts(up=(gate_up,), down=down, activate=swiglu)
+    assert_close(mixture(hidden, index, weights, layer), expected)
+
+
+def swiglu(gate_up):
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def random_packed(rng, stack, rows, columns):
+    encoding, bits = rng.choice([("integer", 4), ("integer", 8), ("e4m3", 8), ("e2m1", 4), ("nf4", 4)])
+    group_size, block_rows = rng.choice([16, 32, 24, 128, columns]), rng.choice([1, 1, 16])
+    blocks = (stack, math.ceil(rows / block_rows), math.ceil(columns / group_size))
+    codes = torch.randint(256, (stack, rows, math.ceil(columns * bits / 8)), dtype=torch.uint8)
+    largest = {"integer": 2 ** (bits - 1), "e4m3": 100, "e2m1": 6, "nf4": 1}[encoding]
+    tensors = {"codes": codes, "scales": (0.5 + torch.rand(blocks)) / largest / 8}
+    if encoding == "e4m3":
+        codes[codes % 128 == 127] = 0  # its NaN
+    if encoding == "e2m1":
+        tensors["scales"] = torch.randint(120, 123, blocks, dtype=torch.uint8)
+    if encoding == "integer" and rng.random() < 0.6:
+        tensors["zeros"] = torch.randint(2**bits, blocks, dtype=torch.uint8)
+    if rng.random() < 0.3:
+        tensors["group_index"] = torch.randint(blocks[-1], (stack, columns), dtype=torch.int32)
+    tensors = {name: tensor.to(DEVICE) for name, tensor in tensors.items()}
+    return PackedMatrix(
+        encoding=encoding, bits=bits, columns=columns, group_size=group_size, block_rows=block_rows, **tensors
+    )
+
+
+def test_widening(case):
+    from gpuplan.launcher.engine.kernels.packed import fused_widen
+
+    rng, dtype = case
+    for _ in range(4):
+        matrix = random_packed(rng, 1, rng.choice([5, 32, 70]), rng.choice([33, 64, 200]))
+        torch.testing.assert_close(fused_widen(matrix, dtype), widen(matrix, dtype), rtol=0, atol=0)
+
+
+def test_experts_that_are_packed_transposed_biased_or_one_ranks_share(case):
+    from gpuplan.launcher.engine.kernels.experts import mixture
+
+    rng, dtype = case
+    tokens, hidden_size, width = rng.choice([1, 9, 40]), rng.choice([48, 130]), rng.choice([24, 80])
+
+    def stack(rows, columns):
+        if rng.random() < 0.25:
+            return normal(3, columns, rows, dtype=dtype).mT / 8
+        return random_packed(rng, 3, rows, columns)
+
+    layer = Experts(
+        up=tuple(stack(rows, hidden_size) for rows in rng.choice([[2 * width], [width, width]])),
+        down=stack(hidden_size, width),
+        activate=swiglu,
+        up_bias=rng.choice([None, normal(3, 2 * width, dtype=dtype)]),
+        down_bias=rng.choice([None, normal(3, hidden_size, dtype=dtype)]),
+        first=rng.choice([None, 0, 3]),
+    )
+    weights, index = torch.randn(tokens, 3 if layer.first is None else 6).softmax(-1).to(DEVICE).topk(2)
+    inputs = (normal(tokens, hidden_size, dtype=dtype), index, weights)
+    assert_close(mixture(*inputs, layer), looped_mixture(*inputs, layer).float())
+
+
+def test_scan(case):
+    from gpuplan.launcher.engine.kernels.scan import fused_scan
+
+    assert_scan_follows_its_formula(fused_scan, case[0], DEVICE)

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from gpuplan.launcher.engine.fast_paths import trials
-from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, fused_scan
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.kv_cache import CacheSize
-from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, FUSED_SAMPLING, PAGED
+from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, FUSED_SAMPLING, FUSED_SCAN, PAGED
 from gpuplan.launcher.request import Sampling
 from gpuplan.launcher.worker.model_loader import Loader
 from gpuplan.planner.model.architectures import TESTED_FAMILIES
@@ -37,6 +37,8 @@ def as_on_a_card(monkeypatch):
 
 
 def fused(local):
+    scan = trials.try_scan(FUSED_SCAN, fused_scan, local.runner)
+    assert scan is None or scan.used
     return local.rank, {status.name: status for status in enable_triton_paths(local.rank, samples=False)}
 
 
@@ -100,7 +102,7 @@ def test_a_job_gives_the_portable_paths_answers(tiny):
     [
         ("kernels.attention", "store", PAGED),
         ("fusion.norms", "rms_norm", FUSED_LAYERS),
-        ("fusion.mlp", "mixture", FUSED_EXPERTS),
+        ("fusion.experts", "mixture", FUSED_EXPERTS),
         ("kernels.sampling", "upload", FUSED_SAMPLING),
     ],
 )

@@ -2,7 +2,6 @@
 
 import tempfile
 from dataclasses import replace
-from itertools import product
 from unittest import mock
 
 import torch
@@ -138,8 +137,8 @@ def held_bytes(model):
     return total + sum(tensor.nbytes for matrix in packed for tensor in matrix.tensors.values())
 
 
-def assert_equals_plain(local, plain, rows, new_tokens, batches=({},), backends=(None,)):
-    """The engine's tokens and logits are those of `generate`, with each attention backend and each batch."""
+def assert_equals_plain(local, plain, rows, new_tokens, runs=((None, {}),)):
+    """The engine's tokens and logits are those of `generate`, with each pair of an attention backend and a batch."""
     expected = [plain.generate(prompt, new_tokens, eos_token_id=2) for prompt in rows]
     seen, choose = {}, sampler.choose
 
@@ -147,7 +146,7 @@ def assert_equals_plain(local, plain, rows, new_tokens, batches=({},), backends=
         seen.update({tuple(draw.seen): row for draw, row in zip(draws, logits, strict=True)})
         return choose(logits, draws, *others)
 
-    for backend, batch in product(backends, batches):
+    for backend, batch in runs:
         if backend:
             local.runner.use_attention(backend)
         seen.clear()

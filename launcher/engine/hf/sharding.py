@@ -33,16 +33,7 @@ def shard_class(
         if tensor_parallel > 1:
             _narrow(model, shape, tensor_parallel)
         for name in absent_modules(shape, layers):
-            # Emptied rather than removed: the model's forward counts its layers and reads their attributes.
-            module = model.get_submodule(name)
-            members = (
-                *module.named_children(),
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-            )
-            for member, _ in members:
-                delattr(module, member)
-            module.__class__ = _Absent
+            _empty(model.get_submodule(name))
         if adjust:
             adjust(model)
 
@@ -52,6 +43,23 @@ def shard_class(
 
 class _Absent(nn.Module):
     """A part of the model that another stage holds."""
+
+
+def _empty(module: nn.Module) -> None:
+    """Take out all that a module would load. It is not removed: the model counts its layers and reads their attributes.
+
+    Buffers that are computed and not loaded stay too, since the model may fill them for all of its layers at once.
+    """
+    loaded = module.state_dict(keep_vars=True)
+    for name, child in list(module.named_children()):
+        if any(f"{name}.{buffer}" not in loaded for buffer, _ in child.named_buffers()):
+            _empty(child)
+        else:
+            delattr(module, name)
+    for name in loaded:
+        if "." not in name:
+            delattr(module, name)
+    module.__class__ = _Absent
 
 
 def absent_modules(shape: ModelShape, layers: range) -> list[str]:

@@ -31,7 +31,16 @@ def no_library_loaded():
 
 def attend(backend, cached, segments, tensors, params):
     """One step. `cached` is [slots, key or value, KV heads, head_dim], and so is the cache that is returned."""
-    spec = LayerSpec(kv_heads=cached.shape[2], head_dim=cached.shape[3], dtype=torch.float32, window=params.window)
+    _, planes, kv_heads, head_dim = cached.shape
+    spec = LayerSpec(
+        heads=tensors[0].shape[1],
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        dtype=torch.float32,
+        window=params.window,
+        chunked=params.chunked,
+        latent_dim=head_dim if planes == 1 else 0,
+    )
     to_layout, back = ((2, 0, 1, 3), (1, 2, 0, 3)) if backend is CompiledBackend else ((0, 1, 2, 3),) * 2
     cache = LayerCache(spec, cached.permute(to_layout).clone(memory_format=torch.contiguous_format))
     batch = ForwardBatch.of(segments, np.zeros(len(tensors[0]), dtype=np.int64))
@@ -47,9 +56,11 @@ def random_step(seed):
     kv_heads, group = rng.choice([(1, 1), (2, 1), (3, 3), (2, 4), (1, 7), (1, 20), (1, 71)])
     heads = kv_heads * group
     head_dim = rng.choice([2, 30, 64, 64, 80, 256])
+    window = rng.choice([None, None, 1, 9, 70])
     params = AttentionParams(
         scale=rng.choice([1, 2, 10]) * head_dim**-0.5,
-        window=rng.choice([None, None, 1, 9, 70]),
+        window=window,
+        chunked=bool(window) and seed % 3 == 0,
         softcap=rng.choice([None, None, 1.5, 50.0]),
         slopes=rng.choice([None, None, torch.rand(heads) / 4]),
         sinks=rng.choice([None, None, 2 * torch.randn(heads)]),
@@ -57,7 +68,7 @@ def random_step(seed):
     query_lens = [rng.choice([1, 1, 2, 7, 33, 100]) for _ in range(3)]
     seq_lens = [n + rng.choice([0, 1, 31, 32, 200]) for n in query_lens]
     slots = np.split(np.random.default_rng(seed).permutation(sum(seq_lens) + 50), np.cumsum(seq_lens))
-    cached = torch.randn(sum(seq_lens) + 50, 2, kv_heads, head_dim)
+    cached = torch.randn(sum(seq_lens) + 50, 2 if seed % 5 else 1, kv_heads, head_dim)
     cached[slots[-1]] = torch.nan  # what an earlier sequence may have left
     tensors = torch.randn(sum(query_lens), heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], dim=1)
     return cached, list(map(Segment, query_lens, slots)), tensors, params

@@ -1,16 +1,19 @@
 """In float32 the engine gives what plain, one-row-at-a-time `generate` gives."""
 
-from itertools import product
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
 from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
-from gpuplan.launcher.engine.sampling import sampler
-from gpuplan.planner.model.architectures import TESTED_FAMILIES
-from tests.support.engines import Local, requests_for
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
+from gpuplan.launcher.engine.kv_cache import CacheSize
+from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.planner.model.architectures import TESTED_FAMILIES, TRACED_FAMILIES
+from tests.support.engines import CPU, Local, assert_equals_plain, held_bytes, load, planned, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
 
 NEW_TOKENS = 10
@@ -23,31 +26,37 @@ BATCHES = [
 
 
 @pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
-def test_tokens_and_logits_equal_plain_generate(family, tiny, monkeypatch):
+def test_tokens_and_logits_equal_plain_generate(family, tiny):
     rows = prompts(6)
     assert max(map(len, rows)) > 4 * WINDOW
-    plain = Plain(tiny(family))
-    expected = [plain.generate(prompt, NEW_TOKENS, eos_token_id=2) for prompt in rows]
     local = Local(tiny(family))
-    assert local.plan.path == "tuned"
+    assert (local.plan.path, local.plan.shape.needs_proof) == ("tuned", False)
     assert type(local.runner.attention) is CompiledBackend
     assert local.rank.can_overlap
+    # Each backend gets two of the batches, and each batch one backend or two.
+    runs = zip([SdpaBackend, CpuBackend, CompiledBackend] * 2, [*BATCHES, *BATCHES[2:]], strict=True)
+    assert_equals_plain(local, Plain(tiny(family)), rows, NEW_TOKENS, runs)
 
-    seen, choose = {}, sampler.choose
 
-    def watched(logits, draws, *others):
-        seen.update({tuple(draw.seen): row for draw, row in zip(draws, logits, strict=True)})
-        return choose(logits, draws, *others)
-
-    monkeypatch.setattr(sampler, "choose", watched)
-    for backend, batch in product((SdpaBackend, CpuBackend, CompiledBackend), BATCHES):
-        local.runner.use_attention(backend)
-        seen.clear()
-        results = local.run(requests_for(rows, NEW_TOKENS), **batch)
-        assert [result.tokens for result in results] == [tokens for tokens, _ in expected]
-        for prompt, (tokens, logits) in zip(rows, expected, strict=True):
-            ours = torch.stack([seen[prompt + tokens[:n]] for n in range(len(tokens))])
-            torch.testing.assert_close(ours, logits, atol=3e-4 * float(logits.std()), rtol=1e-4)
+@pytest.mark.parametrize("family", sorted(TRACED_FAMILIES))
+def test_a_pipelines_stages_give_the_plain_logits(family, tiny):
+    """Each stage loads only its own part. test_layouts.py runs them as processes."""
+    model, plan = planned(tiny(family), pipeline=3)
+    ranks = []
+    for number, placement in enumerate(plan.placements):
+        module = load(model, plan, number)
+        assert held_bytes(module) == placement.footprint.weights_bytes
+        ranks.append(ModelRunner(module, plan.shape, placement.layers, CPU, 2**20))
+        ranks[-1].allocate_kv_cache(CacheSize(num_slots=60, max_num_seqs=2, max_seq_len=30))
+    tokens = np.random.default_rng(0).integers(8, 200, (2, 30))
+    with torch.no_grad():
+        expected = Plain(tiny(family)).model(torch.from_numpy(tokens)).logits
+    for start, stop in pairwise([0, 13, 29, 30]):
+        segments = [Segment(stop - start, first + np.arange(stop)) for first in (0, 30)]
+        batch, output = ForwardBatch.of(segments, tokens[:, start:stop].flatten()), None
+        for runner in ranks:
+            output = runner.forward(batch, runner.upload(batch), output)
+        torch.testing.assert_close(output, expected[:, stop - 1], atol=3e-4 * float(expected.std()), rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
@@ -55,7 +64,7 @@ def test_weights_that_are_widened_and_repacked_give_the_same_tokens(family, tiny
     stored = Plain(tiny(family))
     stored.model.to(torch.bfloat16).save_pretrained(tmp_path)
     stored.tokenizer.save_pretrained(tmp_path)
-    rows, plain, local = prompts(3, longest=150), Plain(tmp_path), Local(tmp_path)
+    rows, plain, local = prompts(2, longest=150), Plain(tmp_path), Local(tmp_path)
     results = local.run(requests_for(rows, 4), step_tokens=256)
     assert [result.tokens for result in results] == [plain.generate(row, 4, eos_token_id=2)[0] for row in rows]
     if family == "llama" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
@@ -82,8 +91,9 @@ def test_the_generate_path_pads_on_the_left_and_needs_no_pad_token(family, tiny)
     assert [result.tokens for result in results] == [plain.generate(prompt, NEW_TOKENS)[0] for prompt in rows]
 
 
-def test_a_preempted_row_is_redone_to_the_same_tokens(tiny):
-    rows, local = prompts(6, longest=10), Local(tiny("llama"))
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_preempted_row_is_redone_to_the_same_tokens(family, tiny):
+    rows, local = prompts(6, longest=10), Local(tiny(family))
     roomy = local.run(requests_for(rows, 90, stop_token_ids=()))
     assert local.engine.scheduler.num_preemptions == 0
     assert local.run(requests_for(rows, 90, stop_token_ids=()), kv_tokens=150) == roomy

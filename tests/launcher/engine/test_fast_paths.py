@@ -55,7 +55,7 @@ def flash(query, key, value, starts, key_starts, most, max_keys, *, scale, windo
     return torch.cat(rows)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom", "gpt2", "qwen3_5_text", "glm4_moe_lite"])
 def test_replayed_steps_give_the_same_tokens_from_a_few_graphs(family, tiny):
     local, recorder = Local(tiny(family), fast_paths=False, scratch_bytes=2**24), Recorder()
     expected = local.run(REQUESTS, sequences=3)
@@ -63,6 +63,16 @@ def test_replayed_steps_give_the_same_tokens_from_a_few_graphs(family, tiny):
     assert status.used, status.detail
     assert local.run(REQUESTS, sequences=3) == expected
     assert recorder.replayed > 3 * recorder.recorded > 6
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("gemma4_text", {}), ("llama4_text", {"interleave_moe_layer_step": 9})])
+def test_replayed_steps_read_the_windows_own_slots(family, sizes, tiny):
+    local, recorder = Local(tiny(family, **sizes), fast_paths=False, scratch_bytes=2**24), Recorder()
+    expected = local.run(REQUESTS, sequences=1)
+    _, local.rank.graphs = try_graphs(local.runner, lambda: recorder)
+    assert local.run(REQUESTS, sequences=3, step_tokens=16, kv_tokens=400) == expected
+    assert local.runner.window_table
+    assert recorder.replayed > 10
 
 
 def test_a_pipelines_stages_replay_graphs_to_the_whole_models_logits(tiny):

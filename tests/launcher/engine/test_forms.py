@@ -57,7 +57,8 @@ def plain_fields(plain, text):
 
 
 @pytest.mark.parametrize(
-    ("family", "engine"), [("llama", "tuned"), ("bloom", "tuned"), ("llama", "generate"), (SMOL, "tuned")]
+    ("family", "engine"),
+    [("llama", "tuned"), ("bloom", "tuned"), ("nemotron_h", "tuned"), ("llama", "generate"), (SMOL, "tuned")],
 )
 def test_scores_equal_a_plain_unbatched_pass(family, engine, tiny):
     source, texts = (SMOL, ["Rate this film: a masterpiece."]) if family == SMOL else (tiny(family), TEXTS)
@@ -89,13 +90,19 @@ def test_a_wide_integer_costs_a_few_steps_and_is_still_weighed_exactly(tiny):
     assert side_by_side.extra["fields"]["Dose"] == pytest.approx(one_by_one.extra["fields"]["Dose"], abs=1e-4)
 
 
-@pytest.mark.parametrize("batch", [{"sequences": 40}, {"sequences": 9, "step_tokens": 16, "kv_tokens": 200}])
-def test_forks_that_share_steps_with_other_rows_get_the_same_probabilities(batch, tiny):
-    local = Local(tiny("llama", initializer_range=0.05))
+@pytest.mark.parametrize(
+    "batch", [{"sequences": 40, "kv_tokens": 4000}, {"sequences": 9, "step_tokens": 16, "kv_tokens": 200}]
+)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma2"])
+def test_forks_that_share_steps_with_other_rows_get_the_same_probabilities(family, batch, tiny):
+    local = Local(tiny(family, initializer_range=0.05))
     fields = {"N": "-20..120", "Way": ["north", "north east", "north west", "nowhere", "south", "south east"]}
     processor = local.model.processor(Task(prompt="{text}", raw=True, fields=fields))
     requests = [processor.request(n, processor.prompter.prompt({"text": text}), b"", 0) for n, text in enumerate(TEXTS)]
-    for ours, alone in zip(local.run(requests, **batch), local.run(requests, sequences=1), strict=True):
+    results = local.run(requests, **batch)
+    if batch["sequences"] == 40:  # no prompt is computed again for a fork
+        assert all(result.computed_prompt_tokens <= len(requests[result.id].prompt) for result in results)
+    for ours, alone in zip(results, local.run(requests, sequences=1), strict=True):
         assert ours.tokens == alone.tokens
         for field, expected in zip(ours.fields, alone.fields, strict=True):
             assert field.probabilities == pytest.approx(expected.probabilities, rel=1e-4, abs=1e-12)

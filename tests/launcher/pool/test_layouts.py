@@ -42,6 +42,7 @@ USUAL = {
     "mixtral": "tensor 2",
     "bloom": "pipeline 3",
     "gpt2": None,
+    "qwen3_5_moe": "pipeline 2",
 }
 
 
@@ -109,10 +110,12 @@ def test_a_bad_link_is_found_and_routed_round(name, layout, tiny, fault):
     assert driven.pool.placer.overrides.links_through_host
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral", "phi3", "gpt2", "bloom", "gemma3"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "mixtral", "phi3", "gpt2", "bloom", "gemma3", "gpt_oss", "qwen3_next"]
+)
 @pytest.mark.parametrize(("pipeline", "tensor"), [(3, 1), (2, 2)])
 def test_each_rank_loads_exactly_its_predicted_bytes(family, pipeline, tensor, tiny):
-    if family in ("gpt2", "bloom", "gemma3") and tensor > 1:
+    if family in ("gpt2", "bloom") and tensor > 1:
         with pytest.raises(BadInput, match="no tensor-parallel plan"):
             planned(tiny(family), pipeline=pipeline, tensor=tensor)
         return

@@ -4,15 +4,18 @@ python -m tests.support.nullcuda.hollow MODEL FOLDER [--layers N] [--tokenizer N
 """
 
 import argparse
+import copy
 import json
+import math
 import struct
 from pathlib import Path
 
-import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
+from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.meta_model import build_meta_model, read_config
 
 # The sizes of published models. Hidden size, MLP width, layers, heads, KV heads and vocabulary.
 _KEYS = (
@@ -48,25 +51,49 @@ MODELS = {
 
 
 def hollow(folder, model, layers=None, tokenizer=None):
-    """Write one of `MODELS` in bfloat16, whole or with fewer layers. The default tokenizer has a token a byte."""
-    settings = MODELS[model] | {"dtype": "bfloat16", "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    """Write one of `MODELS`, or the model of a folder's config.json, whole or with fewer layers.
+
+    It is in bfloat16, or packed as its config says. The default tokenizer has a token a byte.
+    """
+    settings = copy.deepcopy(MODELS.get(model)) or json.loads(Path(model, "config.json").read_text())
+    text = settings.get("text_config", settings)
+    for part in (settings, text):
+        part |= {"dtype": "bfloat16", "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if layers:
-        settings["num_hidden_layers"] = layers
-    config = transformers.AutoConfig.for_model(**settings)
-    config.save_pretrained(folder)
+        text["num_hidden_layers"] = layers
+        if "layer_types" in text:
+            text["layer_types"] = text["layer_types"][:layers]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(settings))
     (transformers.AutoTokenizer.from_pretrained(tokenizer) if tokenizer else byte_tokenizer()).save_pretrained(folder)
-    with torch.device("meta"):
-        module = transformers.AutoModelForCausalLM.from_config(config)
+    checkpoint = find_checkpoint(str(folder))
+    module = build_meta_model(checkpoint, read_config(checkpoint))
     # As on the Hub: experts are stored one by one, and fused while they load.
-    _write_holes(Path(folder) / "model.safetensors", revert_weight_conversion(module, dict(module.named_parameters())))
+    weights = {name: tensor for name, tensor in module.state_dict().items() if name not in module.all_tied_weights_keys}
+    method = settings.get("quantization_config", {}).get("quant_method")
+    stored = {}
+    for name, weight in revert_weight_conversion(module, weights).items():
+        stored |= _stored(name, list(weight.shape), method)
+    _write_holes(Path(folder) / "model.safetensors", stored)
     return folder
 
 
-def _write_holes(path, weights):
+def _stored(name, shape, method):
+    """The dtype and shape of each tensor that holds this weight."""
+    if method == "fp8" and name.endswith("_proj.weight"):
+        return {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("BF16", [math.ceil(n / 128) for n in shape])}
+    if method == "mxfp4" and len(shape) == 3:
+        experts, inputs, outputs = shape
+        groups = [experts, outputs, inputs // 32]
+        return {f"{name}_blocks": ("U8", [*groups, 16]), f"{name}_scales": ("U8", groups)}
+    return {name: ("BF16", shape)}
+
+
+def _write_holes(path, stored):
     header, end = {}, 0
-    for name, weight in weights.items():
-        start, end = end, end + 2 * weight.numel()
-        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, end]}
+    for name, (dtype, shape) in stored.items():
+        start, end = end, end + math.prod(shape) * (2 if dtype == "BF16" else 1)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -76,7 +103,7 @@ def _write_holes(path, weights):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.support.nullcuda.hollow")
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", help=f"a folder with a config.json, or one of {', '.join(MODELS)}")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--tokenizer", help="a model whose tokenizer to take")
