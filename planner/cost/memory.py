@@ -77,6 +77,11 @@ def suits_graphs(precision: Precision) -> bool:
     return is_ours or precision.method in (None, "nf4", "fp4")
 
 
+def has_triton_paths(device: Device, precision: Precision) -> bool:
+    """True in 16 bits on Ampere or later, where the flash kernel runs and Triton uses tensor cores."""
+    return precision.dtype != "float32" and (device.capability or (0, 0)) >= (8, 0)
+
+
 class Phase(NamedTuple):
     """A moment at which a running worker's memory may peak."""
 
@@ -227,7 +232,9 @@ class MemoryModel:
                 Phase(batch.kv_tokens, self._static_decode_bytes(device, batch, first, last) + streamed),
             ]
         activations = self._continuous_step_bytes(device, batch, last) + streamed
-        if self._has_graph_buffers and device.kind == "cuda" and not offloads:
+        # Experts have graphs only with their Triton kernel.
+        is_capturable = not self._has_experts or has_triton_paths(device, self.precision)
+        if self._has_graph_buffers and device.kind == "cuda" and is_capturable and not offloads:
             activations += self._graph_bytes(batch, first, last)
         return [Phase(batch.kv_tokens, activations)]
 
@@ -239,7 +246,7 @@ class MemoryModel:
             rows = min(math.ceil(rows / 2), self.constraints.batch or sizing.sequences)
         pool = rows * self._activation_bytes_per_token + self._dequant_bytes(batch)
         logits = 2 * rows * self.shape.vocab_size * self.precision.itemsize if last else 0
-        if self._has_experts:  # they have graphs only with paged attention, which leaves the step's scratch free
+        if self._has_experts:  # their graphs come with paged attention, which leaves the step's scratch free
             return max(0, pool + logits - sizing.scratch_bytes)
         return max(pool, sizing.scratch_bytes) + logits  # the portable attention gathers keys within the graph
 

@@ -7,7 +7,7 @@ launching of its kernels. The constants are round figures; none has been measure
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuplan.planner.cost.memory import FLOAT32_BYTES, MemoryModel, suits_graphs
+from gpuplan.planner.cost.memory import FLOAT32_BYTES, MemoryModel, has_triton_paths, suits_graphs
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.weights import is_packed
 from gpuplan.planner.plan import BatchLimits, Placement, by_stage
@@ -131,8 +131,8 @@ class TimeModel:
 
     def _has_paged_attention(self, stage: Sequence[Device]) -> bool:
         """True if attention reads the cache in place, as continuous batching does in 16 bits on Ampere or later."""
-        is_ampere = all((device.capability or (0, 0)) >= (8, 0) for device in stage)
-        return is_ampere and self.memory.backend.continuous_batching and self.memory.precision.dtype != "float32"
+        has_kernels = all(has_triton_paths(device, self.memory.precision) for device in stage)
+        return has_kernels and self.memory.backend.continuous_batching
 
     def _flops(self, device: Device) -> float:
         """The device's rate in our dtype. `Speed.flops` is for 16 bits on a GPU, and for float32 on a CPU."""

@@ -25,5 +25,5 @@ def normal(*size, dtype):
 def assert_close(ours, portable):
     """Each row is within the rounding of our dtype, relative to its norm."""
     assert ours.shape == portable.shape
-    error = (ours.float() - portable.float()).norm(dim=-1) / portable.float().norm(dim=-1)
+    error = (ours.float() - portable.float()).norm(dim=-1) / portable.float().norm(dim=-1).clamp(min=1e-30)
     assert error.max() <= TOLERANCE[ours.dtype]

@@ -54,7 +54,7 @@ def test_a_generous_token_limit_leaves_places_for_the_rows_that_short_answers_ma
     assert all(p.footprint.budget_bytes <= p.device.free_bytes for p in decided.placements)
     assert f"Up to {batch.max_sequences} run while answers end short" in " ".join(decided.reasons)
     assert plan(THREE, "1x3090", workload, batch=30).batch.max_sequences == 30
-    assert plan(THREE, "1x3090", workload, engine="generate").batch.extra_sequences == 0
+    assert plan(THREE, "1x3090", workload, engine="vllm").batch.extra_sequences == 0
 
 
 def test_story_1_on_three_cards_is_int8_and_says_so():

@@ -25,7 +25,7 @@ from gpuplan.launcher.ipc.messages import (
     VARLEN,
     FastPathStatus,
 )
-from gpuplan.planner.cost.memory import suits_graphs
+from gpuplan.planner.cost.memory import has_triton_paths, suits_graphs
 
 
 def use_lean_kernels(model: Any, config: EngineConfig, report: Callable[[FastPathStatus], None]) -> None:
@@ -87,9 +87,7 @@ def _enable_cuda_paths(rank: Rank, config: EngineConfig) -> None:
 
 
 def _has_flash(config: EngineConfig) -> bool:
-    """True in 16 bits on Ampere or later, where the flash kernel runs and Triton uses tensor cores."""
-    capabilities = [placement.device.capability or (0, 0) for placement in config.placements]
-    return config.precision.dtype != "float32" and min(capabilities) >= (8, 0)
+    return all(has_triton_paths(placement.device, config.precision) for placement in config.placements)
 
 
 def _prepack_weights(rank: Rank, config: EngineConfig) -> None:
