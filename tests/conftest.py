@@ -1,5 +1,4 @@
 import ctypes
-import functools
 import os
 import signal
 import subprocess
@@ -54,7 +53,15 @@ def tiny(tmp_path_factory):
     from tests.support.models import save_tiny
 
     transformers.logging.disable_progress_bar()
-    return functools.cache(lambda family, **changes: save_tiny(tmp_path_factory.mktemp(family), family, **changes))
+    folders = {}
+
+    def folder_of(family, **changes):
+        key = repr((family, changes))
+        if key not in folders:
+            folders[key] = save_tiny(tmp_path_factory.mktemp(family), family, **changes)
+        return folders[key]
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from gpuplan.planner.model import architectures
 from gpuplan.planner.model.architectures import setting
 from gpuplan.planner.model.attention_arguments import UnknownAttention, is_latent_attention
 from gpuplan.planner.model.spec import AttentionShape, Layer
-from gpuplan.planner.model.trace import trace_model
+from gpuplan.planner.model.trace import ModelTrace, trace_model
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +57,7 @@ def _from_config(model: Any, layer_names: Sequence[str]) -> list[Layer]:
 
 def _from_trace(model: Any, layer_names: Sequence[str]) -> Caches:
     trace = trace_model(model, layer_names)
-    kinds = setting(architectures.text_config(model.config), "layer_types", "layers_block_type") or ()
-    for kind, traced in zip(kinds, trace.layers, strict=False):
-        if kind in _SCANNING and not any(len(shape) == 3 for shape in traced.states):
-            raise UnknownAttention("its recurrent layers are of a kind that the engine does not know")
+    _check_against_config(trace, architectures.text_config(model.config))
     layers = []
     for name, traced in zip(layer_names, trace.layers, strict=True):
         latent_modules = filter(is_latent_attention, model.get_submodule(name).modules())
@@ -77,6 +74,17 @@ def _from_trace(model: Any, layer_names: Sequence[str]) -> Caches:
     return Caches(
         layers, traced=True, layers_read_embeddings=trace.layers_read_embeddings, layer_results=trace.layer_results
     )
+
+
+def _check_against_config(trace: ModelTrace, text: Any) -> None:
+    """Refuse a model whose config promises a recurrence or a window that the trace has not seen."""
+    kinds = setting(text, "layer_types", "layers_block_type") or ()
+    for kind, layer in zip(kinds, trace.layers, strict=False):
+        if kind in _SCANNING and not any(len(shape) == 3 for shape in layer.states):
+            raise UnknownAttention("its recurrent layers are of a kind that the engine does not know")
+    for index, layer in enumerate(trace.layers):
+        if layer.attention and not layer.window and architectures.window(text, index):
+            raise UnknownAttention("its sliding window is kept by its cache alone, and not by a mask")
 
 
 def _as_generate_caches(model: Any, layer_names: Sequence[str]) -> list[Layer]:

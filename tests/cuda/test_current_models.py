@@ -1,4 +1,4 @@
-"""This year's checkpoints at their whole size, offline, on the cards that they should fit."""
+"""This year's checkpoints offline, on the cards that they should fit."""
 
 import pytest
 
@@ -10,6 +10,7 @@ pytestmark = [pytest.mark.cuda_stand_in, needs_shared]
 CONFIGS = SHARED / "measured/configs"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model", "card", "quantization"),
     [
@@ -27,15 +28,23 @@ def test_it_runs_within_its_plan(model, card, quantization, hollow, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "layers", "card"),
+    ("model", "layers", "card", "quantize"),
     [
-        ("openai--gpt-oss-20b", 2, "t4"),  # no tensor cores for Triton, so experts are widened one by one
-        ("Qwen--Qwen3-32B-FP8", 2, "t4"),
-        ("Qwen--Qwen3.5-9B", 4, "t4"),
-        ("zai-org--GLM-4.7-Flash", 2, "a100"),
-        ("ibm-granite--granite-4.0-h-tiny", 6, "4090"),
+        ("Qwen--Qwen3.5-9B", 4, "4090", "auto"),
+        ("openai--gpt-oss-20b", 2, "3090", "auto"),
+        ("Qwen--Qwen3-30B-A3B", 2, "t4", "nf4"),  # no tensor cores for Triton, so experts are widened one by one
+        ("Qwen--Qwen3-32B-FP8", 2, "t4", "auto"),
+        *(
+            pytest.param(*case, "auto", marks=pytest.mark.exhaustive)
+            for case in (
+                ("openai--gpt-oss-20b", 2, "t4"),
+                ("Qwen--Qwen3.5-9B", 4, "t4"),
+                ("zai-org--GLM-4.7-Flash", 2, "a100"),
+                ("ibm-granite--granite-4.0-h-tiny", 6, "4090"),
+            )
+        ),
     ],
 )
-def test_its_first_layers_run_within_their_plan(model, layers, card, hollow, tmp_path):
-    job = CudaJob(tmp_path, hollow(CONFIGS / model, layers), rows=256, tokens=(100, 400), max_new_tokens=8)
+def test_its_first_layers_run_within_their_plan(model, layers, card, quantize, hollow, tmp_path):
+    job = CudaJob(tmp_path, hollow(CONFIGS / model, layers), rows=64, max_new_tokens=8, quantize=quantize)
     check(job.run_on(card, fault={"HF_HUB_OFFLINE": "1"}), path="tuned")

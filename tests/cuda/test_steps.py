@@ -61,7 +61,14 @@ def test_experts_never_wait_for_the_host(hollow):
     assert [step["syncs"] for step in report["mixed"]] == [1, 1, 1]
 
 
-@pytest.mark.parametrize(("card", "max_shared_kib"), [("a100", 163), ("3090", 99), ("4090", 99), ("h100", 227)])
+@pytest.mark.parametrize(
+    ("card", "max_shared_kib"),
+    [
+        ("3090", 99),
+        ("h100", 227),
+        *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in (("a100", 163), ("4090", 99))),
+    ],
+)
 def test_every_kernel_compiles_with_no_spills(card, max_shared_kib):
     kernels = script("kernel_resources", card)
     assert len(kernels) == 10

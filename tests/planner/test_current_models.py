@@ -117,6 +117,7 @@ def test_a_trace_finds_what_a_plain_familys_config_states(family, tiny, monkeypa
     ("family", "words"),
     [
         ("jamba", "recurrent layers are of a kind"),
+        ("moshi", "kept by its cache alone"),
         ("diffllama", "attend once"),
         ("doge", "mask of its own"),
         ("gpt_neo", "attention interface"),

@@ -8,9 +8,10 @@ from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.proof import Proof
 from gpuplan.planner.model.attention_arguments import UnknownAttention
 from tests.support.engines import CPU, Local, assert_equals_plain, load, planned
-from tests.support.models import EXPERTS, WINDOW, Plain, prompts
+from tests.support.models import DELTA, EXPERTS, LATENT, WINDOW, Plain, prompts
 
 MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
+KIMI = {"linear_head_dim": 8, "linear_num_heads": 2, "num_local_experts": 4, "layer_types": DELTA["layer_types"]}
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,7 @@ MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
         ("exaone4", {"sliding_window": WINDOW, "sliding_window_pattern": 2}),
         ("phimoe", EXPERTS | {"num_local_experts": 4, "sliding_window": WINDOW}),  # only its mask has the window
         ("falcon_h1", MAMBA | {"mamba_d_ssm": 64}),  # attention and Mamba side by side
+        ("kimi_linear", LATENT | KIMI),  # MLA, and a decay for each of a key's dimensions
     ],
 )
 def test_an_unlisted_family_runs_on_the_native_engine(family, sizes, tiny):

@@ -77,7 +77,7 @@ def test_pipeline_and_tensor_combine(tiny):
 @pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
 def test_every_native_family_can_be_sharded(family, tiny):
     assert check_layout(tiny(family), 1, 3, 1).told() == []
-    if planned(tiny(family))[1].shape.splits:
+    if planned(tiny(family))[1].shape.split_divisor % 2 == 0:
         assert check_layout(tiny(family), 1, 1, 2).told() == []
 
 
