@@ -13,7 +13,7 @@ from gpuplan.launcher.frontend.processor import ModelInfo, RequestProcessor
 from gpuplan.launcher.frontend.sampling_checks import check_sampling
 from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints
 from gpuplan.launcher.ipc.commands import AbortCall, CallResult, GenerateCall, SessionConfig
-from gpuplan.launcher.ipc.events import Event, SessionReady
+from gpuplan.launcher.ipc.events import Event, Notice, SessionReady
 from gpuplan.launcher.pool.driver import PoolDriver, RequestSource
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
 from gpuplan.launcher.pool.interface import WorkerPool
@@ -32,7 +32,7 @@ class _GenerateCall:
     unanswered: set[int] = field(default_factory=set)  # request ids
 
 
-Tag = tuple[_GenerateCall, int]  # and the prompt's index in the call
+Tag = tuple[_GenerateCall, int, Prompt]  # with the prompt's index in the call
 
 
 class Session(RequestSource[Tag]):
@@ -50,7 +50,8 @@ class Session(RequestSource[Tag]):
         self.control = control
         self.send = send
         self.model = ModelInfo.of(config.job)
-        self.model.processor(config.job)  # a bad tokenizer or template shows before the load
+        for note in self.model.processor(config.job).notes:  # a bad tokenizer or template shows before the load
+            send(Notice(note))
         self._ids = itertools.count()
         self._calls: dict[int, _GenerateCall] = {}
         self._aborted: set[int] = set()
@@ -89,8 +90,8 @@ class Session(RequestSource[Tag]):
         return aborted
 
     def handle_result(self, result: Result, tag: Tag) -> None:
-        call, index = tag
-        answer = call.processor.answer(result, Prompt((), 0))
+        call, index, prompt = tag
+        answer = call.processor.answer(result, prompt)
         fields = {name: cells[0] for name, cells in answer.extra.get("fields", {}).items()}
         if fields:
             call.answers[index] = fields
@@ -128,7 +129,7 @@ class Session(RequestSource[Tag]):
                 continue
             request = processor.request(next(self._ids), prompt, f"{repeats[text]}:{text}".encode(), seed)
             call.unanswered.add(request.id)
-            tagged.append((request, (call, index)))
+            tagged.append((request, (call, index, prompt)))
         self._reply_if_done(call)
         return sorted(tagged, key=lambda pair: -len(pair[0].prompt))
 

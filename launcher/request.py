@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpuplan.job.answer_format import AnswerFormat
+from gpuplan.job.detokenizer import Detokenizer
+from gpuplan.job.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
 Pooler = Literal["bertscore"]
@@ -19,6 +21,19 @@ class Sampling:
     top_k: int = 0
     repetition_penalty: float = 1.0
     seed: int = 0
+
+
+@dataclass(frozen=True)
+class Bans:
+    """Tokens that a checkpoint's generation settings rule out."""
+
+    always: Tokens = ()
+    at_start: Tokens = ()
+    start: int = 0  # the position of the answer's first token that is not forced
+    sequences: tuple[Tokens, ...] = ()  # the last token of each must not follow the others
+
+
+NO_BANS = Bans()
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,8 @@ class GenerateRequest:
     min_tokens: int = 0  # no stop token comes sooner
     no_repeat_tokens: int = 0  # no n-gram of this length comes twice
     stream: bool = False
+    bans: Bans = NO_BANS
+    continues_prompt: bool = False  # the answer is decoded after the prompt, and so keeps its first space
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -44,6 +61,13 @@ class GenerateRequest:
     def max_tokens(self) -> int:
         """Prompt and answer together, which is what the KV cache must hold."""
         return len(self.prompt) + self.max_new_tokens
+
+    def detokenizer(self, tokenizer: Tokenizer, skip_chars: int = 0) -> Detokenizer:
+        """A new detokenizer for the answer."""
+        stops = self.stop + (self.form.stops if self.form else ())
+        return Detokenizer(
+            tokenizer, self.stop_token_ids, stops, self.prompt if self.continues_prompt else (), skip_chars
+        )
 
 
 @dataclass(frozen=True)
@@ -98,14 +122,31 @@ class FieldResult:
 
 
 @dataclass(frozen=True)
+class Preamble:
+    """What a reasoning model wrote before its answer."""
+
+    tokens: Tokens = ()  # with the marks
+    thinking: str = ""
+    num_thinking_tokens: int = 0
+    overlap_chars: int = 0  # of the answer's first token, which end the mark before it
+
+
+NO_PREAMBLE = Preamble()
+
+
+@dataclass(frozen=True)
 class GenerateResult:
     id: int
     tokens: Tokens
     finish_reason: Literal["stop", "length"]
-    thinking: Tokens = ()
+    preamble: Preamble = NO_PREAMBLE
     fields: tuple[FieldResult, ...] = ()
     # Those that went through the model: fewer with a cached prefix, and more after a preemption.
     computed_prompt_tokens: int = field(default=0, compare=False)
+
+    @property
+    def num_new_tokens(self) -> int:
+        return self.preamble.num_thinking_tokens + len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -136,7 +177,7 @@ class Partial:
     id: int
     offset: int
     tokens: Tokens
-    thinking: Tokens = ()  # at offset 0
+    preamble: Preamble = NO_PREAMBLE  # at offset 0
 
 
 DecodeRequest = GenerateRequest | ScoreRequest  # the kinds that a decoder runs token by token

@@ -1,18 +1,18 @@
 """The structure of an answer in tokens, for constrained decoding: any thinking, and then any fields."""
 
 import functools
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuplan.errors import BadInput
 from gpuplan.job.fields import AnswerField
+from gpuplan.job.reasoning import THINK, ReasoningFormat, find_reasoning_format
 from gpuplan.job.spec import Task
 from gpuplan.job.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
 DEFAULT_THINKING_BUDGET = 1024
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,15 @@ class FieldFormat:
 
 @dataclass(frozen=True)
 class Thinking:
-    """A reasoning model's delimiter tokens, and how many tokens it may spend between them."""
+    """A reasoning model's marks, and how many tokens it may spend between them."""
 
-    open: int
-    close: int
+    format: ReasoningFormat
     budget: int
-    cut: Tokens  # forced when the budget runs out; it ends with `close`
-    after: Tokens  # forced between the thinking and the fields
+    open: Tokens
+    close_tokens: frozenset[int]  # those that are a whole closing mark; none where it is spelled as text
+    cut: Tokens  # the closing mark, forced when the budget runs out
+    after: Tokens  # forced between the thinking and the answer
+    direct: Tokens  # forced before fields that no thinking precedes
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,17 @@ class AnswerFormat:
     spaces: frozenset[int] = frozenset()  # tokens that may not begin one
 
     @property
+    def stops(self) -> tuple[str, ...]:
+        """The mark that closes the answer, if there is one. It ends the answer as a stop string does."""
+        close = self.thinking.format.answer_close if self.thinking else ""
+        return (close,) if close else ()
+
+    @property
     def frame_tokens(self) -> int:
-        """Tokens used by the `<think>` delimiters, even with a budget of 0."""
+        """Tokens used by the marks round the thinking, even with a budget of 0."""
         if not self.thinking:
             return 0
-        return 1 + len(self.thinking.cut) + len(self.thinking.after)
+        return len(self.thinking.open) + len(self.thinking.cut) + len(self.thinking.after)
 
     @property
     def min_tokens(self) -> int:
@@ -68,10 +76,12 @@ class AnswerFormat:
         return self.frame_tokens + thinking_budget + self.answer_tokens
 
 
-def build_answer_format(task: Task, tokenizer: Tokenizer) -> AnswerFormat:
-    """Tokenize a task's fields and thinking delimiters."""
+def build_answer_format(task: Task, tokenizer: Tokenizer, forced_start: Tokens = ()) -> AnswerFormat:
+    """Tokenize a task's fields and thinking marks. `forced_start` is what every answer of the model begins with."""
     fields = task.answer_fields
     formats = tuple(_field_format(tokenizer, field, is_first=i == 0) for i, field in enumerate(fields))
+    if formats:
+        formats = (replace(formats[0], lead=forced_start + formats[0].lead), *formats[1:])
     line_ends: frozenset[int] = frozenset()
     spaces: frozenset[int] = frozenset()
     if any(field.kind == "text" for field in fields):
@@ -129,13 +139,33 @@ def _line_end_and_space_tokens(tokenizer: Tokenizer) -> tuple[frozenset[int], fr
 
 
 def _thinking(task: Task, tokenizer: Tokenizer) -> Thinking | None:
-    """The task's thinking format, or None if the tokenizer has no `<think>` tokens."""
-    added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}
-    if THINK_OPEN not in added or THINK_CLOSE not in added:
-        if task.thinking_budget:
-            raise BadInput(f"`thinking_budget` is for reasoning models, and this one has no {THINK_OPEN} token.")
+    """The task's thinking, or None if neither the model's files nor a `thinking_budget` say that it has any."""
+    format = find_reasoning_format(tokenizer) or (THINK if task.thinking_budget else None)
+    if format is None:
         return None
     budget = DEFAULT_THINKING_BUDGET if task.thinking_budget is None else task.thinking_budget
-    cut = (*_encode_after(tokenizer, "1", "\n"), added[THINK_CLOSE])
-    after = _encode_after(tokenizer, "1", "\n\n")
-    return Thinking(open=added[THINK_OPEN], close=added[THINK_CLOSE], budget=budget, cut=cut, after=after)
+    return replace(_tokenized_marks(tokenizer, format), budget=budget)
+
+
+@functools.lru_cache(maxsize=4)
+def _tokenized_marks(tokenizer: Tokenizer, format: ReasoningFormat) -> Thinking:
+    added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+    names = sorted((name for name in added if name in format.text), key=len, reverse=True)
+    added_pattern = "|".join(map(re.escape, names)) or "(?!)"  # which never matches
+
+    def encode(text: str) -> Tokens:
+        tokens: list[int] = []
+        for piece in filter(None, re.split(f"({added_pattern})", text)):
+            tokens += [added[piece]] if piece in added else _encode_after(tokenizer, "1", piece)
+        return tuple(tokens)
+
+    answer_open = format.answer_open.text if format.answer_open else ""
+    return Thinking(
+        format=format,
+        budget=0,
+        open=encode(format.open.text),
+        close_tokens=frozenset(id for name, id in added.items() if re.fullmatch(format.close.pattern, name)),
+        cut=encode(format.close.text),
+        after=encode(format.between + answer_open),
+        direct=encode(answer_open),
+    )

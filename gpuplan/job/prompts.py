@@ -1,18 +1,18 @@
 """From a row's cells to the tokens that the model reads."""
 
 import copy
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
-from gpuplan.errors import BadInput, first_line
-from gpuplan.job.answer_format import THINK_CLOSE, THINK_OPEN, build_answer_format
+from gpuplan.errors import BadInput
+from gpuplan.job.answer_format import AnswerFormat, build_answer_format
+from gpuplan.job.chat_template import ChatTemplate
+from gpuplan.job.reasoning import TAG, find_reasoning_format
 from gpuplan.job.spec import Task
 from gpuplan.job.tokenizer import Tokenizer, encode_all
-
-logger = logging.getLogger(__name__)
 
 Cells = Mapping[str, str]
 _MASK = "\U000f0000{}\U000f0001"  # private-use characters, round the number of a special token
@@ -46,7 +46,10 @@ class Prompter:
         context_tokens: int | None,
         vocab_size: int,
         encoder_decoder: bool = False,
+        forced_start: tuple[int, ...] = (),
+        date: datetime | None = None,
     ) -> None:
+        """`forced_start` begins every answer of the model. `date` is what its template takes for today."""
         self.task = task
         self.turns = task.turns
         self.tokenizer = tokenizer
@@ -56,11 +59,12 @@ class Prompter:
         if task.chat and not tokenizer.chat_template:
             raise BadInput("the job says `chat: true`, but the model has no chat template. Leave `chat` out.")
         self.chat = not task.raw and task.chat is not False and bool(tokenizer.chat_template)
-        self.form = build_answer_format(task, tokenizer)
+        self._forced_start = forced_start
+        self.form = build_answer_format(task, tokenizer, forced_start)
         if task.template_args and not self.chat:
             raise BadInput("`template_args` are for a chat template, and this job applies none.")
-        self._fold_system = self.chat and not self._template_takes_system()
-        self._special_tokens = _special_tokens(tokenizer)
+        self.template = self._proven_template(date) if self.chat else None
+        self._special_tokens = _special_tokens(tokenizer, self.form)
         alternatives = "|".join(map(re.escape, self._special_tokens)) or "(?!)"  # which never matches
         self._special_pattern = re.compile(f"({alternatives})")
         self._opening, self._closing = self._added_tokens()
@@ -127,18 +131,27 @@ class Prompter:
         """A copy that makes the same prompts, with other sampling keys and another length of answer."""
         other = copy.copy(self)
         other.task = self.task.model_copy(update=settings)
-        other.form = build_answer_format(other.task, self.tokenizer)
+        other.form = build_answer_format(other.task, self.tokenizer, self._forced_start)
         return other
 
     def _notes(self) -> Iterator[str]:
         task = self.task
+        if task.chat is None and not task.raw and not self.chat:
+            yield (
+                "The model has no chat template, so it gets each prompt as plain text. "
+                "If that is what it was trained on, say `chat: false`."
+            )
+        if task.thinking_budget and not find_reasoning_format(self.tokenizer):
+            yield "The model's files do not say that it reasons. Any thinking is taken from <think> to </think>."
         for name in task.template_args:
-            if name not in str(self.tokenizer.chat_template):
+            if name != "chat_template" and name not in str(self.tokenizer.chat_template):
                 yield f"The model's chat template does not mention `{name}`, so that has no effect."
         if task.n > 1 and not task.temperature:
             yield f"With `temperature: 0` all {task.n} samples of a row are the same."
-        if self._fold_system:
+        if self.template and self.template.folds_system:
             yield "The model's chat template has no system role, so `system` opens the user turn."
+        for turn in self.template.lost_turns if self.template else ():
+            yield f"The model's chat template leaves out message {turn + 1}, the {self.turns[turn][0]}'s."
         if task.raw and self._opening and self.turns:
             opening = self.tokenizer.decode(self._opening)
             _, template = self.turns[0]
@@ -152,35 +165,21 @@ class Prompter:
         start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
         return framed[:start], framed[start + len(bare) :]
 
+    def _proven_template(self, date: datetime | None) -> ChatTemplate:
+        """The chat template, once it is known to pass on every turn that holds a cell."""
+        template = ChatTemplate(self.tokenizer, [role for role, _ in self.turns], self.task.template_args, date)
+        for turn in template.lost_turns:
+            role, content = self.turns[turn]
+            if content.columns:
+                raise BadInput(
+                    f"the model's chat template leaves out the text of message {turn + 1}, the {role}'s, so the model "
+                    "would never read it. Put that text into another message, or say `chat: false`."
+                )
+        return template
+
     def _render(self, rows: Sequence[Cells]) -> list[str]:
-        chats = [[{"role": role, "content": t.render(cells)} for role, t in self.turns] for cells in rows]
-        if not self.chat:
-            return ["\n\n".join(message["content"] for message in messages) for messages in chats]
-        if self._fold_system:
-            chats = [
-                [first | {"content": f"{system['content'].rstrip()}\n\n{first['content']}"}, *rest]
-                for system, first, *rest in chats
-            ]
-        try:
-            return self._apply_chat_template(chats)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadInput(f"the model's chat template refuses these messages: {first_line(error)}") from None
-
-    def _apply_chat_template(self, chats: list[list[dict[str, str]]]) -> list[str]:
-        arguments = {"add_generation_prompt": True, **self.task.template_args, "tokenize": False}
-        return list(self.tokenizer.apply_chat_template(chats, **arguments))
-
-    def _template_takes_system(self) -> bool:
-        """Whether the task's system message, if any, survives the chat template. Some raise, and some drop it."""
-        if not self.turns or self.turns[0][0] != "system":
-            return True
-        marker = _MASK.format(0)
-        probe = [{"role": "system", "content": marker}, {"role": "user", "content": "x"}]
-        try:
-            return marker in self._apply_chat_template([probe])[0]
-        except Exception as error:
-            logger.debug("the chat template raises %s at a system message", type(error).__name__)
-            return False
+        chats = [[content.render(cells) for _, content in self.turns] for cells in rows]
+        return self.template.render(chats) if self.template else list(map("\n\n".join, chats))
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Tokenize `texts`, and the turns that all begin with only once: a tokenizer restarts at a special token."""
@@ -238,10 +237,11 @@ class Prompter:
         raise BadPrompt(f"the instructions alone have {num_tokens} tokens, and there is room for {max_tokens}")
 
 
-def _special_tokens(tokenizer: Tokenizer) -> list[str]:
+def _special_tokens(tokenizer: Tokenizer, form: AnswerFormat) -> list[str]:
     """The tokens that a cell must not produce, longest first so that a pattern of them matches whole ones."""
     names = set(tokenizer.all_special_tokens)
+    marks = TAG.findall(form.thinking.format.text) if form.thinking else []
     for token in tokenizer.added_tokens_decoder.values():
-        if token.special or token.content in (THINK_OPEN, THINK_CLOSE):
+        if token.special or token.content in marks:
             names.add(token.content)
     return sorted(filter(str.strip, names), key=lambda name: (-len(name), name))

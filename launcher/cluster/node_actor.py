@@ -104,4 +104,5 @@ def _found_here(checkpoint: Checkpoint) -> Checkpoint:
     """This node's copy: a Hub model at the same commit in its own cache, or a folder at the same path."""
     source = checkpoint.name if checkpoint.commit else str(checkpoint.folder)
     found = find_checkpoint(source, checkpoint.commit or "main", checkpoint.trust_remote_code)
-    return replace(found, name=checkpoint.name, adapter=checkpoint.adapter and _found_here(checkpoint.adapter))
+    adapter = checkpoint.adapter and _found_here(checkpoint.adapter)
+    return replace(found, name=checkpoint.name, adapter=adapter, is_adapter=checkpoint.is_adapter)

@@ -9,7 +9,7 @@ from gpuplan.launcher.request import FieldResult
 
 
 def fill_fields(
-    state: DecodeState, form: AnswerFormat, stop_token_ids: Collection[int]
+    state: DecodeState, form: AnswerFormat, stop_token_ids: Collection[int], banned: Collection[int]
 ) -> Script[tuple[FieldResult, ...]]:
     results = []
     for field in form.blanks:
@@ -17,7 +17,7 @@ def fill_fields(
         if field.options:
             result = yield from choose_option(state, field)
         else:
-            result = yield from _write_line(state, field, form, stop_token_ids)
+            result = yield from _write_line(state, field, form, stop_token_ids, banned)
         results.append(result)
     return tuple(results)
 
@@ -28,13 +28,13 @@ def is_cut_off(field: FieldFormat, result: FieldResult) -> bool:
 
 
 def _write_line(
-    state: DecodeState, field: FieldFormat, form: AnswerFormat, stop_token_ids: Collection[int]
+    state: DecodeState, field: FieldFormat, form: AnswerFormat, stop_token_ids: Collection[int], banned: Collection[int]
 ) -> Script[FieldResult]:
     """Sample a text field: one line, which is not empty."""
     line_ends = form.line_ends.union(stop_token_ids)
     text: list[int] = []
     while len(text) < field.text_tokens:
-        token = yield from sample_token(banned=() if text else line_ends | form.spaces)
+        token = yield from sample_token(banned if text else line_ends.union(form.spaces, banned))
         text.append(token)
         if token in line_ends:  # it may hold the line's last words; the next lead brings its own line end
             break

@@ -44,15 +44,17 @@ def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
     if checkpoint.adapter:
         require("peft", "An adapter")
         fetch_weights(checkpoint.adapter, emit)
+        if checkpoint.adapter.folder == checkpoint.folder:
+            text = "holds a model and an adapter, which is applied to it. If it is merged already, move its files away."
+            emit(Notice(f"{checkpoint.name} {text}"))
     if not files and checkpoint.commit:  # only the cache answered, and it has no weights: report why the Hub did not
         with hub_errors(checkpoint.name, checkpoint.folder.parents[2]):
             from huggingface_hub import HfApi
 
             HfApi().model_info(checkpoint.name, timeout=15)
     if not files:
-        raise BadInput(
-            f"{checkpoint.name} has no weights that transformers can load (model.safetensors or pytorch_model.bin)."
-        )
+        expected = "adapter_model.safetensors" if checkpoint.is_adapter else "model.safetensors or pytorch_model.bin"
+        raise BadInput(f"{checkpoint.name} has no weights that transformers can load ({expected}).")
     missing = [name for name in files if not (checkpoint.folder / name).exists()]
     if missing and not checkpoint.commit:
         raise BadInput(f"{checkpoint.folder / missing[0]} is missing. Copy or download the model again.")

@@ -106,6 +106,18 @@ class FastPathStatus:
 
 
 @dataclass(frozen=True)
+class UnusedTensors:
+    """The checkpoint has tensors for which the model has no parameters."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class IdleAdapter:
+    """The adapter changes nothing in this rank's part of the model."""
+
+
+@dataclass(frozen=True)
 class Ready:
     pass
 
@@ -162,4 +174,17 @@ class Fault:
 
 
 ToWorker = Assignment | Work | Cancel | Rebatch | Stop
-FromWorker = Loaded | FastPathStatus | Ready | Credit | Done | Streamed | Heartbeat | Resized | BudgetRaised | Fault
+FromWorker = (
+    Loaded
+    | FastPathStatus
+    | UnusedTensors
+    | IdleAdapter
+    | Ready
+    | Credit
+    | Done
+    | Streamed
+    | Heartbeat
+    | Resized
+    | BudgetRaised
+    | Fault
+)

@@ -10,7 +10,7 @@ from itertools import islice
 from gpuplan.job.outputs import Answer
 from gpuplan.job.prompts import BadPrompt, Prompt
 from gpuplan.launcher.frontend.processor import RequestProcessor
-from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Progress
+from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Notice, Progress
 from gpuplan.launcher.offline import resume
 from gpuplan.launcher.offline.journal import JournalSection
 from gpuplan.launcher.offline.progress import TimeLeft
@@ -54,6 +54,7 @@ class Feeder(RequestSource[Tag]):
         self._generated_tokens = 0  # in finished answers
         self._in_flight = 0
         self._failed = 0
+        self._has_warned = False
         self._unsaved: list[tuple[bytes, Answer]] = []
         self._latest_answers: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
         self._latest_failures: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
@@ -117,6 +118,9 @@ class Feeder(RequestSource[Tag]):
         self._generated_tokens += answer.new_tokens
         if isinstance(result, GenerateResult):
             self.computed_prompt_tokens += result.computed_prompt_tokens
+            if not self._has_warned and (warning := self.processors[item.task].warning(result)):
+                self._has_warned = True
+                self.context.emit(Notice(warning, warning=True))
         self._last_result_at = time.monotonic()
 
     def after_poll(self, pool: WorkerPool) -> None:

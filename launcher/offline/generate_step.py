@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from datetime import date, datetime
 
 from gpuplan.job.outputs import Answer
 from gpuplan.launcher.frontend.processor import ModelInfo
@@ -36,7 +37,8 @@ class GenerateStep(JobStep):
         job = context.config.job
         self._resumed = None if context.config.fresh else resume.pinned(context.journal)
         self.model = ModelInfo.of(job, self._resumed.commit_for(job) if self._resumed else None)
-        self.processors = [self.model.processor(task) for task in context.row_store.tasks]
+        self._date = (resume.pinned_date(context.journal) if self._resumed else None) or datetime.now()
+        self.processors = [self.model.processor(task, self._date) for task in context.row_store.tasks]
         self._answers = context.journal.section("")  # none, until a fingerprint is resumed or pinned
         self._overrides = NO_OVERRIDES
         self._rows_resumed = 0
@@ -63,6 +65,9 @@ class GenerateStep(JobStep):
     def run(self) -> None:
         with self.context.control.deferred(False):
             self._resume()
+        if self._date.date() != date.today() and "strftime_now" in str(self.model.tokenizer.chat_template):
+            text = f"The chat template's date stays {self._date.date()} for this output; --fresh starts again."
+            self.context.emit(Notice(text))
         while self.context.row_store.open_count():
             with self.context.control.deferred(False):
                 deployment, launch = self._plan()
@@ -141,7 +146,7 @@ class GenerateStep(JobStep):
             quantization=plan.precision.method,
         )
         logger.debug("pinned %s", fingerprint)
-        resume.pin(journal, fingerprint)
+        resume.pin(journal, fingerprint, self._date)
         journal.set_note("plan", plan.to_json())
         self._use_answers_of(fingerprint)
 

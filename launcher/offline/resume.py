@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import asdict, dataclass
+from datetime import datetime
 
 from gpuplan.job.spec import Job
 from gpuplan.launcher.offline.journal import Journal
@@ -53,7 +54,14 @@ def pinned(journal: Journal) -> RunFingerprint | None:
     return fingerprint if journal.section(fingerprint.id).has_answers() else None
 
 
-def pin(journal: Journal, fingerprint: RunFingerprint) -> None:
+def pinned_date(journal: Journal) -> datetime | None:
+    """What the chat template took for the present. None in a journal that has no such note."""
+    note = journal.note("date")
+    return datetime.fromisoformat(note) if note else None
+
+
+def pin(journal: Journal, fingerprint: RunFingerprint, date: datetime) -> None:
+    journal.set_note("date", date.isoformat())
     journal.set_note(NOTE, asdict(fingerprint))
 
 

@@ -93,7 +93,7 @@ class OfflineRunner:
 
         notes = [*row_store.notes, *outputs.notes]
         if generate:
-            notes += (note for processor in generate.processors for note in processor.prompter.notes)
+            notes += (note for processor in generate.processors for note in processor.notes)
         elif context.config.fresh:  # with a model, this waits until its plan fits
             context.journal.clear()
         for note in notes:

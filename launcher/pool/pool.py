@@ -58,6 +58,7 @@ class Pool:
         self._recovery = RecoveryPolicy(placer.constraints)
         self._autoscaler = Autoscaler(placer, plan, config.grow, emit)
         self._retired_tokens = 0
+        self._warnings: set[str] = set()
         self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
         for replica in plan.replicas:
             self._start(plan, replica)
@@ -219,9 +220,19 @@ class Pool:
                     self.fast_paths[name] = message
                 if not used:
                     self.emit(Notice(f"{replica.label}: running without {name} ({detail})."))
+            case messages.UnusedTensors(names):
+                self._warn(f"The config has no place for {count(len(names), 'stored tensor')}, such as {names[0]}.")
+            case messages.IdleAdapter() if len(replica.idle_adapter_ranks) == replica.assignment.ranks:
+                self._warn("The adapter changes nothing: the answers will be the base model's. Was it saved untrained?")
             case messages.Ready():
                 logger.debug("%s: ready", replica.label)
                 self._autoscaler.reserve_for(self.replicas)
+
+    def _warn(self, text: str) -> None:
+        """Give a warning once, though every replica may call for it."""
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self.emit(Notice(text, warning=True))
 
     def _recover(self, replica: ReplicaHandle, fault: Fault) -> None:
         """Retire a replica that has failed, and requeue its rows. `_scale_up` then starts its successor."""

@@ -38,6 +38,7 @@ class ReplicaHandle:
         self.ready = False
         self.credit = 0  # how many requests the driver rank has asked for
         self.in_flight: dict[int, Request] = {}
+        self.idle_adapter_ranks: set[int] = set()
         self.faults: dict[int, Fault] = {}  # by rank
         self.closed: list[int] = []  # ranks whose processes have gone, first to last
         self.heartbeat = Heartbeat(())  # the driver rank's latest
@@ -74,6 +75,8 @@ class ReplicaHandle:
         match message:
             case messages.Loaded():
                 self._loaded[rank] = message
+            case messages.IdleAdapter():
+                self.idle_adapter_ranks.add(rank)
             case messages.Ready():
                 self.ready = True
             case messages.Credit(requests):

@@ -164,7 +164,7 @@ class AsyncPoolClient:
         if isinstance(result, FailedResult):
             totals.failed += 1
         elif isinstance(result, GenerateResult):
-            totals.new_tokens += len(result.thinking) + len(result.tokens)
+            totals.new_tokens += result.num_new_tokens
         else:
             totals.new_tokens += prepared.request.max_new_tokens  # a scored continuation
         self.latest.append((totals.answered, prepared, result))

@@ -78,7 +78,7 @@ class Bloom:
         results = await self.client.submit(prepared, http).results(GenerateResult)
         pairs = list(zip(prepared, results, strict=True))
         if body.remove_input_from_output or preprocessor.model.shape.encoder_decoder:
-            texts = [one.text(result.tokens) for one, result in pairs]
+            texts = [one.text(result) for one, result in pairs]
         else:
             texts = [one.processor.text(one.request.prompt + result.tokens) for one, result in pairs]
         return self._reply(http, "generate", text=texts, num_generated_tokens=[len(r.tokens) for r in results])

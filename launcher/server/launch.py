@@ -97,6 +97,8 @@ class Server:
         preprocessor = Preprocessor(model, job)
         if job.turns or job.tasks or job.fields or job.metrics:
             self.emit(Notice("Clients send the prompts. Of the job file, only the model and the sampling keys apply."))
+        for note in preprocessor.chat_notes():
+            self.emit(Notice(note))
         deployment = DeploymentSpec(
             checkpoint=model.checkpoint,
             shape=model.shape,
@@ -205,4 +207,4 @@ def _shown(number: int, prepared: Prepared, result: Result) -> Answered:
     prompt = prepared.processor.prompter.tokenizer.decode(list(prepared.request.prompt))
     if isinstance(result, FailedResult):
         return Answered(number, prompt, None, result.error)
-    return Answered(number, prompt, prepared.shown(result), None)
+    return Answered(number, prompt, prepared.text(result), None)

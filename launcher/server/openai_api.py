@@ -15,11 +15,11 @@ from pydantic import BeforeValidator, Field, StrictInt
 
 from gpuplan.job.base_model import listed
 from gpuplan.launcher.frontend.workload import SERVED_PROMPT_TOKENS
-from gpuplan.launcher.request import GenerateResult
+from gpuplan.launcher.request import GenerateResult, Preamble
 from gpuplan.launcher.server.async_client import AsyncPoolClient, RequestStream
-from gpuplan.launcher.server.detokenizer import IncrementalDetokenizer
 from gpuplan.launcher.server.errors import ApiError, Body, parsed
 from gpuplan.launcher.server.preprocess import PreparedRequest
+from gpuplan.launcher.server.reply_stream import ReplyStream
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs", "logprobs", "echo"), (0,)),
@@ -156,8 +156,8 @@ class OpenAI:
         results = await self.client.submit(prepared, http).results(GenerateResult)
         choices = []
         for index, (question, result) in enumerate(zip(prepared, results, strict=True)):
-            text = IncrementalDetokenizer(question, stripped=chat).take(result)
-            said = {"message": _opening(question, result.thinking) | {"content": text}} if chat else {"text": text}
+            text = ReplyStream(question, stripped=chat).take(result)
+            said = {"message": _opening(result.preamble) | {"content": text}} if chat else {"text": text}
             choices.append({"index": index, **said, "logprobs": None, "finish_reason": result.finish_reason})
         return JSONResponse(head | {"choices": choices, "usage": _usage(prepared, results, body)})
 
@@ -187,17 +187,17 @@ async def _events(
 ) -> AsyncIterator[str]:
     """A streamed reply, as server-sent events."""
     chat = isinstance(body, Chat)
-    detokenizers = [IncrementalDetokenizer(question, stripped=chat) for question in prepared]
+    replies = [ReplyStream(question, stripped=chat) for question in prepared]
     unopened = set(range(len(prepared)))
     results = []
     try:
         async for index, output in stream.follow(GenerateResult):
-            text = detokenizers[index].take(output)
+            text = replies[index].take(output)
             reason = None
             if isinstance(output, GenerateResult):
                 results.append(output)
                 reason = output.finish_reason
-            opening = _opening(prepared[index], output.thinking) if chat and index in unopened else {}
+            opening = _opening(output.preamble) if chat and index in unopened else {}
             if not (text or reason or opening):
                 continue
             unopened.discard(index)
@@ -215,16 +215,16 @@ def _event(data: dict[str, Any]) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-def _opening(prepared: PreparedRequest, thinking: Sequence[int]) -> dict[str, str]:
+def _opening(preamble: Preamble) -> dict[str, str]:
     """What an assistant's message holds before its content."""
-    if not thinking:
+    if not preamble.thinking:
         return {"role": "assistant"}
-    return {"role": "assistant", "reasoning_content": prepared.processor.text(thinking).strip()}
+    return {"role": "assistant", "reasoning_content": preamble.thinking}
 
 
 def _usage(
     prepared: Sequence[PreparedRequest], results: Sequence[GenerateResult], body: SamplingFields
 ) -> dict[str, int]:
     read = sum(len(one.request.prompt) for one in prepared) // (body.n or 1)
-    written = sum(len(result.thinking) + len(result.tokens) for result in results)
+    written = sum(result.num_new_tokens for result in results)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

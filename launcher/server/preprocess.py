@@ -12,16 +12,16 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from gpuplan.errors import BadInput
+from gpuplan.job.detokenizer import Detokenizer
 from gpuplan.job.prompts import BadPrompt, Prompt
 from gpuplan.job.spec import Job, Message, Task
 from gpuplan.launcher.frontend.processor import ModelInfo, RequestProcessor
 from gpuplan.launcher.frontend.sampling_checks import sampling_obstacle
-from gpuplan.launcher.request import GenerateRequest, GenerateResult, Result, ScoreRequest
+from gpuplan.launcher.request import GenerateRequest, GenerateResult, Preamble, Result, ScoreRequest
 from gpuplan.launcher.server.errors import ApiError
 from gpuplan.planner.backends import NATIVE, Backend
 
 MAX_CHARACTERS_A_TOKEN = 32  # on average over a prompt; beyond it, a prompt is refused unread
-LEAD_TOKENS = 4
 SETTINGS = {"max_new_tokens", "thinking_budget", "temperature", "top_p", "top_k", "repetition_penalty", "stop", "seed"}
 Value = TypeVar("Value")
 
@@ -33,25 +33,13 @@ class PreparedRequest:
     request: GenerateRequest
     processor: RequestProcessor
 
-    def text(self, tokens: Sequence[int]) -> str:
-        """Decode an answer. A chat's stands alone; a completion's follows its prompt, and keeps its first space."""
-        prompter = self.processor.prompter
-        text = self.processor.text(tokens, self.request.stop)
-        if prompter.task.raw and not prompter.encoder_decoder and self._loses_first_space(tokens):
-            return " " + text
-        return text
+    def detokenizer(self, preamble: Preamble) -> Detokenizer:
+        return self.request.detokenizer(self.processor.prompter.tokenizer, preamble.overlap_chars)
 
-    def shown(self, result: Result) -> str:
-        """The answer, for the dashboard."""
+    def text(self, result: Result) -> str:
+        """The whole answer."""
         assert isinstance(result, GenerateResult)
-        return self.text(result.tokens)
-
-    def _loses_first_space(self, tokens: Sequence[int]) -> bool:
-        """True if the first token has a space after the prompt, and none when it is decoded alone."""
-        decode = self.processor.text
-        lead = self.request.prompt[-LEAD_TOKENS:]
-        before = decode((*lead, *self.processor.ends[:1]))  # `text` drops one stop token, which must not be the lead's
-        return decode((*lead, *tokens[:1])).startswith(f"{before} ") and not decode(tokens[:1]).startswith(" ")
+        return self.detokenizer(result.preamble).finish(result.tokens)
 
 
 @dataclass(frozen=True)
@@ -59,7 +47,7 @@ class PreparedScore:
     request: ScoreRequest
     processor: RequestProcessor
 
-    def shown(self, result: Result) -> str:
+    def text(self, result: Result) -> str:
         """The continuation that was scored, for the dashboard."""
         return self.processor.text(self.request.continuation)
 
@@ -79,6 +67,13 @@ class Preprocessor:
         self._thread = ThreadPoolExecutor(1)
         self._chat_processor = functools.lru_cache(maxsize=256)(self._new_chat_processor)
         self._raw = model.processor(Task.model_construct(prompt="{0}", raw=True))
+
+    def chat_notes(self) -> list[str]:
+        """What the operator should know of the chat route. Completions work even if it does not."""
+        try:
+            return self._chat_processor(("user",), json.dumps(self.job.template_args)).notes
+        except BadInput as error:
+            return [f"Chats will be refused: {error}"]
 
     def set_pool(self, backend: Backend, max_request_tokens: int) -> None:
         """Note what the pool takes. The pool's thread calls this before the first request, and after a replan."""
@@ -153,6 +148,8 @@ class Preprocessor:
             raise ApiError(400, f"{obstacle}. Send a value in that range.")
         if prompter.task.raw or prompt.max_new_tokens < prompter.form.min_tokens:  # thinking is then text like any
             requests = [replace(request, form=None) for request in requests]
+        if prompter.task.raw and not prompter.encoder_decoder:
+            requests = [replace(request, continues_prompt=True) for request in requests]
         return [PreparedRequest(request, processor) for request in requests]
 
     def _answer_room(self, tokens: list[int], wanted_tokens: int) -> int:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
 from gpuplan.launcher.engine.backends.native import NativeEngine
 from gpuplan.launcher.engine.backends.pooling import PoolingEngine
 from gpuplan.launcher.engine.backends.vllm import VllmEngine
 from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.config import EngineConfig
-from gpuplan.launcher.engine.decoding import Detokenize
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import Result
@@ -23,7 +23,7 @@ class EngineArgs:
     model: Any  # None if the backend loads its own
     rank: Rank | None  # for a backend with a process for each device
     scratch_bytes: int
-    detokenize: Detokenize
+    tokenizer: Tokenizer
     report: Callable[[Resized], None]
     on_results: Callable[[list[Result]], None]  # for results that come in the middle of a step
 
@@ -49,7 +49,7 @@ def _native(args: EngineArgs) -> NativeEngine:
     return NativeEngine(
         args.rank,
         assignment.replica.batch,
-        args.detokenize,
+        args.tokenizer,
         args.report,
         workload=assignment.workload,
         oom_backoff=assignment.oom_backoff,
@@ -63,7 +63,7 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
     return GenerateEngine(
         args.model,
         assignment.replica.batch,
-        args.detokenize,
+        args.tokenizer,
         args.report,
         on_results=args.on_results,
         scratch_bytes=args.scratch_bytes,
@@ -73,7 +73,7 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
 
 
 def _vllm(args: EngineArgs) -> VllmEngine:
-    return VllmEngine(args.assignment, args.detokenize, args.report)
+    return VllmEngine(args.assignment, args.tokenizer, args.report)
 
 
 ENGINE_FACTORIES: dict[Backend, Callable[[EngineArgs], Engine[Any]]] = {

@@ -54,6 +54,8 @@ def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> d
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8",
         "LRU_CACHE_CAPACITY": "8",
     }
+    if not assignment.checkpoint.trust_remote_code:  # all is on disk; on some CPUs bitsandbytes asks for a kernel
+        defaults["HF_HUB_OFFLINE"] = "1"
     if "OMP_WAIT_POLICY" in current:
         del defaults["GOMP_SPINCOUNT"]
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & current.keys():

@@ -1,7 +1,6 @@
 """Load one rank's part of a model onto its device."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -20,7 +19,9 @@ from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.load_report import conversion_errors_raised
 from gpuplan.launcher.worker.packed_loader import PackedLoader
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensors
+from gpuplan.planner.model.adapter import needs_peft_forward, resize_vocabulary
 from gpuplan.planner.model.attention_arguments import UnknownAttention
+from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.encoder import encoder_config, encoder_meta_model
 from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config, unquantized
 from gpuplan.planner.model.quantization_config import read_quantization_config
@@ -43,7 +44,9 @@ class Loader:
         if quantization and quantization.method in BITSANDBYTES:
             import bitsandbytes  # noqa: F401
         if assignment.checkpoint.adapter:
-            import peft  # noqa: F401
+            import gpuplan.launcher.worker.adapter_loader  # noqa: F401
+        self.adapted: Any = None  # peft's wrapper, once a model with an adapter is loaded
+        self.unused_tensors: list[str] = []
 
     def _read_architecture(self) -> tuple[Any, Any]:
         config = read_config(self.assignment.checkpoint)
@@ -68,16 +71,24 @@ class Loader:
             if packed:
                 packed.fill(model)
             route_llama4_experts(model)
+            _keep_nf4_layout(model)
+            self._check_keys(loading_info)
+            self._set_start_tokens(model)
             if checkpoint.adapter:
-                model = _with_adapter(model, checkpoint.adapter.folder)
+                model = self._with_adapter(model, checkpoint.adapter)
         except GpuplanError:
             raise
         except Exception as error:
             if is_out_of_memory(error) or "CUDA" in str(error):
                 raise
-            if shape.needs_proof and len(self.layers) < len(shape.layers):
+            if (shape.needs_proof or checkpoint.adapter) and len(self.layers) < len(shape.layers):
                 raise UnknownAttention(f"it cannot be loaded one stage at a time ({first_line(error)})") from error
             raise GpuplanError(f"cannot load {checkpoint.name}: {first_line(error)}") from error
+        return model.requires_grad_(False)
+
+    def _check_keys(self, loading_info: dict[str, Any]) -> None:
+        """Refuse weights that leave a parameter unset, and note those that set none."""
+        checkpoint, shape = self.assignment.checkpoint, self.assignment.shape
         wrong = sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
         wrong = [key for key in wrong if not key.startswith("pooler.")]  # an encoder's, and never used
         if wrong:
@@ -85,11 +96,25 @@ class Loader:
                 f"the weights of {checkpoint.name} do not match its config: {len(wrong)} tensors are missing or "
                 f"of another size, such as {wrong[0]}. Download or save the model again."
             )
-        if model.can_generate() and (settings := checkpoint.json("generation_config.json")):
-            for name in ("pad_token_id", "bos_token_id", "decoder_start_token_id", "forced_bos_token_id"):
-                if settings.get(name) is not None:
-                    setattr(model.generation_config, name, settings[name])
-        return model.requires_grad_(False)
+        if len(self.layers) == len(shape.layers) and not shape.encoder_only and not shape.stored_quantization:
+            self.unused_tensors = sorted(loading_info["unexpected_keys"])
+
+    def _set_start_tokens(self, model: Any) -> None:
+        """`from_pretrained` reads a checkpoint's generation settings only when it is given the folder."""
+        settings = self.assignment.checkpoint.generation_settings
+        for name in ("pad_token_id", "bos_token_id", "decoder_start_token_id", "forced_bos_token_id"):
+            if model.can_generate() and settings.get(name) is not None:
+                setattr(model.generation_config, name, settings[name])
+
+    def _with_adapter(self, model: Any, adapter: Checkpoint) -> Any:
+        """The model with peft's layers inside it, or peft's wrapper if that has a part in the forward pass."""
+        from gpuplan.launcher.worker.adapter_loader import load_adapter
+
+        vocab_size = self.assignment.shape.vocab_size
+        if vocab_size != len(self.meta_model.get_input_embeddings().weight):
+            resize_vocabulary(model, vocab_size)
+        self.adapted = load_adapter(model, adapter, self.assignment.shape, self.layers)
+        return self.adapted if needs_peft_forward(adapter) else self.adapted.get_base_model()
 
     @property
     def _is_read_by_transformers(self) -> bool:
@@ -234,16 +259,11 @@ class EncoderLoader(Loader):
         return config, encoder_meta_model(self.assignment.checkpoint, config)
 
 
-def _with_adapter(model: Any, folder: Path) -> Any:
-    """The same model, with peft's layers inside it. They are not merged: in 16 bits that changes answers."""
-    from peft import PeftModel
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
-    if any("missing adapter keys" in str(warning.message) for warning in caught):
-        raise BadInput(f"the adapter in {folder} has no weights for this model's layers. Was it trained on another?")
-    return adapted.get_base_model().eval()
+def _keep_nf4_layout(model: Any) -> None:
+    """Stop bitsandbytes from repacking for AVX-512 a matrix that it cannot: it assumes whole blocks in every row."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = module.in_features % 64 == 0 and module.out_features % 32 == 0
 
 
 def _cover(module: Any, path: str, named: dict[str, int | str], default: int | str) -> Iterator[tuple[str, int | str]]:

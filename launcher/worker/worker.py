@@ -125,7 +125,10 @@ class Worker:
                 "rank %d loaded layers %s in %.1f s", self.rank, self.loader.layers, time.monotonic() - started
             )
             use_lean_kernels(model, self.config, self.supervisor.send)
+            if self.loader.unused_tensors:
+                self.supervisor.send(messages.UnusedTensors(tuple(self.loader.unused_tensors)))
             if not self.assignment.backend.process_per_device:
+                self._check_adapter(runner=None)
                 self._drive(model, rank=None)
                 return
             rank = self._build_rank(model, self.loader.layers, communicator)
@@ -146,11 +149,20 @@ class Worker:
             num_stages=replica.pipeline,
             report=self.supervisor.send,
         )
+        self._check_adapter(rank.runner)
         proof = Proof(rank.runner) if shape.needs_proof else None
         enable_fast_paths(rank, self.config)
         if proof:
             proof.check()
         return rank
+
+    def _check_adapter(self, runner: ModelRunner | None) -> None:
+        """Report an adapter that changes nothing here. Call it before any fast path changes the model."""
+        if self.loader and self.loader.adapted:
+            from gpuplan.launcher.worker.adapter_check import changes_anything
+
+            if not changes_anything(self.loader.adapted, self.assignment.shape, runner):
+                self.supervisor.send(messages.IdleAdapter())
 
     def _drive(self, model: Any, rank: Rank | None) -> None:
         """Build the engine and warm it up, then serve the supervisor."""
@@ -160,7 +172,7 @@ class Worker:
                 model=model,
                 rank=rank,
                 scratch_bytes=self.scratch_bytes,
-                detokenize=self.tokenizer.decode,
+                tokenizer=self.tokenizer,
                 report=self.supervisor.send,
                 on_results=self._send_results,
             )

@@ -18,9 +18,9 @@ WEIGHT_ENTRIES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
 )
+ADAPTER_ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
+_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|tekken\.json|.*\.(model|spm|tiktoken)")
 _SAMPLE_BYTES = 65536
 
 
@@ -34,11 +34,43 @@ class Checkpoint:
     sizes: dict[str, int]  # of every file that it has, fetched or not
     trust_remote_code: bool = False
     adapter: "Checkpoint | None" = None
+    is_adapter: bool = False  # one folder may hold both a model and an adapter
+
+    @property
+    def has_tokenizer(self) -> bool:
+        has_vocabulary = any(map(_VOCABULARY.fullmatch, self.sizes))
+        return "tokenizer.json" in self.sizes or (has_vocabulary and "tokenizer_config.json" in self.sizes)
+
+    @property
+    def adapter_settings(self) -> dict[str, Any]:
+        return self.json("adapter_config.json")
+
+    @property
+    def generation_settings(self) -> dict[str, Any]:
+        """generation_config.json. Without one, transformers looks in config.json, and in its decoder's part."""
+        if "generation_config.json" in self.sizes:
+            return self.json("generation_config.json")
+        config = self.json("config.json")
+        decoder = next(filter(None, map(config.get, ("decoder", "generator", "text_config"))), {})
+        stated = {name: value for name, value in config.items() if value is not None}
+        return decoder | stated if isinstance(decoder, dict) else stated
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        """The template, or several by name, from the files in which a tokenizer or a processor keeps them."""
+        path = self.folder / "chat_template.jinja"
+        try:
+            found = path.read_text(encoding="utf-8") if path.name in self.sizes else None
+        except (OSError, ValueError) as error:
+            raise BadInput(f"cannot read {path}: {first_line(error)}") from None
+        for file in ("tokenizer_config.json", "processor_config.json", "chat_template.json"):
+            found = found or self.json(file).get("chat_template")
+        return {entry["name"]: entry["template"] for entry in found} if isinstance(found, list) else found
 
     @property
     def tokenizer_folder(self) -> Path:
         """The tokenizer's folder. An adapter may bring its own, with the chat template that it was trained on."""
-        return self.adapter.folder if self.adapter and "tokenizer.json" in self.adapter.sizes else self.folder
+        return self.adapter.folder if self.adapter and self.adapter.has_tokenizer else self.folder
 
     def json(self, file: str) -> dict[str, Any]:
         """The object in one of the checkpoint's JSON files. Empty if there is no such file."""
@@ -55,10 +87,17 @@ class Checkpoint:
     @property
     def weight_files(self) -> list[str]:
         """The names of the weight files, in one format only: many repositories hold the same weights several times."""
-        entry = next((name for name in WEIGHT_ENTRIES if name in self.sizes), None)
+        entry = next((name for name in self._weight_entries if name in self.sizes), None)
         if entry and entry.endswith(".json"):
             return sorted(set(self.json(entry).get("weight_map", {}).values()))
         return [entry] if entry else []
+
+    @property
+    def _weight_entries(self) -> tuple[str, ...]:
+        if self.is_adapter:
+            return ADAPTER_ENTRIES
+        named = self.json("config.json").get("transformers_weights")
+        return (named,) if isinstance(named, str) else WEIGHT_ENTRIES
 
     @property
     def weight_file_bytes(self) -> int:
@@ -100,20 +139,40 @@ def find_checkpoint(name: str, revision: str = "main", trust_remote_code: bool =
 
 
 def find_model(name: str, revision: str, trust_remote_code: bool, adapter_name: str | None) -> Checkpoint:
-    """The base model's checkpoint, with its adapter if any. `name` may itself be an adapter, which names its base."""
-    base = find_checkpoint(name, revision, trust_remote_code)
-    adapter = find_checkpoint(adapter_name) if adapter_name else None
-    if "config.json" not in base.sizes:
-        adapter_config = base.json("adapter_config.json")
-        if adapter or not adapter_config.get("base_model_name_or_path"):
+    """The base model's checkpoint, with its adapter if any. `name` may itself be an adapter.
+
+    As in transformers, such an adapter's base is the model in the same folder. Failing that, it is the one it names.
+    """
+    model = find_checkpoint(name, revision, trust_remote_code)
+    own_adapter = _adapter_in(model)
+    if own_adapter and not ("config.json" in model.sizes and model.weight_files):
+        if adapter_name:
             raise BadInput(f"{name} is an adapter. Give its base as `model`, and one adapter as `adapter`.")
-        adapter = base
-        base = find_checkpoint(
-            adapter_config["base_model_name_or_path"], adapter_config.get("revision") or "main", trust_remote_code
-        )
-    if adapter and adapter.json("adapter_config.json").get("peft_type") != "LORA":
-        raise BadInput(f"{adapter.name} is not a LoRA adapter, the only kind that gpuplan runs.")
-    return replace(base, adapter=adapter)
+        model = _base_of(own_adapter)
+    adapter = replace(find_checkpoint(adapter_name), is_adapter=True) if adapter_name else own_adapter
+    return replace(model, adapter=adapter)
+
+
+def _adapter_in(checkpoint: Checkpoint) -> Checkpoint | None:
+    """The folder's adapter. None where only its config is left, beside the model that it was merged into."""
+    adapter = replace(checkpoint, is_adapter=True)
+    is_left_over = "config.json" in checkpoint.sizes and checkpoint.weight_files and not adapter.weight_files
+    return adapter if "adapter_config.json" in checkpoint.sizes and not is_left_over else None
+
+
+def _base_of(adapter: Checkpoint) -> Checkpoint:
+    cure = "Give its base as `model`, and this as `adapter`."
+    settings = adapter.adapter_settings
+    name = settings.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise BadInput(f"{adapter.name} is an adapter that does not name its base. {cure}")
+    try:
+        base = find_checkpoint(name, settings.get("revision") or "main", adapter.trust_remote_code)
+    except BadInput as error:
+        raise BadInput(f"{adapter.name} is an adapter for `{name}`, but {error} {cure}") from None
+    if _adapter_in(base):
+        raise BadInput(f"{adapter.name} is an adapter for {name}, which holds an adapter too. {cure}")
+    return base
 
 
 def _sizes(folder: Path) -> dict[str, int]:

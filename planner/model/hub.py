@@ -10,6 +10,7 @@ from gpuplan.errors import BadInput, GpuplanError, first_line
 logger = logging.getLogger(__name__)
 
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+TEMPLATES_FOLDER = "additional_chat_templates"
 
 
 def fetch_settings(
@@ -25,14 +26,17 @@ def fetch_settings(
         with hub_errors(name, cache):
             api = hub.HfApi()
             commit = str(api.model_info(name, revision=revision, timeout=15).sha)
-            tree = api.list_repo_tree(name, revision=revision)
+            tree = list(api.list_repo_tree(name, revision=revision))
+            if any(entry.path == TEMPLATES_FOLDER for entry in tree):
+                tree += api.list_repo_tree(name, TEMPLATES_FOLDER, revision=revision)
             sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
             suffixes = (*SMALL_SUFFIXES, ".py") if trust_remote_code else SMALL_SUFFIXES
             folder = _snapshot_folder(cache, name, commit)
             for file in sizes:
                 if file.endswith(suffixes) and not (folder / file).exists():
                     # By revision, not commit, so that the cache learns where `main` points for offline use.
-                    folder = Path(hub.hf_hub_download(name, file, revision=revision, cache_dir=cache)).parent
+                    path = Path(hub.hf_hub_download(name, file, revision=revision, cache_dir=cache))
+                    folder = path.parents[file.count("/")]
         return folder, sizes
     except GpuplanError:
         cached = _cached(name, revision, cache)

@@ -1,7 +1,6 @@
 """Measure a model's shape from its config, its safetensors headers and the meta device."""
 
 import logging
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -12,13 +11,22 @@ import torch
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.planner.model import architectures
+from gpuplan.planner.model.adapter import (
+    adapter_weights,
+    check_adapter,
+    needs_peft_forward,
+    num_virtual_tokens,
+    resize_vocabulary,
+    trained_vocab_size,
+    with_virtual_tokens,
+)
 from gpuplan.planner.model.architectures import setting
 from gpuplan.planner.model.cache_spec import read_caches
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.meta_model import build_meta_model, read_config, uses_sdpa
 from gpuplan.planner.model.quantization_config import read_quantization_config
 from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
-from gpuplan.planner.model.spec import ITEMSIZE, DType, Layer, ModelShape, Weight
+from gpuplan.planner.model.spec import ITEMSIZE, DType, Layer, ModelShape
 from gpuplan.planner.model.tp_plan import UNSPLIT, read_tp_plan
 from gpuplan.planner.model.weight_inventory import WeightInventory
 
@@ -42,9 +50,15 @@ def read_shape(checkpoint: Checkpoint) -> ModelShape:
 
 
 def _read_shape(checkpoint: Checkpoint) -> ModelShape:
+    adapter = checkpoint.adapter
+    if adapter:
+        check_adapter(adapter)
     config = read_config(checkpoint)
     text = architectures.text_config(config)
     model = build_meta_model(checkpoint, config)
+    vocab_size = trained_vocab_size(adapter, model)
+    if vocab_size != len(model.get_input_embeddings().weight):
+        resize_vocabulary(model, vocab_size)
     packing = read_quantization_config(checkpoint, config, model)
     stored = list(stored_tensors(checkpoint, remote=packing is not None))
 
@@ -57,17 +71,18 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
     tied = head_module is not None and head_module.weight is embedding_module.weight
     tp_plan = UNSPLIT
     towers = _towers(model, [*encoder, *decoder, head])
-    caches = read_caches(model, decoder)
-    if not caches.untuned_because and not packing and not checkpoint.adapter:
+    caches = read_caches(model, decoder, needs_peft_forward(adapter))
+    if not caches.untuned_because and not packing and not adapter:
         tp_plan = read_tp_plan(model, caches.layers, head, embedding, tied)
 
     inventory = WeightInventory(checkpoint, model, head, tp_plan.styles, packing, stored)
     front = {name: inventory.take(name) for name in (embedding, *towers)}
-    unweighed = [*(Layer(name) for name in encoder), *caches.layers]
+    unweighed = [*(Layer(name) for name in encoder), *(with_virtual_tokens(layer, adapter) for layer in caches.layers)]
     layers = [_with_weights(layer, model, text, inventory) for layer in unweighed]
     if packing and packing.quantization.loader != "gpuplan" and not encoder:
         layers = _with_stored_bytes(layers, stored)
     heads, kv_heads, head_dim = architectures.head_counts(text)
+    context_tokens = architectures.context_tokens(text)
     return ModelShape(
         name=checkpoint.name,
         layers=tuple(layers),
@@ -76,13 +91,13 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         head_name=head,
         head=inventory.take(head) if head else (),
         tied=tied,
-        rest=(*inventory.take(""), *_adapter_weights(checkpoint)),
+        rest=(*inventory.take(""), *adapter_weights(adapter, vocab_size)),
         hidden_size=text.hidden_size,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        vocab_size=embedding_module.weight.shape[0],
-        context_tokens=architectures.context_tokens(text),
+        vocab_size=vocab_size,
+        context_tokens=context_tokens and context_tokens - num_virtual_tokens(adapter),
         stored_dtype=_stored_dtype(config, text, stored),
         stored_quantization=packing.quantization if packing else None,
         encoder_decoder=bool(config.is_encoder_decoder),
@@ -96,15 +111,6 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         layers_read_embeddings=caches.layers_read_embeddings,
         layer_results=caches.layer_results,
     )
-
-
-def _adapter_weights(checkpoint: Checkpoint) -> list[Weight]:
-    """A LoRA adapter's weights, which peft holds in float32. They are small, so every stage is charged for all."""
-    adapter = checkpoint.adapter
-    if not adapter:
-        return []
-    numel = sum(math.prod(t.shape) for t in stored_tensors(adapter, remote=True)) or adapter.weight_file_bytes // 2
-    return [Weight(numel, float32_under=("bfloat16", "float16"))]
 
 
 def _layer_names(checkpoint: Checkpoint, model: Any, names: dict[torch.nn.Module, str]) -> tuple[list[str], list[str]]:

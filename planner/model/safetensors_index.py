@@ -55,13 +55,17 @@ def stored_tensors(checkpoint: Checkpoint, remote: bool) -> Iterable[StoredTenso
     if all(path.exists() for path in paths):
         return [tensor for path in paths for tensor in read_header(path)]
     if remote and checkpoint.commit:
-        from huggingface_hub import get_safetensors_metadata
+        from huggingface_hub import get_safetensors_metadata, parse_safetensors_file_metadata
 
         with contextlib.suppress(GpuplanError), hub_errors(checkpoint.name, checkpoint.folder):
-            files = get_safetensors_metadata(checkpoint.name, revision=checkpoint.commit).files_metadata
+            name, commit = checkpoint.name, checkpoint.commit
+            if len(paths) == 1:  # whatever it is called
+                files = [parse_safetensors_file_metadata(name, paths[0].name, revision=commit)]
+            else:
+                files = list(get_safetensors_metadata(name, revision=commit).files_metadata.values())
             return [
-                StoredTensor(name, t.dtype, tuple(t.shape), 0, t.data_offsets[1] - t.data_offsets[0])
-                for file in files.values()
-                for name, t in file.tensors.items()
+                StoredTensor(key, t.dtype, tuple(t.shape), 0, t.data_offsets[1] - t.data_offsets[0])
+                for file in files
+                for key, t in file.tensors.items()
             ]
     return []

@@ -98,5 +98,5 @@ def _adapts_experts(checkpoint: Checkpoint) -> bool:
     if adapter is None:
         return False
     names = (tensor.name for tensor in stored_tensors(adapter, remote=True))
-    is_stated = bool(adapter.json("adapter_config.json").get("target_parameters"))
+    is_stated = bool(adapter.adapter_settings.get("target_parameters"))
     return is_stated or any(re.search(r"\.experts\.", name) for name in names)

@@ -104,7 +104,7 @@ def _batch_reason(search: Search, best: Candidate) -> str:
     wanted = search.fitter(best.precision).max_num_seqs(replica.devices[0].kind, replica.pipeline, rows=None)
     if not search.backend.continuous_batching and replica.batch.extra_sequences:
         if search.shape.is_recurrent:
-            return "Only prompts of equal length share a batch, since a recurrent state would absorb padding."
+            return "Only prompts of equal length share a batch, since a state or a learnt prefix allows no padding."
         return (
             f"A static batch of {replica.batch.kv_tokens:,} tokens holds {count(sequences, 'row')} of the mean length, "
             f"and up to {replica.batch.max_sequences} shorter ones."

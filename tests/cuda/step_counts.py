@@ -76,7 +76,7 @@ class Steps:
         return counting_capture
 
     def start(self):
-        self.engine = NativeEngine(self.rank, self.plan.batch, str, print, workload=self.workload, oom_backoff=0)
+        self.engine = NativeEngine(self.rank, self.plan.batch, None, print, workload=self.workload, oom_backoff=0)
 
     def add(self, rows, own_tokens, **sampling):
         """Rows of `CONTEXT_TOKENS`, of which all but `own_tokens` are a prefix that they share."""

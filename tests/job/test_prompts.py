@@ -2,9 +2,10 @@ import pytest
 from tokenizers import AddedToken
 
 from gpuplan.errors import BadInput
+from gpuplan.job.detokenizer import Detokenizer
 from gpuplan.job.prompts import BadPrompt, Prompter
 from gpuplan.job.spec import Task
-from gpuplan.job.tokenizer import answer_text, stop_token_ids
+from gpuplan.job.tokenizer import stop_token_ids
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
 
 BOS, END = 1, 6
@@ -90,8 +91,8 @@ def test_every_end_token_counts_and_none_is_shown():
     a, b, c = tokenizer.encode("abc", add_special_tokens=False)
     assert stop_token_ids(tokenizer, [{"eos_token_id": [END, c]}, {"eos_token_id": 9}], chat=False) == (END, c)
     assert stop_token_ids(tokenizer, [{}, {"eos_token_id": 0}], chat=True) == (0, 2)
-    assert answer_text(tokenizer, [a, b, c], (END, c), ()) == "ab"
-    assert answer_text(tokenizer, [a, b, c, END], (END,), ("c", "bc")) == "a"
+    assert Detokenizer(tokenizer, (END, c)).finish([a, b, c]) == "ab"
+    assert Detokenizer(tokenizer, (END,), ("c", "bc")).finish([a, b, c, END]) == "a"
 
 
 @pytest.mark.parametrize("swallows_spaces", [False, True])
@@ -103,3 +104,35 @@ def test_rows_tokenized_together_get_the_tokens_that_each_gets_alone(swallows_sp
     rows = [{"text": text} for text in ("Hi", "Hi there", " Hello", "a<|end|>b", "Hi")]
     assert together.encode(rows) == [together.encode([cells])[0] for cells in rows]
     assert ("<|end|><|user|>" in together.shown(rows[0])) == swallows_spaces
+
+
+PARTS = "{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PARTS,
+        "{{ m.content[0]['text'] | trim }}",
+        "{% if m.role == 'system' %}{{ m.content }}{% else %}" + PARTS + "{% endif %}",
+        "{% if m.role == 'user' %}{{ m.content }}{% else %}" + PARTS + "{% endif %}",
+    ],
+)
+def test_a_template_gets_content_in_the_shape_that_it_reads(content):
+    typed = prompter(CHAT_TEMPLATE.replace("{{ m.content }}", content), system="Be brief.")
+    assert typed.shown({"text": "Hi"}) == "<s><|system|>Be brief.<|end|><|user|>Hi<|end|><|assistant|>"
+    assert typed.notes == []
+
+
+def test_a_template_that_leaves_out_a_cell_is_refused_and_other_text_is_announced():
+    last_only = CHAT_TEMPLATE.replace("in messages", "in messages[-1:]")
+    with pytest.raises(BadInput, match="leaves out the text of message 1"):
+        prompter(last_only, messages=[{"role": "user", "content": "{other}"}])
+    with pytest.raises(BadInput, match="leaves out the text of message 1"):
+        prompter(CHAT_TEMPLATE.replace("m.content", "m.value"))
+    assert "leaves out message 1" in prompter(last_only, messages=[{"role": "user", "content": "Hello"}]).notes[0]
+
+
+def test_a_model_with_no_template_is_announced_unless_the_job_expects_that():
+    assert "no chat template" in prompter(None).notes[0]
+    assert prompter(None, chat=False).notes == []

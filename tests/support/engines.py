@@ -70,10 +70,16 @@ def colocating(read_tensors):
 class Local:
     """A loaded model, which gets a new engine for each `run`."""
 
-    def __init__(self, source, fast_paths=True, scratch_bytes=SCRATCH_BYTES, **constraints):
+    def __init__(self, source, fast_paths=True, scratch_bytes=SCRATCH_BYTES, offloaded=0, **constraints):
         self.model, self.plan = planned(source, **constraints)
-        self.module = load(self.model, self.plan)
-        self.assignment = assignment_of(self.model, self.plan, "")
+        self._folder = tempfile.TemporaryDirectory()
+        self.assignment = assignment_of(self.model, self.plan, self._folder.name)
+        if offloaded:
+            replica = self.assignment.replica
+            placements = tuple(replace(placement, offloaded=offloaded) for placement in replica.placements)
+            self.assignment = replace(self.assignment, replica=replace(replica, placements=placements))
+        self.loader = Loader(self.assignment, 0)
+        self.module = self.loader.load([CPU] * len(self.assignment.placements(0)), lambda *_: None)
         self.scratch_bytes = scratch_bytes
         self.resizes = []
         self.rank = None
@@ -104,7 +110,7 @@ class Local:
                 model=self.module,
                 rank=self.rank,
                 scratch_bytes=self.scratch_bytes,
-                detokenize=self.model.tokenizer.decode,
+                tokenizer=self.model.tokenizer,
                 report=self.resizes.append,
                 on_results=results.extend,
             )

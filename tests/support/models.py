@@ -217,6 +217,28 @@ def save_tiny(folder, family, **changes):
     return folder
 
 
+def teach(folder, prompts, reply, tokenizer=None):
+    """Save a tiny model in `folder` that has learnt to follow each of the prompts with `reply`. Both are tokens."""
+    tokenizer = tokenizer or byte_tokenizer()
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": reply[-1], "bos_token_id": None}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**GROUPED | ids | {"num_hidden_layers": 2, "initializer_range": 0.05})
+    model = transformers.LlamaForCausalLM(config)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    for _ in range(300):
+        logits = torch.cat([model(torch.tensor([[*p, *reply[:-1]]])).logits[0, -len(reply) :] for p in prompts])
+        losses = torch.nn.functional.cross_entropy(logits, torch.tensor(reply * len(prompts)), reduction="none")
+        if losses.max() < 0.3:
+            break
+        optimizer.zero_grad()
+        losses.mean().backward()
+        optimizer.step()
+    assert losses.max() < 0.3
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def _auto_class(config):
     if hasattr(config, "vision_config"):
         return transformers.AutoModelForImageTextToText

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
 from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
+from gpuplan.launcher.engine.decoding import new_decode_state
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import start_sampling
 from gpuplan.launcher.ipc.messages import Resized
@@ -39,7 +40,7 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         self,
         model: Any,
         planned: BatchLimits,
-        detokenize: Detokenize,
+        tokenizer: Tokenizer,
         report: Callable[[Resized], None],
         *,
         on_results: Callable[[list[Result]], None],
@@ -50,7 +51,7 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         """`on_results` is called after every token, with what has finished: a batch can take minutes."""
         super().__init__(planned, report, oom_backoff)
         self.model = model
-        self.detokenize = detokenize
+        self.tokenizer = tokenizer
         self.on_results = on_results
         self.scratch_bytes = scratch_bytes
         self.min_fill = 1.0 if recurrent else MIN_FILL  # recurrent state would absorb the padding
@@ -66,7 +67,7 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
 
     def add_request(self, request: DecodeRequest) -> None:
         super().add_request(request)
-        self.states[request.id] = new_decode_state(request, self.detokenize)
+        self.states[request.id] = new_decode_state(request, self.tokenizer)
 
     def abort(self, ids: Collection[int]) -> None:
         super().abort(ids)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
+from gpuplan.launcher.engine.decoding import new_decode_state
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, placeholder
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
@@ -46,7 +47,7 @@ class NativeEngine(Engine[DecodeRequest]):
         self,
         rank: Rank,
         planned: BatchLimits,
-        detokenize: Detokenize,
+        tokenizer: Tokenizer,
         report: Callable[[Resized], None],
         *,
         workload: Workload,
@@ -54,7 +55,7 @@ class NativeEngine(Engine[DecodeRequest]):
     ) -> None:
         super().__init__(planned, report, oom_backoff)
         self.rank = rank
-        self.detokenize = detokenize
+        self.tokenizer = tokenizer
         self.workload = workload
         shape = rank.runner.shape
         self.scheduler = Scheduler(self.limits, rank.num_stages, window=shape.max_window, recurrent=shape.is_recurrent)
@@ -67,7 +68,7 @@ class NativeEngine(Engine[DecodeRequest]):
         self._cache_is_stale = True
 
     def add_request(self, request: DecodeRequest) -> None:
-        state = new_decode_state(request, self.detokenize)
+        state = new_decode_state(request, self.tokenizer)
         self.states[request.id] = state
         self.scheduler.add(request, state.tokens)
         if request.max_tokens > self.scheduler.limits.kv_tokens:

@@ -8,10 +8,11 @@ from itertools import count
 from typing import Any
 
 from gpuplan.errors import GpuplanError, first_line
+from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_obstacle
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import Detokenize, new_decode_state
+from gpuplan.launcher.engine.decoding import new_decode_state
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
@@ -80,9 +81,9 @@ class VllmEngine(Engine[DecodeRequest]):
 
     can_retry = False
 
-    def __init__(self, assignment: Assignment, detokenize: Detokenize, report: Callable[[Resized], None]) -> None:
+    def __init__(self, assignment: Assignment, tokenizer: Tokenizer, report: Callable[[Resized], None]) -> None:
         super().__init__(assignment.replica.batch, report)
-        self.detokenize = detokenize
+        self.tokenizer = tokenizer
         stages = assignment.replica.placements[:: assignment.replica.tensor]
         os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(str(len(stage.layers)) for stage in stages)
         arguments = engine_arguments(assignment)
@@ -107,7 +108,7 @@ class VllmEngine(Engine[DecodeRequest]):
         if obstacle := request_obstacle(request, self.context_tokens, self.vocab_size):
             self._fail(request, obstacle)
             return
-        self.states[request.id] = state = new_decode_state(request, self.detokenize)
+        self.states[request.id] = state = new_decode_state(request, self.tokenizer)
         self._submit(_Call(state, state.sampling_metadata.banned, state.sampling_metadata.candidates))
 
     def abort(self, ids: Collection[int]) -> None:

@@ -30,6 +30,9 @@ def prepack_linears(model: nn.Module, layers: list[nn.Module], may_repack: bool,
     `may_repack`: the weights in `layers` are this process's own, not a file's pages that replicas share.
     """
     replaceable = {module for layer in layers for module in layer.modules()} if may_repack else set()
+    for module in model.modules():
+        if getattr(module, "lora_variant", None):  # DoRA and its like read the matrices themselves
+            replaceable -= set(module.modules())
     use_fp16 = bool(replaceable) and mostly_decoding
     spare_bytes = SPARE_BYTES
     for module in model.modules():

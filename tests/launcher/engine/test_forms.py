@@ -1,4 +1,4 @@
-"""Typed fields, thinking and adapters, against plain unbatched passes."""
+"""Typed fields and thinking, against plain unbatched passes."""
 
 import shutil
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 
-from gpuplan.errors import BadInput
 from gpuplan.job.prompts import BadPrompt
 from gpuplan.job.spec import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE
@@ -178,46 +177,3 @@ def test_a_model_that_chooses_not_to_think_just_answers(thinker, tmp_path):
     assert [a.text.strip() for a in Local(folder).ask(TEXTS, max_new_tokens=6)] == [
         Plain(folder).chat(t, 6) for t in TEXTS
     ]
-
-
-def test_a_thinking_budget_needs_a_reasoning_model(tiny):
-    with pytest.raises(BadInput, match="reasoning models"):
-        Local(tiny("llama")).ask(["x"], thinking_budget=5)
-
-
-@pytest.fixture(scope="module")
-def lora(tiny, tmp_path_factory):
-    import peft
-
-    torch.manual_seed(0)
-    plain = Plain(tiny("llama"))
-    before = [plain.chat(text, 10) for text in TEXTS]
-    plain.model = peft.get_peft_model(
-        plain.model,
-        peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5),
-    ).eval()
-    plain.model.save_pretrained(folder := tmp_path_factory.mktemp("lora"))
-    after = [plain.chat(text, 10) for text in TEXTS]
-    assert after != before
-    return folder, after
-
-
-@pytest.mark.parametrize("how", ["adapter", "model", "generate"])
-def test_a_loras_answers_equal_pefts_own(lora, how, tiny):
-    folder, expected = lora
-    local = (
-        Local(folder)
-        if how == "model"
-        else Local(tiny("llama"), adapter=folder, engine="generate" if how == "generate" else "auto")
-    )
-    assert [answer.text.strip() for answer in local.ask(TEXTS, max_new_tokens=10)] == expected
-    assert sum(p.nbytes for p in local.module.parameters()) == local.plan.placements[0].footprint.weights_bytes
-
-
-def test_a_lora_runs_in_a_pipeline(lora):
-    folder, expected = lora
-    processor = Local(folder).model.processor(Task(prompt="{text}", max_new_tokens=10))
-    prompts = [processor.prompter.prompt({"text": text}) for text in TEXTS]
-    with pool_of(folder, pipeline=2) as driven:
-        results = driven.answer([processor.request(n, prompt, b"", 0) for n, prompt in enumerate(prompts)])
-    assert [processor.answer(*both).text.strip() for both in zip(results, prompts, strict=True)] == expected

@@ -1,0 +1,53 @@
+"""The part of a checkpoint's generation settings that holds for every job. Its sampling defaults do not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpuplan.errors import BadInput
+from gpuplan.job.base_model import listed
+from gpuplan.launcher.request import NO_BANS, Bans, Tokens
+from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.spec import ModelShape
+
+_NOT_APPLIED = ("sequence_bias", "guidance_scale", "watermarking_config", "forced_decoder_ids")
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    forced_start: Tokens = ()  # of an encoder-decoder's answer, such as the token of its language
+    bans: Bans = NO_BANS
+    stops: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+NO_SETTINGS = GenerationSettings()
+
+
+def read_generation_settings(checkpoint: Checkpoint, shape: ModelShape, ends: Tokens) -> GenerationSettings:
+    try:
+        return _read(checkpoint.generation_settings, shape, ends)
+    except (TypeError, ValueError) as error:
+        raise BadInput(
+            f"the generation settings of {checkpoint.name} are not valid ({error}). Tokens must be given by number."
+        ) from None
+
+
+def _read(settings: Mapping[str, Any], shape: ModelShape, ends: Tokens) -> GenerationSettings:
+    def tokens(values: Any) -> Tokens:
+        return tuple(token for token in map(int, values or ()) if 0 <= token < shape.vocab_size)
+
+    forced = settings.get("forced_bos_token_id")
+    forced_start = tokens([forced]) if shape.encoder_decoder and forced is not None else ()
+    bad_words = [word for given in settings.get("bad_words_ids") or () if len(word := tokens(given)) == len(given) > 0]
+    bad_tokens = tuple(word[0] for word in bad_words if len(word) == 1 and word[0] not in ends)
+    bans = Bans(
+        always=tokens(settings.get("suppress_tokens")) + bad_tokens,
+        at_start=tokens(settings.get("begin_suppress_tokens")),
+        sequences=tuple(word for word in bad_words if len(word) > 1),
+        start=len(forced_start) if settings.get("begin_suppress_tokens") else 0,
+    )
+    ignored = [name for name in _NOT_APPLIED if settings.get(name) not in (None, 1, [], {})]
+    notes = tuple(f"The model's generation settings have `{name}`, which is not applied." for name in ignored)
+    stops = tuple(filter(None, map(str, listed(settings.get("stop_strings") or ()))))
+    return GenerationSettings(forced_start, bans, stops, notes)

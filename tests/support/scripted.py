@@ -1,0 +1,25 @@
+"""A request's state, driven by a fixed reply in place of a model."""
+
+from gpuplan.job.prompts import Prompter
+from gpuplan.job.spec import Task
+from gpuplan.launcher.engine.decoding import new_decode_state
+from gpuplan.launcher.frontend.processor import RequestProcessor
+
+
+def processor_of(tokenizer, **keys):
+    prompter = Prompter(Task(**{"prompt": "{text}"} | keys), tokenizer, None, len(tokenizer))
+    return RequestProcessor(prompter, (tokenizer.eos_token_id,), prompter.task.answer_fields)
+
+
+def follow(request, tokenizer, reply):
+    """The outputs, and all the tokens, when the sampler gives the tokens of `reply` and then ends."""
+    state = new_decode_state(request, tokenizer)
+    tokens = iter(reply)
+    outputs = []
+    while True:
+        token = next((token for token in tokens if token not in state.query.banned), tokenizer.eos_token_id)
+        result = state.advance(token, [-1.0 - n for n, _ in enumerate(state.query.candidates)])
+        assert len(state.tokens) <= request.max_tokens
+        if result:
+            return [*outputs, result], state.tokens
+        outputs += filter(None, [state.partial()])
