@@ -13,6 +13,13 @@ logger = logging.getLogger(__name__)
 
 _PROBE = "7350419{:04}"  # digits come through a template's filters as they are
 _PRINTED_PARTS = "'type': 'text'"  # what a template for strings makes of a list of parts
+# transformers passes only plain data to a template, so its clock is replaced by a macro.
+_PINNED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
+    "{% for code in pinned_date %}{% set now.text = now.text.replace(code, pinned_date[code]) %}{% endfor %}"
+    "{{ now.text }}{% endmacro %}\n"
+)
+_DATE_LETTERS = "aAbBcCdDefFGhHIjmMpRSTuUVwWxXyYzZ"
 
 
 class ChatTemplate:
@@ -29,14 +36,17 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._roles = roles
         self._arguments = {"add_generation_prompt": True, **arguments, "tokenize": False}
-        if date:
-            self._arguments["strftime_now"] = date.strftime
         templates = tokenizer.chat_template
         if isinstance(templates, dict) and "default" not in templates and "chat_template" not in arguments:
             raise BadInput(
                 f"the model has no default chat template, only {', '.join(sorted(templates))}. "
                 f"Choose one, as in `template_args: {{chat_template: {min(templates)}}}`."
             )
+        source = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+        if date and "strftime_now" in source:
+            codes = (f"%{flag}{letter}" for letter in _DATE_LETTERS for flag in ("", "-"))
+            pinned_date = {code: date.strftime(code) for code in codes}
+            self._arguments |= {"chat_template": _PINNED_CLOCK + source, "pinned_date": pinned_date}
         self.folds_system = False  # the system message opens the turn after it
         self._roles_in_parts: tuple[str, ...] = ()
         self.lost_turns = self._choose_shape() if roles else []

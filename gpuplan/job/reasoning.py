@@ -127,7 +127,7 @@ def _with_answer_tags(added: set[str], template: str) -> ReasoningFormat:
 
 def _from_response_template(template: Mapping[str, Any]) -> ReasoningFormat | None:
     fields = template.get("fields", {})
-    thinking = next((fields[name] for name in THINKING_FIELDS if name in fields), {})
+    thinking: Mapping[str, Any] = next((fields[name] for name in THINKING_FIELDS if name in fields), {})
     content = fields.get("content", {})
     close = _mark_of(thinking, "close")
     if close is None:

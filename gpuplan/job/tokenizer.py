@@ -1,6 +1,5 @@
 """Loading a model's tokenizer, and encoding and decoding with it."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -65,11 +64,6 @@ def stop_token_ids(tokenizer: Tokenizer, configs: Iterable[Mapping[str, Any]], c
 
 def decode(tokenizer: Tokenizer, tokens: Sequence[int], skip_special: bool = False) -> str:
     """Decode tokens as they are, with no cleaning up of spaces."""
-    if _decodes_in_backend(type(tokenizer)):
+    if _delegates_to_backend(type(tokenizer), "decode", "_decode"):
         return tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=skip_special)
     return str(tokenizer.decode(list(tokens), skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
-
-
-@functools.cache
-def _decodes_in_backend(kind: type) -> bool:
-    return _delegates_to_backend(kind, "decode", "_decode")

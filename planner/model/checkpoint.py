@@ -51,7 +51,7 @@ class Checkpoint:
         if "generation_config.json" in self.sizes:
             return self.json("generation_config.json")
         config = self.json("config.json")
-        decoder = next(filter(None, map(config.get, ("decoder", "generator", "text_config"))), {})
+        decoder: Any = next(filter(None, map(config.get, ("decoder", "generator", "text_config"))), {})
         stated = {name: value for name, value in config.items() if value is not None}
         return decoder | stated if isinstance(decoder, dict) else stated
 

@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pytest
 from tokenizers import AddedToken
 
@@ -136,3 +138,13 @@ def test_a_template_that_leaves_out_a_cell_is_refused_and_other_text_is_announce
 def test_a_model_with_no_template_is_announced_unless_the_job_expects_that():
     assert "no chat template" in prompter(None).notes[0]
     assert prompter(None, chat=False).notes == []
+
+
+def test_a_template_writes_the_date_that_it_is_given():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "\n{% set format = '%A %-d %b %Y, %H:%M' %}{% if strftime_now is defined %}{{ strftime_now(format) + '.' }}"
+        "{% endif %}{{ messages[0].content }}"
+    )
+    dated = Prompter(Task(prompt="x"), tokenizer, None, VOCAB_SIZE, date=datetime(2024, 7, 6, 5, 4))
+    assert dated.text({}) == "\nSaturday 6 Jul 2024, 05:04.x"
