@@ -43,8 +43,8 @@ class CudaJob(TableJob):
         return nullcuda.counts(self.machine)
 
 
-def assert_peaks_as_planned(report):
-    """No peak passes its prediction by more than 2%, or is under it by more than both 5% and 512 MiB.
+def assert_peaks_as_planned(report, spare_mib=512):
+    """No peak passes its prediction by more than 2%, or is under it by more than both 5% and `spare_mib`.
 
     Both figures hold the same assumed context, so their difference is the allocator's.
     """
@@ -54,4 +54,4 @@ def assert_peaks_as_planned(report):
         print(f"GPU {device['index']}: predicted {predicted / MIB:,.0f} MiB, measured {measured / MIB:,.0f} MiB")
     for device in report["devices"]:
         predicted, measured = device["predicted_peak_bytes"], device["measured_peak_bytes"]
-        assert predicted - max(0.05 * predicted, 512 * MIB) <= measured <= 1.02 * predicted
+        assert predicted - max(0.05 * predicted, spare_mib * MIB) <= measured <= 1.02 * predicted

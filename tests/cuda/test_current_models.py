@@ -47,4 +47,5 @@ def test_it_runs_within_its_plan(model, card, quantization, hollow, tmp_path):
 )
 def test_its_first_layers_run_within_their_plan(model, layers, card, quantize, hollow, tmp_path):
     job = CudaJob(tmp_path, hollow(CONFIGS / model, layers), rows=64, max_new_tokens=8, quantize=quantize)
-    check(job.run_on(card, fault={"HF_HUB_OFFLINE": "1"}), path="tuned")
+    # The plan allows for the worst routing and the widest mixer, and beside a few layers that is no small share.
+    check(job.run_on(card, fault={"HF_HUB_OFFLINE": "1"}), spare_mib=640, path="tuned")

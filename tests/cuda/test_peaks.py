@@ -13,13 +13,13 @@ pytestmark = pytest.mark.cuda_stand_in
 GENERATE = ("--engine", "generate")
 
 
-def check(job, **planned):
+def check(job, spare_mib=512, **planned):
     report = job.report
     assert {key: report["plan"][key] for key in planned} == planned
     assert {device["kind"] for device in report["plan"]["devices"]} == {"cuda"}
     assert (report["rows_failed"], report["rows_not_reached"], job.recoveries) == (0, 0, [])
     assert "running without" not in job.said
-    assert_peaks_as_planned(report)
+    assert_peaks_as_planned(report, spare_mib)
 
 
 def layout(pipeline=1, tensor=1):
