@@ -34,7 +34,8 @@ class PreparedRequest:
     processor: RequestProcessor
 
     def detokenizer(self, preamble: Preamble) -> Detokenizer:
-        return self.request.detokenizer(self.processor.prompter.tokenizer, preamble.overlap_chars)
+        request = replace(self.request, stop_token_ids=self.processor.ends)  # a client's own stop token keeps its text
+        return request.detokenizer(self.processor.prompter.tokenizer, preamble.overlap_chars)
 
     def text(self, result: Result) -> str:
         """The whole answer."""
