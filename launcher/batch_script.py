@@ -3,101 +3,36 @@
 import math
 import re
 import shlex
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from gpuplan.errors import BadInput
+from gpuplan.launcher.schedulers import BatchSystem, Resources
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import Plan
 from gpuplan.units import GIB
 
-RESOURCES = ("gpus", "cpus", "memory", "time")
 SUPERVISOR_BYTES = 4 * GIB
 WORKER_BYTES = 4 * GIB  # Python, torch and CUDA's libraries, and the matrix that is being read
 CORES_A_WORKER = 2
 TIME_FACTOR, SPARE_SECONDS = 2, 600  # predicted times are rough, and a shared disk can be slow
 
 
-@dataclass(frozen=True)
-class Resources:
-    """What a script asks the batch system for. None: it does not ask."""
-
-    gpus: int | None
-    cpus: int | None
-    memory_gib: int | None
-    time: str | None
-
-    @classmethod
-    def of(cls, plan: Plan, seconds: float, omitted: Collection[str]) -> "Resources":
-        layers = weight_bytes(plan.shape, plan.precision).layers
-        host_bytes = SUPERVISOR_BYTES
-        for placement in plan.placements:
-            offloaded = layers[placement.layers.stop - placement.offloaded : placement.layers.stop]
-            host_bytes += WORKER_BYTES + sum(offloaded)
-            if placement.device.kind == "cpu":
-                host_bytes += placement.footprint.budget_bytes
-        gpus = sum(placement.device.kind == "cuda" for placement in plan.placements)
-        cpus = sum(len(placement.device.cores) or CORES_A_WORKER for placement in plan.placements) + 1
-        hours, minutes = divmod(math.ceil(seconds / 60), 60)
-        return cls(
-            gpus=None if "gpus" in omitted or not gpus else gpus,
-            cpus=None if "cpus" in omitted else cpus,
-            memory_gib=None if "memory" in omitted else math.ceil(host_bytes / GIB),
-            time=None if "time" in omitted else f"{hours:02}:{minutes:02}:00",
-        )
-
-
-def _slurm(name: str, wanted: Resources) -> list[str]:
-    fixed = [
-        f"--job-name={name}",
-        f"--output={name}-%j.log",
-        "--open-mode=append",
-        "--requeue",
-        "--nodes=1",
-        "--ntasks=1",
-    ]
-    forms = ("--gres=gpu:{}", "--cpus-per-task={}", "--mem={}G", "--time={}")
-    return fixed + _filled(forms, wanted.gpus, wanted.cpus, wanted.memory_gib, wanted.time)
-
-
-def _sge(name: str, wanted: Resources) -> list[str]:
-    """Grid Engine's directives. They ask for no cores: those need a parallel environment, named by the site."""
-    fixed = [f"-N {name}", "-S /bin/bash", "-cwd", "-j y", "-r y"]
-    return fixed + _filled(("-l gpu={}", "-l mem_free={}G", "-l h_rt={}"), wanted.gpus, wanted.memory_gib, wanted.time)
-
-
-def _pbs(name: str, wanted: Resources) -> list[str]:
-    chunk = "".join(_filled((":ncpus={}", ":ngpus={}", ":mem={}gb"), wanted.cpus, wanted.gpus, wanted.memory_gib))
-    fixed = [f"-N {name}", "-S /bin/bash", "-j oe", "-r y"]
-    return fixed + _filled(("-l select=1{}", "-l walltime={}"), chunk or None, wanted.time)
-
-
-def _filled(forms: Sequence[str], *values: object) -> list[str]:
-    return [form.format(value) for form, value in zip(forms, values, strict=True) if value is not None]
-
-
-@dataclass(frozen=True)
-class BatchSystem:
-    prefix: str
-    program: str
-    directives: Callable[[str, Resources], list[str]]
-    asks: tuple[str, str, str, str]  # how a site's own directive is seen to ask for each of RESOURCES
-
-    def asked_in(self, directives: Sequence[str]) -> set[str]:
-        text = " ".join(directives)
-        return {name for name, pattern in zip(RESOURCES, self.asks, strict=True) if re.search(pattern, text)}
-
-
-SCHEDULERS = {
-    "slurm": BatchSystem(
-        "#SBATCH",
-        "sbatch",
-        _slurm,
-        (r"--gres[= ]\S*gpu|--gpus|(^| )-G", r"--cpus-per|(^| )-c", r"--mem(-per-.pu)?[= ]", r"--time[= ]|(^| )-t"),
-    ),
-    "sge": BatchSystem("#$", "qsub", _sge, (r"gpu\w*=", r"-pe ", r"mem\w*=", r"h_rt=")),
-    "pbs": BatchSystem("#PBS", "qsub", _pbs, (*[r"(select|nodes)="] * 3, r"walltime=")),  # type: ignore[arg-type]
-}
+def resources_of(plan: Plan, seconds: float, omitted: Collection[str]) -> Resources:
+    layers = weight_bytes(plan.shape, plan.precision).layers
+    host_bytes = SUPERVISOR_BYTES
+    for placement in plan.placements:
+        offloaded = layers[placement.layers.stop - placement.offloaded : placement.layers.stop]
+        host_bytes += WORKER_BYTES + sum(offloaded)
+        if placement.device.kind == "cpu":
+            host_bytes += placement.footprint.budget_bytes
+    needed = Resources(
+        gpus=sum(placement.device.kind == "cuda" for placement in plan.placements) or None,
+        cpus=sum(len(placement.device.cores) or CORES_A_WORKER for placement in plan.placements) + 1,
+        memory=math.ceil(host_bytes / GIB),
+        time=60 * math.ceil(seconds / 60),
+    )
+    return replace(needed, **dict.fromkeys(omitted))
 
 
 def job_name(text: str) -> str:

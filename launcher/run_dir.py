@@ -1,22 +1,15 @@
-"""The folder beside a run's output: its lock, its log, and the record of what gpuplan wrote."""
+"""The folder beside a run's output, which holds its lock, its log and its journal."""
 
 import contextlib
-import errno
-import fcntl
-import hashlib
 import os
-import socket
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from multiprocessing.process import ORIGINAL_DIR  # type: ignore[attr-defined]
 from pathlib import Path
 
-import psutil
+from gpuplan.errors import BadInput
+from gpuplan.launcher.run_lock import RunLock
 
-from gpuplan.errors import BadInput, GpuplanError
-
-LOCK_SECONDS = 3  # a run that has just been told to stop may still be writing its table
 LOG = "log.txt"
-_WRITING = "writing"
 
 
 class RunDir:
@@ -26,79 +19,40 @@ class RunDir:
         self.path = path
         self.journal = path / "journal.sqlite"
         self.log = path / LOG
-        self._written = path / "written"  # the digest of the output that gpuplan last wrote
+        self.on_remade: Callable[[], None] = lambda: None
         try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)  # answers are for their owner only
-            self._lock = (path / "lock").open("a+")
-            self._take_lock()
+            self._lock = self._make()
         except OSError as error:
             raise BadInput(f"cannot write in {path}: {error.strerror}. Choose another output with -o.") from None
 
     def close(self) -> None:
-        self._lock.close()
+        self._lock.release()
 
-    def check_replaceable(self, output: Path) -> None:
-        """Raise unless the output is absent, empty, or as gpuplan left it."""
-        recorded = self._recorded()
-        if output.exists() and output.stat().st_size and recorded not in (_WRITING, _digest(output)):
-            how = "has been changed since gpuplan wrote it" if recorded else "exists, and gpuplan did not write it"
-            raise BadInput(f"{output} {how}. Choose another output with -o, or pass --overwrite.")
-
-    @contextlib.contextmanager
-    def writing(self, output: Path) -> Iterator[None]:
-        """Record the output that the block writes. It counts as ours even if the run is killed before the record."""
-        before = self._recorded()
-        self._record(_WRITING)
+    def keep(self) -> bool:
+        """Make the folder again if it has been removed, and say whether it is there. Raises if another run has it."""
+        if self._lock.is_in_place():
+            self._lock.check()
+            return True
+        keep_working_folder()
         try:
-            yield
-        except GpuplanError:
-            self._record(before)
-            raise
-        self._record(_digest(output))
-
-    def _recorded(self) -> str:
-        return self._written.read_text(errors="replace") if self._written.exists() else ""
-
-    def _record(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, the table's own write says so
-            draft = self._written.with_suffix(".new")
-            draft.write_text(text)
-            draft.replace(self._written)
-
-    def _take_lock(self) -> None:
-        deadline = time.monotonic() + LOCK_SECONDS
-        while not self._try_lock():
-            if time.monotonic() > deadline:
-                pid, host = self._holder()
-                raise GpuplanError(
-                    f"another run (pid {pid} on {host}) is writing this output. "
-                    "Wait for it or stop it, or choose another output with -o."
-                )
-            time.sleep(0.1)
-        self._lock.truncate(0)
-        self._lock.write(f"{os.getpid()} {socket.gethostname()}")
-        self._lock.flush()
-
-    def _try_lock(self) -> bool:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                return False
-            # A file system without locks: only a holder on this host can be seen.
-            pid, host = self._holder()
-            return not (host == socket.gethostname() and pid.isdigit() and psutil.pid_exists(int(pid)))
+            lock = self._make()
+        except OSError:
+            return False
+        self._lock.release()
+        self._lock = lock
+        self.on_remade()
         return True
 
-    def _holder(self) -> tuple[str, str]:
-        self._lock.seek(0)
-        pid, _, host = self._lock.read().partition(" ")
-        return pid, host
+    def _make(self) -> RunLock:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # answers are for their owner only
+        return RunLock(self.path / "lock")
 
 
-def _digest(path: Path) -> str:
+def keep_working_folder() -> None:
+    """If the current folder has been removed, make it again. Relative paths need it, and so does starting a worker."""
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return ""
+        os.getcwd()
+    except FileNotFoundError:
+        with contextlib.suppress(OSError, TypeError):
+            os.makedirs(ORIGINAL_DIR, exist_ok=True)
+            os.chdir(ORIGINAL_DIR)

@@ -107,7 +107,7 @@ class Supervisor:
         check_paths(config)
         row_store = RowStore(config.job, config.data)
         run_dir = self._open_run_dir(config)
-        with contextlib.ExitStack() as stack:
+        with contextlib.closing(run_dir), contextlib.ExitStack() as stack:
             executor: Executor
             if config.ray:
                 from gpuplan.launcher.cluster.connect import joined
@@ -135,13 +135,22 @@ class Supervisor:
     def _open_run_dir(self, config: RunConfig | ServeConfig) -> RunDir:
         """Lock the run's folder, log to it, and let viewers attach."""
         run_dir = RunDir(config.folder)
-        with contextlib.suppress(OSError), run_dir.log.open("a") as log:
-            os.dup2(log.fileno(), 1)  # workers inherit these, so libraries' noise never reaches the screen
-            os.dup2(log.fileno(), 2)
-            self._log = run_dir.log
+        self._log_to(run_dir.log)
+
+        def on_remade() -> None:
+            self._log_to(run_dir.log)
+            self.emit(events.Notice(f"{run_dir.path} was removed, and is made again with the answers.", warning=True))
+
+        run_dir.on_remade = on_remade
         self._publisher = Publisher(RunState.of(config, os.getpid()), self._handle_action, self.emit)
         self._publisher.start()
         return run_dir
+
+    def _log_to(self, path: Path) -> None:
+        with contextlib.suppress(OSError), path.open("a") as log:
+            os.dup2(log.fileno(), 1)  # workers inherit these, so libraries' noise never reaches the screen
+            os.dup2(log.fileno(), 2)
+            self._log = path
 
     def _write_to_log(self, event: Event) -> None:
         if isinstance(event, events.Progress):

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -83,6 +84,29 @@ def nvml(nvml_library, tmp_path, monkeypatch):
     monkeypatch.setenv("NVML_SCENARIO", str(tmp_path / "scenario"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return Scenario(tmp_path / "scenario")
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """A mock of the Hub, for this process and for those that it starts."""
+    from huggingface_hub import constants
+
+    from tests.support.hub import Hub
+
+    server = Hub(shutil.copytree(tiny("llama"), tmp_path / "repo"))
+    (server.folder / "pytorch_model.bin").write_text("the same weights in another format")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")] + ["HF_HUB_CACHE", "HF_HUB_OFFLINE"]:
+        monkeypatch.delenv(name, raising=False)
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "mount"))
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    yield server
+    server.go_on.set()
+    server.shutdown()
+    server.server_close()
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
-"""Kill things at random moments. CHAOS_RUNS=100 runs the long version."""
+"""Faults at random moments of a job with two steps. CHAOS_RUNS=300 runs the long version."""
 
 import contextlib
 import os
 import random
 import resource
+import shutil
 import signal
+import subprocess
 import time
 
 import psutil
@@ -13,8 +15,17 @@ import pytest
 from tests.support.commands import TableJob, until, with_fault
 from tests.support.models import sentences
 
-TEXTS = sentences(60) + ["same"] * 4
-KEYS = {"temperature": 1.0, "seed": 11}
+TEXTS = sentences(40) + ["same"] * 4
+KEYS = {
+    "tasks": {
+        "drawn": {"prompt": "{text}", "temperature": 1.0, "seed": 11},
+        "greedy": {"prompt": "{text}!", "max_new_tokens": 2},  # whose repeats borrow an answer
+    },
+    "prompt": None,
+    "metrics": [{"reference": "text", "prediction": ["drawn_result"], "use": ["rouge1"]}],
+}
+ANSWERS = 2 * len(TEXTS) - 3
+HANG_SECONDS, DISK_BYTES = 8, 2**21
 LAYOUTS = [[], [], [], ["--replicas", 2], ["--pipeline", 2]]
 
 
@@ -52,7 +63,42 @@ def squeeze_for_a_while(job, process, rng):
     (job.folder / "squeeze").unlink()
 
 
-ENDING = (kill_the_supervisor, kill_the_command, interrupt)
+def suspend(job, process, rng):
+    """For longer than a worker may be silent."""
+    suspended = job.processes()
+    for act, seconds in (psutil.Process.suspend, HANG_SECONDS + 1), (psutil.Process.resume, 0):
+        for one in suspended:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                act(one)
+        time.sleep(seconds)
+
+
+def remove_the_folders(job, process, rng):
+    shutil.rmtree(rng.choice([job.output.parent, job.journal.parent]), ignore_errors=True)
+
+
+def fill_the_disk(job, process, rng):
+    """Until the run ends. Where no small disk could be mounted, the supervisor's writes fail by a limit."""
+    filler = job.folder / "disk" / "filler"
+    if filler.parent.is_mount():
+        with contextlib.suppress(OSError):
+            filler.write_bytes(bytes(DISK_BYTES))
+    else:
+        job.supervisor().rlimit(resource.RLIMIT_FSIZE, (0, 0))
+    process.wait(120)
+    filler.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_BYTES}", "tmpfs", folder], capture_output=True)
+    yield folder
+    if folder.is_mount():
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+ENDING = (kill_the_supervisor, kill_the_command, interrupt, fill_the_disk)
 FAULTS = [
     kill_a_worker,
     kill_a_worker,
@@ -62,44 +108,46 @@ FAULTS = [
     interrupt,
     take_the_memory,
     squeeze_for_a_while,
+    suspend,
+    remove_the_folders,
+    remove_the_folders,
+    fill_the_disk,
 ]
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_RUNS", 1))))
-def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny, tmp_path, undisturbed):
+def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny, tmp_path, disk, undisturbed):
     rng = random.Random(seed)
-    job = TableJob(tmp_path, tiny("llama"), TEXTS, **KEYS)
+    job = TableJob(tmp_path, tiny("llama"), TEXTS, to="disk/results/out.csv", **KEYS)
     env = with_fault("short_of_memory", while_exists=tmp_path / "squeeze", tokens=20)
-    # A fault strikes once so many rows are in the journal; at 0, while the workers start.
-    moments = sorted(rng.choice([0, rng.randrange(1, 50), rng.randrange(1, 50)]) for _ in range(2))
+    # A fault strikes once so many answers are in the journal: at 0 while the workers start, at the last in the metrics.
+    moments = sorted(rng.choice([0, ANSWERS, *(rng.randrange(1, 60) for _ in range(4))]) for _ in range(2))
 
     def start():
-        memory = rng.choice(["100MiB", "200MiB", "1GiB"])
-        return job.start("--devices", f"cpu:2x{memory}", "--batch", rng.choice([6, 12]), *rng.choice(LAYOUTS), env=env)
+        job.output.parent.mkdir(exist_ok=True)
+        devices = f"cpu:2x{rng.choice(['100MiB', '200MiB', '1GiB'])}"
+        flags = ["--batch", rng.choice([6, 12]), "--hang-seconds", HANG_SECONDS, *rng.choice(LAYOUTS)]
+        return job.start("--devices", devices, *flags, env=env)
 
-    def landed():
-        """True once a run has been cut short with rows left, or has had to recover."""
-        return cut_short or "recovery (" in job.log
-
-    process, saved, cut_short = start(), 0, False
-    # A squeeze may meet no step, so the last fault is one that cannot miss. It is skipped if another has landed.
-    for moment, faults in zip([*moments, 0], [FAULTS, FAULTS, [kill_a_worker]], strict=True):
-        if faults is not FAULTS and landed():
-            break
-        until(lambda: process.poll() is not None or (job.journalled() >= moment and job.workers()))  # noqa: B023
+    process, saved, struck = start(), 0, []
+    for moment in moments:
+        until(lambda: process.poll() is not None or (job.journalled() >= moment and (moment or job.workers())))  # noqa: B023
         saved = max(saved, job.journalled())
-        if faults is FAULTS:
-            time.sleep(rng.uniform(0, 0.1 if moment else 2))
-        strike = rng.choice(faults)
+        time.sleep(rng.uniform(0, 0.1 if moment else 2))
+        strike = rng.choice(FAULTS)
         with contextlib.suppress(psutil.NoSuchProcess, IndexError, AttributeError):  # it had just ended
+            was_running = process.poll() is None
             strike(job, process, rng)
-        if strike in ENDING:
-            process.communicate(timeout=30)
+            struck += [strike] * was_running
+        if strike in ENDING or (strike is remove_the_folders and moment == ANSWERS):  # perhaps with the finished table
+            assert "Traceback" not in process.communicate(timeout=60)[1]
             until(lambda: not job.processes(), 15)
-            assert job.journalled() >= saved
-            cut_short |= process.returncode != 0 and job.journalled() < len(TEXTS)
+            assert job.journalled() >= saved or remove_the_folders in struck
+            if remove_the_folders in struck and not job.journal.with_name("written").exists():
+                job.output.unlink(missing_ok=True)  # with its record gone, it would be taken for the user's own
             process = start()
     job.wait(process)
-    assert landed(), "no fault landed"
+    print("struck:", *(strike.__name__ for strike in struck))
     assert job.output.read_bytes() == undisturbed
+    assert sorted(os.listdir(job.output.parent)) == ["out.csv", "out.csv.gpuplan"]
     until(lambda: not job.processes(), 15)

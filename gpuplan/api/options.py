@@ -45,6 +45,8 @@ class Options(BaseModel):
     encoding: str | None = None
     header_row: Count | None = None
     sheet: str | None = None
+    quoting: Literal["minimal", "none"] | None = None
+    formula_guard: bool = True
     limit: Count | None = None
 
     @classmethod
@@ -75,5 +77,9 @@ class Options(BaseModel):
     @property
     def reading(self) -> ReadOptions:
         return ReadOptions(
-            delimiter=self.delimiter, encoding=self.encoding, header_row=self.header_row, sheet=self.sheet
+            delimiter=self.delimiter,
+            encoding=self.encoding,
+            header_row=self.header_row,
+            sheet=self.sheet,
+            quoting=self.quoting,
         )

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,16 +35,16 @@ def run(
     ray: str | None = None,
     **options: Any,
 ) -> Any:
-    """Answer every row. Returns a DataFrame for a DataFrame, and otherwise a list of dicts.
+    """Answer every row. Returns a DataFrame, Arrow table or Dataset for one, and otherwise a list of dicts.
 
     A call that is interrupted keeps its finished rows, and the same call resumes.
     """
-    refuse_extra_ranks()
     given = Options.of(options)
     spec = read_job(job)
     records = as_records(spec, data)
     table = to_data(spec, records, given)
     folder = folder_for(Path(output)) if output else cached_run_folder(spec, table)
+    refuse_extra_ranks(work=[cached_run_folder(spec, table), output] if detect_external_launcher() else None)
     config = RunConfig(
         job=spec,
         data=table,
@@ -54,6 +55,7 @@ def run(
         report=Path(report) if report else None,
         fresh=fresh,
         overwrite=overwrite,
+        formula_guard=given.formula_guard,
         return_rows=True,
         ray=ray,
     )
@@ -73,15 +75,16 @@ def cached_run_folder(job: Job, data: Data) -> Path:
     source = repr(data.source)
     if isinstance(data.source, InMemoryTable):
         source = f"Rows(columns={data.source.columns!r}, rows={data.source.rows!r})"
-    reading = (f"{name}={getattr(data.options, name)!r}" for name in ("delimiter", "encoding", "header_row", "sheet"))
+    names = ["delimiter", "encoding", "header_row", "sheet", *(["quoting"] if data.options.quoting else [])]
+    reading = (f"{name}={getattr(data.options, name)!r}" for name in names)
     table = f"Data(source={source}, options=ReadOptions({', '.join(reading)}), limit={data.limit!r})"
     call = pickle.dumps((job.model_dump_json(), table, os.getcwd()), protocol=4)
     return user_cache() / "gpuplan" / "journals" / hashlib.sha256(call).hexdigest()[:24]
 
 
-def refuse_extra_ranks() -> None:
+def refuse_extra_ranks(work: Sequence[object] | None = None) -> None:
     """Exit, if torchrun or the like has started this copy beside the one that does the job."""
-    if (launch := detect_external_launcher()) and launch.rank:
+    if (launch := detect_external_launcher()) and launch.is_extra(work):
         print(launch, file=sys.stderr)
         raise SystemExit(0)
 

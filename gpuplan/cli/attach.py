@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpuplan.errors import INTERRUPTED, first_line
 from gpuplan.launcher.client import SupervisorClient, error_of
@@ -15,11 +15,15 @@ from gpuplan.tui.plain.progress import PlainView
 from gpuplan.tui.terminal import has_terminal
 
 
-def extra_rank() -> bool:
-    """Whether torchrun or the like has started this copy beside the one that does the job."""
-    if launch := detect_external_launcher():
-        print(launch, file=sys.stderr)
-    return bool(launch and launch.rank)
+def extra_rank(work: Sequence[object] | None = None) -> bool:
+    """Whether torchrun or the like has started this copy beside one that does the same `work`."""
+    launch = detect_external_launcher()
+    if launch is None:
+        return False
+    is_extra = launch.is_extra(work)
+    own_job = f"Rank {launch.rank} of {launch.launcher} has a job of its own, and runs it."
+    print(launch if is_extra or launch.rank == 0 else own_job, file=sys.stderr)
+    return is_extra
 
 
 def follow_to_the_end(

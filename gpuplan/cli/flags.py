@@ -66,6 +66,7 @@ def add_reading(parser: ArgumentParser) -> None:
     group.add_argument("--delimiter", help="such as ';' or tab")
     group.add_argument("--encoding", help="such as cp1252")
     group.add_argument("--header-row", metavar="N", type=int, help="the line that holds the column names")
+    group.add_argument("--quoting", choices=["minimal", "none"], help="none: quotes are plain text")
     group.add_argument("--sheet", help="of a workbook")
 
 

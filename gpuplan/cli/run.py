@@ -1,5 +1,6 @@
 """Plan, launch and write the table. The same command resumes."""
 
+import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -23,6 +24,9 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--fresh", action="store_true", help="forget the answers of earlier runs")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that gpuplan did not write")
+    parser.add_argument(
+        "--no-formula-guard", dest="formula_guard", action="store_false", help="no apostrophes before CSV answers"
+    )
     parser.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: HOST:PORT, auto or local")
     flags.add_pool_flags(parser)
     flags.add_layout(parser)
@@ -31,24 +35,38 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from gpuplan.cli.attach import extra_rank, follow_to_the_end
+    from gpuplan.launcher.batch_job import requeue
     from gpuplan.launcher.client import SupervisorClient
     from gpuplan.launcher.ipc.events import Detached
     from gpuplan.launcher.monitor.run_state import exit_status_of
 
-    if extra_rank():
+    if extra_rank(work=[arguments.job, arguments.data, arguments.output]):
         return 0
     if arguments.preview is not None:
         from gpuplan.cli.preview import preview
 
         return preview(arguments)
     config = _config(arguments)
-    ending = follow_to_the_end(SupervisorClient(config), config, arguments.no_tui)
+    warned_of_time_limit = []
+    client = SupervisorClient(config)
+
+    def stop_before_time_limit(*_: object) -> None:
+        warned_of_time_limit.append(True)
+        client.stop()
+
+    signal.signal(signal.SIGUSR1, stop_before_time_limit)  # as `submit` asks the scheduler to send
+    ending = follow_to_the_end(client, config, arguments.no_tui)
     if isinstance(ending, Detached):
         return 0
     if ending is None:
         print("Stopped. Run the same command to resume.", file=sys.stderr)
         return INTERRUPTED
     print_path(str(config.output))
+    # A job that has got nothing done in its time would go round for ever.
+    if warned_of_time_limit and ending.report["rows_not_reached"] and ending.report["new_tokens"]:
+        print("The job's time is nearly over, so it goes back into the queue.", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        return requeue() or INTERRUPTED
     return exit_status_of(ending.report)
 
 
@@ -70,6 +88,7 @@ def _config(arguments: Namespace) -> "RunConfig":
         report=arguments.report,
         fresh=arguments.fresh,
         overwrite=arguments.overwrite,
+        formula_guard=options.formula_guard,
         detach=arguments.detach,
         ray=arguments.ray,
     )

@@ -29,6 +29,10 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=5000, help="default: 5000; 0 takes any that is free")
     parser.add_argument("--api-key", metavar="KEY", help="better set GPUPLAN_API_KEY: other users can read flags")
     parser.add_argument("--no-auth", action="store_true", help="allow a --host beyond loopback without a key")
+    parser.add_argument(
+        "--allow-origin", metavar="URL", action="append", default=[], help="a web page that may call it"
+    )
+    parser.add_argument("--allow-host", metavar="NAME", action="append", default=[], help="a proxy's name for it")
     parser.add_argument("--login-node", metavar="HOST", help="for the tunnel; default: where the job was submitted")
     parser.add_argument("--input-tokens", metavar="N", type=flags.positive, help="the longest prompt that is taken")
     parser.add_argument("--max-queue", metavar="N", type=flags.positive, default=1024, help="prompts that may wait")
@@ -38,12 +42,17 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from gpuplan.cli.attach import extra_rank
+    from gpuplan.launcher.batch_job import NEEDS_KEY
     from gpuplan.launcher.server.network import listen
 
     if extra_rank():
         return 0
     require_all("`gpuplan serve`", [(name.replace("-", "_"), name) for name in _PACKAGES])
     server_limits = limits_of(arguments)
+    if os.environ.get(NEEDS_KEY) and not server_limits.api_key:
+        raise BadInput(
+            "this job was submitted with GPUPLAN_API_KEY set, but it has not come through. Export it with --setup."
+        )
     with listen(arguments.host, arguments.port, bool(server_limits.api_key) or arguments.no_auth) as listener:
         return _serve(arguments, server_limits, listener)
 
@@ -104,6 +113,8 @@ def limits_of(arguments: Namespace) -> "ServerLimits":
         arguments.max_queue,
         _count("MAX_BATCH_SIZE") or ServerLimits.bloom_texts,
         _count("ALLOWED_MAX_NEW_TOKENS") or ServerLimits.bloom_new_tokens,
+        allowed_origins=tuple(origin.rstrip("/") for origin in arguments.allow_origin),
+        allowed_hosts=(*arguments.allow_host, arguments.host),
     )
 
 

@@ -7,18 +7,27 @@ import shutil
 import subprocess
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuplan.cli import bench, flags, run, serve
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError, nearest
+from gpuplan.units import duration
 
 if TYPE_CHECKING:
+    from gpuplan.launcher.schedulers import Submission
     from gpuplan.planner.plan import Plan
 
 INNER = {"run": run, "serve": serve, "bench": bench}
 SERVING_SECONDS = 2 * 3600
 _MARK = "Written by gpuplan submit"
+# Grid Engine and PBS give a job no variable that is not named.
+_PASSED_ON = (
+    *("GPUPLAN_API_KEY", "GPUPLAN_CLAIMS_DIR", "XDG_CACHE_HOME"),
+    *("HF_TOKEN", "HF_TOKEN_PATH", "HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE"),
+    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE"),
+)
 _UNFIT = {
     "fresh": "it would discard the answers at each requeue. Delete the output's .gpuplan folder instead",
     "detach": "the scheduler would take the job for finished",
@@ -42,8 +51,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.launcher.batch_script import RESOURCES, SCHEDULERS, Resources, batch_script, job_name
-    from gpuplan.planner.hardware.host import cache_folder
+    from gpuplan.launcher.batch_script import batch_script
+    from gpuplan.launcher.schedulers import RESOURCES, SCHEDULERS
     from gpuplan.tui.plain.render import plan_text
 
     words = arguments.inner[1:] if arguments.inner[:1] == ["--"] else arguments.inner
@@ -52,20 +61,75 @@ def main(arguments: Namespace) -> int:
     if unknown := omitted - set(RESOURCES):
         raise BadInput(f"--omit does not know `{min(unknown)}`. {nearest(min(unknown), RESOURCES)}")
     given_seconds = arguments.time and _seconds(arguments.time)
-    plan, seconds = _planned(words[0], inner, arguments.hardware)
+    plan, seconds = _planned(words[0], inner, None if inner.devices else arguments.hardware)
     print(plan_text(plan), end="\n\n", file=sys.stderr)
-    wanted = Resources.of(plan, given_seconds or seconds, omitted | scheduler.asked_in(arguments.directive))
-    name = job_name(arguments.name or f"gpuplan-{words[0]}")
-    environment = {"HF_HUB_CACHE": str(cache_folder().absolute())}
-    environment |= {key: os.environ[key] for key in serve.BLOOM_SETTINGS if words[0] == "serve" and key in os.environ}
+
+    submission = _submission(arguments, words[0], plan, given_seconds or seconds, omitted)
+    directives = scheduler.directives(submission)
     command = [sys.executable, "-P", "-m", "gpuplan", *words]
-    directives = [*scheduler.directives(name, wanted), *arguments.directive]
+    if submission.wanted.gpus and not scheduler.hides_other_gpus and not inner.max_gpus:
+        command += ["--max-gpus", str(submission.wanted.gpus)]
+    environment = _environment(words[0], plan, is_granted=scheduler.hides_other_gpus and "gpus" not in omitted)
     script = batch_script(scheduler, directives, arguments.setup, os.getcwd(), environment, command)
+    for note in (*submission.notes, *_not_downloaded(words[0], inner)):
+        print(f"warning: {note}", file=sys.stderr)
     if arguments.output:
         _write(arguments.output, script)
     elif not arguments.submit:
         print(script, end="")
-    return _submit(scheduler.program, arguments.submit_flags, script) if arguments.submit else 0
+    return _submit(scheduler.program, submission.flags, script) if arguments.submit else 0
+
+
+def _submission(arguments: Namespace, command: str, plan: "Plan", seconds: float, omitted: set[str]) -> "Submission":
+    from gpuplan.launcher.batch_job import slurm_time_limit
+    from gpuplan.launcher.batch_script import job_name, resources_of
+    from gpuplan.launcher.schedulers import Submission
+
+    submission = Submission(
+        name=job_name(arguments.name or f"gpuplan-{command}"),
+        wanted=resources_of(plan, seconds, omitted),
+        site=arguments.directive,
+        flags=arguments.submit_flags,
+        passed_on=[name for name in _PASSED_ON if os.environ.get(name)],
+        resumes=command == "run",
+    )
+    limit = slurm_time_limit(submission.site_text) if arguments.scheduler == "slurm" else None
+    if limit and limit < (submission.wanted.time or 0):  # Slurm would accept the job, and never start it
+        submission.wanted = replace(submission.wanted, time=limit)
+        then = ", and goes back into the queue if it needs more" if submission.resumes else ""
+        submission.notes.append(f"The partition allows {duration(limit)}, so the job asks for that{then}.")
+    return submission
+
+
+def _environment(command: str, plan: "Plan", is_granted: bool) -> dict[str, str]:
+    """The variables that the script sets. No secret is among them."""
+    from gpuplan.launcher.batch_job import NEEDS_GPUS, NEEDS_KEY
+    from gpuplan.planner.hardware.host import cache_folder
+
+    environment = {"HF_HUB_CACHE": str(cache_folder().absolute())}
+    if plan.placements[0].device.kind == "cuda":
+        environment[NEEDS_GPUS] = "granted" if is_granted else "any"
+    if command == "serve":
+        if os.environ.get("GPUPLAN_API_KEY"):
+            environment[NEEDS_KEY] = "1"
+        environment |= {key: os.environ[key] for key in serve.BLOOM_SETTINGS if key in os.environ}
+    return environment
+
+
+def _not_downloaded(command: str, inner: Namespace) -> list[str]:
+    """A warning for each of the job's models that a node with no network would not find."""
+    from gpuplan.job.spec import read_job_or_model
+    from gpuplan.launcher.offline.metric_steps import bertscore_encoders
+    from gpuplan.planner.model.checkpoint import is_downloaded
+
+    job = serve.job_of(inner) if command == "serve" else read_job_or_model(inner.job)
+    others = [job.adapter, *(name for name, _ in bertscore_encoders(job))]
+    models = [(job.model, job.revision), *((name, "main") for name in others)]
+    return [
+        f"{name} is not downloaded, so the job will fail on a node with no network. First run: gpuplan download {name}"
+        for name, revision in models
+        if name and not is_downloaded(name, revision)
+    ]
 
 
 def _parsed(words: list[str]) -> Namespace:
@@ -79,7 +143,7 @@ def _parsed(words: list[str]) -> Namespace:
     for flag, why in _UNFIT.items():
         if getattr(inner, flag, None):
             raise BadInput(f"--{flag} cannot go in a batch script: {why}.")
-    if inner.devices:
+    if inner.devices and not inner.devices.startswith("cpu"):
         raise BadInput("the scheduler chooses the cards. Leave --devices out; --max-gpus limits their number.")
     if getattr(inner, "data", None) == "-":
         raise BadInput("a batch job has no standard input. Save the table to a file.")
@@ -90,12 +154,13 @@ def _parsed(words: list[str]) -> Namespace:
     return inner
 
 
-def _planned(command: str, inner: Namespace, hardware: str) -> tuple["Plan", float]:
+def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Plan", float]:
     from gpuplan import api
     from gpuplan.api.options import Options
     from gpuplan.launcher.batch_script import SPARE_SECONDS, TIME_FACTOR
     from gpuplan.launcher.frontend.processor import ModelInfo
     from gpuplan.launcher.frontend.workload import job_constraints, served_workload
+    from gpuplan.planner.hardware.detect import snapshot
     from gpuplan.planner.hardware.profiles import load_profile
     from gpuplan.planner.planner import make_plan
 
@@ -113,7 +178,8 @@ def _planned(command: str, inner: Namespace, hardware: str) -> tuple["Plan", flo
         job = serve.job_of(inner)
         shape = ModelInfo.of(job).shape
         workload = served_workload(shape, serve.limits_of(inner).input_tokens, job.max_new_tokens)
-        plan = make_plan(shape, load_profile(hardware), workload, job_constraints(job, Options.of(options).constraints))
+        machine = load_profile(hardware) if hardware else snapshot(inner.devices)
+        plan = make_plan(shape, machine, workload, job_constraints(job, Options.of(options).constraints))
     if not plan.fits:
         raise DoesNotFit(plan.refusal)
     return plan, SERVING_SECONDS if command == "serve" else TIME_FACTOR * seconds + SPARE_SECONDS

@@ -36,6 +36,7 @@ class OutputColumn:
     type: type
     getter: CellGetter | None  # None: the cell is the prompt
     summarised: bool = False  # whether the report has its mean or histogram
+    is_choice: bool = False  # its cells are the job's own words
     answer_index: int = 0  # which of the row's answers fills it
 
 
@@ -99,6 +100,12 @@ class Outputs:
         """The type of each new column, by its index in the output table."""
         return dict(enumerate(self.types, len(self.kept)))
 
+    @property
+    def free_text(self) -> list[int]:
+        """The indices in the output table of the new columns that may hold any text."""
+        choices = {index for index, column in enumerate(self.columns, len(self.kept)) if column.is_choice}
+        return [index for index, kind in self.generated.items() if kind is str and index not in choices]
+
     def cells(self, answers: Sequence[Answer], prompt: Callable[[int], str]) -> tuple[object, ...]:
         """The cells that a row's answers add. `answers` follows `slots`, and `prompt` takes a task's index."""
 
@@ -157,7 +164,7 @@ def _task_columns(task: Task, include: Sequence[str], thinks: bool) -> Iterator[
             yield OutputColumn(name=name, type=int, getter=value, summarised=True)
             yield OutputColumn(name=f"{name}_mean", type=float, getter=statistic)
         elif answer_field.kind == "choice":
-            yield OutputColumn(name=name, type=str, getter=value, summarised=True)
+            yield OutputColumn(name=name, type=str, getter=value, summarised=True, is_choice=True)
             yield OutputColumn(name=f"{name}_prob", type=float, getter=statistic)
         else:
             yield OutputColumn(name=name, type=str, getter=value)

@@ -15,6 +15,7 @@ from gpuplan.job.spec import Task
 from gpuplan.job.tokenizer import Tokenizer, encode_all
 
 Cells = Mapping[str, str]
+CLIP_CHARS_A_TOKEN = 6  # more than prose has
 _MASK = "\U000f0000{}\U000f0001"  # private-use characters, round the number of a special token
 _MASKED = re.compile(_MASK.format(r"(\d+)"))
 
@@ -88,7 +89,7 @@ class Prompter:
         max_prompt_tokens = context if self.encoder_decoder else context - reserved
         truncated = self.task.too_long == "truncate" and len(tokens) > max_prompt_tokens
         if truncated:
-            tokens = self._truncate(dict(cells), len(tokens), max_prompt_tokens)
+            tokens = self._truncate(dict(self._clipped(cells)), len(tokens), max_prompt_tokens)
 
         answer_room = context - (1 if self.encoder_decoder else len(tokens))
         if answer_room < min_new_tokens or len(tokens) > context:
@@ -102,6 +103,7 @@ class Prompter:
         """Render and tokenize rows, with no check of their length. A batch is several times as fast as single rows."""
         if not rows:
             return []
+        rows = list(map(self._clipped, rows))
         prompts = self._encode_batch(self._render(rows))
         if self.task.raw:
             return prompts
@@ -219,6 +221,20 @@ class Prompter:
             is_text = i % 2 == 0  # the odd pieces are the template's special tokens
             tokens += self._encode_plain(_MASKED.sub(unmask, piece), split_special_tokens=is_text)
         return tokens
+
+    def _clipped(self, cells: Cells) -> Cells:
+        """Under `too_long: truncate`, cut a huge cell to a start that overflows the context by itself."""
+        context = self.context_tokens
+        if self.task.too_long != "truncate" or context is None:
+            return cells
+        clipped = dict(cells)
+        for name, cell in cells.items():
+            length = CLIP_CHARS_A_TOKEN * context
+            while 2 * length < len(cell) and len(self._encode_plain(cell[:length])) <= context:
+                length *= 2
+            if 2 * length < len(cell):
+                clipped[name] = cell[:length]
+        return clipped
 
     def _truncate(self, cells: dict[str, str], num_tokens: int, max_tokens: int) -> list[int]:
         """Cut the end off the longest cell until the prompt fits. The instructions stay whole."""

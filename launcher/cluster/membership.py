@@ -1,6 +1,7 @@
 """Asking Ray for nodes, and giving them back."""
 
 import contextlib
+import os
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node  # there is no public view by node
+from ray.autoscaler.sdk import request_resources
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpuplan.launcher.cluster.node_actor import NodeActor, NodeUpdate
@@ -18,6 +20,8 @@ from gpuplan.planner.plan import Constraints
 REST_SECONDS = 15  # before a node that was given back is asked for again
 GRANT_SECONDS = 120  # another job may have taken the GPUs first
 FAILURES_TO_EXCLUDE = 3
+# An actor inherits its raylet's environment, not the command's.
+HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HOME", "HF_HUB_CACHE", "TRANSFORMERS_CACHE")
 
 
 @dataclass(eq=False)
@@ -49,29 +53,36 @@ class Member:
 class Membership:
     """The nodes that this run holds, and the record of those that it has given back."""
 
-    def __init__(self, constraints: Constraints) -> None:
+    def __init__(self, constraints: Constraints, wait: bool) -> None:
         self.members: list[Member] = []
         self._names: dict[str, str] = {}
         self._resting: dict[str, float] = {}
         self._failures: Counter[str] = Counter()
-        self._on_gpus = not names_cpu(constraints.devices or "") and "GPU" in ray.cluster_resources()
+        has_gpus = "GPU" in ray.cluster_resources()
+        awaits_gpus = bool(wait and constraints.max_gpus)  # as on a cluster that has scaled down to none
+        self.on_gpus = not names_cpu(constraints.devices or "") and (has_gpus or awaits_gpus)
+        if self.on_gpus and not has_gpus:
+            request_resources(bundles=[{"GPU": 1}] * (constraints.max_gpus or 1))
 
     def acquire(self, constraints: Constraints) -> None:
         """Start an actor on each further node that has something free, and ask it for a snapshot."""
         free = available_resources_per_node()
+        hub_settings = {name: os.environ[name] for name in HUB_VARIABLES if name in os.environ}
         for node in self._usable():
             id = node["NodeID"]
             has = free.get(id, {})
             if any(member.id == id for member in self.members) or time.monotonic() < self._resting.get(id, 0):
                 continue
             allowed = (constraints.max_gpus or 2**31) - sum(member.gpus for member in self.members)
-            gpus = min(int(has.get("GPU", 0)), allowed) if self._on_gpus else 0
+            gpus = min(int(has.get("GPU", 0)), allowed) if self.on_gpus else 0
             cpus = min(int(has.get("CPU", 0)), gpus or 2**31)
-            granted = gpus if self._on_gpus else cpus
+            granted = gpus if self.on_gpus else cpus
             if granted:
                 place = NodeAffinitySchedulingStrategy(id, soft=False)
                 remote: Any = ray.remote(NodeActor)
-                actor = remote.options(num_gpus=gpus, num_cpus=cpus, scheduling_strategy=place).remote(self._name(node))
+                actor = remote.options(num_gpus=gpus, num_cpus=cpus, scheduling_strategy=place).remote(
+                    self._name(node), hub_settings
+                )
                 deadline = time.monotonic() + GRANT_SECONDS
                 self.members.append(
                     Member(id, self._name(node), actor, gpus, actor.survey.remote(constraints), deadline)
@@ -110,7 +121,7 @@ class Membership:
             for node in ray.nodes()
             if node["Alive"]
             and self._failures[node["NodeID"]] < FAILURES_TO_EXCLUDE
-            and node["Resources"].get("GPU" if self._on_gpus else "CPU", 0) >= 1
+            and node["Resources"].get("GPU" if self.on_gpus else "CPU", 0) >= 1
         ]
 
     def _name(self, node: dict[str, Any]) -> str:

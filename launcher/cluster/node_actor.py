@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 
-from gpuplan.errors import GpuplanError
+from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Event, WorkerStatus
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
@@ -40,13 +40,13 @@ class NodeActor:
     Errors are returned, not raised, as Ray would wrap them in a traceback.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, hub_settings: dict[str, str]) -> None:
         import ray
 
         self.name = name
         self._pool: Pool | None = None
         self._events: list[Event] = []
-        environment = own_environment() | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        environment = own_environment() | hub_settings | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))  # a cluster may tell Ray not to
         os.environ.clear()
         os.environ.update(environment)
@@ -58,7 +58,7 @@ class NodeActor:
         try:
             checkpoint = _found_here(deployment.checkpoint)
             if checkpoint.fingerprint() != fingerprint:
-                raise GpuplanError(f"its copy of {checkpoint.name} differs from the one that the run began with.")
+                raise BadInput(f"its copy of {checkpoint.name} differs from the one that the run began with.")
             executor = LocalExecutor(lambda: self._named(live_hardware(deployment.constraints)))
             launch = executor.prepare(replace(deployment, checkpoint=checkpoint), False, lambda _: None)
             self._pool = launch.start(config, self._events.append)

@@ -37,7 +37,10 @@ class RayExecutor:
     """The nodes of the Ray cluster that this process has joined."""
 
     def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> RayLaunch:
-        membership = Membership(deployment.constraints)
+        membership = Membership(deployment.constraints, wait)
+        if not membership.on_gpus and not deployment.constraints.devices:
+            text = "The cluster has no GPUs now, so its CPUs are used. If it scales up, pass --max-gpus N --wait."
+            emit(Notice(text, warning=True))
         settled_at = time.monotonic() + SETTLE_SECONDS
         announced = False
         while True:

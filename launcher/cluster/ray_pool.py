@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import ray
 
-from gpuplan.errors import DoesNotFit, GpuplanError
+from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.cluster.membership import Member, Membership, cause
 from gpuplan.launcher.cluster.node_actor import NodeUpdate
 from gpuplan.launcher.ipc.commands import PoolConfig
@@ -169,11 +169,9 @@ class RayPool:
         self.membership.release(member, failed=not only_busy)
         if only_busy:  # it is asked again later
             return
-        if isinstance(error, GpuplanError):
+        if isinstance(error, BadInput):  # any other fault may pass, as a busy Hub's does
             self.membership.exclude(member)
-            why = str(error)
-        else:
-            why = cause(error)
+        why = str(error) if isinstance(error, GpuplanError) else cause(error)
         self._last_error = f"{member.name}: {why}"
         redone = f"; redoing {count(len(member.in_flight), 'row')}" if member.in_flight else ""
         self.emit(Recovery("node_lost", f"{member.name} is lost ({why.rstrip('.')}){redone}"))

@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 import re
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 from gpuplan.errors import BadInput, GpuplanError, require, require_all
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Downloading, Emit, Notice
 from gpuplan.planner.hardware.host import disk_free_bytes
-from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.hub import hub_errors
+from gpuplan.planner.model.checkpoint import ADAPTER_ENTRIES, WEIGHT_ENTRIES, Checkpoint
+from gpuplan.planner.model.hub import list_files, point_ref
+from gpuplan.planner.model.hub_errors import hub_errors, with_retries
 from gpuplan.planner.model.safetensors_index import read_header
 from gpuplan.planner.model.weights import BITSANDBYTES
 from gpuplan.planner.plan import Plan
@@ -47,11 +49,11 @@ def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
         if checkpoint.adapter.folder == checkpoint.folder:
             text = "holds a model and an adapter, which is applied to it. If it is merged already, move its files away."
             emit(Notice(f"{checkpoint.name} {text}"))
-    if not files and checkpoint.commit:  # only the cache answered, and it has no weights: report why the Hub did not
+    if not files and checkpoint.commit and not checkpoint.revision:  # only the cache has answered: find out why
         with hub_errors(checkpoint.name, checkpoint.folder.parents[2]):
-            from huggingface_hub import HfApi
-
-            HfApi().model_info(checkpoint.name, timeout=15)
+            listing = with_retries(partial(list_files, checkpoint.name, checkpoint.commit))
+        if listing.sizes.keys() & {*WEIGHT_ENTRIES, *ADAPTER_ENTRIES}:
+            raise GpuplanError(f"the Hub did not answer for {checkpoint.name} at first. Run the same command again.")
     if not files:
         expected = "adapter_model.safetensors" if checkpoint.is_adapter else "model.safetensors or pytorch_model.bin"
         raise BadInput(f"{checkpoint.name} has no weights that transformers can load ({expected}).")
@@ -63,6 +65,8 @@ def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
     for name in files:
         if name.endswith(".safetensors"):
             read_header(checkpoint.folder / name)
+    if checkpoint.revision:
+        point_ref(checkpoint.folder, checkpoint.revision)
     return bool(missing)
 
 
@@ -83,7 +87,8 @@ def _download(checkpoint: Checkpoint, files: list[str], emit: Emit) -> None:
         num_unfinished = len(downloads)
         while num_unfinished:
             try:
-                finished.next(timeout=PROGRESS_SECONDS)
+                if doubt := finished.next(timeout=PROGRESS_SECONDS):
+                    emit(Notice(doubt, warning=True))
                 num_unfinished -= 1
             except multiprocessing.TimeoutError:
                 done_bytes = sum(download.done_bytes for download in downloads)
@@ -100,22 +105,36 @@ class _FileDownload:
         self.cache = cache
         self.done_bytes = 0
 
-    def run(self) -> None:
-        """Download the file and check its SHA-256, since over HTTP the Hub's client checks only the size."""
+    def run(self) -> str | None:
+        """Download the file and check its SHA-256, as over HTTP the client checks only the size. Returns any doubt."""
+        path = self._fetch()
+        listed = self.checkpoint.sha256.get(self.name)
+        expected = listed or self._etag()
+        if not re.fullmatch("[0-9a-f]{64}", expected) or (found := _sha256(path)) == expected:  # a small file has git's
+            return None
+        if not listed:  # a mirror's ETag may be a hash of another kind
+            _discard(path)
+            again = _sha256(path := self._fetch())
+            if again == expected:
+                return None
+            if again == found:
+                return f"{self.name} came twice alike, but the server gives no SHA-256 that confirms it."
+        _discard(path)
+        raise GpuplanError(f"{self.name} arrived damaged, and is discarded. Run the same command again.")
+
+    def _fetch(self) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        options = {"revision": self.checkpoint.commit, "cache_dir": self.cache, "tqdm_class": self._bar_class()}
+        path = Path(with_retries(partial(hf_hub_download, self.checkpoint.name, self.name, **options)))
+        self.done_bytes = path.stat().st_size
+        return path
+
+    def _etag(self) -> str:
         import huggingface_hub as hub
 
-        repo_id = self.checkpoint.name
-        commit = self.checkpoint.commit
-        etag = hub.get_hf_file_metadata(hub.hf_hub_url(repo_id, self.name, revision=commit)).etag or ""
-        path = Path(
-            hub.hf_hub_download(repo_id, self.name, revision=commit, cache_dir=self.cache, tqdm_class=self._bar_class())
-        )
-        self.done_bytes = path.stat().st_size
-        is_sha256 = re.fullmatch("[0-9a-f]{64}", etag)  # a small file has git's hash instead
-        if is_sha256 and _sha256(path) != etag:
-            path.resolve().unlink()  # the blob
-            path.unlink(missing_ok=True)  # the snapshot's link to it
-            raise GpuplanError(f"{self.name} arrived damaged, and is discarded. Run the same command again.")
+        url = hub.hf_hub_url(self.checkpoint.name, self.name, revision=self.checkpoint.commit)
+        return with_retries(partial(hub.get_hf_file_metadata, url)).etag or ""
 
     def _bar_class(self) -> Any:
         """A progress bar that draws nothing and records `done_bytes`. Bars are the client's one progress hook."""
@@ -133,6 +152,11 @@ class _FileDownload:
                 download.done_bytes = max(download.done_bytes, int(self.n))
 
         return Bar
+
+
+def _discard(path: Path) -> None:
+    path.resolve().unlink()  # the blob
+    path.unlink(missing_ok=True)  # the snapshot's link to it
 
 
 def _sha256(path: Path) -> str:

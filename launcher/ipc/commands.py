@@ -46,6 +46,7 @@ class RunConfig:
     report: Path | None = None
     fresh: bool = False
     overwrite: bool = False
+    formula_guard: bool = True
     detach: bool = False
     return_rows: bool = False
     ray: str | None = None  # a cluster's address, or "local"
@@ -70,6 +71,8 @@ class ServerLimits:
     queue: int = 1024  # prompts that may wait, beyond those that the plan runs at once
     bloom_texts: int = 4
     bloom_new_tokens: int = 100
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Feed a table's open work items to a pool, and journal what comes back."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -50,10 +49,11 @@ class Feeder(RequestSource[Tag]):
         self._seed = resume.run_seed(context.journal)
         self._items = row_store.by_prefix() if plan.backend.prefix_caching else row_store.longest_first()
         self._left = row_store.count_to_run()
-        self._open = row_store.open_count()  # with their repeats
+        self._open_by_row = row_store.open_by_row()
+        self._whole_rows = self._open_by_row.count(0)
+        self._failed_rows: set[int] = set()
         self._generated_tokens = 0  # in finished answers
         self._in_flight = 0
-        self._failed = 0
         self._has_warned = False
         self._unsaved: list[tuple[bytes, Answer]] = []
         self._latest_answers: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
@@ -146,13 +146,16 @@ class Feeder(RequestSource[Tag]):
     def _finish(self, item: WorkItem, answer: Answer) -> None:
         self._unsaved.append((item.key, answer))
         self._left -= 1
-        self._open -= 1 + item.repeats
+        rows = self.context.row_store.rows_answered_by(item)
+        for row in rows:
+            self._open_by_row[row] -= 1
+            self._whole_rows += not self._open_by_row[row]
         self._time_left.finish(item.size)
         if answer.error is None:
             self._latest_answers.append((item, answer))
         else:
             self._latest_failures.append((item, answer))
-            self._failed += 1 + item.repeats
+            self._failed_rows.update(rows)
 
     def _progress(self, pool: WorkerPool) -> Progress:
         row_store, paused = self.context.row_store, self.context.control.paused
@@ -166,9 +169,9 @@ class Feeder(RequestSource[Tag]):
         self._latest_answers.clear()
         self._latest_failures.clear()
         return Progress(
-            rows_done=row_store.n_rows - math.ceil(self._open / len(row_store.slots)),
+            rows_done=self._whole_rows,
             rows=row_store.n_rows,
-            rows_failed=self._failed,
+            rows_failed=len(self._failed_rows),
             tokens_per_second=tokens_per_second,
             seconds_left=seconds_left,
             workers=pool.statuses(),

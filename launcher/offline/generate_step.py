@@ -39,6 +39,7 @@ class GenerateStep(JobStep):
         self.model = ModelInfo.of(job, self._resumed.commit_for(job) if self._resumed else None)
         self._date = (resume.pinned_date(context.journal) if self._resumed else None) or datetime.now()
         self.processors = [self.model.processor(task, self._date) for task in context.row_store.tasks]
+        self._fingerprint = self.model.checkpoint.fingerprint(self._resumed.fingerprint if self._resumed else None)
         self._answers = context.journal.section("")  # none, until a fingerprint is resumed or pinned
         self._overrides = NO_OVERRIDES
         self._rows_resumed = 0
@@ -100,7 +101,7 @@ class GenerateStep(JobStep):
             return
         self._resumed = None
         stored_quantized = self.model.shape.stored_quantization is not None
-        if change := resumed.change(self.model.checkpoint.fingerprint(), context.constraints, stored_quantized):
+        if change := resumed.change(self._fingerprint, context.constraints, stored_quantized):
             context.emit(Notice(f"The journal's answers are not reused: {change}."))
             return
         open_before = context.row_store.open_count()
@@ -119,7 +120,7 @@ class GenerateStep(JobStep):
 
     def _plan(self) -> tuple[DeploymentSpec, Launch]:
         context, shape = self.context, self.model.shape
-        workload = measure_workload(context.row_store, self.processors)
+        workload = measure_workload(context.row_store, self.processors, context.emit)
         if workload is None:  # every sampled prompt will fail, but others may not
             workload = assumed_workload(shape, 1, 1, context.row_store.count_to_run())
         deployment = DeploymentSpec(self.model.checkpoint, shape, workload, context.constraints, self._overrides)
@@ -141,7 +142,7 @@ class GenerateStep(JobStep):
             model=job.model,
             revision=job.revision,
             commit=named_by_model.commit,
-            fingerprint=checkpoint.fingerprint(),
+            fingerprint=self._fingerprint,
             dtype=plan.precision.dtype,
             quantization=plan.precision.method,
         )

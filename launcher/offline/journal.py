@@ -4,7 +4,7 @@ import contextlib
 import json
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,10 @@ _SALVAGE_GAP = 100_000  # unreadable rows in a run, after which the table is tak
 class Journal:
     """The run's SQLite file: notes, and answers in sections. Only the supervisor opens it, under the folder's lock."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keep_folder: Callable[[], bool] = lambda: True) -> None:
+        """`keep_folder` is called before each write. It makes the folder again if need be, and says if it is there."""
         self.path = path
+        self._keep_folder = keep_folder
         self.repair: str | None = None
         with self.errors_explained():
             try:
@@ -42,21 +44,40 @@ class Journal:
                     raise
                 self._salvage()
 
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        self.keep()
+        with self.errors_explained(), self.db:
+            yield self.db
+
+    def keep(self) -> None:
+        """If the file has been removed, write it again from the one that is still open."""
+        if not self._keep_folder() or self.path.exists():
+            return
+        with self.errors_explained():
+            draft = self.path.with_suffix(".new")
+            draft.unlink(missing_ok=True)
+            with contextlib.closing(_connect(draft)) as copy:
+                self.db.backup(copy)
+            self.db.close()
+            draft.replace(self.path)
+            self.db = self._open()
+
     def note(self, name: str) -> Any:
         row = self.db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
         return json.loads(row[0]) if row else None
 
     def set_note(self, name: str, value: Any) -> None:
-        with self.errors_explained(), self.db:
-            self.db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
+        with self.transaction() as db:
+            db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
 
     def section(self, name: str) -> "JournalSection":
         return JournalSection(self, name)
 
     def clear(self) -> None:
-        with self.errors_explained(), self.db:
-            self.db.execute("DELETE FROM answers")
-            self.db.execute("DELETE FROM notes")
+        with self.transaction() as db:
+            db.execute("DELETE FROM answers")
+            db.execute("DELETE FROM notes")
 
     def _open(self) -> sqlite3.Connection:
         db = _connect(self.path)
@@ -127,7 +148,7 @@ class JournalSection:
             )
             for key, answer in answers
         )
-        with self.journal.errors_explained(), self.journal.db as db:
+        with self.journal.transaction() as db:
             db.executemany("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
     def answer(self, key: bytes) -> Answer | None:

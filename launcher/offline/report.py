@@ -62,6 +62,7 @@ def device_peaks(pool: WorkerPool) -> list[DevicePeak]:
 
 def write_report(path: Path, report: Report) -> None:
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)  # it was there at the start
         path.write_text(json.dumps(report, indent=2) + "\n")
     except OSError as error:
         raise GpuplanError(f"cannot write the report {path}: {error.strerror}. The output is written.") from None

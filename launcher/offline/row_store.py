@@ -7,6 +7,7 @@ import hashlib
 import json
 import pickle
 import sqlite3
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.outputs import Outputs
 from gpuplan.job.spec import Job, Task
 from gpuplan.job.table import cell_text, find_column, open_table
+from gpuplan.job.table.cells import is_media
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable
 from gpuplan.launcher.offline.prefix_order import BlockHasher, write_prefix_order
 
@@ -68,6 +70,7 @@ class RowStore:
             # Making the outputs finds a misspelt column before the whole table is read.
             self.slots = Outputs(job, self.columns).slots  # the task and sample of each item of a row
             self._fill(islice(table.rows, data.limit))
+            self.warnings = getattr(table, "warnings", ())
 
     def cells(self, task: int, row: Row) -> dict[str, str]:
         return {name: cell_text(row[index]) for name, index in self._column_indices[task].items()}
@@ -86,6 +89,27 @@ class RowStore:
     def open_count(self) -> int:
         """Open items, repeats included."""
         return int(self._one("SELECT count(*) FROM items WHERE open"))
+
+    def open_by_row(self) -> "array[int]":
+        """How many open items each row has."""
+        counts = array("I", bytes(4 * self.n_rows))
+        for row, num_open in self.db.execute("SELECT row, count(*) FROM items WHERE open GROUP BY row"):
+            counts[row] = num_open
+        return counts
+
+    def rows_answered_by(self, item: WorkItem) -> list[int]:
+        """The row of an item, and of each of its open repeats."""
+        repeats = (
+            self.db.execute("SELECT row FROM items WHERE original = ? AND open", (item.key,)) if item.repeats else ()
+        )
+        return [item.row, *(row for (row,) in repeats)]
+
+    def digest(self, num_rows: int) -> str:
+        """A digest of the columns and the first rows."""
+        digest = hashlib.sha256(ascii(self.columns).encode())
+        for (cells,) in self.db.execute("SELECT cells FROM rows ORDER BY id LIMIT ?", (num_rows,)):
+            digest.update(cells)
+        return digest.hexdigest()
 
     def count_to_run(self) -> int:
         return int(self._one(f"SELECT count(*) FROM items q WHERE {_TO_RUN}"))
@@ -179,6 +203,7 @@ class RowStore:
     ) -> Iterator[tuple[Any, ...]]:
         """A line of the table `found` for each prompt that has a cell with text."""
         for id, row in page:
+            self._refuse_media(id, row)
             any_empty = False
             for slot, (task, sample) in enumerate(self.slots):
                 texts = self.cells(task, row)
@@ -193,6 +218,15 @@ class RowStore:
                     greedy_digest = _digest(settings[task], 0, cells) if sample else digest
                 yield id, slot, task, digest, greedy_digest, sum(map(len, cells)), hashers[task].hashes(texts)
             self.rows_with_empty_cells += any_empty
+
+    def _refuse_media(self, id: int, row: Row) -> None:
+        for indices in self._column_indices:
+            for name, index in indices.items():
+                if is_media(row[index]):
+                    raise BadInput(
+                        f"row {id + 1} of `{name}` holds an image or other binary data, which cannot go into a prompt. "
+                        "Leave that column out of the prompt."
+                    )
 
     def _items(self, source: str, parameter: int) -> list[WorkItem]:
         """`source` is the query from FROM on, in which `q` is `items`."""

@@ -1,17 +1,22 @@
 """One job over one table: make its steps, run them in turn, and write the output and the report."""
 
+import hashlib
 import logging
+import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from gpuplan.errors import GpuplanError
 from gpuplan.job.outputs import Outputs
-from gpuplan.job.table import write_table
+from gpuplan.job.table import remove_draft, write_table
 from gpuplan.launcher.frontend.workload import job_constraints
 from gpuplan.launcher.ipc.commands import RunConfig
 from gpuplan.launcher.ipc.events import Emit, Event, Finished, Notice, Recovery
+from gpuplan.launcher.offline import resume
 from gpuplan.launcher.offline.generate_step import GenerateStep
 from gpuplan.launcher.offline.journal import Journal
 from gpuplan.launcher.offline.metric_steps import metric_steps
+from gpuplan.launcher.offline.output_file import OutputFile
 from gpuplan.launcher.offline.output_rows import OutputRows, Tally
 from gpuplan.launcher.offline.report import new_report, write_report
 from gpuplan.launcher.offline.row_store import Row, RowStore
@@ -19,6 +24,7 @@ from gpuplan.launcher.offline.steps import JobStep, RunContext
 from gpuplan.launcher.pool.executor import Executor
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl, Stopped
+from gpuplan.planner.hardware.host import user_cache
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +49,13 @@ class OfflineRunner:
         self._emit = emit
         self._recoveries: list[Recovery] = []
         constraints = job_constraints(config.job, config.constraints)
-        if config.output and not config.overwrite:
-            run_dir.check_replaceable(config.output)
-        journal = Journal(run_dir.journal)
+        self._output = config.output and OutputFile(config.output, run_dir.path, config.overwrite)
+        if self._output:
+            remove_draft(self._output.path)
+            self._output.check_replaceable()
+            if config.fresh:
+                self._output.forget_origin()
+        journal = Journal(run_dir.journal, run_dir.keep)
         if journal.repair:
             self.emit(Recovery("journal_repaired", journal.repair))
         self.context = RunContext(
@@ -98,6 +108,8 @@ class OfflineRunner:
             context.journal.clear()
         for note in notes:
             self.emit(Notice(note))
+        for warning in row_store.warnings:
+            self.emit(Notice(warning, warning=True))
         return steps, rows
 
     def _after_writing_what_is_done(self, error: GpuplanError, steps: list[JobStep], rows: OutputRows) -> GpuplanError:
@@ -116,11 +128,8 @@ class OfflineRunner:
         rows: Iterable[Row] = output_rows.rows(tally)
         if config.return_rows or not config.output:
             rows = list(rows)
-        if config.output:
-            columns = (*outputs.kept_names, *outputs.names)
-            with self.run_dir.writing(config.output):
-                notes = write_table(config.output, columns, rows, row_store.style, outputs.generated)
-            for note in notes:
+        if self._output:
+            for note in self._write(self._output, outputs, rows):
                 self.emit(Notice(note, warning=True))
         report = new_report(row_store, tally, config.output, self._recoveries, self.context.journal.note("plan"))
         for step in steps:
@@ -128,3 +137,24 @@ class OfflineRunner:
         if config.report:
             write_report(config.report, report)
         return Finished(report, outputs.kept_names, outputs.names, list(rows) if config.return_rows else [])
+
+    def _write(self, output: OutputFile, outputs: Outputs, rows: Iterable[Row]) -> list[str]:
+        """Write the table, and return notes. If its folder is gone for good, it goes into the user's cache."""
+        row_store = self.context.row_store
+        columns = (*outputs.kept_names, *outputs.names)
+        guarded = outputs.free_text if self.context.config.formula_guard else ()
+        write = partial(write_table, columns=columns, rows=rows, style=row_store.style, generated=outputs.generated)
+        if not self.run_dir.keep():
+            rescued = user_cache() / "gpuplan" / "rescued" / f"{time.time_ns()}-{output.path.name}"
+            rescued.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write(rescued, guarded=guarded)
+            raise GpuplanError(f"the folder of {output.path} is gone, and cannot be made. The table is in {rescued}.")
+        self.context.journal.keep()
+        move = partial(output.replace, num_rows=row_store.n_rows, origin_of=self._origin)
+        return write(output.path, guarded=guarded, move_into_place=move) + output.notes
+
+    def _origin(self, num_rows: int) -> str:
+        """A digest of all that a table of so many rows is made from."""
+        job = self.context.config.job.model_dump_json(exclude_defaults=True)
+        made_with = self.context.journal.note(resume.NOTE)
+        return hashlib.sha256(ascii([job, made_with, self.context.row_store.digest(num_rows)]).encode()).hexdigest()

@@ -1,29 +1,39 @@
 """Measure a job's token counts on a sample of its table."""
 
 import math
+import time
 from collections.abc import Sequence
 from itertools import islice
 
 from gpuplan.job.answer_format import shared_length
 from gpuplan.job.prompts import BadPrompt
 from gpuplan.launcher.frontend.processor import RequestProcessor
+from gpuplan.launcher.ipc.events import Emit, Notice
 from gpuplan.launcher.offline.row_store import RowStore, WorkItem
 from gpuplan.launcher.request import Tokens
 from gpuplan.planner.plan import Workload
 
+QUIET_SECONDS = 2
 SAMPLE_ROWS = 500
 LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV cache
 
 
-def measure_workload(row_store: RowStore, processors: Sequence[RequestProcessor]) -> Workload | None:
+def measure_workload(
+    row_store: RowStore, processors: Sequence[RequestProcessor], emit: Emit = lambda _: None
+) -> Workload | None:
     """Measure the work items that are to run. None if none of those sampled makes a valid prompt."""
     tokenized: dict[int, Tokens] = {}
+    tell_at = time.monotonic() + QUIET_SECONDS
 
     def tokens(item: WorkItem | None) -> Tokens:
         """An item's prompt; empty if it has no valid one."""
+        nonlocal tell_at
         if item is None:
             return ()
         if item.id not in tokenized:
+            if time.monotonic() > tell_at:
+                emit(Notice(f"Measuring the prompts, which are long: {len(tokenized):,} so far."))
+                tell_at = time.monotonic() + 2 * QUIET_SECONDS
             try:
                 tokenized[item.id] = processors[item.task].prompter.prompt(item.cells).tokens
             except BadPrompt:

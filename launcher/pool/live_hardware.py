@@ -1,8 +1,10 @@
 """A snapshot of this machine that is fit to run on, by its driver and by torch's build."""
 
+import os
 from dataclasses import replace
 
 from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.launcher.batch_job import NEEDS_GPUS
 from gpuplan.launcher.pool.software import installed_torch
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.torch_build import TorchBuild, find_mismatch
@@ -18,9 +20,22 @@ def live_hardware(constraints: Constraints) -> Hardware:
         raise GpuplanError(
             " ".join([hardware.fault, *hardware.notes, "To run on the CPU instead, pass `--devices cpu`."])
         )
+    _check_batch_jobs_gpus(hardware)
     if hardware.devices[0].kind == "cpu":
         return hardware
     return runnable_hardware(installed_torch(), hardware, constraints.devices)
+
+
+def _check_batch_jobs_gpus(hardware: Hardware) -> None:
+    """Stop a job that `submit` planned for GPUs, if it has none or could only take those of others."""
+    need = os.environ.get(NEEDS_GPUS)
+    grants = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE")
+    is_ungranted = need == "granted" and "SLURM_JOB_ID" in os.environ and not any(map(os.environ.get, grants))
+    if need and (hardware.devices[0].kind == "cpu" or is_ungranted):
+        raise GpuplanError(
+            "this job was planned for GPUs, but has none. Check its directives and its node; "
+            "to run on the CPU, submit it with `--devices cpu`."
+        )
 
 
 def runnable_hardware(build: TorchBuild, hardware: Hardware, setting: str | None) -> Hardware:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import combinations
@@ -15,8 +14,10 @@ from gpuplan.launcher.ipc import messages
 from gpuplan.launcher.ipc.channel import Channel, Closed, WorkerPipes
 from gpuplan.launcher.ipc.events import WorkerState, WorkerStatus
 from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker, Heartbeat, ToWorker
+from gpuplan.launcher.pool.clock import AwakeClock
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import Request
+from gpuplan.launcher.run_dir import keep_working_folder
 from gpuplan.launcher.worker import main
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import devices_label
@@ -45,14 +46,15 @@ class ReplicaHandle:
         self.peaks_bytes = [0] * len(self.devices)
         self._folder = folder
         self._loaded: dict[int, messages.Loaded] = {}
-        self._heard_at = time.monotonic()
+        self._clock = AwakeClock()
+        self._heard_at = self._clock.now()
         self._longest_step_seconds = 0.0
         self._channels: list[Channel[ToWorker, FromWorker]] = []
         self._start(deliver)
 
     def submit(self, requests: list[Request]) -> None:
         if not self.in_flight:  # an idle worker has had nothing to say
-            self._heard_at = time.monotonic()
+            self._heard_at = self._clock.now()
         self.in_flight |= {request.id: request for request in requests}
         self.credit = 0
         self.send(messages.Work(tuple(requests)))
@@ -68,7 +70,7 @@ class ReplicaHandle:
 
     def handle(self, rank: int, message: FromWorker | Closed) -> None:
         """Note what a message says of the replica's state."""
-        now = time.monotonic()
+        now = self._clock.now()
         if self.ready and self.in_flight and rank == self.assignment.driver:
             self._longest_step_seconds = max(self._longest_step_seconds, now - self._heard_at)
         self._heard_at = now
@@ -92,6 +94,7 @@ class ReplicaHandle:
 
     def hang(self, hang_seconds: float) -> Fault | None:
         """A fault, if the replica has work and has been silent for too long."""
+        silent_seconds = self._clock.now() - self._heard_at
         if self.ready and not self.in_flight:
             return None
         if self.ready:
@@ -100,7 +103,7 @@ class ReplicaHandle:
             limit = LOAD_PATIENCE * hang_seconds
             if not self._loaded:  # a quantized or remote-code checkpoint loads without reporting progress
                 limit += self.assignment.checkpoint.weight_file_bytes / SLOW_LOAD_BYTES_PER_SECOND
-        if time.monotonic() - self._heard_at > limit:
+        if silent_seconds > limit:
             return Fault("hang", f"the worker said nothing for {limit:.0f} s")
         return None
 
@@ -185,6 +188,7 @@ class ReplicaHandle:
     def _start(self, deliver: Deliver) -> None:
         import torch.multiprocessing
 
+        keep_working_folder()
         context = torch.multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         assignment = self.assignment
         ranks = range(assignment.ranks)

@@ -9,19 +9,23 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpuplan.errors import first_line
+from gpuplan.launcher.ipc.commands import ServerLimits
 from gpuplan.launcher.server import openai_api
 from gpuplan.launcher.server.async_client import AsyncPoolClient
 from gpuplan.launcher.server.bloom_api import Bloom
 from gpuplan.launcher.server.errors import CLIENT_LEFT, ApiError
 from gpuplan.launcher.server.metrics import Metrics
+from gpuplan.launcher.server.origins import foreign_sender
 
 HEALTH = "/health"
 
 
-def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str) -> ASGIApp:
+def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str, on_loopback: bool) -> ASGIApp:
+    limits = pool_client.server_limits
     app = FastAPI(openapi_url=None)
     app.include_router(Bloom(pool_client).router)
     app.include_router(openai_api.OpenAI(pool_client, model).router)
@@ -38,7 +42,7 @@ def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str) -> A
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        """Check the API key, and count the request by its route and status."""
+        """Check who is asking, and count the request by its route and status."""
         http = Request(scope)
         started = time.monotonic()
         status = CLIENT_LEFT  # unless a reply begins
@@ -49,22 +53,31 @@ def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str) -> A
             await send(message)
 
         try:
-            if scope["path"] == HEALTH or _has_key(http, pool_client.server_limits.api_key):
-                await app(scope, receive, recording_send)
-            else:
-                refusal = ApiError(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.")
-                await (await _error_response(http, refusal))(scope, receive, recording_send)
+            refusal = None if scope["path"] == HEALTH else _refusal(http, limits, on_loopback)
+            answer = await _error_response(http, refusal) if refusal else app
+            await answer(scope, receive, recording_send)
         finally:
             route = getattr(scope.get("route"), "path", "other")  # never a client's own text: labels are kept for ever
             metrics.requests.labels(route, status).inc()
             metrics.seconds.labels(route).observe(time.monotonic() - started)
 
-    return guarded
+    if not limits.allowed_origins:
+        return guarded
+    return CORSMiddleware(guarded, limits.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
-def _has_key(http: Request, key: str | None) -> bool:
+def _refusal(http: Request, limits: ServerLimits, on_loopback: bool) -> ApiError | None:
+    if not limits.api_key:
+        why = foreign_sender(http.headers, limits, on_loopback)
+        return ApiError(403, why) if why else None
+    if _has_key(http, limits.api_key):
+        return None
+    return ApiError(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+
+
+def _has_key(http: Request, key: str) -> bool:
     scheme, _, given = http.headers.get("authorization", "").partition(" ")
-    return not key or (scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode()))
+    return scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())
 
 
 async def _error_response(http: Request, error: Any) -> Response:
@@ -77,6 +90,7 @@ async def _error_response(http: Request, error: Any) -> Response:
         body = openai_api.error_body(error)
     else:
         name = "Client Left" if error.status == CLIENT_LEFT else HTTPStatus(error.status).phrase
-        body = {"error": name, "message": error.message, "query_id": getattr(http.state, "query_id", None)} | error.more
+        query = {key: getattr(http.state, key, None) for key in ("query_id", "method")}
+        body = {"error": name, "message": error.message, **query, **error.more}
     headers = {"Retry-After": str(error.retry_seconds)} if error.retry_seconds else None
     return JSONResponse(body, error.status, headers)

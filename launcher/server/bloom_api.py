@@ -1,4 +1,4 @@
-"""The routes of the BLOOM inference server (huggingface/transformers-bloom-inference, as of commit 556ccac)."""
+"""The routes of the BLOOM inference server (huggingface/transformers-bloom-inference), as of its commit 31edef5."""
 
 import time
 from dataclasses import replace
@@ -13,6 +13,7 @@ from gpuplan.launcher.server.errors import ApiError, Body, parsed
 from gpuplan.launcher.server.preprocess import PreparedRequest, PreparedScore
 
 INPUT_TOKENS = 512
+MAX_PADDED_TOKENS = 2**22
 SAMPLING_TOP_K = 50  # transformers' default, which that server leaves in force
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),
@@ -86,12 +87,14 @@ class Bloom:
     async def tokenize(self, http: Request) -> dict[str, Any]:
         self._begin(http, "tokenize")
         body = await parsed(http, Tokenize)
-        self._check_batch(body.text)
         preprocessor = self.client.preprocessor
         rows = await preprocessor.run(
             lambda: [preprocessor.tokens(text, 16 * self.max_prompt_tokens) for text in body.text]
         )
-        gaps = [max(map(len, rows)) - len(row) if body.padding else 0 for row in rows]
+        longest = max(map(len, rows))
+        if body.padding and longest * len(rows) > MAX_PADDED_TOKENS:
+            raise ApiError(400, f"padded, the texts would take over {MAX_PADDED_TOKENS:,} tokens. Divide them.")
+        gaps = [longest - len(row) if body.padding else 0 for row in rows]
         pad = preprocessor.model.tokenizer.pad_token_id or 0
         return self._reply(
             http,
@@ -149,6 +152,7 @@ class Bloom:
 
     def _begin(self, http: Request, name: str) -> None:
         http.state.query_id = self.counts[name]
+        http.state.method = name
         http.state.started = time.monotonic()
         self.counts[name] += 1
         self.client.require_ready()

@@ -1,6 +1,5 @@
 """A server from start to stop. HTTP has a thread of its own from the first moment; the main thread runs the pool."""
 
-import socket
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -24,12 +23,13 @@ from gpuplan.launcher.request import FailedResult, Partial, Request, Result
 from gpuplan.launcher.run_dir import LOG
 from gpuplan.launcher.server.app import application
 from gpuplan.launcher.server.async_client import AsyncPoolClient, State
+from gpuplan.launcher.server.connections import KEEP_ALIVE_SECONDS, HttpServer, Listener
 from gpuplan.launcher.server.metrics import Metrics
+from gpuplan.launcher.server.network import is_loopback
 from gpuplan.launcher.server.preprocess import Prepared, Preprocessor
 from gpuplan.launcher.signals import RunControl
 
 SHUTDOWN_SECONDS = 2
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that it is they who close it
 
 
 class Server:
@@ -45,7 +45,7 @@ class Server:
 
     def run(self) -> None:
         http = self._http_server()
-        serving = http.serve([socket.socket(fileno=self.config.listener)])
+        serving = http.serve([http.listener])
         thread = threading.Thread(target=self.client.loop.run_until_complete, args=(serving,), daemon=True)
         thread.start()
         self.emit(Notice(f"Listening at {self.config.url}. Until the model is ready, requests get status 503."))
@@ -77,9 +77,10 @@ class Server:
                 status.state = "waiting"
         self._emit(event)
 
-    def _http_server(self) -> uvicorn.Server:
+    def _http_server(self) -> HttpServer:
+        listener = Listener(self.config.listener)
         config = uvicorn.Config(
-            application(self.client, self.metrics, self.config.job.model),
+            application(self.client, self.metrics, self.config.job.model, is_loopback(listener.getsockname()[0])),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -88,7 +89,7 @@ class Server:
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         config.load()  # its imports must not race with ours
-        return uvicorn.Server(config)
+        return HttpServer(config, listener)
 
     def _start_pool(self) -> Pool:
         config, job = self.config, self.config.job

@@ -27,12 +27,17 @@ def cache_folder() -> Path:
     """Where models are downloaded. transformers no longer reads TRANSFORMERS_CACHE, but clusters set it."""
     for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"):
         if os.environ.get(name):
-            return Path(os.environ[name]).expanduser()
-    return Path(os.environ.get("HF_HOME") or user_cache() / "huggingface").expanduser() / "hub"
+            return _expanded(os.environ[name])
+    return _expanded(os.environ.get("HF_HOME") or str(user_cache() / "huggingface")) / "hub"
 
 
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+
+
+def _expanded(path: str) -> Path:
+    """With `~` and `$NAME` expanded, as the Hub's client does."""
+    return Path(os.path.expandvars(os.path.expanduser(path)))
 
 
 def disk_free_bytes(folder: Path) -> int | None:
@@ -47,7 +52,7 @@ def read_host() -> Host:
     memory = psutil.virtual_memory()
     total_bytes = memory.total
     free_bytes = memory.available
-    for limit_bytes, unused_bytes in cgroup_memory(CGROUP_ROOT, _read(Path("/proc/self/cgroup"))):
+    for limit_bytes, unused_bytes in (*cgroup_memory(CGROUP_ROOT, _read(Path("/proc/self/cgroup"))), *slurm_memory()):
         total_bytes = min(total_bytes, limit_bytes)
         free_bytes = min(free_bytes, unused_bytes)
     return Host(total_bytes, free_bytes, str(cache_folder()), disk_free_bytes(cache_folder()))
@@ -56,13 +61,30 @@ def read_host() -> Host:
 def cgroup_memory(root: Path, membership: str) -> Iterator[tuple[int, int]]:
     """The limit of our cgroup and of each one above it, with what is left of it."""
     for folder in _cgroup_folders(root, membership, "memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        limits = (_read(folder / f"memory.{name}") for name in ("max", "high", "limit_in_bytes"))
+        limit = min(filter(str.isdigit, limits), key=int, default="")
         used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
         if limit.isdigit() and used.isdigit():
             stat = dict(line.split()[:2] for line in _read(folder / "memory.stat").splitlines())
             # Cached files count as used, but the kernel gives them up before it kills anything.
             cached = sum(int(stat.get(f"total_{k}", stat.get(k, 0))) for k in ("inactive_file", "active_file"))
             yield int(limit), max(0, int(limit) - int(used) + cached)
+
+
+def slurm_memory() -> Iterator[tuple[int, int]]:
+    """What a Slurm job has asked for, with what is left of it. A site need not enforce that with a cgroup."""
+    per_node, per_cpu, cpus = (
+        int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    if limit_bytes := (per_node or per_cpu * cpus) * MIB:
+        own = psutil.Process()
+        used_bytes = 0
+        for process in (own, *own.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                used_bytes += memory.rss - getattr(memory, "shared", 0)
+        yield limit_bytes, max(0, limit_bytes - used_bytes)
 
 
 def _cgroup_folders(root: Path, membership: str, controller: str) -> Iterator[Path]:
@@ -83,7 +105,9 @@ def usable_cores() -> list[int]:
     cores = list(by_core.values())
     for folder in _cgroup_folders(CGROUP_ROOT, _read(Path("/proc/self/cgroup")), "cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
-        if quota.isdigit():
+        if not quota:
+            quota, period = _read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
             cores = cores[: math.ceil(int(quota) / int(period))]
     threads = os.environ.get("OMP_NUM_THREADS", "")
     return cores[: int(threads)] if threads.isdigit() and int(threads) else cores

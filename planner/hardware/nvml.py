@@ -13,7 +13,7 @@ import pynvml
 
 from gpuplan.planner.hardware import gpu_specs
 from gpuplan.planner.hardware.types import ComputeMode, CudaVersion, Device, Hardware, Host, Link, Process, Speed
-from gpuplan.planner.hardware.visible_devices import NvmlIndex, visible
+from gpuplan.planner.hardware.visible_devices import NvmlIndex, visibility_setting, visible
 
 # pynvml raises more than NVMLError: a mismatch error of another base, and on some drivers a decode error.
 _FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError)
@@ -63,7 +63,7 @@ class _Reader:
 
     def read(self) -> Hardware:
         cards = [self._card(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        setting = visibility_setting(os.environ)
         devices, note = visible(cards, setting)
         fault = None
         if not devices and self.notes and setting != "" and not note:

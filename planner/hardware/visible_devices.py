@@ -1,7 +1,7 @@
 """CUDA_VISIBLE_DEVICES, read as the CUDA driver reads it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuplan.planner.hardware.types import Device
@@ -14,6 +14,14 @@ class NvmlIndex:
     uuid: str | None
     devices: tuple[Device, ...]
     instances: tuple[str, ...] = ()  # "<gi>/<ci>" of each MIG slice
+
+
+def visibility_setting(environment: Mapping[str, str]) -> str | None:
+    """CUDA_VISIBLE_DEVICES or, in its form, the cards that Univa's Grid Engine has granted, such as `gpu0 gpu2`."""
+    granted = environment.get("SGE_HGR_gpu") or environment.get("SGE_HGR_GPU")
+    if "CUDA_VISIBLE_DEVICES" in environment or not granted:
+        return environment.get("CUDA_VISIBLE_DEVICES")
+    return ",".join(re.sub(r"^[A-Za-z_]+(?=\d+$)", "", name) for name in granted.replace(",", " ").split())
 
 
 def visible(cards: Sequence[NvmlIndex], setting: str | None) -> tuple[list[Device], str | None]:

@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gpuplan.errors import BadInput, first_line
 from gpuplan.planner.hardware.host import cache_folder
-from gpuplan.planner.model.hub import fetch_settings
+from gpuplan.planner.model.hub import cached_snapshot, fetch_settings
 
 # An index or a single file, in the order that transformers prefers them.
 WEIGHT_ENTRIES = (
@@ -20,7 +20,13 @@ WEIGHT_ENTRIES = (
     "pytorch_model.bin.index.json",
 )
 ADAPTER_ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
-_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|tekken\.json|.*\.(model|spm|tiktoken)")
+_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|tekken\.json|[^/]*\.(model|spm|tiktoken)")
+_SETTINGS = re.compile(
+    r"^((generation_|adapter_|tokenizer_|(video_)?preprocessor_|processor_|(hf_)?quant(ize|ization)?_)?config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|chat_template|vocab|merges)\.(json|jinja|txt)"
+    r"|\w[\w.]*\.model|\w*token\w*\.tiktoken|qwen\.tiktoken|(modeling|configuration|tokenization)\w*\.py)$"
+)
+_LIKE_SETTINGS = re.compile(r"config|token|template|vocab|merges|\.model$|^modeling.*\.py$")
 _SAMPLE_BYTES = 65536
 
 
@@ -35,6 +41,8 @@ class Checkpoint:
     trust_remote_code: bool = False
     adapter: "Checkpoint | None" = None
     is_adapter: bool = False  # one folder may hold both a model and an adapter
+    revision: str | None = None  # that the Hub says is this commit. None if only the cache has answered
+    sha256: dict[str, str] = field(default_factory=dict)  # of its large files, as the Hub lists them
 
     @property
     def has_tokenizer(self) -> bool:
@@ -103,17 +111,21 @@ class Checkpoint:
     def weight_file_bytes(self) -> int:
         return sum(self.sizes.get(name, 0) for name in self.weight_files)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, pinned: str | None = None) -> str:
         """The commit, or a digest of a folder's settings and of samples spread over its weights.
 
-        It does not depend on paths or times, so a copied folder is the same model.
+        It does not depend on paths or times, so a copied folder is the same model. `pinned` is a journal's: that is
+        returned if it is of these files in version 1, which took in whatever was named like a setting.
         """
-        own = self.commit or self._digest()
-        return f"{own}+{self.adapter.fingerprint()}" if self.adapter else own
+        current = self._fingerprint(_SETTINGS)
+        return pinned if pinned and pinned != current and pinned == self._fingerprint(_LIKE_SETTINGS) else current
 
-    def _digest(self) -> str:
+    def _fingerprint(self, settings: re.Pattern[str]) -> str:
+        own = self.commit or self._digest(settings)
+        return f"{own}+{self.adapter._fingerprint(settings)}" if self.adapter else own
+
+    def _digest(self, settings: re.Pattern[str]) -> str:
         digest = hashlib.sha256()
-        settings = re.compile(r"config|token|template|vocab|merges|\.model$|^modeling.*\.py$")
         for name in sorted({*filter(settings.search, self.sizes), *self.weight_files} & self.sizes.keys()):
             total = self.sizes[name]
             digest.update(f"{name}:{total}".encode())
@@ -132,8 +144,12 @@ def find_checkpoint(name: str, revision: str = "main", trust_remote_code: bool =
     elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or os.path.exists(folder):
         raise BadInput(f"the model `{name}` is not a folder, nor a Hub id such as `owner/model`.")
     else:
-        folder, sizes = fetch_settings(name, revision, trust_remote_code, cache_folder())
-        checkpoint = Checkpoint(name, folder, folder.name, sizes or _sizes(folder), trust_remote_code)
+        folder, listing = fetch_settings(name, revision, trust_remote_code, cache_folder())
+        checkpoint = Checkpoint(
+            name, folder, folder.name, listing.sizes if listing else _sizes(folder), trust_remote_code
+        )
+        if listing:
+            checkpoint = replace(checkpoint, revision=revision, sha256=listing.sha256)
     _refuse_foreign_formats(checkpoint)
     return checkpoint
 
@@ -151,6 +167,23 @@ def find_model(name: str, revision: str, trust_remote_code: bool, adapter_name: 
         model = _base_of(own_adapter)
     adapter = replace(find_checkpoint(adapter_name), is_adapter=True) if adapter_name else own_adapter
     return replace(model, adapter=adapter)
+
+
+def is_downloaded(name: str, revision: str) -> bool:
+    """Whether a machine with no network would find the model's weights, and those of an adapter's base."""
+    folder = Path(os.path.expanduser(name))
+    found = folder if os.path.isdir(folder) else cached_snapshot(name, revision, cache_folder())
+    if found is None:
+        return False
+    model = Checkpoint(name, found, None, _sizes(found))
+    adapter = _adapter_in(model)
+    if adapter and not model.weight_files:
+        settings = adapter.adapter_settings
+        base = settings.get("base_model_name_or_path")
+        return bool(adapter.weight_files) and (
+            base in (None, name) or is_downloaded(base, settings.get("revision") or "main")
+        )
+    return bool(model.weight_files) and all(file in model.sizes for file in model.weight_files)
 
 
 def _adapter_in(checkpoint: Checkpoint) -> Checkpoint | None:

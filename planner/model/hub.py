@@ -1,57 +1,84 @@
-"""The Hugging Face Hub: fetch a model's small files, or find them in the cache."""
+"""The Hugging Face Hub: fetch a model's small files, or find them in the cache.
+
+Files are fetched by commit. A branch's ref, by which offline users of the cache find a model, is never moved to a
+snapshot that has no weights yet.
+"""
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import re
+import secrets
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from gpuplan.errors import BadInput, GpuplanError, first_line
+from gpuplan.errors import GpuplanError
+from gpuplan.planner.model.hub_errors import hub_errors, with_retries
+from gpuplan.units import MIB
 
 logger = logging.getLogger(__name__)
 
-SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
-TEMPLATES_FOLDER = "additional_chat_templates"
+_SETTINGS = re.compile(r"[^/]*\.(json|txt|model|jinja|tiktoken|spm|codes|tokenizer)|additional_chat_templates/[^/]*")
+_MAY_BE_LARGE = re.compile(r"config|token|vocab|merges|index|tekken|dict|\.(model|spm|codes)$")
+_MAX_OTHER_BYTES = MIB  # a repository may hold its training logs and data as .json or .txt
 
 
-def fetch_settings(
-    name: str, revision: str, trust_remote_code: bool, cache: Path
-) -> tuple[Path, dict[str, int] | None]:
+@dataclass(frozen=True)
+class Listing:
+    """A commit's files, as the Hub lists them."""
+
+    commit: str
+    sizes: dict[str, int]
+    sha256: dict[str, str] = field(default_factory=dict)  # of the large files
+
+
+def list_files(name: str, revision: str) -> Listing:
+    """Ask the Hub for a revision's files. It takes one call, but for a mirror that leaves the sizes out."""
+    import huggingface_hub as hub
+
+    api = hub.HfApi()
+    info = api.model_info(name, revision=revision, timeout=15, files_metadata=True)
+    files: dict[str, Any] = {file.rfilename: file for file in info.siblings or ()}
+    if not files or any(file.size is None for file in files.values()):
+        try:
+            tree = api.list_repo_tree(name, revision=info.sha, recursive=True)
+            files = {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
+        except hub.errors.HfHubHTTPError as error:
+            if not files or error.response.status_code != 404:
+                raise
+    sha256 = {path: file.lfs.sha256 for path, file in files.items() if file.lfs}
+    return Listing(str(info.sha), {path: file.size or 0 for path, file in files.items()}, sha256)
+
+
+def fetch_settings(name: str, revision: str, trust_remote_code: bool, cache: Path) -> tuple[Path, Listing | None]:
     """Download a model's config and tokenizer files, or use the cache's if the Hub does not answer.
 
-    Returns the snapshot's folder, which is named for its commit, and each file's size if the Hub gave them.
+    Returns the snapshot's folder, which is named for its commit, and the Hub's listing if it gave one.
     """
     import huggingface_hub as hub
 
+    cached = cached_snapshot(name, revision, cache)
     try:
         with hub_errors(name, cache):
-            api = hub.HfApi()
-            commit = str(api.model_info(name, revision=revision, timeout=15).sha)
-            tree = list(api.list_repo_tree(name, revision=revision))
-            if any(entry.path == TEMPLATES_FOLDER for entry in tree):
-                tree += api.list_repo_tree(name, TEMPLATES_FOLDER, revision=revision)
-            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
-            suffixes = (*SMALL_SUFFIXES, ".py") if trust_remote_code else SMALL_SUFFIXES
-            folder = _snapshot_folder(cache, name, commit)
-            for file in sizes:
-                if file.endswith(suffixes) and not (folder / file).exists():
-                    # By revision, not commit, so that the cache learns where `main` points for offline use.
-                    path = Path(hub.hf_hub_download(name, file, revision=revision, cache_dir=cache))
-                    folder = path.parents[file.count("/")]
-        return folder, sizes
+            ask = partial(list_files, name, revision)
+            listing = ask() if cached and has_weights(cached) else with_retries(ask)
+            folder = cache / f"models--{name.replace('/', '--')}" / "snapshots" / listing.commit
+            for file, size in listing.sizes.items():
+                if _is_setting(file, size, trust_remote_code) and not (folder / file).exists():
+                    with_retries(partial(hub.hf_hub_download, name, file, revision=listing.commit, cache_dir=cache))
     except GpuplanError:
-        cached = _cached(name, revision, cache)
         if not cached:
             raise
         logger.debug("cannot fetch %s from the Hub, so the cached snapshot %s is used", name, cached.name)
         return cached, None
+    if not cached:  # there is nothing to break, and planning then works offline
+        point_ref(folder, revision)
+    return folder, listing
 
 
-def _snapshot_folder(cache: Path, name: str, commit: str) -> Path:
-    return cache / f"models--{name.replace('/', '--')}" / "snapshots" / commit
-
-
-def _cached(name: str, revision: str, cache: Path) -> Path | None:
-    """The folder of the cached snapshot of this revision, if there is one."""
+def cached_snapshot(name: str, revision: str, cache: Path) -> Path | None:
+    """The folder that an offline node would find for this revision, if there is one."""
     from huggingface_hub import try_to_load_from_cache
 
     files = ("config.json", "adapter_config.json")
@@ -61,36 +88,24 @@ def _cached(name: str, revision: str, cache: Path) -> Path | None:
     return None
 
 
-@contextlib.contextmanager
-def hub_errors(name: str, cache: Path) -> Iterator[None]:
-    """Turn whatever the Hub client raises into a message."""
-    from huggingface_hub import errors
+def has_weights(snapshot: Path) -> bool:
+    return any(path.suffix in (".safetensors", ".bin") and path.exists() for path in snapshot.iterdir())
 
-    try:
-        yield
-    except GpuplanError:
-        raise
-    except errors.GatedRepoError:
-        raise BadInput(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise BadInput(f"{name} has no such `revision`. Give a branch, tag or commit that it has.") from None
-    except errors.OfflineModeIsEnabled:
-        raise GpuplanError(
-            f"{name} is not (or not wholly) in {cache}, and HF_HUB_OFFLINE is set. "
-            "Unset it, or point HF_HOME at the cache that holds the model."
-        ) from None
-    except Exception as error:  # the HTTP library's errors differ between releases of the Hub client
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise BadInput(
-                f"there is no folder `{name}`, and the Hub has no model of that name that you may read. "
-                "Check the spelling; for a private model, run `hf auth login`."
-            ) from None
-        if isinstance(error, OSError) and error.errno and error.filename:
-            raise GpuplanError(f"cannot write to {cache}: {error.strerror}. Point HF_HOME elsewhere.") from None
-        raise GpuplanError(
-            f"cannot fetch {name} from the Hub ({first_line(error)}). Check the network and run the same "
-            f"command again, or download it to {cache} on a machine that has one."
-        ) from None
+
+def point_ref(snapshot: Path, revision: str) -> None:
+    """Make a branch or a tag mean this snapshot in the cache. One that is read-only stays as it is."""
+    if snapshot.name.startswith(revision):
+        return
+    ref = snapshot.parents[1] / "refs" / revision
+    with contextlib.suppress(OSError):
+        if not ref.exists() or ref.read_text() != snapshot.name:
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = ref.with_name(f"{ref.name}.{secrets.token_hex(4)}.tmp")
+            draft.write_text(snapshot.name)
+            draft.replace(ref)
+
+
+def _is_setting(file: str, size: int, trust_remote_code: bool) -> bool:
+    if file.endswith(".py"):
+        return trust_remote_code
+    return bool(_SETTINGS.fullmatch(file)) and (size <= _MAX_OTHER_BYTES or bool(_MAY_BE_LARGE.search(file)))

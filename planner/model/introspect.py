@@ -27,6 +27,7 @@ from gpuplan.planner.model.meta_model import build_meta_model, read_config, uses
 from gpuplan.planner.model.quantization_config import read_quantization_config
 from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
 from gpuplan.planner.model.spec import ITEMSIZE, DType, Layer, ModelShape
+from gpuplan.planner.model.tied_head import untie_if_stored_apart
 from gpuplan.planner.model.tp_plan import UNSPLIT, read_tp_plan
 from gpuplan.planner.model.weight_inventory import WeightInventory
 
@@ -61,6 +62,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         resize_vocabulary(model, vocab_size)
     packing = read_quantization_config(checkpoint, config, model)
     stored = list(stored_tensors(checkpoint, remote=packing is not None))
+    untie_if_stored_apart(model, checkpoint)
 
     names = {module: name for name, module in model.named_modules()}
     encoder, decoder = _layer_names(checkpoint, model, names)

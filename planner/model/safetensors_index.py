@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.hub import hub_errors
+from gpuplan.planner.model.hub_errors import hub_errors
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -44,7 +44,8 @@ def read_header(path: Path) -> list[StoredTensor]:
 
 
 def damaged(path: Path, how: str) -> BadInput:
-    return BadInput(f"the weights file {path} is damaged: {how}. Delete it, and download or copy it again.")
+    real = f"the file that it links to, {path.resolve()}" if path.is_symlink() else "it"  # a cache would link it again
+    return BadInput(f"the weights file {path} is damaged: {how}. Delete {real}, and download or copy it again.")
 
 
 def stored_tensors(checkpoint: Checkpoint, remote: bool) -> Iterable[StoredTensor]:

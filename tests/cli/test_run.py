@@ -5,10 +5,12 @@ import resource
 import shutil
 import signal
 import sys
+import time
 
 import pytest
 import torch
 
+from gpuplan.launcher.torchrun import ExternalLaunch
 from gpuplan.planner.hardware.detect import snapshot
 from tests.support.commands import (
     ROOT,
@@ -228,9 +230,25 @@ def test_under_torchrun_one_rank_does_the_job(job, expected):
     assert job.answers == expected
 
 
-def test_under_srun_the_other_tasks_load_nothing(job):
-    assert "srun started 4 copies" in job.run(env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"})
-    assert not job.output.exists()
+def test_a_rank_stops_only_if_rank_0_has_its_job(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert not ExternalLaunch("srun", 3, 0).is_extra(["job.yaml", "0.csv"])
+    assert not ExternalLaunch("srun", 3, 1).is_extra(["job.yaml", "1.csv"])
+    assert ExternalLaunch("srun", 3, 2).is_extra(["job.yaml", "0.csv"])
+
+
+def test_a_run_that_is_suspended_or_loses_its_folder_carries_on(job, expected):
+    process = job.start("--hang-seconds", 2, "--batch", 4, env=SLOW)
+    until(job.journalled)
+    suspended = job.processes()
+    for one in suspended:
+        one.suspend()
+    time.sleep(4)
+    shutil.rmtree(job.folder)
+    for one in suspended:
+        one.resume()
+    assert "made again" in job.wait(process)
+    assert (job.answers, job.recoveries, job.journalled()) == (expected, [], len(TEXTS))
 
 
 @pytest.mark.parametrize("devices", [pytest.param("cpu:2x640MiB", marks=pytest.mark.exhaustive), "cpu:1x640MiB"])

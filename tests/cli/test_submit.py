@@ -18,9 +18,11 @@ SHELLCHECK = Path(sys.executable).with_name("shellcheck")
 DIRECTIVES = {
     "slurm": "#SBATCH --job-name=my_job|#SBATCH --output=my_job-%j.log|#SBATCH --open-mode=append|#SBATCH --requeue|"
     "#SBATCH --nodes=1|#SBATCH --ntasks=1|#SBATCH --gres=gpu:2|#SBATCH --cpus-per-task=5|#SBATCH --mem=12G|"
-    "#SBATCH --time=00:11:00",
-    "sge": "#$ -N my_job|#$ -S /bin/bash|#$ -cwd|#$ -j y|#$ -r y|#$ -l gpu=2|#$ -l mem_free=12G|#$ -l h_rt=00:11:00",
-    "pbs": "#PBS -N my_job|#PBS -S /bin/bash|#PBS -j oe|#PBS -r y|#PBS -l select=1:ncpus=5:ngpus=2:mem=12gb|"
+    "#SBATCH --time=00:11:00|#SBATCH --signal=B:USR1@120",
+    "sge": "#$ -N my_job|#$ -S /bin/bash|#$ -cwd|#$ -j y|#$ -r y|#$ -l gpu=2|#$ -l mem_free=12G|#$ -l h_rt=00:11:00|"
+    "#$ -l s_rt=00:09:00",
+    "pbs": "#PBS -N my_job|#PBS -S /bin/bash|#PBS -j oe|#PBS -r y|#PBS -k doe|"
+    "#PBS -l select=1:ncpus=5:ngpus=2:mem=12gb|"
     "#PBS -l walltime=00:11:00",
 }
 
@@ -42,14 +44,30 @@ def test_a_script_asks_for_what_the_plan_needs(scheduler, submit, tiny, tmp_path
     TableJob(tmp_path, tiny("llama"), sentences(4))
     inner = ["run", tmp_path / "job.yaml", tmp_path / "in.csv", "--replicas", 2]
     lines = submit("--name", "my job", "--", *inner, scheduler=scheduler).splitlines()
-    assert lines[1 : lines.index("set -e") - 2] == DIRECTIVES[scheduler].split("|")
+    assert [line for line in lines[1 : lines.index("set -e") - 2] if " -v " not in line] == DIRECTIVES[scheduler].split(
+        "|"
+    )
+    assert lines[-1].endswith("--max-gpus 2") == (scheduler != "slurm")
+
+
+def test_a_server_never_runs_without_the_key_that_it_was_submitted_with(submit, tiny, monkeypatch):
+    monkeypatch.setenv("GPUPLAN_API_KEY", "hunter2")
+    script = submit("--", "serve", tiny("llama"), "--port", 0, scheduler="pbs")
+    assert "#PBS -v GPUPLAN_API_KEY," in script
+    assert "hunter2" not in script
+    monkeypatch.delenv("GPUPLAN_API_KEY")
+    assert "has not come through" in subprocess.run(["bash", "-c", script], capture_output=True, text=True).stderr
+
+
+def test_weights_that_a_node_would_not_find_are_warned_of(submit, hub, tmp_path):
+    assert "gpuplan download lab/tiny" in submit("-o", tmp_path / "job.sh", "--", "bench", "lab/tiny")
 
 
 def test_the_body_runs_from_anywhere_whatever_the_names_and_resumes(submit, tiny, tmp_path, monkeypatch):
     (folder := tmp_path / 'it\'s $HOME; `a` "b" *').mkdir()
     job = TableJob(folder, tiny("llama"), sentences(4))
     monkeypatch.chdir(folder)
-    inner = ["run", "job.yaml", "in.csv", "-o", "$(touch x) out.csv", "--report", "report.json"]
+    inner = ["run", "job.yaml", "in.csv", "-o", "$(touch x) out.csv", "--report", "report.json", "--devices", "cpu"]
     script = submit("--setup", "echo set up", "--", *inner)
     for resumed in (0, 4):
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

@@ -1,4 +1,5 @@
 from datetime import datetime
+from unittest import mock
 
 import pytest
 from tokenizers import AddedToken
@@ -7,7 +8,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.detokenizer import Detokenizer
 from gpuplan.job.prompts import BadPrompt, Prompter
 from gpuplan.job.spec import Task
-from gpuplan.job.tokenizer import stop_token_ids
+from gpuplan.job.tokenizer import encode_all, stop_token_ids
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
 
 BOS, END = 1, 6
@@ -148,3 +149,10 @@ def test_a_template_writes_the_date_that_it_is_given():
     )
     dated = Prompter(Task(prompt="x"), tokenizer, None, VOCAB_SIZE, date=datetime(2024, 7, 6, 5, 4))
     assert dated.text({}) == "\nSaturday 6 Jul 2024, 05:04.x"
+
+
+def test_truncating_a_huge_cell_tokenizes_only_its_start():
+    cutter = prompter(context=64, too_long="truncate", max_new_tokens=10)
+    with mock.patch("gpuplan.job.prompts.encode_all", wraps=encode_all) as encode:
+        assert cutter.shown({"text": "x" * 10**6}) == "<s><|user|>" + "x" * 50 + "<|end|><|assistant|>"
+    assert sum(len(text) for call in encode.call_args_list for text in call.args[1]) < 2000

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import os
+import re
 import sqlite3
 import subprocess
 import sys
@@ -50,9 +51,9 @@ def with_fault(name, **settings):
 class TableJob:
     """A job file and a table in a folder, and runs of the one over the other."""
 
-    def __init__(self, folder, model, texts, **keys):
+    def __init__(self, folder, model, texts, to="out.csv", **keys):
         self.folder, self.mark = folder, uuid.uuid4().hex
-        self.output = folder / "out.csv"
+        self.output = folder / to
         self.keys = {"model": str(model), "prompt": "{text}", "max_new_tokens": 12, "dtype": "float32"}
         self.edit(**keys)
         self.fill(texts)
@@ -67,7 +68,17 @@ class TableJob:
 
     def start(self, *flags, env=None, launcher=GPUPLAN, **options):
         devices = [] if "--devices" in flags else ["--devices", "cpu"]
-        arguments = ["run", "job.yaml", "in.csv", "-o", "out.csv", "--report", "report.json", *devices, *flags]
+        arguments = [
+            "run",
+            "job.yaml",
+            "in.csv",
+            "-o",
+            self.output.relative_to(self.folder),
+            "--report",
+            "report.json",
+            *devices,
+            *flags,
+        ]
         return subprocess.Popen(
             [*launcher, *map(str, arguments)],
             cwd=self.folder,
@@ -112,12 +123,12 @@ class TableJob:
 
     @property
     def log(self):
-        path = self.folder / "out.csv.gpuplan" / "log.txt"
+        path = self.journal.with_name("log.txt")
         return path.read_text() if path.exists() else ""
 
     @property
     def journal(self):
-        return self.folder / "out.csv.gpuplan" / "journal.sqlite"
+        return self.output.with_name(f"{self.output.name}.gpuplan") / "journal.sqlite"
 
     def journalled(self):
         """Read as a fixed file, so that SQLite never rolls back the writer's transaction."""
@@ -146,4 +157,4 @@ class TableJob:
 
 def as_in_csv(answer):
     """With the apostrophe that keeps a spreadsheet from reading a formula."""
-    return f"'{answer}" if answer.startswith(tuple("=+-@")) else answer
+    return f"'{answer}" if answer.startswith(tuple("=+-@")) and not re.fullmatch(r"[-+]\d+", answer) else answer

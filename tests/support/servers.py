@@ -12,7 +12,7 @@ from tests.support.commands import GPUPLAN, until
 
 
 class Server:
-    def __init__(self, folder, *arguments, env=None):
+    def __init__(self, folder, *arguments, env=None, **options):
         self.log = folder / "said.txt"
         own = {"XDG_CACHE_HOME": str(folder), "GPUPLAN_CLAIMS_DIR": str(folder / "claims")}
         with self.log.open("w") as said:
@@ -22,6 +22,7 @@ class Server:
                 stdout=subprocess.PIPE,
                 stderr=said,
                 text=True,
+                **options,
             )
         self.url = self.process.stdout.readline().strip()
         assert self.url, self.log.read_text()

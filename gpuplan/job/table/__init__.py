@@ -4,7 +4,7 @@ from gpuplan.job.table.cells import cell_text
 from gpuplan.job.table.columns import find_column
 from gpuplan.job.table.reading import open_table
 from gpuplan.job.table.table import ReadOptions, Style, Table
-from gpuplan.job.table.writing import check_output, default_output, write_table
+from gpuplan.job.table.writing import check_output, default_output, remove_draft, write_table
 
 __all__ = [
     "ReadOptions",
@@ -15,5 +15,6 @@ __all__ = [
     "default_output",
     "find_column",
     "open_table",
+    "remove_draft",
     "write_table",
 ]

@@ -12,6 +12,23 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _PANDAS_MISSING = ("NAType", "NaTType")
 
 
+class Media(str):
+    """The text of a cell that held an image or a recording, and so must not go into a prompt. It pickles as itself."""
+
+
+def is_media(value: object) -> bool:
+    """Whether a cell holds an image, a recording or other binary data, whose text would mean nothing to a model."""
+    if type(value) is str:
+        return False
+    if isinstance(value, bytes):
+        return _utf8(value) is None
+    if isinstance(value, dict):  # as `datasets` stores and decodes them
+        return value.keys() == {"bytes", "path"} or "sampling_rate" in value or any(map(is_media, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(is_media, value))
+    return isinstance(value, Media) or type(value).__module__.startswith("PIL.") or getattr(value, "ndim", 0) > 2
+
+
 def cell_text(value: object) -> str:
     """The text that a cell contributes to a prompt. It can always be encoded as UTF-8."""
     text = value if type(value) is str else _typed_text(value)
@@ -62,7 +79,12 @@ def _typed_text(value: object) -> str:
 
 def _bytes_text(value: bytes) -> str:
     """UTF-8 text, which older Parquet writers store as bytes; or else base64, which loses nothing."""
+    text = _utf8(value)
+    return base64.b64encode(value).decode() if text is None else text
+
+
+def _utf8(value: bytes) -> str | None:
     try:
         return value.decode()
     except UnicodeDecodeError:
-        return base64.b64encode(value).decode()
+        return None

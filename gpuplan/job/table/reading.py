@@ -14,6 +14,8 @@ from gpuplan.job.table.table import ReadOptions, Row, Table, check_width
 
 _MAX_HEADER_ROW = 1_000_000
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_TAG = re.compile(r"\s*(<|MIME-Version:)")
+_MARKUP = re.compile(r"\s*<(\?xml|!doctype|!--|html|head|meta|style|body|table)\b", re.IGNORECASE)
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as plain .xlsx or .csv",
     b"ARROW1": "an Arrow file. Save it as Parquet",
@@ -37,7 +39,7 @@ def open_table(source: str, options: ReadOptions, wanted: Sequence[str]) -> Iter
             _, extension = split_name(source)
             table = _read(opened, extension, options, tuple(dict.fromkeys(wanted)))
         check_width(opened.name, len(table.columns))
-        yield replace(table, rows=_with_read_errors(opened.name, table.rows))
+        yield replace(table, rows=_with_read_errors(opened.name, _without_repeated_headers(table)))
 
 
 def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
@@ -59,6 +61,10 @@ def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence
     if extension in (".xlsx", ".xlsm"):
         raise BadInput(f"{source.name} is not an xlsx workbook. If it is text, rename it to end in .csv.")
     text = open_text(source, options.encoding)
+    text.rewind()
+    markup = _TAG if extension in (".xls", ".html", ".htm", ".xml") else _MARKUP
+    if extension != ".txt" and markup.match(text.stream.read(4096)):  # a .txt file's lines may be snippets of it
+        raise BadInput(f"{source.name} is HTML or XML. Open it in a spreadsheet, and save it as .xlsx or .csv.")
     if _is_json(text, extension):
         return read_json(text, extension, wanted)
     return read_delimited(text, extension, options, wanted)
@@ -69,6 +75,23 @@ def _is_json(text: TextFile, extension: str) -> bool:
         return True
     text.rewind()
     return extension != ".txt" and bool(_JSON_START.match(text.stream.read(4096)))
+
+
+def _without_repeated_headers(table: Table) -> Iterator[Row]:
+    """Skip the headers that joining files with `cat` leaves among the rows. In one column, that may be a real row."""
+    first, *others = table.columns or ("",)
+    rest = tuple(others)
+    is_found = False
+    for number, row in enumerate(table.rows, 1):
+        if row[1:] == rest and row and isinstance(row[0], str) and row[0].strip('\ufeff"') == first:
+            is_skipped = bool(rest) or row[0] != first
+            if not is_found:
+                fate = "Such rows are skipped." if is_skipped else "It is kept; remove it if it is not data."
+                table.warnings.append(f"Row {number} repeats the header. {fate}")
+            is_found = True
+            if is_skipped:
+                continue
+        yield row
 
 
 def _with_read_errors(name: str, rows: Iterator[Row]) -> Iterator[Row]:

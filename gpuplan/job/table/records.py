@@ -16,6 +16,7 @@ NO_DELIMITER = "\ud800"
 class Dialect:
     delimiter: str
     spaced: bool = False  # a space follows each delimiter
+    quoted: bool = True  # False: quotes are plain text
 
 
 def split_records(
@@ -31,7 +32,13 @@ def split_records(
             record_lines.append(line)
             yield line
 
-    reader = csv.reader(recorded_lines(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=strict)
+    reader = csv.reader(
+        recorded_lines(),
+        delimiter=dialect.delimiter,
+        skipinitialspace=dialect.spaced,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        strict=strict,
+    )
     number = first_line
     while True:
         try:
@@ -56,7 +63,7 @@ def _recover(location: str, record: str, dialect: Dialect, error: csv.Error) -> 
     if cells is None:
         raise BadInput(
             f'{location}: a quote (") opens a cell and is never closed. Close it at the end of the cell, '
-            'and double any quote inside the cell ("").'
+            'and double any quote inside the cell (""). If the file\'s quotes are plain text, pass --quoting none.'
         )
     return cells
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from gpuplan.errors import BadInput
 
@@ -26,6 +26,7 @@ class ReadOptions:
     encoding: str | None = None
     header_row: int | None = None
     sheet: str | None = None
+    quoting: Literal["minimal", "none"] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Table:
     rows: Iterator[Row]
     notes: tuple[str, ...]
     style: Style
+    warnings: list[str] = field(default_factory=list)  # it grows as the rows are read
 
 
 def check_width(name: str, num_columns: int) -> None:

@@ -1,10 +1,11 @@
 """Choosing the output's path and format, and writing it atomically."""
 
 import errno
+import hashlib
 import os
-import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +38,7 @@ def check_output(path: Path) -> None:
         target = Path(os.path.realpath(path))
         if not target.parent.is_dir():
             raise BadInput(f"Cannot write {path}: there is no folder {target.parent}. Create it first.")
-        with _temporary_beside(target) as file:
+        with tempfile.TemporaryFile(dir=target.parent) as file:
             file.write(b"\n")
             file.flush()
     except OSError as error:
@@ -50,10 +51,13 @@ def write_table(
     rows: Iterable[Sequence[object]],
     style: Style | None,
     generated: Mapping[int, type],
+    guarded: Sequence[int] = (),
+    move_into_place: Callable[[Path, Path], None] = os.replace,
 ) -> list[str]:
     """Write all of the table or nothing, and return notes for the user.
 
-    `generated` maps the indices of the columns that gpuplan produced to str, int or float.
+    `generated` maps the indices of the columns that gpuplan produced to str, int or float. `guarded` are
+    those in which a CSV must hold no formula.
     """
     _check_extension(path)
     style = style or Style()
@@ -62,10 +66,10 @@ def write_table(
         with _temporary_beside(target) as file:
             with suppress(OSError):  # there may be no old file, or no modes on this file system
                 shutil.copymode(target, file.name)
-            notes = _write(file, path.suffix.lower(), columns, rows, style, generated)
+            notes = _write(file, path.suffix.lower(), columns, rows, style, generated, guarded)
             file.flush()
             os.fsync(file.fileno())
-            os.replace(file.name, target)
+            move_into_place(Path(file.name), target)
     except OSError as error:
         raise GpuplanError(_cannot_write(path, error)) from error
     return notes
@@ -78,6 +82,7 @@ def _write(
     rows: Iterable[Sequence[object]],
     style: Style,
     generated: Mapping[int, type],
+    guarded: Sequence[int],
 ) -> list[str]:
     if extension == ".jsonl":
         return write_json_lines(file, columns, rows)
@@ -91,7 +96,7 @@ def _write(
         return write_xlsx(file, columns, rows)
     if extension == ".tsv":
         style = replace(style, delimiter="\t")
-    return write_delimited(file, columns, rows, style, generated)
+    return write_delimited(file, columns, rows, style, guarded)
 
 
 def _check_extension(path: Path) -> None:
@@ -102,13 +107,24 @@ def _check_extension(path: Path) -> None:
 @contextmanager
 def _temporary_beside(target: Path) -> Iterator[BinaryIO]:
     """Open a temporary file in `target`'s folder. `tempfile`'s ignore the umask, and so shut out the user's group."""
-    temporary = target.with_name(f".gpuplan-{secrets.token_hex(6)}.tmp")
+    remove_draft(target)
+    temporary = _draft_of(target)
     try:
         with temporary.open("xb") as file:
             yield file
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def remove_draft(path: Path) -> None:
+    """Remove what a killed write to `path` has left. No other may be under way."""
+    with suppress(OSError):
+        _draft_of(Path(os.path.realpath(path))).unlink()
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".gpuplan-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}.tmp")
 
 
 def _cannot_write(path: Path, error: OSError) -> str:

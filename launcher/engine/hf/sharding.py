@@ -27,7 +27,7 @@ def shard_class(
     def __init__(model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         first = layers.start == 0
         last = layers.stop == len(shape.layers)
-        if not first and not last:
+        if not (first or last) or not (shape.tied or shape.encoder_decoder):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         whole.__init__(model, config, *args, **kwargs)
         if tensor_parallel > 1:

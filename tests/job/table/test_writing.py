@@ -10,8 +10,11 @@ from random import Random
 import pytest
 
 from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.job.outputs import Outputs
+from gpuplan.job.spec import read_job
 from gpuplan.job.table import ReadOptions, check_output, default_output, open_table, write_table
 from tests.job.table.reading import read, save
+from tests.support.commands import read_csv
 
 EXTENSIONS = ["csv", "tsv", "jsonl", "parquet", "xlsx"]
 BOM = b"\xef\xbb\xbf"
@@ -77,7 +80,7 @@ def test_csv_comes_out_as_it_went_in_but_in_utf8(name, content, written, tmp_pat
 @pytest.mark.parametrize("text", ["=1+1", "+1", "- item", "@x", "\t=1"])
 def test_only_generated_text_in_csv_and_tsv_is_guarded(extension, text, tmp_path):
     path, guarded = tmp_path / f"t.{extension}", extension in ("csv", "tsv")
-    notes = write_table(path, ["text", "result", "score"], [(text, text, -1)], None, {1: str, 2: int})
+    notes = write_table(path, ["text", "result", "score"], [(text, text, -1)], None, {1: str, 2: int}, [1])
     assert read(path).rows == [(text, "'" + text, "-1") if guarded else (text, text, -1)]
     assert len(notes) == guarded
 
@@ -146,3 +149,13 @@ def test_copying_a_table_holds_little_of_it(extension, tmp_path):
         tracemalloc.stop()
     assert copy.read_bytes() == source.read_bytes()
     assert peak_bytes < source.stat().st_size / 4
+
+
+def test_numbers_and_a_jobs_own_choices_get_no_apostrophe(tmp_path):
+    job = read_job({"model": "m", "prompt": "{text}", "fields": {"Sign": ["-", "+"], "Why": "text"}})
+    outputs = Outputs(job, [])
+    rows = [("+", 0.5, why, None) for why in ("-1", "+1.5e3", "-1,000.5%", "-1+1", "- a")]
+    write_table(tmp_path / "t.csv", outputs.names, rows, None, outputs.generated, outputs.free_text)
+    written = read_csv(tmp_path / "t.csv")
+    assert {row["Sign"] for row in written} == {"+"}
+    assert [row["Why"] for row in written] == ["-1", "+1.5e3", "-1,000.5%", "'-1+1", "'- a"]

@@ -12,6 +12,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.spec import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE
 from gpuplan.launcher.request import GenerateResult
+from gpuplan.planner.model.checkpoint import find_checkpoint
 from tests.support.engines import Local, planned
 from tests.support.models import Plain, sentences
 from tests.support.tokenizers import sentencepiece_model
@@ -113,8 +114,26 @@ def test_the_only_tokenizer_file_may_be_a_sentencepiece_model(tiny, tmp_path):
 
 def test_a_head_that_the_config_ties_but_the_weights_do_not_is_used(llama):
     expected = assert_equals_transformers(llama)
+    parameters = planned(llama)[0].shape.parameters
     edit(llama / "config.json", tie_word_embeddings=True)
+    assert planned(llama)[0].shape.parameters == parameters
     assert assert_equals_transformers(llama) == expected
+
+
+def test_flan_t5_is_planned_with_its_untied_head():
+    assert round(planned("google/flan-t5-small")[0].shape.parameters / 1e5) == 770
+
+
+def test_stray_files_do_not_make_it_another_model(llama):
+    def fingerprint(pinned=None):
+        return find_checkpoint(str(llama)).fingerprint(pinned)
+
+    before = fingerprint()
+    for name in ("config.json~", ".config.json.swp", "config copy.json", "tokenizer_config.json.bak", "tokens.csv"):
+        (llama / name).write_text("x")
+    assert fingerprint() == before
+    edit(llama / "config.json", rms_norm_eps=0.1)
+    assert fingerprint(before) != before
 
 
 def test_the_config_may_name_the_weights_file(llama):

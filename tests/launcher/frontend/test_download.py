@@ -1,96 +1,26 @@
-"""The Hub, as a small server on loopback that the real client talks to."""
+"""Fetching models, from a mock of the Hub on loopback."""
 
-import contextlib
 import hashlib
-import json
-import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlparse
 
+import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.launcher.frontend.download import fetch_weights
 from gpuplan.launcher.ipc.events import Downloading
+from gpuplan.planner.hardware.host import cache_folder
+from gpuplan.planner.model.checkpoint import find_model, is_downloaded
 from tests.support.commands import TableJob, gpuplan
+from tests.support.hub import FIRST, SECOND, STALL_BYTES
 from tests.support.models import sentences
-
-FIRST, SECOND = "a" * 40, "b" * 40
-STALL_BYTES = 10 * 2**20  # the client reports progress by chunks of this size
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, hub = urlparse(self.path).path, self.server
-        files = {file.name: file for file in hub.folder.iterdir()}
-        commit = FIRST if FIRST in path else hub.commit
-        if "/lab/gated" in path and "/resolve/" in path:
-            return self.reply(b"", 403, {"X-Error-Code": "GatedRepo"})
-        if "/lab/tiny" not in path and "/lab/gated" not in path:
-            return self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
-        if "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": hub.claimed or f.stat().st_size, "oid": name}
-                for name, f in files.items()
-            ]
-            return self.reply(json.dumps(tree).encode())
-        if path.startswith("/api/"):
-            return self.reply(json.dumps({"id": "lab/tiny", "sha": commit}).encode())
-        name = path.rsplit("/", 1)[1]
-        hub.asked.append(name)
-        if hub.broken and name == "model.safetensors" and self.command == "GET":
-            return self.reply(b"", 400)
-        data = files[name].read_bytes()
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
-        if name == "model.safetensors" and self.command == "GET":
-            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-            hub.starts.append(start)
-            return self.reply(hub.alter(data)[start:], 206 if start else 200, headers)
-        return self.reply(data, 200, headers)
-
-    do_HEAD = do_GET
-
-    def reply(self, body, status=200, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            if len(body) > STALL_BYTES:
-                self.wfile.write(body[:STALL_BYTES])
-                self.server.go_on.wait(60)
-                body = body[STALL_BYTES:]
-            with contextlib.suppress(ConnectionError):  # the client was interrupted
-                self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder = shutil.copytree(tiny("llama"), tmp_path / "repo")
-    (server.folder / "pytorch_model.bin").write_text("the same weights in another format")
-    server.commit, server.asked, server.broken, server.claimed = FIRST, [], False, 0
-    server.starts, server.alter = [], lambda data: data
-    server.go_on = threading.Event()
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")] + ["HF_HUB_CACHE", "HF_HUB_OFFLINE"]:
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "mount"))
-    yield server
-    server.go_on.set()
-    server.shutdown()
-    server.server_close()
 
 
 def test_a_model_is_fetched_once_to_hf_home_and_its_commit_is_pinned(hub, tmp_path):
@@ -98,9 +28,8 @@ def test_a_model_is_fetched_once_to_hf_home_and_its_commit_is_pinned(hub, tmp_pa
     assert gpuplan("plan", "lab/tiny").returncode == 0
     assert "model.safetensors" not in hub.asked
 
-    hub.broken = True
+    hub.refusals = [("GET model.safetensors", 400)]
     assert "run the same command again" in job.run(status=1)
-    hub.broken = False
     job.run("--limit", 2)
     assert "pytorch_model.bin" not in hub.asked
     assert list((tmp_path / "mount").rglob("model.safetensors"))
@@ -181,3 +110,92 @@ def test_a_deepspeed_checkpoint_is_refused_with_the_model_to_use(tmp_path):
     folder.mkdir()
     (folder / "ds_inference_config.json").write_text("{}")
     assert "Use bigscience/bloom instead" in gpuplan("download", folder).stderr
+
+
+def find(revision="main"):
+    return find_model("lab/tiny", revision, False, None)
+
+
+def download(revision="main"):
+    """The warnings."""
+    events = []
+    fetch_weights(find(revision), events.append)
+    return [event.text for event in events if getattr(event, "warning", False)]
+
+
+def offline_weights():
+    return Path(
+        huggingface_hub.hf_hub_download(
+            "lab/tiny", "model.safetensors", cache_dir=cache_folder(), local_files_only=True
+        )
+    )
+
+
+def test_planning_never_takes_a_downloaded_model_from_those_who_are_offline(hub):
+    find()
+    assert not is_downloaded("lab/tiny", "main")
+    download()
+    hub.commit = SECOND
+    assert find().commit == SECOND
+    assert (offline_weights().parent.name, is_downloaded("lab/tiny", "main")) == (FIRST, True)
+    download()
+    assert (offline_weights().parent.name, len(hub.starts)) == (SECOND, 1)
+
+
+def test_a_model_fetched_by_commit_and_then_by_branch_is_found_offline(hub):
+    download(FIRST)
+    download()
+    assert offline_weights().exists()
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("request_", ["/api/", "config.json", "HEAD model.safetensors", "GET model.safetensors"])
+def test_a_busy_hub_is_waited_for(hub, request_, status):
+    if request_ == "/api/":
+        find()  # so the cache has a snapshot, though with no weights
+    hub.lists_hashes = False
+    hub.refusals = [(request_, status, {"Retry-After": 0})]
+    download()
+    assert (hub.refusals, offline_weights().exists()) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "words", "said"),
+    [
+        ("GET model.safetensors", 403, "", r"127.0.0.1:\d+ answered 403. A firewall"),
+        ("/api/", 401, "User Access Token is expired", "Token is expired.*hf auth login"),
+        ("HEAD config.json", 403, "Enable access in your fine-grained token settings", "fine-grained.*permissions"),
+    ],
+)
+def test_a_refusal_is_shown_with_its_host_and_its_words(hub, request_, status, words, said):
+    hub.refusals = [(request_, status, {"X-Error-Message": words})] * 9
+    with pytest.raises(GpuplanError, match=said):
+        download()
+
+
+def test_a_mirror_with_no_tree_and_hashes_of_its_own_works(hub):
+    hub.hash, hub.lists_sizes = hashlib.blake2s, False
+    assert download() == []
+    shutil.rmtree(cache_folder())
+    hub.lists_hashes = False
+    assert "no SHA-256 that confirms it" in download()[0]
+
+
+def test_the_advice_for_damaged_weights_works(hub):
+    download()
+    offline_weights().write_bytes(b"short")
+    with pytest.raises(BadInput, match="is damaged") as caught:
+        download()
+    Path(re.search(r"links to, (\S+),", str(caught.value))[1]).unlink()
+    download()
+    assert offline_weights().read_bytes() == (hub.folder / "model.safetensors").read_bytes()
+
+
+def test_only_the_files_that_a_model_needs_are_fetched(hub):
+    for name in ("additional_chat_templates/rag.jinja", "bpe.codes", "original/params.json", "trainer_state.json"):
+        (hub.folder / name).parent.mkdir(exist_ok=True)
+        (hub.folder / name).write_text(" " * 2**21 if "trainer" in name else "x")
+    folder = find().folder
+    assert (folder / "additional_chat_templates/rag.jinja").exists()
+    assert (folder / "bpe.codes").exists()
+    assert not {"original/params.json", "trainer_state.json"} & set(hub.asked)

@@ -15,7 +15,7 @@ from gpuplan.job.outputs import Answer
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.frontend.processor import ModelInfo
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig
-from gpuplan.launcher.ipc.events import Notice
+from gpuplan.launcher.ipc.events import Notice, Progress
 from gpuplan.launcher.offline.journal import Journal
 from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.runner import OfflineRunner
@@ -54,6 +54,7 @@ class Runs:
         finally:
             folder.close()
         self.report, self.errors = finished.report, [row[-1] for row in finished.rows]
+        self.rows_done = [event.rows_done for event in events if isinstance(event, Progress)]
         self.said = " ".join(event.text for event in events if isinstance(event, Notice))
         return [row[1] for row in finished.rows]
 
@@ -244,3 +245,12 @@ def test_the_sample_that_sizes_a_plan_is_fair_to_long_rows():
     job = read_job({"model": "a/model", "prompt": "{text}"})
     sample = RowStore(job, Data(InMemoryTable(("text",), [("x" * n,) for n in range(1, 2001)]))).sample(500)
     assert 900 < sum(question.size for question in sample) / 500 < 1100
+
+
+def test_progress_counts_the_rows_that_are_whole(tiny, tmp_path, fault):
+    fault("slow", seconds=0.02)
+    run = Runs(tmp_path, tiny("llama"))
+    quick = {name: {"prompt": name + "{text}", "max_new_tokens": 1} for name in "abc"}
+    slow = {"prompt": "{text}", "fields": {f"F{n}": "1..2" for n in range(20)}}
+    run(["w", "w", "w", "w"], prompt=None, tasks=quick | {"slow": slow})
+    assert set(run.rows_done) == {0, 4}

@@ -1,9 +1,11 @@
 import pytest
 
 from gpuplan.errors import BadInput
+from gpuplan.planner.hardware import host
 from gpuplan.planner.hardware.calibration import Calibration, calibration_path, save_calibrations
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.host import cache_folder, cgroup_memory
+from gpuplan.planner.hardware.visible_devices import visibility_setting
 from tests.support.nvml import GIB, card
 
 
@@ -55,3 +57,29 @@ def test_a_calibration_is_used_and_a_damaged_one_is_passed_over(nvml):
     assert (snapshot().devices[0].context_bytes, snapshot().devices[0].speed.flops) == (GIB, 2e9)
     calibration_path().write_text('{"version": 1, "devices": {"x": 3')
     assert snapshot().devices[0] == usual
+
+
+def test_soft_limits_old_quotas_and_slurms_grant_count(tmp_path, monkeypatch):
+    for name, text in {"memory.max": "max", "memory.high": "900", "memory.current": "100"}.items():
+        (tmp_path / name).write_text(text)
+    assert list(cgroup_memory(tmp_path, "0::/")) == [(900, 800)]
+
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu/cpu.cfs_quota_us").write_text("50000")
+    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000")
+    monkeypatch.setattr(host, "_cgroup_folders", lambda *_: [tmp_path / "cpu"])
+    assert len(host.usable_cores()) == 1
+
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2048")
+    assert host.read_host().free_bytes < host.read_host().total_bytes == 2**31
+
+
+def test_the_cache_is_where_the_hubs_client_puts_it(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    monkeypatch.setenv("HF_HUB_CACHE", "$SCRATCH/models")
+    assert str(host.cache_folder()) == "/scratch/models"
+
+
+def test_grid_engines_grant_hides_the_other_cards():
+    assert visibility_setting({"SGE_HGR_gpu": "gpu1 gpu3"}) == "1,3"
+    assert visibility_setting({"SGE_HGR_gpu": "1", "CUDA_VISIBLE_DEVICES": "0"}) == "0"

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import BinaryIO
 
@@ -17,6 +17,8 @@ from gpuplan.units import count
 
 # Spreadsheets skip white space before they look for a formula.
 _FORMULA = re.compile(r"\s*[-=+@]")
+_NUMBER = re.compile(r"\s*[-+](\d+([.,]\d+)*|\.\d+)([eE][-+]?\d+)?%?\s*")
+Records = Iterator[tuple[int, list[str]]]
 
 
 def read_delimited(text: TextFile, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
@@ -32,7 +34,25 @@ def read_delimited(text: TextFile, extension: str, options: ReadOptions, wanted:
     keeps_delimiter = delimiter != NO_DELIMITER and (delimiter != "\t" or extension == ".csv")
     style = Style(delimiter=delimiter if keeps_delimiter else ",", bom=_needs_bom(text), line_end=detection.line_end)
     notes = text.notes + tuple(_describe(detection, extension, options))
-    return Table(tuple(header), _even_rows(text.name, records, len(header)), notes, style)
+    warnings: list[str] = []
+    if options.quoting is None and (delimiter == "\t" or len(header) > 2):
+        records = _watched_for_swallowed_rows(records, delimiter, len(header), warnings)
+    return Table(tuple(header), _even_rows(text.name, records, len(header)), notes, style, warnings)
+
+
+def _watched_for_swallowed_rows(records: Records, delimiter: str, width: int, warnings: list[str]) -> Records:
+    """Warn of the first quoted cell whose lines would each be a whole row, if quotes were plain text."""
+    is_found = False
+    for line, cells in records:
+        if not is_found and "\n" in (record := delimiter.join(cells)):
+            lines = record.split("\n")
+            is_found = all(text.count(delimiter) == width - 1 for text in lines)
+            if is_found:
+                warnings.append(
+                    f"Lines {line} to {line + len(lines) - 1} are read as one row, because a quote opens a cell there. "
+                    "If the file's quotes are plain text, pass --quoting none."
+                )
+        yield line, cells
 
 
 def _needs_bom(text: TextFile) -> bool:
@@ -75,7 +95,7 @@ def _describe(detection: Detection, extension: str, options: ReadOptions) -> Ite
         yield f"The header is on line {detection.header_line}; the lines above it are skipped."
 
 
-def _even_rows(name: str, records: Iterator[tuple[int, list[str]]], width: int) -> Iterator[Row]:
+def _even_rows(name: str, records: Records, width: int) -> Iterator[Row]:
     """Yield rows of exactly `width` cells: skip blank ones, pad short ones and refuse long ones."""
     for line, cells in records:
         # In one column, `""` is how a writer tells an empty cell from a blank line.
@@ -111,19 +131,18 @@ def write_delimited(
     columns: Sequence[str],
     rows: Iterable[Sequence[object]],
     style: Style,
-    generated: Mapping[int, type],
+    guarded: Sequence[int],
 ) -> list[str]:
-    """Write UTF-8 in the input's style, and return notes. An answer that looks like a formula gets an apostrophe."""
+    """Write UTF-8 in the input's style, and return notes. In `guarded` columns, a formula gets an apostrophe."""
     if style.bom:
         file.write("\ufeff".encode())
     writer = csv.writer(_Utf8Lines(file, style.line_end), delimiter=style.delimiter)
     writer.writerow(columns)
-    answer_indices = [i for i, kind in generated.items() if kind is str]
     num_guarded = 0
     for row in rows:
         cells = [cell if type(cell) is str else cell_text(cell) for cell in row]
-        for i in answer_indices:
-            if _FORMULA.match(cells[i]):
+        for i in guarded:
+            if _FORMULA.match(cells[i]) and not _NUMBER.fullmatch(cells[i]):
                 cells[i] = "'" + cells[i]
                 num_guarded += 1
         writer.writerow(cells)
@@ -131,5 +150,5 @@ def write_delimited(
         return []
     return [
         f"Put an apostrophe before {count(num_guarded, 'answer')} starting with =, +, - or @, so that "
-        "spreadsheets see text. Write .jsonl, .parquet or .xlsx for the exact text."
+        "spreadsheets see text. For the exact text, pass --no-formula-guard or write another format."
     ]

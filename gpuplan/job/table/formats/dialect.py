@@ -50,7 +50,11 @@ def detect_dialect(text: TextFile, options: ReadOptions, wanted: Sequence[str]) 
         raise BadInput(f"{text.name} is empty, or starts with {SAMPLE_ROWS} blank lines. Check the file.")
     best = max(candidates, key=_rank)
     if len(best.header) == 1 and options.delimiter is None:
-        return replace(best, dialect=Dialect(NO_DELIMITER), fit=min(candidate.fit for candidate in candidates))
+        return replace(
+            best,
+            dialect=Dialect(NO_DELIMITER, quoted=best.dialect.quoted),
+            fit=min(candidate.fit for candidate in candidates),
+        )
     return best
 
 
@@ -84,7 +88,8 @@ def _try_delimiter(
     name: str, sample: list[str], first_line: int, delimiter: str, options: ReadOptions, wanted: Sequence[str]
 ) -> Detection | None:
     """Read `sample` with `delimiter`. None if it has no header."""
-    records = list(split_records(name, sample, Dialect(delimiter), first_line, strict=False))
+    dialect = Dialect(delimiter, quoted=options.quoting != "none")
+    records = list(split_records(name, sample, dialect, first_line, strict=False))
     rows = [cells for _, cells in records]
     # Spaces before a quote hide it, and so the name inside it.
     names = [[cell.strip(' "') for cell in row] for row in rows]
@@ -95,7 +100,7 @@ def _try_delimiter(
     below = [row for row in rows[found.index + 1 :] if num_filled(row)]
     whole = records[found.index + 1 : -1]  # the sample may end inside its last record
     return Detection(
-        dialect=Dialect(delimiter, spaced=_is_spaced(header, below)),
+        dialect=replace(dialect, spaced=_is_spaced(header, below)),
         header_line=line,
         header=header,
         matches=found.matches,

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import openpyxl
+from openpyxl.utils import get_column_letter
 
 from gpuplan.errors import BadInput, first_line, nearest
 from gpuplan.job.table.cells import cell_text
 from gpuplan.job.table.columns import fold
+from gpuplan.job.table.formats.xlsx_formulas import unsaved_formulas
 from gpuplan.job.table.header import SAMPLE_ROWS, find_header
 from gpuplan.job.table.source import Source
 from gpuplan.job.table.table import MAX_SHEET_ROWS, ReadOptions, Row, Style, Table
@@ -21,6 +23,7 @@ from gpuplan.units import GIB, size
 
 _MAX_PART_BYTES = GIB
 _READ_ROWS = 256
+_CELLS_NAMED = 5
 # How xlsx spells a character that XML cannot hold.
 _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 
@@ -32,6 +35,8 @@ class _Sheet(Protocol):
     sheet_state: str
 
     def reset_dimensions(self) -> None: ...
+
+    def _get_source(self) -> BinaryIO: ...
 
     def iter_rows(self, *, min_row: int, values_only: bool) -> Iterator[Row]: ...
 
@@ -78,7 +83,26 @@ def read_xlsx(source: Source, options: ReadOptions, wanted: Sequence[str]) -> Ta
         notes.append(f"Read the sheet `{best.sheet.title}`; --sheet picks another.")
     if best.has_titles:
         notes.append(f"The header is on row {best.header_row}; the rows above it are skipped.")
-    return Table(best.columns, _even_rows(source.name, best), tuple(notes), Style(bom=True))
+    with _xlsx_errors(source.name):
+        unsaved = _check_formulas(source.name, best, wanted)
+    return Table(best.columns, _even_rows(source.name, best), tuple(notes), Style(bom=True), unsaved)
+
+
+def _check_formulas(name: str, found: _SheetHeader, wanted: Sequence[str]) -> list[str]:
+    """Refuse formulas with no saved value in a wanted column. For any in the others, return a warning."""
+    names = set(map(fold, wanted))
+    letters = {get_column_letter(number) for number, column in enumerate(found.columns, 1) if fold(column) in names}
+    in_wanted: list[str] = []
+    in_others: list[str] = []
+    with found.sheet._get_source() as sheet_xml:
+        for column, row in unsaved_formulas(sheet_xml):
+            cells = in_wanted if column in letters else in_others
+            if row > found.header_row and len(cells) <= _CELLS_NAMED:
+                cells.append(f"{column}{row}" if len(cells) < _CELLS_NAMED else "and more")
+    cure = "Save the workbook again from a spreadsheet; if they are text that begins with =, store them as text."
+    if in_wanted:
+        raise BadInput(f"{name} has formulas with no saved value, in {', '.join(in_wanted)}. {cure}")
+    return [f"Formulas with no saved value are read as empty: {', '.join(in_others)}. {cure}"] if in_others else []
 
 
 def _check_unpacked_size(source: Source) -> None:
