@@ -22,7 +22,7 @@ KEYS = {
         "greedy": {"prompt": "{text}!", "max_new_tokens": 2},  # whose repeats borrow an answer
     },
     "prompt": None,
-    "metrics": [{"reference": "text", "prediction": ["drawn_result"], "use": ["rouge1"]}],
+    "metrics": [{"reference": "text", "prediction": ["drawn_result"], "use": ["rouge"]}],
 }
 ANSWERS = 2 * len(TEXTS) - 3
 HANG_SECONDS, DISK_BYTES = 8, 2**21

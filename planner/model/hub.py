@@ -20,7 +20,7 @@ from gpuplan.units import MIB
 logger = logging.getLogger(__name__)
 
 _SETTINGS = re.compile(r"[^/]*\.(json|txt|model|jinja|tiktoken|spm|codes|tokenizer)|additional_chat_templates/[^/]*")
-_MAY_BE_LARGE = re.compile(r"config|token|vocab|merges|index|tekken|dict|\.(model|spm|codes)$")
+_MAY_BE_LARGE = re.compile(r"config|token|template|vocab|merges|index|tekken|dict|\.(model|spm|codes)$")
 _MAX_OTHER_BYTES = MIB  # a repository may hold its training logs and data as .json or .txt
 
 

@@ -1,4 +1,4 @@
-"""`submit` on a real one-node Slurm, in a network namespace of its own. It needs root, slurm-wlm, munge and iproute2."""
+"""`submit` on a real one-node Slurm, in its own network namespace. It needs root, slurm-wlm, munge and iproute2."""
 
 import os
 import re

@@ -84,7 +84,7 @@ def _without_repeated_headers(table: Table) -> Iterator[Row]:
     is_found = False
     for number, row in enumerate(table.rows, 1):
         if row[1:] == rest and row and isinstance(row[0], str) and row[0].strip('\ufeff"') == first:
-            is_skipped = bool(rest) or row[0] != first
+            is_skipped = bool(rest)
             if not is_found:
                 fate = "Such rows are skipped." if is_skipped else "It is kept; remove it if it is not data."
                 table.warnings.append(f"Row {number} repeats the header. {fate}")

@@ -77,7 +77,7 @@ def test_csv_comes_out_as_it_went_in_but_in_utf8(name, content, written, tmp_pat
 
 
 @pytest.mark.parametrize("extension", EXTENSIONS)
-@pytest.mark.parametrize("text", ["=1+1", "+1", "- item", "@x", "\t=1"])
+@pytest.mark.parametrize("text", ["=1+1", "+1+1", "- item", "@x", "\t=1"])
 def test_only_generated_text_in_csv_and_tsv_is_guarded(extension, text, tmp_path):
     path, guarded = tmp_path / f"t.{extension}", extension in ("csv", "tsv")
     notes = write_table(path, ["text", "result", "score"], [(text, text, -1)], None, {1: str, 2: int}, [1])

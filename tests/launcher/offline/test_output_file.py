@@ -1,4 +1,4 @@
-"""Nothing at the output's path is lost, and neither are the answers. The jobs are metrics alone, which load no model."""
+"""Nothing at the output's path is lost, and neither are the answers. The jobs are metrics, and load no model."""
 
 import fcntl
 import os
@@ -24,7 +24,7 @@ from tests.support.commands import read_csv
 TABLE = InMemoryTable(("a", "b"), [(f"the cat {n}", "the dog") for n in range(5)])
 
 
-def run(output, metric="rouge1", limit=None, meanwhile=lambda: None, **flags):
+def run(output, metric="rouge", limit=None, meanwhile=lambda: None, **flags):
     """What the run said. `meanwhile` is called in its middle."""
     job = read_job({"metrics": [{"reference": "a", "prediction": "b", "use": [metric]}]})
     config = RunConfig(job, Data(TABLE, limit=limit), Constraints(), folder_for(output), output, **flags)
@@ -49,7 +49,7 @@ def output(tmp_path):
     return tmp_path / "results" / "out.csv"
 
 
-@pytest.mark.parametrize("change", [{"metric": "rouge2"}, {"limit": 2}])
+@pytest.mark.parametrize("change", [{"metric": "bleu"}, {"limit": 2}])
 def test_a_finished_table_is_kept_when_another_job_takes_its_place(change, output):
     run(output)
     finished = output.read_bytes()
@@ -60,7 +60,7 @@ def test_a_finished_table_is_kept_when_another_job_takes_its_place(change, outpu
 
 
 def test_a_table_that_is_only_continued_or_is_overwritten_on_request_is_not_kept(output):
-    assert run(output, limit=2) + run(output) + run(output) + run(output, "rouge2", overwrite=True) == ""
+    assert run(output, limit=2) + run(output) + run(output) + run(output, "bleu", overwrite=True) == ""
     assert not (folder_for(output) / "replaced").exists()
 
 
