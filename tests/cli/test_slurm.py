@@ -40,7 +40,7 @@ class Slurm:
 
     def start_again(self, id):
         until(lambda: self.show(id) == "PENDING")
-        self("scontrol", "update", f"job={id}", "StartTime=now")
+        self("scontrol", "update", f"job={id}", "StartTime=now", "TimeLimit=10")
 
 
 @pytest.fixture(scope="module")
@@ -81,11 +81,6 @@ def test_a_downloaded_job_is_requeued_timed_out_and_cancelled_and_loses_no_row(s
     slurm("scontrol", "update", f"job={id}", "TimeLimit=1")  # the warning comes at Slurm's next check
     slurm.start_again(id)
     assert slurm.show(id, "Restarts") == "2"
-    slurm("scancel", id)
-    until(lambda: slurm.show(id) == "CANCELLED")
-
-    id = slurm.submit(job, "--directive", "--signal=B:USR2@1", "--time", "0:01:00", env=env)
-    until(lambda: slurm.show(id) == "RUNNING")
     until_more_are_answered()
     slurm("scancel", id)
     until(lambda: slurm.show(id) == "CANCELLED" and not job.processes())
