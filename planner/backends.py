@@ -41,6 +41,10 @@ class Backend:
 
     # Speed.
     overlaps_stages: bool  # a pipeline's stages work on different micro-batches at once
+    has_own_kernels: bool = False  # fused ones for every card and packing, which split every layer, and run as graphs
+    step_tokens: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # where it wants more than usual
+    start_seconds: float = 8.0  # imports, the CUDA context and any compiling
+    uncertainty: float = 1.6  # the factor, either way, within which its real speed should lie on a GPU
 
     # What it can do.
     needs_native_support: bool  # it runs only models whose `untuned_because` is None
@@ -56,7 +60,7 @@ class Backend:
         return self.process_per_device or self.spawns_workers
 
     def obstacle(
-        self, shape: ModelShape, *, quantize: str | None = None, offload: bool | None = None, adapter: bool = False
+        self, shape: ModelShape, *, quantize: str | None = None, offload: bool | None = None
     ) -> str | None:
         """Why this backend cannot run the model in this way, or None if it can."""
         if self.needs_native_support and shape.untuned_because:
@@ -67,7 +71,7 @@ class Backend:
             return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
         if not self.supports_offload and offload:
             return "it is not given layers to offload"
-        if not self.supports_adapters and adapter:
+        if not self.supports_adapters and shape.has_adapter:
             return "it is not given adapters"
         return None
 
@@ -125,12 +129,16 @@ VLLM = Backend(
     continuous_batching=True,
     prefix_caching=True,
     admits_by_cache_use=False,  # it would fill its cache with prompts, and preempt them as answers grow
-    evicts_outside_window=False,  # it is started with one kind of cache for all layers
+    evicts_outside_window=True,
     kv_block_tokens={"cuda": 16, "cpu": 128},
     runtime_bytes={"cuda": 1536 * MIB, "cpu": 1024 * MIB},  # compiled code, graphs and buffers: round figures
     separate_graph_buffers=False,
     keeps_tied_head_with_embedding=False,
     overlaps_stages=True,
+    has_own_kernels=True,
+    step_tokens={"cuda": 8192},
+    start_seconds=90.0,
+    uncertainty=1.3,
     needs_native_support=False,
     supports_encoders=False,
     supports_tensor_parallel=True,

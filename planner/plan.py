@@ -29,6 +29,8 @@ class Workload:
     cached_tokens: int = 0  # the mean prefix that a prompt shares with any earlier one; 0 if not measured
     repeated_rows: int = 0  # further prompts, which take the answer of an equal one
     options: int = 0  # of the field that has the most
+    expected_new_tokens: float | None = None  # the mean of earlier runs of these prompts; None: the limit
+    forced_tokens: int = 0  # of an answer's, those that are fed in with no step of their own
 
     @property
     def prefill_tokens(self) -> int:
@@ -56,6 +58,7 @@ class Constraints:
     max_memory_bytes: int | None = None
     reserve_bytes: int = 0
     offload: bool | None = None  # None: as the last resort, on GPUs
+    finish_within_seconds: float | None = None
 
     def offered_bytes(self, device: Device) -> int:
         """The device's free memory, within `--max-memory` and `--reserve`."""
@@ -209,6 +212,31 @@ class Rejected:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """Another way to run the job, which is quicker than the plan or more exact."""
+
+    flags: tuple[str, ...]  # to add to the command
+    precision: Precision
+    path: BackendName
+    layout: Layout
+    seconds: float | None  # None for a job with no end
+    speedup: float  # over the plan
+    note: str = ""  # what else it takes
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "flags": list(self.flags),
+            "dtype": self.precision.dtype,
+            "quantization": self.precision.method,
+            "path": self.path,
+            "layout": asdict(self.layout),
+            "seconds": self.seconds,
+            "speedup": self.speedup,
+            "note": self.note,
+        }
+
+
+@dataclass(frozen=True)
 class Plan:
     """How a model will run, or why it cannot. It is immutable, and is sent between processes.
 
@@ -225,6 +253,17 @@ class Plan:
     warnings: tuple[str, ...] = ()
     rejected: tuple[Rejected, ...] = ()
     refusal: str | None = None
+    uncertainty: float = 1.0  # the factor, either way, within which the real speed should lie
+    seconds_at_limit: float = 0.0  # if every answer ran to its limit
+    alternatives: tuple[Alternative, ...] = ()
+
+    @property
+    def seconds_range(self) -> tuple[float, float]:
+        return self.seconds / self.uncertainty, max(self.seconds, self.seconds_at_limit) * self.uncertainty
+
+    @property
+    def new_tokens_per_second(self) -> float:
+        return self.rows_per_second * (self.workload.expected_new_tokens or self.workload.new_tokens)
 
     @property
     def backend(self) -> Backend:
@@ -254,6 +293,8 @@ class Plan:
         return sum(replica.rows_per_second for replica in self.replicas)
 
     def to_json(self) -> dict[str, Any]:
+        has_end = self.fits and self.workload.rows is not None
+        seconds_low, seconds_high = self.seconds_range if has_end else (None, None)
         return {
             "fits": self.fits,
             "dtype": self.precision.dtype,
@@ -275,10 +316,13 @@ class Plan:
             ],
             "predicted": {
                 "rows_per_second": self.rows_per_second,
-                "new_tokens_per_second": self.rows_per_second * self.workload.new_tokens,
+                "new_tokens_per_second": self.new_tokens_per_second,
                 "load_seconds": max((replica.load_seconds for replica in self.replicas), default=None),
-                "seconds": self.seconds if self.fits and self.workload.rows is not None else None,
+                "seconds": self.seconds if has_end else None,
+                "seconds_low": seconds_low,
+                "seconds_high": seconds_high,
             },
+            "alternatives": [alternative.to_json() for alternative in self.alternatives],
             "reasons": list(self.reasons),
             "warnings": list(self.warnings),
             "rejected": [asdict(rejected) for rejected in self.rejected],

@@ -9,7 +9,7 @@ from gpuplan.api.tables import as_records, to_data
 from gpuplan.errors import BadInput
 from gpuplan.job.spec import read_job, read_job_or_model
 from gpuplan.launcher.frontend.processor import ModelInfo
-from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints, with_vllm_hint
+from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints
 from gpuplan.launcher.offline.column_order import column_order_advice
 from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.workload import measure_workload
@@ -57,7 +57,7 @@ def plan(
         workload = replace(
             workload if input_tokens else measured, rows=rows or measured.rows, repeated_rows=repeated_rows
         )
-    decided = with_vllm_hint(make_plan(model.shape, machine, workload, constraints), model.checkpoint)
+    decided = make_plan(model.shape, machine, workload, constraints)
     notes = [*filter(None, [machine.fault]), *machine.notes]
     if row_store and decided.backend.prefix_caching:
         notes += column_order_advice(row_store)

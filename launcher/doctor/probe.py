@@ -8,7 +8,7 @@ from itertools import permutations
 from typing import Any
 
 from gpuplan.launcher.doctor.processes import ProbeRank, run_processes
-from gpuplan.planner.cost.throughput import EFFICIENCY
+from gpuplan.planner.cost.rates import CPU_EFFICIENCY, FITTED
 from gpuplan.planner.hardware.calibration import Calibration
 from gpuplan.planner.hardware.types import Device
 from gpuplan.units import MIB

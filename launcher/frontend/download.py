@@ -29,12 +29,10 @@ _PACKAGES = {
 }
 
 
-def require_packages(plan: Plan, checkpoint: Checkpoint) -> None:
+def require_packages(plan: Plan) -> None:
     """Stop, with the install command, if the plan's backend or quantization needs a missing package."""
     if plan.path == "vllm":
         require("vllm", "--engine vllm")
-        if checkpoint.adapter:
-            raise BadInput("--engine vllm is not given adapters. Leave the flag out, or merge the adapter first.")
     elif plan.precision.quantization and plan.precision.quantization.loader != "gpuplan":
         method = plan.precision.quantization.method
         require_all(f"Running in {method}", _PACKAGES.get(method, ()))

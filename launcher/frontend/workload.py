@@ -12,7 +12,6 @@ from gpuplan.planner.plan import Constraints, Plan, Workload
 
 ASSUMED_PROMPT_TOKENS = 512
 SERVED_PROMPT_TOKENS = 4096
-REPAYS_VLLM_SECONDS = 1200  # ten times its start
 
 
 def assumed_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int, rows: int | None) -> Workload:
@@ -25,23 +24,6 @@ def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int
     """A server's workload: prompts of the usual length, with room for one of the longest that is let in."""
     longest = min(input_tokens or SERVED_PROMPT_TOKENS, shape.context_tokens or 2**31)
     return Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens)
-
-
-def with_vllm_hint(plan: Plan, checkpoint: Checkpoint) -> Plan:
-    """Add a reason that mentions `--engine vllm`, where that is installed, could run the job, and would pay."""
-    if not plan.fits or plan.backend == VLLM or plan.placements[0].device.kind != "cuda":
-        return plan
-    obstacle = VLLM.obstacle(
-        plan.shape,
-        quantize=plan.precision.method,
-        offload=any(placement.offloaded for placement in plan.placements),
-        adapter=checkpoint.adapter is not None,
-    )
-    long = plan.workload.rows is None or plan.seconds > REPAYS_VLLM_SECONDS
-    if obstacle or not long or not importlib.util.find_spec("vllm"):
-        return plan
-    hint = "vLLM is installed, and this job is long enough to repay its start: `--engine vllm` may be quicker."
-    return replace(plan, reasons=(*plan.reasons, hint))
 
 
 def job_constraints(job: Job, flags: Constraints) -> Constraints:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Protocol
 
 from gpuplan.launcher.frontend.download import fetch_weights, require_packages
-from gpuplan.launcher.frontend.workload import with_vllm_hint
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Notice, Planned
 from gpuplan.launcher.pool.interface import WorkerPool
@@ -90,8 +89,8 @@ class LocalExecutor:
         )
         try:
             plan = placer.first(wait, why)
-            require_packages(plan, checkpoint)
-            emit(Planned(with_vllm_hint(plan, checkpoint)))
+            require_packages(plan)
+            emit(Planned(plan))
             if fetch_weights(checkpoint, emit):  # free memory may have changed meanwhile
                 shown = plan
                 plan = placer.first(wait=True)

@@ -2,14 +2,16 @@
 
 import math
 from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 from gpuplan.planner.backends import Backend
 from gpuplan.planner.hardware.types import Device
-from gpuplan.planner.model.spec import Layer, ModelShape, Precision
-from gpuplan.planner.model.weights import BITSANDBYTES, is_packed, weight_bytes
+from gpuplan.planner.model.spec import Layer, ModelShape, Precision, Weight
+from gpuplan.planner.model.weights import BITSANDBYTES, is_packed, loaded_bytes, splits, weight_bytes
 from gpuplan.planner.plan import BatchLimits, Constraints, Footprint, Workload
 from gpuplan.units import MIB
 
@@ -60,13 +62,12 @@ WIDEN_ELEMENTS = {"cuda": 8 * 2**20, "cpu": 2**18}  # without a kernel, a packed
 WIDEN_BYTES_PER_ELEMENT = 12  # of a piece: its codes, their values and their scales
 FLOAT32_BYTES = 4
 INT32_BYTES = 4
+CacheKind = tuple[int, int | None, int]  # a layer's KV width, window and state width
 
 
-def activation_bytes(shape: ModelShape, precision: Precision, tokens: int, tensor: int = 1) -> int:
+def activation_bytes(shape: ModelShape, precision: Precision, tokens: int, mlp_shards: int = 1) -> int:
     """The activations that are alive at the widest point of a forward pass over `tokens` tokens."""
-    mlp_width = max(layer.mlp_width for layer in shape.layers)
-    if shape.splits_heads and not shape.has_experts:
-        mlp_width //= tensor
+    mlp_width = max(layer.mlp_width for layer in shape.layers) // mlp_shards
     hidden_width = 4 * shape.hidden_size  # embeddings, the layer's input, the residual and its norm
     return tokens * (mlp_width + hidden_width) * precision.itemsize
 
@@ -80,6 +81,14 @@ def suits_graphs(precision: Precision) -> bool:
 def has_triton_paths(device: Device, precision: Precision) -> bool:
     """True in 16 bits on Ampere or later, where the flash kernel runs and Triton uses tensor cores."""
     return precision.dtype != "float32" and (device.capability or (0, 0)) >= (8, 0)
+
+
+def _group_padding(kinds: Sequence[CacheKind]) -> dict[CacheKind, float]:
+    """By how much vLLM enlarges each kind of cache. It puts the layers into groups of one size, and pads the last."""
+    counts = Counter(kind for kind in kinds if kind[0] or kind[2])
+    fewest, most = min(counts.values(), default=1), max(counts.values(), default=1)
+    group = most if most < 1.5 * fewest else fewest
+    return {kind: math.ceil(layers / group) * group / layers for kind, layers in counts.items()}
 
 
 class Phase(NamedTuple):
@@ -117,10 +126,17 @@ class MemoryModel:
         self.precision = precision
         self.backend = backend
         self.tensor = tensor
-        self.weights = weight_bytes(shape, precision, tensor)
+        self.weights = weight_bytes(shape, precision, tensor, backend.has_own_kernels)
         self.layer_sums = [0, *accumulate(self.weights.layers)]  # element i: the weights of the first i layers
-        self._kv_shards = tensor if shape.splits_heads else 1
-        self._activation_bytes_per_token = activation_bytes(shape, precision, 1, tensor)
+        self.kv_shards = tensor if shape.splits_heads else 1
+        self.state_shards = 1
+        mlp_shards = tensor if shape.splits_heads and not shape.has_experts else 1
+        if backend.has_own_kernels:  # KV heads that are fewer than the ranks are copied, and so is MLA's latent
+            is_latent = any(layer.attention and layer.attention.latent_dim for layer in shape.layers)
+            self.kv_shards = 1 if is_latent else min(tensor, shape.kv_heads)
+            self.state_shards = tensor
+            mlp_shards = 1 if shape.has_experts else tensor
+        self.activation_bytes_per_token = activation_bytes(shape, precision, 1, mlp_shards)
         weights = [weight for layer in shape.layers for weight in layer.weights]
         self._max_linear_numel = max((w.numel for w in weights if w.kind == "linear"), default=0)
         packed = [w for w in (*weights, *shape.head) if precision.quantization and is_packed(w)]
@@ -135,7 +151,15 @@ class MemoryModel:
         # Layers whose caches are of one size are sized once.
         self._layer_kinds = [(layer.kv_width, layer.window, layer.state_width) for layer in shape.layers]
         self._layer_of_kind = dict(zip(self._layer_kinds, shape.layers, strict=True))
+        self._max_state_width = max(layer.state_width for layer in shape.layers)
+        self._group_padding = _group_padding(self._layer_kinds) if backend.kv_block_tokens else {}
         self._sums: dict[tuple[int, BatchLimits], PrefixSums] = {}  # by KV tokens
+
+    def is_split(self, weight: Weight) -> bool:
+        return splits(weight, self.backend.has_own_kernels)
+
+    def rank_bytes(self, weight: Weight) -> int:
+        return loaded_bytes(weight, self.precision) // (self.tensor if self.is_split(weight) else 1)
 
     def max_peak_bytes(self, device: Device) -> int:
         """The largest peak that leaves its margin free on the device."""
@@ -203,6 +227,8 @@ class MemoryModel:
 
     def _cache_bytes(self, layer: Layer, kv_tokens: int, batch: BatchLimits) -> int:
         """One layer's KV cache and recurrent state."""
+        if self.backend.kv_block_tokens:
+            return self._paged_cache_bytes(layer, kv_tokens, batch)
         num_states = batch.max_sequences
         own_numel = 0
         if self.backend.keeps_snapshots:
@@ -212,8 +238,20 @@ class MemoryModel:
                 kv_tokens = batch.window_tokens(self._max_window or layer.window)
         elif self.backend.evicts_outside_window and layer.window:
             kv_tokens = min(kv_tokens, layer.window * batch.max_sequences)
-        kv_numel = layer.kv_width * kv_tokens // self._kv_shards + own_numel
+        kv_numel = layer.kv_width * kv_tokens // self.kv_shards + own_numel
         return kv_numel * self.precision.itemsize + layer.state_width * num_states * FLOAT32_BYTES
+
+    def _paged_cache_bytes(self, layer: Layer, kv_tokens: int, batch: BatchLimits) -> int:
+        """A layer's share of vLLM's pool of blocks."""
+        sequences = batch.max_sequences
+        if layer.window:  # two steps may be in flight, and a window's ends each lie in a block
+            blocks = 2 * max(self.backend.kv_block_tokens.values())
+            kv_tokens = min(kv_tokens, sequences * (layer.window + blocks) + 2 * batch.step_tokens)
+        n_bytes = layer.kv_width * kv_tokens * self.precision.itemsize // self.kv_shards
+        # A block is made as large as a state. A sequence has two states, and leaves part of its last block empty.
+        state_width = 2 * layer.state_width or (self._max_state_width if layer.kv_width else 0)
+        n_bytes += (sequences + 1) * state_width * FLOAT32_BYTES // self.state_shards
+        return int(n_bytes * self._group_padding.get((layer.kv_width, layer.window, layer.state_width), 1.0))
 
     def _runtime_bytes(self, device: Device, first: bool, last: bool) -> int:
         """What a worker holds whatever its layers and batch: contexts and communication buffers."""
@@ -244,7 +282,7 @@ class MemoryModel:
         rows = batch.max_sequences
         if not (first and last):  # a micro-batch, of which there are at least two
             rows = min(math.ceil(rows / 2), self.constraints.batch or sizing.sequences)
-        pool = rows * self._activation_bytes_per_token + self._dequant_bytes(batch)
+        pool = rows * self.activation_bytes_per_token + self._dequant_bytes(batch)
         logits = 2 * rows * self.shape.vocab_size * self.precision.itemsize if last else 0
         if self._has_experts:  # their graphs come with paged attention, which leaves the step's scratch free
             return max(0, pool + logits - sizing.scratch_bytes)
@@ -257,11 +295,15 @@ class MemoryModel:
         """The activations of one step of continuous batching."""
         itemsize = self.precision.itemsize
         scratch = SIZING[device.kind].scratch_bytes
+        if self.backend.has_own_kernels and device.kind == "cuda":  # no masks, and nothing gathered or widened
+            sampling = 3 * batch.max_sequences * self.shape.vocab_size * FLOAT32_BYTES  # top-p sorts float32 logits
+            logits = self._logits_bytes(batch) + sampling if last else 0
+            return max(batch.step_tokens * self.activation_bytes_per_token, logits)
         longest = self.workload.max_sequence_tokens
-        longest_kv = longest * self._max_kv_width * itemsize // self._kv_shards
+        longest_kv = longest * self._max_kv_width * itemsize // self.kv_shards
         gathered_kv = max(scratch, longest_kv)
         masks = batch.step_tokens * longest * itemsize
-        body = batch.step_tokens * self._activation_bytes_per_token + gathered_kv + masks + self._dequant_bytes(batch)
+        body = batch.step_tokens * self.activation_bytes_per_token + gathered_kv + masks + self._dequant_bytes(batch)
         slot_table = 2 * batch.max_sequences * longest * INT32_BYTES  # and an upload of all of it
         if self._max_window:
             slot_table += batch.max_sequences * longest * INT32_BYTES
@@ -276,7 +318,7 @@ class MemoryModel:
         itemsize = self.precision.itemsize
         pairs = batch.step_tokens * self.workload.longest_prompt_tokens  # of a query and a key
         masks = pairs * (1 + itemsize)
-        widest = batch.step_tokens * self._activation_bytes_per_token
+        widest = batch.step_tokens * self.activation_bytes_per_token
         if shape.explicit_scores:  # a layer's attention is over before its MLP begins
             score_bytes = itemsize + 2 * FLOAT32_BYTES  # the score, and a float32 softmax's input and output
             if shape.encoder_decoder:
@@ -291,7 +333,7 @@ class MemoryModel:
         shape = self.shape
         # A layer's cache is copied to grow it, and its KV heads may be repeated for their query heads.
         attention = batch.kv_tokens * 2 * (shape.kv_heads + shape.heads) * shape.head_dim * self.precision.itemsize
-        body = batch.max_sequences * self._activation_bytes_per_token + attention + self._dequant_bytes(batch)
+        body = batch.max_sequences * self.activation_bytes_per_token + attention + self._dequant_bytes(batch)
         if first:  # logits come back to the first device, where a float32 copy is processed
             float32_logits = batch.max_sequences * shape.vocab_size * FLOAT32_BYTES
             return max(body, self._logits_bytes(batch) + 2 * float32_logits + SIZING[device.kind].scratch_bytes)
@@ -314,7 +356,7 @@ class MemoryModel:
             return 0
         total = self._max_packed_numel * self.precision.itemsize
         if quantization.bits == 8 and quantization.loader != "gpuplan":
-            total += batch.step_tokens * self._activation_bytes_per_token
+            total += batch.step_tokens * self.activation_bytes_per_token
         return total
 
     def _load_scratch_bytes(self, device: Device) -> int:

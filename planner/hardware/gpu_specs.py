@@ -25,6 +25,7 @@ class Card:
     speed: Speed
     capability: Capability
     nvlink: bool
+    desktop: bool
 
 
 @functools.cache
@@ -39,6 +40,7 @@ def cards() -> tuple[Card, ...]:
             speed=Speed(entry["bandwidth_gb_s"] * 1e9, entry["tflops"] * 1e12),
             capability=parse_capability(str(entry["capability"])),
             nvlink=entry.get("nvlink", False),
+            desktop=entry.get("desktop", False),
         )
         for name, entry in yaml.safe_load(text)["cards"].items()
     )
@@ -49,6 +51,7 @@ def parse_capability(text: str) -> Capability:
     return int(major), int(minor or 0)
 
 
+@functools.cache
 def find_card(name: str) -> Card | None:
     """Look a card up by our name or alias, however punctuated, or by the name that NVML reports."""
     squeezed = _squeeze(name)

@@ -16,6 +16,7 @@ from gpuplan.yamlfile import read_yaml, validate
 
 VERSION = 1
 RESERVED_SHARE = 0.01  # by the driver: an idle 47.99 GiB card offers 47.51 GiB
+SIZE_SHORTFALL = 0.02  # of what a card offers, against the size in its name
 
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -65,7 +66,7 @@ def servers() -> dict[str, Path]:
 
 
 def load_profile(name: str) -> Hardware:
-    """The machine that `--hardware` names: a file, a bundled server, or cards such as `2xt4+a10`."""
+    """The machine that `--hardware` names: a file, a bundled server, or cards such as `2xt4+a10` or `2x24GB`."""
     path = Path(name) if Path(name).is_file() else servers().get(name)
     if path is None and name.endswith((".yaml", ".yml")):
         path = Path(name)
@@ -79,8 +80,11 @@ def _shorthand(name: str) -> dict[str, Any]:
     entries = []
     for part in re.split(r"[+,]", name):
         counted = re.fullmatch(r"(\d+)x(.+)", part.strip(), re.IGNORECASE)
-        entries.append({"gpu": counted[2], "count": counted[1]} if counted else {"gpu": part.strip()})
-    if len(entries) == 1 and "count" not in entries[0] and not gpu_specs.find_card(name):
+        entry = {"gpu": counted[2], "count": counted[1]} if counted else {"gpu": part.strip()}
+        if sized := re.fullmatch(r"(\d+(?:\.\d+)?) ?g(?:i?b)?", entry["gpu"], re.IGNORECASE):  # a card's GB are GiB
+            entry |= {"memory": f"{float(sized[1]) * (1 - SIZE_SHORTFALL)}GiB", "capability": "8.6"}
+        entries.append(entry)
+    if len(entries) == 1 and entries[0].keys() == {"gpu"} and not gpu_specs.find_card(name):
         known = [*servers(), *(card.name for card in gpu_specs.cards())]
         raise BadInput(f"--hardware {name} is no file, server or card. {nearest(name, known)}")
     return {"version": VERSION, "devices": entries}

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from gpuplan.planner.hardware.measured import MeasuredSpeed
+
 BUSY_PERCENT = 10  # below this a card is only being polled, or drawing a desktop
 CudaVersion = tuple[int, int]
 DeviceKind = Literal["cuda", "cpu"]
@@ -129,6 +131,7 @@ class Hardware:
     notes: tuple[str, ...] = ()
     fault: str | None = None  # why cards that seem to be there cannot be used
     driver_cuda: CudaVersion | None = None  # the newest CUDA that the driver supports
+    measured: tuple[MeasuredSpeed, ...] = ()  # by earlier runs on it
 
     def link(self, one: Device, other: Device) -> Link | None:
         return self.links.get(frozenset((one.uuid, other.uuid)))

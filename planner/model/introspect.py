@@ -23,6 +23,7 @@ from gpuplan.planner.model.adapter import (
 from gpuplan.planner.model.architectures import setting
 from gpuplan.planner.model.cache_spec import read_caches
 from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.experts import is_routed_experts
 from gpuplan.planner.model.meta_model import build_meta_model, read_config, uses_sdpa
 from gpuplan.planner.model.quantization_config import read_quantization_config
 from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
@@ -111,6 +112,8 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         traced=caches.traced,
         needs_proof=caches.traced and not architectures.is_among(config, architectures.TESTED_FAMILIES),
         layers_read_embeddings=caches.layers_read_embeddings,
+        experts=max((len(module.down_proj) for module in model.modules() if is_routed_experts(module)), default=0),
+        has_adapter=adapter is not None,
         layer_results=caches.layer_results,
     )
 

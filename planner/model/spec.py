@@ -126,6 +126,8 @@ class ModelShape:
     traced: bool = False  # the layers' attention and states are from a forward pass, not from the config
     needs_proof: bool = False  # no test covers the family, so warm-up compares the engine with its plain forward
     layers_read_embeddings: bool = False  # as Gemma 4's per-layer inputs do, so every stage holds the embedding
+    experts: int = 0  # routed, in a layer
+    has_adapter: bool = False
     layer_results: int = 0  # the length of the tuple that a layer returns; 0 if it returns the hidden states bare
 
     @property

@@ -36,21 +36,32 @@ class WeightBytes:
         return sum(self.layers) + self.outside_layers(first=True, last=True)
 
 
-def weight_bytes(shape: ModelShape, precision: Precision, tensor: int = 1) -> WeightBytes:
-    def total(weights: Iterable[Weight]) -> int:
-        return sum(_bytes(weight, precision) // (tensor if weight.split else 1) for weight in weights)
+def weight_bytes(shape: ModelShape, precision: Precision, tensor: int = 1, splits_all: bool = False) -> WeightBytes:
+    """`splits_all` is vLLM's way: it divides every matrix and the embedding, and loads no vision tower."""
 
+    def total(weights: Iterable[Weight], is_split: bool = False) -> int:
+        return sum(
+            loaded_bytes(w, precision) // (tensor if is_split or splits(w, splits_all) else 1) for w in weights
+        )
+
+    embedding = total(shape.front[shape.embedding], is_split=splits_all)
+    stored_shards = tensor if splits_all else 1
     return WeightBytes(
-        layers=tuple(layer.stored_bytes or total(layer.weights) for layer in shape.layers),
-        front=sum(map(total, shape.front.values())),
+        layers=tuple((layer.stored_bytes or 0) // stored_shards or total(layer.weights) for layer in shape.layers),
+        front=embedding if splits_all else sum(map(total, shape.front.values())),
         head=total(shape.head),
-        tied=total(shape.front[shape.embedding]) if shape.tied else 0,
-        on_later_stages=total(shape.front[shape.embedding]) if shape.layers_read_embeddings else 0,
+        tied=embedding if shape.tied else 0,
+        on_later_stages=embedding if shape.layers_read_embeddings else 0,
         rest=total(shape.rest),
     )
 
 
-def _bytes(weight: Weight, precision: Precision) -> int:
+def splits(weight: Weight, splits_all: bool) -> bool:
+    """True if tensor-parallel ranks divide this weight."""
+    return weight.kind != "plain" if splits_all else weight.split
+
+
+def loaded_bytes(weight: Weight, precision: Precision) -> int:
     if precision.quantization and is_packed(weight):
         return weight.stored_bytes or packed_bytes(weight, precision.quantization)
     return weight.numel * (4 if precision.dtype in weight.float32_under else precision.itemsize)

@@ -8,7 +8,7 @@ from gpuplan.errors import BadInput
 from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, Backend
 from gpuplan.planner.hardware.types import Device, Hardware, names_cpu
 from gpuplan.planner.model.spec import INT8, NF4, DType, ModelShape, Precision, Quantization
-from gpuplan.planner.model.weights import BITSANDBYTES
+from gpuplan.planner.model.weights import BITSANDBYTES, is_packed
 from gpuplan.planner.plan import Constraints
 from gpuplan.units import count
 
@@ -102,6 +102,8 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, t
     """Why the model cannot be split over `tensor` ranks, or None if it can."""
     if tensor == 1:
         return None
+    if backend.has_own_kernels:
+        return _vllm_tensor_obstacle(shape, precision, tensor)
     if precision.quantization:
         packed = "bitsandbytes" if precision.quantization.method in BITSANDBYTES else "quantized"
         return f"{packed} weights cannot be split"
@@ -116,6 +118,25 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, t
             obstacle += f" (they do by {', '.join(sizes)})"
         return obstacle
     return None
+
+
+def _vllm_tensor_obstacle(shape: ModelShape, precision: Precision, tensor: int) -> str | None:
+    if precision.method in BITSANDBYTES:
+        return "vLLM cannot split a checkpoint that bitsandbytes has packed"
+    state_heads = [state[0] for layer in shape.layers for state in layer.states if len(state) == 3]
+    if any(heads % tensor for heads in (shape.heads, *state_heads)) or (shape.kv_heads % tensor and tensor % shape.kv_heads):
+        return f"its {shape.heads} heads and {shape.kv_heads} KV heads do not divide by {tensor}"
+    if cuts_a_group(shape, precision, tensor, "linear"):
+        return f"{tensor} ranks would cut through the groups that share a scale"
+    return None
+
+
+def cuts_a_group(shape: ModelShape, precision: Precision, tensor: int, kind: str) -> bool:
+    """True if dividing the inputs of such matrices over ranks would part weights that share a scale."""
+    group = precision.quantization.group_size if precision.quantization else 0
+    packed = (w for layer in shape.layers for w in layer.weights if w.kind == kind and is_packed(w))
+    inputs = {weight.numel // weight.rows for weight in packed} - {shape.hidden_size}  # which every rank reads whole
+    return any(width % ((group or 1) * tensor) for width in inputs if width > shape.hidden_size or kind == "experts")
 
 
 def check_constraints(

@@ -25,8 +25,10 @@ class Fitter:
     `cuts` are the boundaries of the stages: stage i holds layers `cuts[i]` up to `cuts[i + 1]`.
     """
 
-    def __init__(self, memory: MemoryModel, time: TimeModel) -> None:
+    def __init__(self, memory: MemoryModel, time: TimeModel, long_steps: bool = True) -> None:
+        """Without `long_steps`, a backend that wants longer steps than usual does not get them."""
         self.memory = memory
+        self._long_steps = memory.backend.step_tokens if long_steps else {}
         self.time = time
         self.n_layers = len(memory.shape.layers)
         self.last_cut = memory.shape.last_cut if memory.backend.needs_native_support else self.n_layers - 1
@@ -42,14 +44,14 @@ class Fitter:
             return self._greedy_cuts(stages, self.batch(kind, sequences, tight=tight)) is None
 
         if overflows(1):
-            return None
+            return Fitter(self.memory, self.time, long_steps=False).fit(stages, rows) if self._long_steps else None
         max_num_seqs = self.max_num_seqs(kind, len(stages), rows)
         if overflows(max_num_seqs, tight=False):
             largest = bisect_left(range(1, max_num_seqs + 1), True, key=overflows)
             batch = self._with_extra_sequences(stages, self.batch(kind, max(1, largest), tight=True), max_num_seqs)
         else:
             batch = self._with_room_for_forks(stages, self.batch(kind, max_num_seqs, tight=False))
-        return self._replica(stages, batch, self._balanced_cuts(stages, batch), offloaded=[0] * len(stages))
+        return self._replica(stages, batch, self._balanced_cuts(stages, batch), [0] * len(stages), rows)
 
     def fit_offloaded(self, devices: Sequence[Device], rows: int | None) -> Replica | None:
         """The fastest replica in which each device keeps what it can of its layers, and streams the rest.
@@ -69,7 +71,7 @@ class Fitter:
             batch = self.batch(kind, sequences, tight=True)
             offloaded = [self._min_offloaded(d, span, batch) for d, span in zip(devices, spans, strict=True)]
             if all(n <= len(span) for n, span in zip(offloaded, spans, strict=True)):
-                replicas.append(self._replica([[device] for device in devices], batch, cuts, offloaded))
+                replicas.append(self._replica([[device] for device in devices], batch, cuts, offloaded, rows))
         return max(replicas, key=lambda replica: replica.rows_per_second, default=None)
 
     def rebatched(self, replica: Replica, sequences: int) -> Replica:
@@ -84,7 +86,7 @@ class Fitter:
         stages = by_stage(replica.placements, replica.tensor)
         devices = [[placement.device for placement in stage] for stage in stages]
         cuts = [0, *(stage[0].layers.stop for stage in stages)]
-        return self._replica(devices, batch, cuts, offloaded=[stage[0].offloaded for stage in stages])
+        return self._replica(devices, batch, cuts, [stage[0].offloaded for stage in stages], rows=None)
 
     def batch(self, kind: DeviceKind, sequences: int, *, tight: bool) -> BatchLimits:
         """The limits for this many sequences. `tight` shortens the step, to save activation memory."""
@@ -100,6 +102,7 @@ class Fitter:
         step_tokens = min(SIZING[kind].step_tokens, max(workload.longest_prompt_tokens, sequences * unshared_tokens))
         if tight:
             step_tokens = min(step_tokens, sequences * TIGHT_STEP_TOKENS_PER_SEQUENCE)
+        step_tokens = self._long_steps.get(kind, step_tokens)
         return BatchLimits(sequences, kv_tokens, max(step_tokens, 2 * sequences, MIN_STEP_TOKENS))
 
     def max_num_seqs(self, kind: DeviceKind, n_stages: int, rows: int | None) -> int:
@@ -198,7 +201,7 @@ class Fitter:
         assert cuts is not None  # the last bound holds no stage back
         return cuts
 
-    def _replica(self, stages: Stages, batch: BatchLimits, cuts: Sequence[int], offloaded: Sequence[int]) -> Replica:
+    def _replica(self, stages: Stages, batch: BatchLimits, cuts: Sequence[int], offloaded: Sequence[int], rows: int | None) -> Replica:
         placements = []
         for i, stage in enumerate(stages):
             layers = range(cuts[i], cuts[i + 1])
@@ -209,6 +212,6 @@ class Fitter:
             placements=tuple(placements),
             tensor=self.memory.tensor,
             batch=batch,
-            rows_per_second=self.time.rows_per_second(placements, batch),
-            load_seconds=self.time.load_seconds(),
+            rows_per_second=self.time.rows_per_second(placements, batch, rows),
+            load_seconds=self.time.load_seconds(stages[0][0]),
         )

@@ -17,6 +17,7 @@ from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
 from gpuplan.planner.hardware.host import read_host
+from gpuplan.planner.search.options import cuts_a_group
 
 # vLLM's limits for one request.
 MAX_CANDIDATES, MAX_BANNED = 128, 1024
@@ -35,7 +36,8 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
         (p.footprint.peak_bytes - p.footprint.runtime_bytes) / n
         for p, n in zip(replica.placements, totals, strict=True)
     ]
-    windowed = any(layer.window for layer in shape.layers)
+    # vLLM divides each expert's matrices if it can, and otherwise gives each rank whole experts.
+    whole_experts = replica.tensor > 1 and cuts_a_group(shape, assignment.precision, replica.tensor, "experts")
     return {
         "model": str(checkpoint.folder),
         "trust_remote_code": checkpoint.trust_remote_code,
@@ -47,8 +49,7 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
         "max_num_batched_tokens": batch.step_tokens,
         # The stage with the most layers sets the number of blocks. vLLM shrinks the others' caches to as many.
         "kv_cache_memory_bytes": max(placement.footprint.kv_bytes for placement in replica.placements),
-        # The plan counts every token in every layer. vLLM's hybrid manager pads groups of layers, and sizes otherwise.
-        "disable_hybrid_kv_cache_manager": True if windowed and not shape.is_recurrent else None,
+        "enable_expert_parallel": whole_experts,
         "gpu_memory_utilization": min(shares),
         "enforce_eager": assignment.oom_backoff > 0,  # its graphs take memory that the plan can only guess
         "enable_prefix_caching": True,
