@@ -29,6 +29,7 @@ TOLERANCE = 0.25
 PRIOR_WEIGHT = 0.25  # how firmly a constant is held to its round figure, so that one which no run shows stays there
 OUTLIER = 0.15  # beyond this error in logarithms, a run's pull on the fit stops growing
 SHARES = ("bandwidth", "flops", "spread")  # which cannot pass 1
+CEILINGS = {"fp8_gain": 2.0, "reduce_bytes_per_second": 450e9}  # from the H100's data sheet
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Run:
     def predicted(self, rates: Rates = FITTED) -> float:
         if self.time is None or self.replica is None:
             return 0.0
-        time = TimeModel(self.time.memory, self.time.hardware, False, rates)
+        time = self.time.with_rates(rates)
         return time.rows_per_second(self.replica.placements, self.replica.batch) * int(self.row["output_tokens"])
 
     def is_close(self, rates: Rates = FITTED) -> bool:
@@ -83,7 +84,7 @@ def fit(runs: list[Run]) -> Rates:
     runs = [run for run in runs if run.replica]
     names = list(asdict(Rates()))
     prior = np.log(list(asdict(Rates()).values()))
-    ceiling = np.array([0.0 if name.endswith(SHARES) else np.inf for name in names])
+    ceiling = np.log([1.0 if name.endswith(SHARES) else CEILINGS.get(name, np.inf) for name in names])
 
     def rates_of(logs: np.ndarray) -> Rates:
         return Rates(**{name: math.exp(log) for name, log in zip(names, logs, strict=True)})
@@ -99,7 +100,9 @@ def fit(runs: list[Run]) -> Rates:
         slopes = np.stack([(errors(logs + 0.01 * unit) - now) / 0.01 for unit in identity], axis=1)
         weighted = slopes.T * np.minimum(1, OUTLIER / np.maximum(np.abs(now), 1e-9))
         gradient = weighted @ now + PRIOR_WEIGHT**2 * (logs - prior)
-        logs = np.minimum(ceiling, logs - 0.8 * np.linalg.solve(weighted @ slopes + PRIOR_WEIGHT**2 * identity, gradient))
+        held = (logs >= ceiling) & (gradient < 0)  # at its ceiling, and pushed beyond it
+        curvature = weighted @ slopes + np.diag(np.where(held, 1e9, PRIOR_WEIGHT**2))
+        logs = np.minimum(ceiling, logs - 0.8 * np.linalg.solve(curvature, gradient))
     return rates_of(logs)
 
 
@@ -108,7 +111,12 @@ def tensor_pairs(runs: list[Run]) -> list[tuple[Run, Run]]:
     jobs = defaultdict(list)
     for run in runs:
         jobs[tuple(run.row[key] for key in ("gpu", "config", "batch", "input_tokens", "output_tokens"))].append(run)
-    return [pair for alike in jobs.values() for pair in combinations(alike, 2) if pair[0].row["tensor"] != pair[1].row["tensor"]]
+    return [
+        pair
+        for alike in jobs.values()
+        for pair in combinations(alike, 2)
+        if pair[0].row["tensor"] != pair[1].row["tensor"]
+    ]
 
 
 def is_ranked_rightly(one: Run, other: Run) -> bool:
@@ -123,7 +131,7 @@ def main() -> None:
     for engine in ("vllm", "transformers"):
         ratios = [run.predicted() / run.measured for run in runs if run.row["engine"] == engine]
         close = sum(abs(ratio - 1) <= TOLERANCE for ratio in ratios)
-        print(f"{engine}: {close} of {len(ratios)} within 25%; predicted over measured {min(ratios):.2f} to {max(ratios):.2f}")
+        print(f"{engine}: {close} of {len(ratios)} within 25%; ratios {min(ratios):.2f} to {max(ratios):.2f}")
     pairs = tensor_pairs(runs)
     print(f"tensor sizes: {sum(is_ranked_rightly(*pair) for pair in pairs)} of {len(pairs)} pairs in the right order")
     if "--fit" in sys.argv:

@@ -7,6 +7,8 @@ MIB = 2**20
 GIB = 2**30
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?b?)", re.IGNORECASE)
+_DURATION = r"(\d+(?:\.\d+)?)(days?|d|hours?|h|minutes?|min|m|seconds?|s)"
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def parse_bytes(text: str | int) -> int:
@@ -18,6 +20,17 @@ def parse_bytes(text: str | int) -> int:
     base = 1000 if suffix.lower() == "b" else 1024
     exponent = ("", "k", "m", "g", "t").index(prefix.lower())
     return round(float(number) * base**exponent)
+
+
+def parse_duration(text: str | float) -> float:
+    """Parse `2h`, `1h30m`, `90min`, `1.5d`, `2:00:00` or a number of seconds."""
+    written = str(text).lower().replace(" ", "")
+    written = re.sub(r"^(\d+):(\d\d):(\d\d)$", r"\1h\2m\3s", written)
+    if isinstance(text, int | float):
+        written += "s"
+    if not re.fullmatch(f"(?:{_DURATION})+", written):
+        raise ValueError(f"`{text}` is not a duration; write it like 2h, 1h30m or 45m")
+    return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_DURATION, written))
 
 
 def size(n_bytes: float) -> str:

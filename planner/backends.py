@@ -59,9 +59,7 @@ class Backend:
         """True if a split replica's devices are in separate processes, which need communication buffers."""
         return self.process_per_device or self.spawns_workers
 
-    def obstacle(
-        self, shape: ModelShape, *, quantize: str | None = None, offload: bool | None = None
-    ) -> str | None:
+    def obstacle(self, shape: ModelShape, *, quantize: str | None = None, offload: bool | None = None) -> str | None:
         """Why this backend cannot run the model in this way, or None if it can."""
         if self.needs_native_support and shape.untuned_because:
             return shape.untuned_because

@@ -1,5 +1,6 @@
 """The planner's inputs and its result, as plain data."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -59,6 +60,7 @@ class Constraints:
     reserve_bytes: int = 0
     offload: bool | None = None  # None: as the last resort, on GPUs
     finish_within_seconds: float | None = None
+    suits_vllm: bool = True  # the job's sampling settings do
 
     def offered_bytes(self, device: Device) -> int:
         """The device's free memory, within `--max-memory` and `--reserve`."""
@@ -220,8 +222,13 @@ class Alternative:
     path: BackendName
     layout: Layout
     seconds: float | None  # None for a job with no end
-    speedup: float  # over the plan
+    speedup: float | None  # over the plan; None beside a refusal
     note: str = ""  # what else it takes
+
+    @property
+    def label(self) -> str:
+        flags = shlex.join(self.flags)
+        return f"{flags} ({self.note})" if self.note else flags
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -2,16 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from gpuplan.errors import BadInput
 from gpuplan.planner.backends import VLLM
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, RuntimeOverrides, Workload
-from gpuplan.planner.search import explain
+from gpuplan.planner.search import alternatives, explain, variants
 from gpuplan.planner.search.layouts import Candidate, Search, best_of
 from gpuplan.planner.search.options import check_constraints, offered_devices, tensor_obstacle
-from gpuplan.units import size
+from gpuplan.units import duration, size
+
+
+class _Choice(NamedTuple):
+    plan: Plan
+    search: Search  # that led to it
+    best: Candidate | None  # None if nothing fits
 
 
 def make_plan(
@@ -21,20 +29,61 @@ def make_plan(
     constraints: Constraints,
     overrides: RuntimeOverrides = NO_OVERRIDES,
 ) -> Plan:
-    """Choose a backend, a precision, a layout and batch limits, and say why.
+    """Choose a backend, a precision, a layout and batch limits; say why, and what else could be done.
 
-    If memory is short, the plan has no replicas and carries a refusal. Constraints that no amount of memory would
-    satisfy raise BadInput.
+    If memory or time is short, the plan has no replicas and carries a refusal. Constraints that no amount of memory
+    would satisfy raise BadInput.
     """
+    choice = _choose(shape, hardware, workload, constraints, overrides)
+    if overrides.dtype:  # a run has pinned its precision, so there is nothing more to choose
+        return choice.plan
+    if constraints.finish_within_seconds and choice.best:
+        choice = _in_time(choice, constraints.finish_within_seconds)
+    plan, search, best = choice
+    found = alternatives.alternatives(search, offered_devices(hardware, constraints.devices), best)
+    return replace(plan, alternatives=found, warnings=(*plan.warnings, *alternatives.warning(found)))
+
+
+def _in_time(first: _Choice, seconds: float) -> _Choice:
+    """The best precision that is predicted to finish within `seconds`, or else a refusal."""
+    plan, search, _ = first
+    if search.workload.rows is None:
+        raise BadInput("--finish-within needs a job that ends. Give a table, or --rows.")
+    if plan.seconds <= seconds:
+        return first
+    within = f"within {duration(seconds)}"
+    times = [f"{duration(plan.seconds)} in {plan.precision}"]
+    for variant in variants.quantized(search) if search.constraints.quantize in (None, "auto") else ():
+        choice = _choose(search.shape, search.hardware, search.workload, variant.search.constraints, search.overrides)
+        precision = choice.plan.precision
+        if not choice.best or precision.weight_bits >= plan.precision.weight_bits:
+            continue
+        if choice.plan.seconds <= seconds:
+            warning = (
+                f"Quantized to {precision.method} to finish {within}: it would take {times[0]}. Answers will differ."
+            )
+            return choice._replace(plan=replace(choice.plan, warnings=(warning, *choice.plan.warnings)))
+        times.append(f"{duration(choice.plan.seconds)} in {precision.method}")
+    others = alternatives.alternatives(search, offered_devices(search.hardware, search.constraints.devices), first.best)
+    cures = [other.label for other in others if other.seconds and other.seconds <= seconds]
+    advice = f"It would with:  {'  |  '.join(cures)}" if cures else "Allow more time, or take fewer rows or tokens."
+    refusal = f"{plan.shape.name} is not predicted to finish {within}: it takes {', '.join(times)}.\n  {advice}"
+    return first._replace(plan=replace(plan, replicas=(), reasons=(), refusal=refusal))
+
+
+def _choose(
+    shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints, overrides: RuntimeOverrides
+) -> _Choice:
     stored = shape.stored_quantization
     if stored and stored.loader == "vllm" and constraints.engine != VLLM.name:
-        return _needing_vllm(make_plan(shape, hardware, workload, replace(constraints, engine=VLLM.name), overrides))
+        on_vllm = _choose(shape, hardware, workload, replace(constraints, engine=VLLM.name), overrides)
+        return _Choice(_needing_vllm(on_vllm.plan), on_vllm.search, None)
     offered = offered_devices(hardware, constraints.devices)
     search = Search(shape, hardware, workload, constraints, overrides)
     best_tier = search.precision_tiers(offered)[0]
     check_constraints(shape, constraints, offered, best_tier[0].precision, search.backend)
     if candidates := search.run(offered):
-        return _best_plan(search, offered, candidates)
+        return _Choice(_best_plan(search, offered, candidates), search, best_of(candidates))
 
     # A few very long rows should fail alone, not keep the rest from running.
     usual_tokens = 2 * workload.prompt_tokens
@@ -43,8 +92,8 @@ def make_plan(
         if candidates := usual.run(offered):
             plan = _best_plan(usual, offered, candidates)
             warning = f"The longest row ({workload.longest_prompt_tokens:,} tokens) may not fit, and then fails alone."
-            return replace(plan, warnings=(*plan.warnings, warning))
-    return _refused_plan(search, offered)
+            return _Choice(replace(plan, warnings=(*plan.warnings, warning)), usual, best_of(candidates))
+    return _Choice(_refused_plan(search, offered), search, None)
 
 
 def _needing_vllm(plan: Plan) -> Plan:
@@ -57,6 +106,7 @@ def _needing_vllm(plan: Plan) -> Plan:
 
 def _best_plan(search: Search, offered: Sequence[Device], candidates: Sequence[Candidate]) -> Plan:
     best = best_of(candidates)
+    time = search.fitter(best.precision, best.layout.tensor).time
     return Plan(
         shape=search.shape,
         workload=search.workload,
@@ -64,6 +114,8 @@ def _best_plan(search: Search, offered: Sequence[Device], candidates: Sequence[C
         path=search.backend.name,
         replicas=best.replicas,
         seconds=best.seconds,
+        seconds_at_limit=search.seconds_at_limit(best),
+        uncertainty=max(map(time.uncertainty, best.devices)),
         reasons=tuple(explain.reasons(search, offered, best)),
         warnings=tuple(explain.warnings(search, offered, best)),
         rejected=tuple(explain.rejected(search, offered, best, candidates)),

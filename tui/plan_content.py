@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpuplan.planner.model.weights import weight_bytes
-from gpuplan.planner.plan import Placement, Plan
+from gpuplan.planner.plan import Alternative, Placement, Plan
 from gpuplan.tui import styles
 from gpuplan.tui.bars import Share
 from gpuplan.units import count, duration, size
@@ -62,18 +62,38 @@ def memory_terms(placement: Placement) -> str:
 
 
 def speed(plan: Plan) -> str:
-    text = f"roughly {plan.rows_per_second * plan.workload.new_tokens:,.0f} new tokens/s"
-    if plan.workload.rows:
-        text += f"; {duration(plan.seconds)} with loading, if every answer runs to its limit"
-    return text
+    workload, rate = plan.workload, plan.new_tokens_per_second
+    text = f"{_rounded(rate / plan.uncertainty)} to {_rounded(rate * plan.uncertainty)} new tokens/s"
+    if not workload.rows:
+        return text
+    low, high = plan.seconds_range
+    answers = "if every answer runs to its limit"
+    if workload.expected_new_tokens:
+        answers = f"if answers average {workload.expected_new_tokens:,.0f} tokens, as they did before"
+    return f"{duration(low)} to {duration(high)} with loading; about {duration(plan.seconds)} {answers}. {text}"
 
 
 def explanation(plan: Plan) -> list[PlanSection]:
     return [
+        PlanSection("Warning", plan.warnings, styles.WARNING),
+        PlanSection("Or", tuple(map(_alternative, plan.alternatives))),
         PlanSection("Why", plan.reasons),
         PlanSection("Not", tuple(f"{rejected.layout}: {rejected.reason}" for rejected in plan.rejected)),
-        PlanSection("Warning", plan.warnings, styles.WARNING),
     ]
+
+
+def _alternative(alternative: Alternative) -> str:
+    facts = [str(alternative.layout), alternative.precision.method or alternative.precision.dtype]
+    if speedup := alternative.speedup:
+        facts.insert(0, f"{speedup:.1f}x as quick" if speedup >= 1 else f"{1 / speedup:.1f}x as slow")
+    if alternative.seconds is not None:
+        facts.insert(0, f"about {duration(alternative.seconds)}")
+    return f"{alternative.label}: {', '.join(facts)}"
+
+
+def _rounded(number: float) -> str:
+    """To two significant digits."""
+    return f"{float(f'{number:.2g}'):,.10g}"
 
 
 def _savings(plan: Plan) -> str:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from gpuplan.job.table import ReadOptions
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.planner.plan import Constraints
-from gpuplan.units import parse_bytes
+from gpuplan.units import parse_bytes, parse_duration
 from gpuplan.yamlfile import validate
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -38,6 +38,7 @@ class Options(BaseModel):
     max_memory: Annotated[Bytes, Field(gt=0)] | None = None
     reserve: Bytes = 0
     offload: bool | None = None
+    finish_within: Annotated[float, BeforeValidator(parse_duration), Field(gt=0)] | None = None
     wait: bool = False
     grow: bool = False
     hang_seconds: float = Field(PoolConfig.hang_seconds, gt=0)
@@ -68,6 +69,7 @@ class Options(BaseModel):
             max_memory_bytes=self.max_memory,
             reserve_bytes=self.reserve,
             offload=self.offload,
+            finish_within_seconds=self.finish_within,
         )
 
     @property

@@ -18,6 +18,17 @@ from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.plan import Plan
 from gpuplan.planner.planner import make_plan
+from gpuplan.tui.plain.render import plan_text, printable
+
+
+class PrintablePlan(Plan):
+    """A plan that `print` and a notebook show as the command does."""
+
+    def __str__(self) -> str:
+        return plan_text(self) if self.fits else printable(self.refusal or "")
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 def inspect() -> Hardware:
@@ -50,18 +61,22 @@ def plan(
     if not spec.model:
         raise BadInput("this job is metrics alone, so there is no model to plan for.")
     model = ModelInfo.of(spec)
-    measured = row_store and measure_workload(row_store, [model.processor(task) for task in row_store.tasks])
+    processors = [model.processor(task) for task in row_store.tasks] if row_store else []
+    measured = row_store and measure_workload(row_store, model.shape.name, processors)
     workload = assumed_workload(model.shape, input_tokens, spec.max_new_tokens, rows)
     if measured:
         repeated_rows = 0 if rows else measured.repeated_rows
         workload = replace(
             workload if input_tokens else measured, rows=rows or measured.rows, repeated_rows=repeated_rows
         )
-    decided = make_plan(model.shape, machine, workload, constraints)
     notes = [*filter(None, [machine.fault]), *machine.notes]
+    if given.wait or given.grow:
+        machine = machine.emptied()
+        notes.append("This is the plan for when everyone else has left.")
+    decided = make_plan(model.shape, machine, workload, constraints)
     if row_store and decided.backend.prefix_caching:
         notes += column_order_advice(row_store)
     context = model.shape.context_tokens
     if context and workload.longest_prompt_tokens >= context:
         notes.append(f"The model's context holds {context:,} tokens, so prompts of this length would fail.")
-    return replace(decided, reasons=(*notes, *decided.reasons))
+    return PrintablePlan(**vars(decided) | {"reasons": (*notes, *decided.reasons)})

@@ -60,6 +60,12 @@ def add_layout(parser: ArgumentParser) -> None:
     )
 
 
+def add_deadline(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--finish-within", metavar="TIME", help="the best precision that is predicted to finish in time, such as 2h"
+    )
+
+
 def add_reading(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("reading the table (what is not given is detected)")
     group.add_argument("--limit", metavar="N", type=int, help="only the first N rows")

@@ -17,6 +17,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", metavar="N", type=int, help="answer length (default: the job's)")
     parser.add_argument("--rows", metavar="N", type=int, help="with no table (default: a long job)")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--wait", "--grow", action="store_true", help="as if everyone else had left the cards")
+    flags.add_deadline(parser)
     flags.add_layout(parser)
     flags.add_reading(parser)
 

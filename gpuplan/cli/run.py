@@ -29,6 +29,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: HOST:PORT, auto or local")
     flags.add_pool_flags(parser)
+    flags.add_deadline(parser)
     flags.add_layout(parser)
     flags.add_reading(parser)
 

@@ -167,7 +167,7 @@ def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Pla
     options = flags.options_in(inner)
     if command == "run":
         plan = api.plan(inner.job, inner.data, hardware=hardware, **options)
-        seconds = plan.seconds
+        seconds = max(plan.seconds, plan.seconds_at_limit)
     elif command == "bench":
         config = bench.config_of(inner)
         tokens = {"input_tokens": config.input_tokens, "max_new_tokens": config.job.max_new_tokens}

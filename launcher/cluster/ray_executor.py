@@ -45,7 +45,7 @@ class RayExecutor:
         announced = False
         while True:
             machines = survey(membership, deployment.constraints, emit)
-            if wait and (ideal := _best(deployment, map(_emptied, machines.values()))):
+            if wait and (ideal := _best(deployment, map(Hardware.emptied, machines.values()))):
                 deployment = _pinned(deployment, ideal)
             if best := _best(deployment, machines.values()):
                 return _launch(membership, _pinned(deployment, best), best, machines, emit)
@@ -96,8 +96,9 @@ def _launch(
         else:
             emit(Notice(f"{member.name} has no room for the model in {best.precision}, and is left out for now."))
             membership.release(member)
-    plan = replace(best, replicas=tuple(replicas), rejected=())
-    plan = replace(plan, seconds=plan.replicas[0].load_seconds + (rows or 0) / plan.rows_per_second)
+    plan = replace(best, replicas=tuple(replicas), rejected=(), alternatives=())
+    seconds = plan.replicas[0].load_seconds + (rows or 0) / plan.rows_per_second
+    plan = replace(plan, seconds=seconds, seconds_at_limit=seconds * best.seconds_at_limit / best.seconds)
     emit(Planned(plan))
     return RayLaunch(membership, deployment, plan, list(machines.values()))
 
@@ -114,8 +115,7 @@ def _best(deployment: DeploymentSpec, machines: Iterable[Hardware]) -> Plan | No
     """Of the nodes' plans, the least quantized, and then the quickest. None if it fits on no node."""
 
     def merit(plan: Plan) -> tuple[int, float]:
-        quantization = plan.precision.quantization
-        return quantization.bits if quantization else 16, plan.rows_per_second
+        return plan.precision.weight_bits, plan.rows_per_second
 
     plans = (_fitting(deployment, machine) for machine in machines)
     return max(filter(None, plans), key=merit, default=None)
@@ -124,7 +124,3 @@ def _best(deployment: DeploymentSpec, machines: Iterable[Hardware]) -> Plan | No
 def _pinned(deployment: DeploymentSpec, plan: Plan) -> DeploymentSpec:
     overrides = with_precision(deployment.overrides, plan.shape, plan.precision.dtype, plan.precision.method)
     return replace(deployment, overrides=overrides)
-
-
-def _emptied(machine: Hardware) -> Hardware:
-    return replace(machine, devices=tuple(device.emptied() for device in machine.devices))

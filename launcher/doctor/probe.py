@@ -105,6 +105,7 @@ def _measure(place: Any) -> Calibration:
             times.append(time.perf_counter() - started)
         return min(times)
 
-    bytes_per_second = block.nbytes / seconds(block.sum) / EFFICIENCY
-    flops = 2 * side**3 / seconds(lambda: matrix @ matrix) / EFFICIENCY
+    on_gpu = place.type == "cuda"
+    bytes_per_second = block.nbytes / seconds(block.sum) / (FITTED.weight_bandwidth if on_gpu else CPU_EFFICIENCY)
+    flops = 2 * side**3 / seconds(lambda: matrix @ matrix) / (FITTED.matmul_flops if on_gpu else CPU_EFFICIENCY)
     return Calibration(bytes_per_second, flops)

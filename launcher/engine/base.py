@@ -13,6 +13,7 @@ from gpuplan.errors import first_line
 from gpuplan.launcher.engine.decode_state import DecodeState
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import GenerateRequest, Partial, Request, Result
+from gpuplan.planner.cost.step_log import StepLog
 from gpuplan.planner.plan import BatchLimits
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Engine(ABC, Generic[RequestKind]):
         self.report = report
         self.oom_backoff = oom_backoff
         self.num_generated_tokens = 0
+        self.step_log = StepLog()
         self.states: dict[int, DecodeState] = {}  # by request id
         self._grow_after_seconds = GROW_AFTER_SECONDS
         self._grow_at = time.monotonic() + self._grow_after_seconds

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpuplan.planner.cost.step_time import Step
 from gpuplan.planner.plan import SPARE_STATES
 
 Indices = NDArray[np.signedinteger]
@@ -113,6 +114,12 @@ class ForwardBatch:
     @cached_property  # every layer asks
     def max_seq_len(self) -> int:
         return int(self.seq_lens.max())
+
+    @property
+    def work(self) -> Step:
+        """The batch as the time model describes one."""
+        mean_position = np.dot(self.query_lens, self.seq_lens - self.query_lens / 2) / len(self.tokens)
+        return Step(len(self.tokens), len(self.logits_indices), float(mean_position), self.is_decode)
 
     @property
     def has_placeholders(self) -> bool:

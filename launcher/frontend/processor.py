@@ -80,6 +80,10 @@ class RequestProcessor:
         return [*self.prompter.notes, *self.settings.notes]
 
     @property
+    def max_new_tokens(self) -> int:
+        return min(self.prompter.form.max_tokens, self.prompter.context_tokens or 2**31)
+
+    @property
     def stops(self) -> tuple[str, ...]:
         return self.prompter.task.stop + self.settings.stops
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from gpuplan.errors import BadInput
 from gpuplan.job.spec import Job
 from gpuplan.launcher.engine.backends import vllm_limits
 from gpuplan.launcher.request import Sampling
@@ -18,12 +17,11 @@ def sampling_obstacle(sampling: Sampling, backend: Backend) -> str | None:
     return check(sampling) if check else None
 
 
-def check_sampling(job: Job, backend: Backend) -> None:
-    """Raise `BadInput` if the backend cannot take the settings of one of the job's tasks."""
+def job_obstacle(job: Job, backend: Backend) -> str | None:
+    """The first of the job's tasks whose settings the backend cannot take, and why. None if it can take them all."""
     for name, task in job.named_tasks.items():
         sampling = Sampling(temperature=task.temperature, repetition_penalty=task.repetition_penalty)
         if obstacle := sampling_obstacle(sampling, backend):
             subject = f"the task `{name}`" if name else "this job"
-            raise BadInput(
-                f"--engine {backend.name} cannot run {subject}: {obstacle}. Change it, or leave the flag out."
-            )
+            return f"{subject}: {obstacle}"
+    return None

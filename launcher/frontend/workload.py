@@ -1,14 +1,13 @@
 """What the planner is told of a job that has no table to measure."""
 
-import importlib.util
 from dataclasses import replace
 
+from gpuplan.errors import BadInput
 from gpuplan.job.spec import Job
-from gpuplan.launcher.frontend.sampling_checks import check_sampling
+from gpuplan.launcher.frontend.sampling_checks import job_obstacle
 from gpuplan.planner.backends import BACKENDS, VLLM
-from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import Constraints, Plan, Workload
+from gpuplan.planner.plan import Constraints, Workload
 
 ASSUMED_PROMPT_TOKENS = 512
 SERVED_PROMPT_TOKENS = 4096
@@ -28,6 +27,11 @@ def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int
 
 def job_constraints(job: Job, flags: Constraints) -> Constraints:
     """The user's constraints, in which a flag overrules the job file. `BadInput` if `--engine` cannot run the job."""
-    if flags.engine != "auto":
-        check_sampling(job, BACKENDS[flags.engine])
-    return replace(flags, dtype=flags.dtype or job.dtype, quantize=flags.quantize or job.quantize)
+    if flags.engine != "auto" and (obstacle := job_obstacle(job, BACKENDS[flags.engine])):
+        raise BadInput(f"--engine {flags.engine} cannot run {obstacle}. Change it, or leave the flag out.")
+    return replace(
+        flags,
+        dtype=flags.dtype or job.dtype,
+        quantize=flags.quantize or job.quantize,
+        suits_vllm=not job_obstacle(job, VLLM),
+    )

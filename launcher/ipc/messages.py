@@ -5,6 +5,7 @@ from typing import Literal
 
 from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.backends import Backend
+from gpuplan.planner.cost.step_log import StepTotals
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.plan import BatchLimits, Constraints, Placement, Replica, Workload
@@ -149,6 +150,7 @@ class Heartbeat:
     max_num_seqs: int = 0
     kv_share: float = 0.0
     reserved_bytes: tuple[int, ...] = ()  # what torch's CUDA allocator holds now, on each of those devices
+    steps: tuple[StepTotals, ...] = ()  # since it was ready
 
 
 @dataclass(frozen=True)

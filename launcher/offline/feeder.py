@@ -1,7 +1,7 @@
 """Feed a table's open work items to a pool, and journal what comes back."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -44,6 +44,7 @@ class Feeder(RequestSource[Tag]):
         self.prompt_tokens = 0  # these two count a repeated prompt each time
         self.new_tokens = 0
         self.computed_prompt_tokens = 0
+        self.answer_lengths: list[Counter[int]] = [Counter() for _ in processors]
 
         row_store = context.row_store
         self._seed = resume.run_seed(context.journal)
@@ -117,6 +118,7 @@ class Feeder(RequestSource[Tag]):
         self.new_tokens += answer.new_tokens * (1 + item.repeats)
         self._generated_tokens += answer.new_tokens
         if isinstance(result, GenerateResult):
+            self.answer_lengths[item.task][max(1, answer.new_tokens)] += 1
             self.computed_prompt_tokens += result.computed_prompt_tokens
             if not self._has_warned and (warning := self.processors[item.task].warning(result)):
                 self._has_warned = True

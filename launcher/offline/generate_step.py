@@ -10,6 +10,7 @@ from gpuplan.launcher.frontend.workload import assumed_workload
 from gpuplan.launcher.ipc.events import Notice, Recovery
 from gpuplan.launcher.ipc.report import Report
 from gpuplan.launcher.offline import resume
+from gpuplan.launcher.offline.answer_lengths import remember_lengths
 from gpuplan.launcher.offline.column_order import column_order_advice
 from gpuplan.launcher.offline.feeder import Feeder
 from gpuplan.launcher.offline.report import device_peaks
@@ -120,7 +121,7 @@ class GenerateStep(JobStep):
 
     def _plan(self) -> tuple[DeploymentSpec, Launch]:
         context, shape = self.context, self.model.shape
-        workload = measure_workload(context.row_store, self.processors, context.emit)
+        workload = measure_workload(context.row_store, shape.name, self.processors, context.emit)
         if workload is None:  # every sampled prompt will fail, but others may not
             workload = assumed_workload(shape, 1, 1, context.row_store.count_to_run())
         deployment = DeploymentSpec(self.model.checkpoint, shape, workload, context.constraints, self._overrides)
@@ -171,6 +172,7 @@ class GenerateStep(JobStep):
         finally:
             driver.close()
             feeder.save()
+        remember_lengths(deployment.shape.name, self.processors, feeder.answer_lengths)
         return None
 
     def _wider(self, deployment: DeploymentSpec, launch: Launch) -> RuntimeOverrides | None:

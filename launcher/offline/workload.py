@@ -9,6 +9,7 @@ from gpuplan.job.answer_format import shared_length
 from gpuplan.job.prompts import BadPrompt
 from gpuplan.launcher.frontend.processor import RequestProcessor
 from gpuplan.launcher.ipc.events import Emit, Notice
+from gpuplan.launcher.offline.answer_lengths import expected_new_tokens
 from gpuplan.launcher.offline.row_store import RowStore, WorkItem
 from gpuplan.launcher.request import Tokens
 from gpuplan.planner.plan import Workload
@@ -19,7 +20,7 @@ LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV cache
 
 
 def measure_workload(
-    row_store: RowStore, processors: Sequence[RequestProcessor], emit: Emit = lambda _: None
+    row_store: RowStore, model: str, processors: Sequence[RequestProcessor], emit: Emit = lambda _: None
 ) -> Workload | None:
     """Measure the work items that are to run. None if none of those sampled makes a valid prompt."""
     tokenized: dict[int, Tokens] = {}
@@ -54,14 +55,12 @@ def measure_workload(
     return Workload(
         prompt_tokens=mean,
         longest_prompt_tokens=max(len(tokens(item)) for item in usual + longest),
-        new_tokens=max(_max_new_tokens(processor) for processor in processors),
+        new_tokens=max(processor.max_new_tokens for processor in processors),
         shared_tokens=min(sum(shared) // len(usual), mean - 1),
         cached_tokens=min(sum(map(max, shared, with_predecessor)) // len(usual), mean - 1),
         rows=rows,
         repeated_rows=row_store.open_count() - rows,
         options=max((len(field.options) for processor in processors for field in processor.fields), default=0),
+        expected_new_tokens=expected_new_tokens(model, processors),
+        forced_tokens=min(sum(len(field.lead) for field in p.prompter.form.blanks) for p in processors),
     )
-
-
-def _max_new_tokens(processor: RequestProcessor) -> int:
-    return min(processor.prompter.form.max_tokens, processor.prompter.context_tokens or 2**31)

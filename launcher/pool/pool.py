@@ -15,6 +15,7 @@ from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker
 from gpuplan.launcher.pool.autoscaler import Autoscaler
 from gpuplan.launcher.pool.contention import Neighbours
 from gpuplan.launcher.pool.interface import Demand
+from gpuplan.launcher.pool.learning import learn_speed
 from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS, Placer
 from gpuplan.launcher.pool.recovery import RecoveryPolicy
 from gpuplan.launcher.pool.replica import ReplicaHandle
@@ -282,6 +283,7 @@ class Pool:
     def _retire(self, replica: ReplicaHandle) -> None:
         replica.kill()
         self.replicas.remove(replica)
+        learn_speed(replica, self.placer.hardware)
         self._retired_tokens += replica.heartbeat.new_tokens
         for placement, peak_bytes in zip(replica.assignment.replica.placements, replica.peaks_bytes, strict=True):
             _, earlier_bytes = self.peaks.get(placement.device.uuid, (placement, 0))

@@ -47,7 +47,8 @@ class ReplicaHandle:
         self._folder = folder
         self._loaded: dict[int, messages.Loaded] = {}
         self._clock = AwakeClock()
-        self._heard_at = self._clock.now()
+        self._started_at = self._heard_at = self._clock.now()
+        self.load_seconds = 0.0  # once it is ready
         self._longest_step_seconds = 0.0
         self._channels: list[Channel[ToWorker, FromWorker]] = []
         self._start(deliver)
@@ -81,6 +82,7 @@ class ReplicaHandle:
                 self.idle_adapter_ranks.add(rank)
             case messages.Ready():
                 self.ready = True
+                self.load_seconds = now - self._started_at
             case messages.Credit(requests):
                 self.credit = requests
             case Heartbeat(peaks):

@@ -33,6 +33,7 @@ from gpuplan.launcher.worker.link_test import open_communicator
 from gpuplan.launcher.worker.memory_budget import open_budget
 from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
 from gpuplan.planner.cost.memory import SIZING
+from gpuplan.planner.cost.step_log import StepLog
 from gpuplan.planner.model.attention_arguments import UnknownAttention
 
 logger = logging.getLogger(__name__)
@@ -183,6 +184,7 @@ class Worker:
         while engine.num_unfinished():
             engine.step_with_backoff(raise_budget=self._raise_budget)
         engine.num_generated_tokens = 0
+        engine.step_log = StepLog()
         self._heartbeat(force=True)
         self.supervisor.send(messages.Ready())
         self._serve(engine)
@@ -201,6 +203,8 @@ class Worker:
             match self.inbox.get():
                 case messages.Work(requests):
                     credit_outstanding = False
+                    if not engine.num_unfinished():
+                        engine.step_log.restart_clock()
                     for request in requests:
                         engine.add_request(request)
                 case messages.Cancel(ids):
@@ -274,6 +278,7 @@ class Worker:
                 sequences=sequences,
                 max_num_seqs=self.engine.limits.max_sequences,
                 kv_share=kv_share,
+                steps=self.engine.step_log.totals,
             )
         self.supervisor.send(heartbeat)
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
 from gpuplan.planner.backends import Backend
@@ -105,6 +106,20 @@ class PrefixSums(NamedTuple):
     kv_and_weights: list[int]
 
 
+class Need(NamedTuple):
+    """What a stage holds at one moment: its layers' part of these prefix sums, and something more."""
+
+    sums: list[int]
+    other_bytes: int
+
+
+class Room(NamedTuple):
+    """What a device has for a stage's layers and activations."""
+
+    n_bytes: int
+    needs_by_batch: dict[BatchLimits, list[Need]]  # shared by devices of one kind
+
+
 class MemoryModel:
     """Footprints for one model, precision, backend and tensor-parallel size.
 
@@ -151,9 +166,12 @@ class MemoryModel:
         # Layers whose caches are of one size are sized once.
         self._layer_kinds = [(layer.kv_width, layer.window, layer.state_width) for layer in shape.layers]
         self._layer_of_kind = dict(zip(self._layer_kinds, shape.layers, strict=True))
+        self._kind_indices = list(map(list(self._layer_of_kind).index, self._layer_kinds))
         self._max_state_width = max(layer.state_width for layer in shape.layers)
         self._group_padding = _group_padding(self._layer_kinds) if backend.kv_block_tokens else {}
         self._sums: dict[tuple[int, BatchLimits], PrefixSums] = {}  # by KV tokens
+        self._rooms: dict[tuple[str, bool, bool], Room] = {}  # by UUID, `first` and `last`
+        self._needs_by_kind: dict[object, dict[BatchLimits, list[Need]]] = {}
 
     def is_split(self, weight: Weight) -> bool:
         return splits(weight, self.backend.has_own_kernels)
@@ -199,17 +217,27 @@ class MemoryModel:
 
     def max_stop(self, device: Device, batch: BatchLimits, start: int, *, first: bool, last: bool) -> int:
         """The largest `stop` for which `range(start, stop)` of the layers fits on `device`: `footprint`'s inverse."""
-        available = self.max_peak_bytes(device)
-        available -= self._non_layer_bytes(first, last) + self._runtime_bytes(device, first, last)
+        # A search spends most of its time here, so what depends on the device alone, or the batch alone, is kept.
+        room = self._rooms.get((device.uuid, first, last)) or self._room(device, first, last)
+        needs = room.needs_by_batch.get(batch) or self._needs(device, batch, first, last, room)
+        stop = len(self.layer_sums)
+        for sums, other_bytes in needs:
+            stop = min(stop, bisect_right(sums, sums[start] + room.n_bytes - other_bytes) - 1)
+        return stop
 
-        def stop_within(sums: list[int], other_bytes: int) -> int:
-            return bisect_right(sums, sums[start] + available - other_bytes) - 1
+    def _room(self, device: Device, first: bool, last: bool) -> Room:
+        fixed_bytes = self._non_layer_bytes(first, last) + self._runtime_bytes(device, first, last)
+        alike = self._needs_by_kind.setdefault((device.kind, device.capability, first, last), {})
+        self._rooms[device.uuid, first, last] = room = Room(self.max_peak_bytes(device) - fixed_bytes, alike)
+        return room
 
-        stop = stop_within(self.layer_sums, self._load_scratch_bytes(device))
+    def _needs(self, device: Device, batch: BatchLimits, first: bool, last: bool, room: Room) -> list[Need]:
+        needs = [Need(self.layer_sums, self._load_scratch_bytes(device))]
         for phase in self._phases(device, batch, first, last, offloads=False):
             sums = self._prefix_sums(phase.kv_tokens, batch).kv_and_weights
-            stop = min(stop, stop_within(sums, SIZING[device.kind].with_slack(phase.activation_bytes)))
-        return stop
+            needs.append(Need(sums, SIZING[device.kind].with_slack(phase.activation_bytes)))
+        room.needs_by_batch[batch] = needs
+        return needs
 
     def _non_layer_bytes(self, first: bool, last: bool) -> int:
         """A stage's weights that are in no layer: the embedding, the head, the final norm."""
@@ -220,8 +248,9 @@ class MemoryModel:
         key = (kv_tokens, batch)
         if key not in self._sums:
             by_kind = {kind: self._cache_bytes(layer, kv_tokens, batch) for kind, layer in self._layer_of_kind.items()}
-            kv_sums = [0, *accumulate(by_kind[kind] for kind in self._layer_kinds)]
-            totals = [kv + weights for kv, weights in zip(kv_sums, self.layer_sums, strict=True)]
+            sizes = list(by_kind.values())
+            kv_sums = [0, *accumulate(map(sizes.__getitem__, self._kind_indices))]
+            totals = list(map(add, kv_sums, self.layer_sums))
             self._sums[key] = PrefixSums(kv=kv_sums, kv_and_weights=totals)
         return self._sums[key]
 
@@ -286,7 +315,9 @@ class MemoryModel:
         logits = 2 * rows * self.shape.vocab_size * self.precision.itemsize if last else 0
         if self._has_experts:  # their graphs come with paged attention, which leaves the step's scratch free
             return max(0, pool + logits - sizing.scratch_bytes)
-        return max(pool, sizing.scratch_bytes) + logits  # the portable attention gathers keys within the graph
+        # The portable attention gathers keys within the graph, and works on a few copies of them.
+        all_keys = rows * self.workload.max_sequence_tokens * self._max_kv_width * self.precision.itemsize
+        return max(pool, min(sizing.scratch_bytes, 4 * all_keys)) + logits
 
     def _logits_bytes(self, batch: BatchLimits) -> int:
         return batch.max_sequences * self.shape.vocab_size * self.precision.itemsize

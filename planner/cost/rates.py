@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    """What `python -m benchmarks.published_speeds --fit` finds. The defaults are the round figures that it starts from."""
+    """What `python -m benchmarks.published_speeds --fit` finds, from the round figures that are the defaults."""
 
     # Shares of a data sheet's rates that kernels reach.
     weight_bandwidth: float = 0.85
@@ -41,7 +41,31 @@ class Rates:
     int8_bandwidth: float = 0.6
 
 
-FITTED = Rates()
+FITTED = Rates(
+    weight_bandwidth=0.896,
+    cache_bandwidth=0.787,
+    matmul_flops=0.664,
+    attention_flops=0.447,
+    expert_flops=0.315,
+    fp8_gain=2,
+    overlap=2.41,
+    activation_passes=2.36,
+    routing_spread=0.529,
+    kernel_seconds=1.73e-06,
+    expert_kernels=4.85,
+    reduce_seconds=6.52e-06,
+    reduce_bytes_per_second=4.5e11,
+    vllm_step_seconds=0.00281,
+    vllm_sequence_seconds=5.33e-05,
+    generate_layer_seconds=0.000777,
+    generate_cache_passes=6.96,
+    desktop_host=0.499,
+    older_host=1.7,
+    nf4_layer_seconds=0.000625,
+    nf4_bandwidth=0.642,
+    int8_layer_seconds=0.00185,
+    int8_bandwidth=0.577,
+)
 
 # The native engine, as counted on the CUDA stand-in and timed on a host. Its kernels' rates are taken to be vLLM's.
 NATIVE_KERNELS_PER_LAYER = 13

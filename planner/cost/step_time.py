@@ -54,13 +54,21 @@ class MeanLayer:
         self.expert_bytes = sum(memory.rank_bytes(weight) for weight in weights if weight.kind == "experts") / count
         self.dense_bytes = max(0.0, memory.layer_sums[-1] / count - self.expert_bytes)
         is_quantized = memory.precision.quantization is not None
-        packed = sum(weight.numel for weight in weights if is_quantized and weight.kind == "linear" and is_packed(weight))
+        packed = sum(
+            weight.numel for weight in weights if is_quantized and weight.kind == "linear" and is_packed(weight)
+        )
         self.packed_parameters = packed * rank_share / count
-        self.state_bytes = sum(layer.state_width for layer in shape.layers) * FLOAT32_BYTES / memory.state_shards / count
+        self.state_bytes = (
+            sum(layer.state_width for layer in shape.layers) * FLOAT32_BYTES / memory.state_shards / count
+        )
         self._caches: dict[int | None, tuple[float, float]] = {}  # by window: the bytes and the FLOPs of a key
         for layer in shape.layers:
             if layer.kv_width or layer.attention:
-                query_width = layer.attention.heads * layer.attention.head_dim if layer.attention else shape.heads * shape.head_dim
+                query_width = (
+                    layer.attention.heads * layer.attention.head_dim
+                    if layer.attention
+                    else shape.heads * shape.head_dim
+                )
                 n_bytes, flops = self._caches.get(layer.window, (0.0, 0.0))
                 n_bytes += layer.kv_width * memory.precision.itemsize / memory.kv_shards / count
                 self._caches[layer.window] = n_bytes, flops + 4 * query_width / memory.tensor / count
@@ -103,7 +111,9 @@ class GpuSteps:
         rates, backend = self.rates, self.memory.backend
         kernels = constants.VLLM_KERNELS_PER_LAYER if backend.has_own_kernels else constants.NATIVE_KERNELS_PER_LAYER
         kernels_seconds = rates.kernel_seconds * (kernels + (rates.expert_kernels if self.layer.routed_share else 0))
-        card = kernels_seconds + self._matmuls(step) + self._pointwise(step) + self._attention(step) + self._reduces(step)
+        card = (
+            kernels_seconds + self._matmuls(step) + self._pointwise(step) + self._attention(step) + self._reduces(step)
+        )
         head = self._head(step)
         if backend.has_own_kernels:  # all of its steps run as graphs, whole or in pieces
             return StepSeconds(card, head + rates.vllm_step_seconds + rates.vllm_sequence_seconds * step.rows)
@@ -130,11 +140,15 @@ class GpuSteps:
     def _matmuls(self, step: Step) -> float:
         layer, rates = self.layer, self.rates
         flops = self.flops * self.gain
-        dense = self._overlapped(self._dense_reading(step), 2 * layer.dense_parameters * step.tokens / (flops * rates.matmul_flops))
+        dense = self._overlapped(
+            self._dense_reading(step), 2 * layer.dense_parameters * step.tokens / (flops * rates.matmul_flops)
+        )
         if not layer.routed_share:
             return dense
         reading = layer.expert_bytes * self._experts_touched(step) / (self.bandwidth * rates.weight_bandwidth)
-        return dense + self._overlapped(reading, 2 * layer.expert_parameters * step.tokens / (flops * rates.expert_flops))
+        return dense + self._overlapped(
+            reading, 2 * layer.expert_parameters * step.tokens / (flops * rates.expert_flops)
+        )
 
     def _dense_reading(self, step: Step) -> float:
         layer, rates, precision = self.layer, self.rates, self.memory.precision

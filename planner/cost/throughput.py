@@ -1,5 +1,6 @@
 """How long a layout takes: the steps that its rows need, at each stage's time for a step."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,7 +30,9 @@ CPU_UNCERTAINTY = 2.0
 class TimeModel:
     """Predicted speeds for what a memory model describes, corrected by what earlier runs have measured."""
 
-    def __init__(self, memory: MemoryModel, hardware: Hardware, links_through_host: bool, rates: Rates = FITTED) -> None:
+    def __init__(
+        self, memory: MemoryModel, hardware: Hardware, links_through_host: bool, rates: Rates = FITTED
+    ) -> None:
         self.memory = memory
         self.hardware = hardware
         self.links_through_host = links_through_host
@@ -40,6 +43,11 @@ class TimeModel:
         workload = memory.workload
         self._prefill_tokens = workload.prefill_tokens if memory.backend.prefix_caching else workload.prompt_tokens
 
+    def with_rates(self, rates: Rates) -> "TimeModel":
+        other = copy.copy(self)
+        other.rates, other._steps, other._row_seconds = rates, {}, {}
+        return other
+
     def step_seconds(self, stage: Sequence[Device], step: Step) -> StepSeconds:
         """The time of a forward pass on a stage with these tensor-parallel ranks."""
         steps, measured = self._steps_of(stage)
@@ -49,8 +57,10 @@ class TimeModel:
         factor = measured.factor(step.tokens)
         return StepSeconds(seconds.layer * factor, seconds.rest * factor)
 
-    def row_seconds(self, stage: Sequence[Device], batch: BatchLimits, n_stages: int, rows: int | None = None) -> RowSeconds:
-        """What a row costs on a stage. `rows` are the replica's, if they are few enough for batches to run part full."""
+    def row_seconds(
+        self, stage: Sequence[Device], batch: BatchLimits, n_stages: int, rows: int | None = None
+    ) -> RowSeconds:
+        """What a row costs on a stage. `rows` are the replica's, which may leave its batches part full."""
         key = (self._steps_of(stage)[0], batch, n_stages, rows)
         if key not in self._row_seconds:
             shares = [(self.step_seconds(stage, step), share) for step, share in self._row_steps(batch, n_stages, rows)]
@@ -74,11 +84,23 @@ class TimeModel:
                 layer_bytes = self._layer.dense_bytes + self._layer.expert_bytes
                 seconds += steps * stage[0].offloaded * layer_bytes / HOST_BYTES_PER_SECOND
             stage_seconds.append(seconds)
-        if len(stages) == 1 or not self.memory.backend.overlaps_stages:
-            return 1 / sum(stage_seconds)
+        return 1 / self._pipelined(stage_seconds, batch)
+
+    def replica_step_seconds(self, placements: Sequence[Placement], batch: BatchLimits, step: Step) -> float:
+        """The time from one such step to the next, on a replica that offloads nothing."""
+        stage_seconds = []
+        for stage in by_stage(placements, self.memory.tensor):
+            seconds = self.step_seconds([placement.device for placement in stage], step)
+            stage_seconds.append(len(stage[0].layers) * seconds.layer)
+        stage_seconds[-1] += seconds.rest
+        return self._pipelined(stage_seconds, batch)
+
+    def _pipelined(self, stage_seconds: Sequence[float], batch: BatchLimits) -> float:
+        if len(stage_seconds) == 1 or not self.memory.backend.overlaps_stages:
+            return sum(stage_seconds)
         # With fewer sequences than stages, some stages are always idle. At worst they take turns.
-        overlapped = PIPELINE_UTILIZATION / max(stage_seconds) * min(1.0, batch.sequences / len(stages))
-        return max(overlapped, 1 / sum(stage_seconds))
+        busy_share = PIPELINE_UTILIZATION * min(1.0, batch.sequences / len(stage_seconds))
+        return min(max(stage_seconds) / busy_share, sum(stage_seconds))
 
     def load_seconds(self, device: Device) -> float:
         """The time to start a replica. The disk is read once, whatever the layout."""
@@ -112,7 +134,9 @@ class TimeModel:
         sequences = float(batch.sequences)
         if backend.admits_by_cache_use and new_tokens < workload.new_tokens:
             own_tokens = workload.prompt_tokens - workload.shared_tokens + new_tokens
-            sequences = max(sequences, min(batch.max_sequences, (batch.kv_tokens - workload.shared_tokens) / own_tokens))
+            sequences = max(
+                sequences, min(batch.max_sequences, (batch.kv_tokens - workload.shared_tokens) / own_tokens)
+            )
         if rows:
             sequences = min(sequences, rows)
         running = sequences

@@ -1,16 +1,24 @@
-"""What `gpuplan doctor` measured on this user's devices, kept by device name for later plans."""
+"""What has been measured on this user's devices, kept for later plans: by `doctor`, and by every run."""
 
 import json
 import logging
+import math
+import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from gpuplan.planner.hardware.host import user_cache
+from gpuplan.planner.hardware.measured import AnswerLengths, MeasuredSpeed, Setting
 from gpuplan.planner.hardware.types import Device, Speed
 
 logger = logging.getLogger(__name__)
 
 VERSION = 1
+MAX_ENTRIES = 200  # of speeds, and of tasks' answer lengths: the newest
+
+Entry = TypeVar("Entry")
 
 
 @dataclass(frozen=True)
@@ -34,37 +42,103 @@ def calibration_path() -> Path:
 
 
 def load_calibrations() -> dict[str, Calibration]:
-    """The saved calibrations, by device name. Empty if the file cannot be used: a plan can do without."""
+    """The devices' rates, by name."""
+    return _section("devices", _calibration)
+
+
+def save_calibrations(measured: dict[str, Calibration]) -> Path:
+    """Add `measured` to the saved calibrations. Raises OSError if it cannot, or if a newer gpuplan wrote the file."""
+    # A run's speeds are ratios to the old rates, and go with them.
+    speeds = {key: speed for key, speed in _section("speeds", _speed).items() if speed.setting.device not in measured}
+    return _save(devices=load_calibrations() | measured, speeds=speeds)
+
+
+def load_speeds() -> tuple[MeasuredSpeed, ...]:
+    return tuple(_section("speeds", _speed).values())
+
+
+def save_speed(speed: MeasuredSpeed) -> None:
+    speeds = _section("speeds", _speed)
+    key = " / ".join(map(str, asdict(speed.setting).values()))
+    earlier = speeds.pop(key, None)
+    _save_if_possible(speeds=speeds | {key: earlier.updated(speed) if earlier else speed})
+
+
+def load_answer_lengths() -> dict[str, AnswerLengths]:
+    """By a hash of the model and the task."""
+    return _section("answer_lengths", _answer_lengths)
+
+
+def save_answer_lengths(measured: dict[str, AnswerLengths]) -> None:
+    others = {key: lengths for key, lengths in load_answer_lengths().items() if key not in measured}
+    _save_if_possible(answer_lengths=others | measured)
+
+
+def _calibration(entry: dict[str, Any]) -> Calibration | None:
+    found = Calibration(**entry)
+    return found if _are_positive(found.bytes_per_second, found.flops, found.context_bytes or 1) else None
+
+
+def _speed(entry: dict[str, Any]) -> MeasuredSpeed | None:
+    factors = {float(size): factor for size, factor in entry["factors"].items()}
+    found = MeasuredSpeed(Setting(**entry["setting"]), entry["load_seconds"], factors)
+    return found if factors and _are_positive(found.load_seconds, found.setting.parameters, *factors.values()) else None
+
+
+def _answer_lengths(entry: dict[str, Any]) -> AnswerLengths | None:
+    found = AnswerLengths(entry["limit"], tuple(entry["quantiles"]))
+    return found if found.quantiles and _are_positive(found.limit, *found.quantiles) else None
+
+
+def _are_positive(*numbers: float) -> bool:
+    return all(0 < number < math.inf for number in numbers)
+
+
+def _section(name: str, parse: Callable[[dict[str, Any]], Entry | None]) -> dict[str, Entry]:
+    """One part of the file. Empty if it cannot be used: a plan can do without."""
     try:
         stored = json.loads(calibration_path().read_text())
         if stored["version"] != VERSION:
             logger.debug("ignoring a calibration file of version %r", stored["version"])
             return {}
-        found = {name: Calibration(**entry) for name, entry in stored["devices"].items()}
-        return {name: calibration for name, calibration in found.items() if _is_positive(calibration)}
+        return {key: parsed for key, entry in stored.get(name, {}).items() if (parsed := parse(entry))}
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        logger.debug("no calibration is used: %r", error)
+        logger.debug("the calibration's %s are not used: %r", name, error)
         return {}
 
 
-def save_calibrations(measured: dict[str, Calibration]) -> Path:
-    """Add `measured` to the saved calibrations. Raises OSError if it cannot, or if a newer gpuplan wrote the file."""
+def _save_if_possible(**changed: dict[str, Any]) -> None:
+    """A run must not fail for want of a cache."""
+    try:
+        _save(**changed)
+    except OSError as error:
+        logger.debug("what was measured is not kept: %r", error)
+
+
+def _save(**changed: dict[str, Any]) -> Path:
+    """Replace these parts of the file. Of two runs that end at one moment, one's lesson may be lost."""
     path = calibration_path()
     version = _stored_version(path)
     if version is not None and version > VERSION:
         raise FileExistsError(
             f"{path} is a version {version} calibration, from a newer gpuplan. Upgrade gpuplan, or delete the file."
         )
-    devices = {name: asdict(entry) for name, entry in (load_calibrations() | measured).items()}
+    sections: dict[str, dict[str, Any]] = {
+        "devices": load_calibrations(),
+        "speeds": _section("speeds", _speed),
+        "answer_lengths": load_answer_lengths(),
+    }
+    stored = {
+        name: {key: asdict(entry) for key, entry in list(entries.items())[-MAX_ENTRIES:]}
+        for name, entries in (sections | changed).items()
+    }
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"version": VERSION, "devices": devices}, indent=2))
+    partial = path.with_suffix(f".{os.getpid()}.tmp")
+    partial.write_text(json.dumps({"version": VERSION, **stored}, indent=2))
+    partial.replace(path)
     return path
-
-
-def _is_positive(calibration: Calibration) -> bool:
-    return min(calibration.bytes_per_second, calibration.flops, calibration.context_bytes or 1) > 0
 
 
 def _stored_version(path: Path) -> int | None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from gpuplan.errors import BadInput
-from gpuplan.planner.hardware.calibration import load_calibrations
+from gpuplan.planner.hardware.calibration import load_calibrations, load_speeds
 from gpuplan.planner.hardware.host import CORE_SPEED, cpu_devices, cpu_model, read_host
 from gpuplan.planner.hardware.nvml import read_gpus
 from gpuplan.planner.hardware.types import Hardware
@@ -29,11 +29,12 @@ def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
         hardware = read_gpus(host)
         if hardware.devices:
             gpus = (calibrations[d.name].applied_to(d) if d.name in calibrations else d for d in hardware.devices)
-            return replace(hardware, devices=tuple(gpus))
+            return replace(hardware, devices=tuple(gpus), measured=load_speeds())
         if not hardware.fault:
             hardware = replace(hardware, notes=(*hardware.notes, "No GPU found: using the CPU."))
     core = calibrations.get(cpu_model()[0])
-    return replace(hardware, devices=cpu_devices(host, cpu_count, budget_bytes, core.speed if core else CORE_SPEED))
+    cpus = cpu_devices(host, cpu_count, budget_bytes, core.speed if core else CORE_SPEED)
+    return replace(hardware, devices=cpus, measured=load_speeds())
 
 
 def _cpu_setting(devices: str, default_count: int) -> tuple[int, int | None]:

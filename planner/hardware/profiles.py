@@ -76,6 +76,18 @@ def load_profile(name: str) -> Hardware:
     return _hardware(validate(_Profile, data, name))
 
 
+def name_with_more_cards(hardware: Hardware, more: int) -> str | None:
+    """`4xa6000` for the machine that `3xa6000` names, and one more. None for a machine that has no such name."""
+    cards = hardware.devices
+    if not cards or not cards[0].uuid.startswith("profile-"):
+        return None
+    try:
+        is_named_so = load_profile(f"{len(cards)}x{cards[0].name}") == hardware
+    except BadInput:
+        return None
+    return f"{len(cards) + more}x{cards[0].name}" if is_named_so else None
+
+
 def _shorthand(name: str) -> dict[str, Any]:
     entries = []
     for part in re.split(r"[+,]", name):

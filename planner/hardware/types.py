@@ -133,6 +133,10 @@ class Hardware:
     driver_cuda: CudaVersion | None = None  # the newest CUDA that the driver supports
     measured: tuple[MeasuredSpeed, ...] = ()  # by earlier runs on it
 
+    def emptied(self) -> "Hardware":
+        """This machine once everyone else has left."""
+        return replace(self, devices=tuple(device.emptied() for device in self.devices))
+
     def link(self, one: Device, other: Device) -> Link | None:
         return self.links.get(frozenset((one.uuid, other.uuid)))
 

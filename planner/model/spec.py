@@ -31,6 +31,11 @@ class Precision:
     quantization: Quantization | None = None
 
     @property
+    def weight_bits(self) -> int:
+        """What precisions are ranked by. Unquantized ones all count as 16."""
+        return self.quantization.bits if self.quantization else 16
+
+    @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
 

@@ -40,9 +40,7 @@ def weight_bytes(shape: ModelShape, precision: Precision, tensor: int = 1, split
     """`splits_all` is vLLM's way: it divides every matrix and the embedding, and loads no vision tower."""
 
     def total(weights: Iterable[Weight], is_split: bool = False) -> int:
-        return sum(
-            loaded_bytes(w, precision) // (tensor if is_split or splits(w, splits_all) else 1) for w in weights
-        )
+        return sum(loaded_bytes(w, precision) // (tensor if is_split or splits(w, splits_all) else 1) for w in weights)
 
     embedding = total(shape.front[shape.embedding], is_split=splits_all)
     stored_shards = tensor if splits_all else 1

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuplan.planner.cost.memory import MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
@@ -103,6 +103,18 @@ class Search:
         memory = MemoryModel(self.shape, self.workload, self.effective, precision, self.backend, tensor)
         return Fitter(memory, TimeModel(memory, self.hardware, self.overrides.links_through_host))
 
+    def seconds_at_limit(self, candidate: Candidate) -> float:
+        """The candidate's time if every answer ran to its limit."""
+        workload = replace(self.workload, expected_new_tokens=None)
+        at_limit = Search(self.shape, self.hardware, workload, self.constraints, self.overrides)
+        time = at_limit.fitter(candidate.precision, candidate.layout.tensor).time
+        rows = workload.rows and math.ceil(workload.rows / len(candidate.replicas))
+        replicas = [
+            replace(replica, rows_per_second=time.rows_per_second(replica.placements, replica.batch, rows))
+            for replica in candidate.replicas
+        ]
+        return self._candidate(candidate.precision, replicas).seconds
+
     def _tier_candidates(self, tier: Sequence[PrecisionOption], use_busy: bool) -> list[Candidate]:
         candidates: list[Candidate] = []
         for option in tier:
@@ -114,17 +126,23 @@ class Search:
         """The fastest assignment of devices for each replicas x pipeline x tensor that fits."""
         constraints = self.effective
         max_devices = constraints.max_devices(len(devices))
+        best_score = math.inf
         for tensor in _sizes(constraints.tensor, max_devices):
             if tensor_obstacle(self.shape, precision, self.backend, tensor):
                 continue
             assigner = DeviceAssigner(self.fitter(precision, tensor), devices)
             for pipeline in _sizes(constraints.pipeline, min(max_devices // tensor, len(self.shape.layers))):
-                for n_replicas in _sizes(constraints.replicas, max_devices // (tensor * pipeline)):
+                for n_replicas in reversed(_sizes(constraints.replicas, max_devices // (tensor * pipeline))):
                     rows_per_replica = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
                     assignments = assigner.assignments(n_replicas, pipeline, rows_per_replica)
                     candidates = [self._candidate(precision, replicas) for replicas in assignments]
-                    if candidates:
-                        yield min(candidates, key=lambda candidate: candidate.seconds)
+                    if not candidates:
+                        continue
+                    fastest = min(candidates, key=lambda candidate: candidate.seconds)
+                    yield fastest
+                    best_score = min(best_score, fastest.score)
+                    if fastest.score > best_score * (1 + MIN_GAIN):  # and fewer replicas would be slower still
+                        break
 
     def _offloaded(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
         """The layouts that fit with some layers in host memory."""

@@ -124,7 +124,9 @@ def _vllm_tensor_obstacle(shape: ModelShape, precision: Precision, tensor: int) 
     if precision.method in BITSANDBYTES:
         return "vLLM cannot split a checkpoint that bitsandbytes has packed"
     state_heads = [state[0] for layer in shape.layers for state in layer.states if len(state) == 3]
-    if any(heads % tensor for heads in (shape.heads, *state_heads)) or (shape.kv_heads % tensor and tensor % shape.kv_heads):
+    if any(heads % tensor for heads in (shape.heads, *state_heads)) or (
+        shape.kv_heads % tensor and tensor % shape.kv_heads
+    ):
         return f"its {shape.heads} heads and {shape.kv_heads} KV heads do not divide by {tensor}"
     if cuts_a_group(shape, precision, tensor, "linear"):
         return f"{tensor} ranks would cut through the groups that share a scale"

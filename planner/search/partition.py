@@ -201,7 +201,9 @@ class Fitter:
         assert cuts is not None  # the last bound holds no stage back
         return cuts
 
-    def _replica(self, stages: Stages, batch: BatchLimits, cuts: Sequence[int], offloaded: Sequence[int], rows: int | None) -> Replica:
+    def _replica(
+        self, stages: Stages, batch: BatchLimits, cuts: Sequence[int], offloaded: Sequence[int], rows: int | None
+    ) -> Replica:
         placements = []
         for i, stage in enumerate(stages):
             layers = range(cuts[i], cuts[i + 1])

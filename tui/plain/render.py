@@ -14,7 +14,8 @@ from gpuplan.tui.bars import EIGHTHS, Share, shown_unaccounted_bytes, stack
 from gpuplan.units import count, duration, size
 
 BAR_WIDTH = 30
-TEXT_WIDTH = 100
+PLAN_BAR_WIDTH = 24
+TEXT_WIDTH = 80
 MAX_COMMAND_WIDTH = 60
 MAX_HISTOGRAM_WIDTH = 20
 MAX_LABELS = 6  # of a column's commonest
@@ -26,9 +27,9 @@ def printable(text: str) -> str:
     return _CONTROL.sub("?", text)
 
 
-def _bar(shares: Sequence[Share], total: int) -> str:
-    marks = "".join(share.mark * cells for share, cells in stack(shares, total, BAR_WIDTH))
-    return f"[{marks.ljust(BAR_WIDTH, plan_content.FREE_MARK)}]"
+def _bar(shares: Sequence[Share], total: int, width: int = BAR_WIDTH) -> str:
+    marks = "".join(share.mark * cells for share, cells in stack(shares, total, width))
+    return f"[{marks.ljust(width, plan_content.FREE_MARK)}]"
 
 
 def hardware_text(hardware: Hardware) -> str:
@@ -106,22 +107,29 @@ def _process_text(process: Process) -> str:
 
 
 def plan_text(plan: Plan) -> str:
+    """The plan, within 80 columns."""
     lines = [_titled(title, text) for title, text in plan_content.overview(plan)]
     lines.append("")
     for placement in plan.placements:
-        bar = _bar(plan_content.memory_shares(placement), placement.device.total_bytes)
+        bar = _bar(plan_content.memory_shares(placement), placement.device.total_bytes, PLAN_BAR_WIDTH)
         lines.append(_titled(placement.device.label, f"{bar} {plan_content.memory_total(plan, placement)}"))
         lines.append(_titled("", plan_content.memory_terms(placement)))
     lines += [f"  {plan_content.LEGEND}", "", _titled("Speed", plan_content.speed(plan))]
     for section in plan_content.explanation(plan):
-        for index, item in enumerate(section.items):
-            indent = _titled(section.title if index == 0 else "", "")
-            lines.append(textwrap.fill(item, TEXT_WIDTH, initial_indent=indent, subsequent_indent=_titled("", "  ")))
+        lines += [_titled("" if index else section.title, item) for index, item in enumerate(section.items)]
     return printable("\n".join(lines))
 
 
 def _titled(title: str, text: str) -> str:
-    return f"{title:<7} {text}"
+    """Flags and paths are never broken, so that they can be copied."""
+    return textwrap.fill(
+        text,
+        TEXT_WIDTH,
+        initial_indent=f"{title:<7} ",
+        subsequent_indent=" " * 10,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
 
 
 def summary_text(report: ReportSummary) -> str:

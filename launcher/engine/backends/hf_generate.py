@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import start_sampling
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import DecodeRequest, GenerateRequest, Result
+from gpuplan.planner.cost.step_time import Step
 from gpuplan.planner.plan import BatchLimits
 
 MIN_FILL = 0.5  # a batch ends before a prompt that would be mostly padding
@@ -84,9 +86,14 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         prompts = [request.prompt for request in requests]
         tokens, mask = padded(prompts, self.pad_token_id, device, left=not self.model.config.is_encoder_decoder)
 
+        width = tokens.shape[1]
+        decode_steps = (Step(len(rows), len(rows), context, is_decode=True) for context in count(width))
+        steps = chain([Step(tokens.numel(), len(rows), width / 2, is_decode=False)], decode_steps)
+
         def force_tokens(_: Tensor, logits: Tensor) -> Tensor:
             """Return logits that leave `generate` no choice but each state's next token."""
             self._advance(rows, logits)
+            self.step_log.record(next(steps))
             if not any(row.active for row in rows):
                 raise _BatchEnded
             forced = [[row.state.tokens[row.num_fed_tokens] if row.active else self.pad_token_id] for row in rows]

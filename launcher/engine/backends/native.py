@@ -64,6 +64,7 @@ class NativeEngine(Engine[DecodeRequest]):
         self._max_in_flight = rank.num_stages + 1 if rank.num_stages > 1 else 1
         self._in_flight: deque[tuple[ForwardBatch, list[Sequence]]] = deque()  # scheduled, and not yet run here
         self._sampling: _Sampling | None = None
+        self._unlogged: ForwardBatch | None = None  # a step that the device may still be running
         self._results: list[Result] = []  # kept here, so that a step that runs out of memory loses none
         self._cache_is_stale = True
 
@@ -109,13 +110,23 @@ class NativeEngine(Engine[DecodeRequest]):
             batch, sequences = self._in_flight.popleft()
             logits = self.rank.run(batch, self._sampling.samples.tokens if self._sampling else None)
             self._finish_sampling()
+            self._log_step()
+            self._unlogged = batch
             self._start_sampling(logits, sequences)
             if not self._should_run_ahead(batch, sequences):
                 self._finish_sampling()
+            if logits.is_cpu or not self._sampling:
+                self._log_step()
         else:
             self._finish_sampling()
+            self._log_step()
         results, self._results = self._results, []
         return results
+
+    def _log_step(self) -> None:
+        if self._unlogged:
+            self.step_log.record(self._unlogged.work)
+            self._unlogged = None
 
     def _schedule(self) -> None:
         """Start steps on the earlier stages, until the pipeline is full."""

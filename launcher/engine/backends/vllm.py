@@ -16,6 +16,7 @@ from gpuplan.launcher.engine.decoding import new_decode_state
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
+from gpuplan.planner.cost.step_time import Step
 from gpuplan.planner.hardware.host import read_host
 from gpuplan.planner.search.options import cuts_a_group
 
@@ -132,8 +133,12 @@ class VllmEngine(Engine[DecodeRequest]):
     def step(self) -> list[Result]:
         results = self._refused
         self._refused = []
-        for output in self.vllm.step() if self._calls else ():
-            self._count_prefill(output.request_id, output.num_cached_tokens or 0)
+        outputs = self.vllm.step() if self._calls else []
+        if outputs:  # a step that finishes no prefill gives none, and counts with the next
+            num_prefilled = sum(self._count_prefill(o.request_id, o.num_cached_tokens or 0) for o in outputs)
+            context = sum(len(state.tokens) for state in self.states.values()) / len(self.states)
+            self.step_log.record(Step(len(outputs) + num_prefilled, len(outputs), context, not num_prefilled))
+        for output in outputs:
             new = output.outputs[0]
             for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
                 if output.request_id in self._calls and (
@@ -149,12 +154,15 @@ class VllmEngine(Engine[DecodeRequest]):
                     self._fail(call.state.request, f"vLLM ended this row with no token ({new.finish_reason})")
         return results
 
-    def _count_prefill(self, name: str, num_cached_tokens: int) -> None:
+    def _count_prefill(self, name: str, num_cached_tokens: int) -> int:
         """At a call's first output, count what it computed of the prompt. vLLM does not tell of preemptions."""
         call = self._calls.get(name)
-        if call and not call.prefilled:
-            call.prefilled = True
-            call.state.computed_prompt_tokens += max(0, len(call.state.request.prompt) - num_cached_tokens)
+        if not call or call.prefilled:
+            return 0
+        call.prefilled = True
+        num_computed = max(0, len(call.state.request.prompt) - num_cached_tokens)
+        call.state.computed_prompt_tokens += num_computed
+        return num_computed
 
     def _handle_token(self, name: str, token: int, logprobs: dict[int, Any]) -> Result | None:
         """Pass a token to its state, and start a new call if the running one no longer asks the right thing."""

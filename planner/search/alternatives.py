@@ -1,0 +1,88 @@
+"""The few other ways to run a job that nothing else beats on time, cards and precision."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpuplan.planner.hardware.types import Device
+from gpuplan.planner.plan import Alternative
+from gpuplan.planner.search import variants
+from gpuplan.planner.search.layouts import Candidate, Search
+from gpuplan.planner.search.variants import Variant
+
+MIN_SPEEDUP = 1.2  # less is within the time model's error
+WARNING_SPEEDUP = 3
+
+
+class _Option(NamedTuple):
+    variant: Variant
+    candidate: Candidate
+
+
+def alternatives(search: Search, offered: Sequence[Device], best: Candidate | None) -> tuple[Alternative, ...]:
+    """The most exact come first, and among them the quickest. `best` is the plan's, or None if nothing fits."""
+    options = [option for option in _options(search, offered, best) if not best or _improves(option.candidate, best)]
+    options.sort(key=lambda option: (-_exactness(option.candidate), option.candidate.seconds))
+    kept: list[_Option] = []
+    for option in options:  # only an earlier one can beat it
+        rivals = (other for other in kept if other.variant.is_at_hand or not option.variant.is_at_hand)
+        if all(_improves(option.candidate, rival.candidate, min_speedup=1) for rival in rivals):
+            kept.append(option)
+    return tuple(_alternative(search, option, best) for option in kept)
+
+
+def warning(found: Sequence[Alternative]) -> Iterator[str]:
+    """Name the most exact alternative that is much quicker, if there is one."""
+    much_quicker = [alternative for alternative in found if (alternative.speedup or 0) >= WARNING_SPEEDUP]
+    if much_quicker:
+        first = next((a for a in much_quicker if not a.note), much_quicker[0])
+        yield f"{first.label} is predicted to be {first.speedup:.0f} times as quick as this plan."
+
+
+def _options(search: Search, offered: Sequence[Device], best: Candidate | None) -> Iterator[_Option]:
+    precision = best.precision if best else None
+    tried = [
+        *variants.on_vllm(search),
+        *(variant for variant in variants.quantized(search) if not precision or precision.method not in variant.flags),
+        *(variants.unquantized(search) if precision and precision.quantization else ()),
+        *variants.with_more_cards(search, offered, 1),
+        *variants.packed(search),
+    ]
+    for variant in tried:
+        if candidate := variant.best():
+            yield _Option(variant, candidate)
+    for variant in variants.without_neighbours(search, offered):
+        if not (candidate := variant.best()):
+            continue
+        # `--wait` waits only for a better precision. At the same one, a run starts at once and may gain replicas.
+        if not best or _exactness(candidate) > _exactness(best) or (_offloads(best) and not _offloads(candidate)):
+            yield _Option(variant, candidate)
+        elif len(candidate.replicas) > len(best.replicas):
+            yield _Option(variant._replace(flags=("--grow",)), candidate)
+
+
+def _improves(one: Candidate, other: Candidate, min_speedup: float = MIN_SPEEDUP) -> bool:
+    """True if `one` is more exact than `other`, or quicker, or takes fewer cards and is not much slower."""
+    if _exactness(one) > _exactness(other) or one.seconds * min_speedup < other.seconds:
+        return True
+    return len(one.devices) < len(other.devices) and (min_speedup == 1 or one.seconds <= other.seconds)
+
+
+def _exactness(candidate: Candidate) -> int:
+    return candidate.precision.weight_bits
+
+
+def _offloads(candidate: Candidate) -> bool:
+    return any(placement.offloaded for replica in candidate.replicas for placement in replica.placements)
+
+
+def _alternative(search: Search, option: _Option, best: Candidate | None) -> Alternative:
+    variant, candidate = option
+    return Alternative(
+        flags=variant.flags,
+        precision=candidate.precision,
+        path=variant.search.backend.name,
+        layout=candidate.layout,
+        seconds=None if search.workload.rows is None else candidate.seconds,
+        speedup=best.seconds / candidate.seconds if best else None,
+        note=variant.note or ("with layers in host memory" if _offloads(candidate) else ""),
+    )

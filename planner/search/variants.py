@@ -1,0 +1,93 @@
+"""The changes that a user could make to a job, each as flags and as the search that they lead to."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gpuplan.errors import BadInput
+from gpuplan.planner.backends import VLLM
+from gpuplan.planner.hardware.profiles import load_profile, name_with_more_cards
+from gpuplan.planner.hardware.types import Device, Hardware
+from gpuplan.planner.model.spec import ModelShape, Quantization
+from gpuplan.planner.search.layouts import Candidate, Search, best_of
+from gpuplan.planner.search.options import offered_devices
+
+AWQ = Quantization("awq", 4, 128)
+
+
+class Variant(NamedTuple):
+    flags: tuple[str, ...]
+    search: Search
+    note: str = ""  # what it takes beside the flags
+    is_at_hand: bool = True  # False if it needs what may never come: another checkpoint, or the neighbours' leaving
+
+    def best(self) -> Candidate | None:
+        try:
+            candidates = self.search.run(offered_devices(self.search.hardware, self.search.constraints.devices))
+        except BadInput:
+            return None
+        return best_of(candidates) if candidates else None
+
+
+def quantized(search: Search) -> Iterator[Variant]:
+    if not search.shape.stored_quantization and search.backend.supports_load_quantization:
+        for method in ("int8", "nf4"):
+            yield Variant(("--quantize", method), _changed(search, quantize=method))
+
+
+def unquantized(search: Search) -> Iterator[Variant]:
+    if not search.shape.stored_quantization:
+        yield Variant(("--quantize", "never"), _changed(search, quantize="never"))
+
+
+def on_vllm(search: Search) -> Iterator[Variant]:
+    if search.backend != VLLM and _suits_vllm(search):
+        yield Variant(("--engine", VLLM.name), _changed(search, engine=VLLM.name))
+
+
+def packed(search: Search) -> Iterator[Variant]:
+    """A 4-bit checkpoint of the same model. vLLM has kernels for one, where the native engine widens each matrix."""
+    if search.shape.stored_quantization or search.constraints.quantize in ("int8", "nf4") or not _suits_vllm(search):
+        return
+    changed = _changed(search, shape=replace(search.shape, stored_quantization=AWQ), engine=VLLM.name)
+    yield Variant(("--engine", VLLM.name), changed, "with an AWQ or GPTQ checkpoint of this model", is_at_hand=False)
+
+
+def with_more_cards(search: Search, offered: Sequence[Device], more: int) -> Iterator[Variant]:
+    """Cards that the flags hold back; or, for a machine such as `3xa6000`, a larger one."""
+    constraints = search.constraints
+    others = [device for device in search.hardware.devices if device not in offered and not device.closed]
+    note = "one more card" if more == 1 else f"{more} more cards"
+    if constraints.max_gpus and constraints.max_gpus < len(offered):
+        max_gpus = constraints.max_gpus + more
+        yield Variant(("--max-gpus", str(max_gpus)), _changed(search, max_gpus=max_gpus), note)
+    elif len(others) >= more:
+        added = sorted(others, key=lambda device: (device.busy, -device.free_bytes))[:more]
+        devices = ",".join(d.number for d in search.hardware.devices if d in offered or d in added)
+        yield Variant(("--devices", devices), _changed(search, devices=devices), note)
+    elif not constraints.devices and (name := name_with_more_cards(search.hardware, more)):
+        yield Variant(("--hardware", name), _changed(search, hardware=load_profile(name)), note)
+
+
+def without_neighbours(search: Search, offered: Sequence[Device]) -> Iterator[Variant]:
+    if any(device.kind == "cuda" and (device.computing or device.busy or _is_held(device)) for device in offered):
+        changed = _changed(search, hardware=search.hardware.emptied())
+        yield Variant(("--wait",), changed, "once the neighbours have left", is_at_hand=False)
+
+
+def _is_held(device: Device) -> bool:
+    return device.free_bytes < 0.95 * device.emptied().free_bytes
+
+
+def _suits_vllm(search: Search) -> bool:
+    """On a CPU it is no quicker, and so is never proposed."""
+    constraints = search.constraints
+    obstacle = VLLM.obstacle(search.shape, quantize=constraints.quantize, offload=constraints.offload)
+    return constraints.suits_vllm and not obstacle and any(d.kind == "cuda" for d in search.hardware.devices)
+
+
+def _changed(
+    search: Search, *, shape: ModelShape | None = None, hardware: Hardware | None = None, **constraints: Any
+) -> Search:
+    changed = replace(search.constraints, **constraints)
+    return Search(shape or search.shape, hardware or search.hardware, search.workload, changed, search.overrides)
