@@ -27,7 +27,7 @@ neighbour = Neighbour.remote()
 theirs = ray.get(neighbour.cards.remote())
 while ray.available_resources()["GPU"] > 2:
     pass
-(machine,) = survey(Membership(Constraints()), Constraints(), print).values()
+(machine,) = survey(Membership(Constraints(), wait=False), Constraints(), print).values()
 print(json.dumps([theirs, [[device.uuid, device.free_bytes >> 30] for device in machine.devices]]))
 """
 

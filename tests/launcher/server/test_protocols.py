@@ -34,7 +34,7 @@ def test_story_5s_client_before_and_after_loading(tiny, tmp_path):
         head, reply = curl(server.url, story)
         assert head.startswith("http/1.1 503")
         assert "retry-after: 5" in head
-        assert {"error", "message", "query_id", "state", "progress"} == reply.keys()
+        assert {"error", "message", "method", "query_id", "state", "progress"} == reply.keys()
 
         head, reply = curl(server.ready().url, story)
         assert reply["text"] == [expected(text, 40) for text in TEXTS]
