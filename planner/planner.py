@@ -77,7 +77,7 @@ def _choose(
     stored = shape.stored_quantization
     if stored and stored.loader == "vllm" and constraints.engine != VLLM.name:
         on_vllm = _choose(shape, hardware, workload, replace(constraints, engine=VLLM.name), overrides)
-        return _Choice(_needing_vllm(on_vllm.plan), on_vllm.search, None)
+        return _Choice(_needing_vllm(on_vllm.plan), Search(shape, hardware, workload, constraints, overrides), None)
     offered = offered_devices(hardware, constraints.devices)
     search = Search(shape, hardware, workload, constraints, overrides)
     best_tier = search.precision_tiers(offered)[0]

@@ -85,7 +85,8 @@ def explanation(plan: Plan) -> list[PlanSection]:
 def _alternative(alternative: Alternative) -> str:
     facts = [str(alternative.layout), alternative.precision.method or alternative.precision.dtype]
     if speedup := alternative.speedup:
-        facts.insert(0, f"{speedup:.1f}x as quick" if speedup >= 1 else f"{1 / speedup:.1f}x as slow")
+        ratio = _rounded(max(speedup, 1 / speedup))
+        facts.insert(0, "as quick" if ratio == "1" else f"{ratio}x as {'quick' if speedup > 1 else 'slow'}")
     if alternative.seconds is not None:
         facts.insert(0, f"about {duration(alternative.seconds)}")
     return f"{alternative.label}: {', '.join(facts)}"

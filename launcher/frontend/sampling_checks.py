@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gpuplan.errors import BadInput
 from gpuplan.job.spec import Job
 from gpuplan.launcher.engine.backends import vllm_limits
 from gpuplan.launcher.request import Sampling
@@ -25,3 +26,9 @@ def job_obstacle(job: Job, backend: Backend) -> str | None:
             subject = f"the task `{name}`" if name else "this job"
             return f"{subject}: {obstacle}"
     return None
+
+
+def check_sampling(job: Job, backend: Backend) -> None:
+    """Raise `BadInput` if the backend cannot take the job's settings."""
+    if obstacle := job_obstacle(job, backend):
+        raise BadInput(f"--engine {backend.name} cannot run {obstacle}. Change it, or leave the flag out.")

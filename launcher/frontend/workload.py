@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from gpuplan.errors import BadInput
 from gpuplan.job.spec import Job
-from gpuplan.launcher.frontend.sampling_checks import job_obstacle
+from gpuplan.launcher.frontend.sampling_checks import check_sampling, job_obstacle
 from gpuplan.planner.backends import BACKENDS, VLLM
 from gpuplan.planner.model.spec import ModelShape
 from gpuplan.planner.plan import Constraints, Workload
@@ -27,8 +26,8 @@ def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int
 
 def job_constraints(job: Job, flags: Constraints) -> Constraints:
     """The user's constraints, in which a flag overrules the job file. `BadInput` if `--engine` cannot run the job."""
-    if flags.engine != "auto" and (obstacle := job_obstacle(job, BACKENDS[flags.engine])):
-        raise BadInput(f"--engine {flags.engine} cannot run {obstacle}. Change it, or leave the flag out.")
+    if flags.engine != "auto":
+        check_sampling(job, BACKENDS[flags.engine])
     return replace(
         flags,
         dtype=flags.dtype or job.dtype,

@@ -227,7 +227,7 @@ class MemoryModel:
 
     def _room(self, device: Device, first: bool, last: bool) -> Room:
         fixed_bytes = self._non_layer_bytes(first, last) + self._runtime_bytes(device, first, last)
-        alike = self._needs_by_kind.setdefault((device.kind, device.capability, first, last), {})
+        alike = self._needs_by_kind.setdefault((device.kind, has_triton_paths(device, self.precision), first, last), {})
         self._rooms[device.uuid, first, last] = room = Room(self.max_peak_bytes(device) - fixed_bytes, alike)
         return room
 

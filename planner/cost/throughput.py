@@ -37,6 +37,7 @@ class TimeModel:
         self.hardware = hardware
         self.links_through_host = links_through_host
         self.rates = rates
+        self._parameters = memory.shape.parameters
         self._layer = MeanLayer(memory)
         self._steps: dict[tuple[str, ...], tuple[GpuSteps | CpuSteps, MeasuredSpeed | None]] = {}  # by UUIDs
         self._row_seconds: dict[object, RowSeconds] = {}
@@ -111,7 +112,7 @@ class TimeModel:
         if shape.stored_quantization:
             file_bytes = self.memory.weights.total * self.memory.tensor
         else:
-            file_bytes = shape.parameters * (4 if shape.stored_dtype == "float32" else 2)
+            file_bytes = self._parameters * (4 if shape.stored_dtype == "float32" else 2)
         return self.memory.backend.start_seconds + file_bytes / DISK_BYTES_PER_SECOND
 
     def uncertainty(self, device: Device) -> float:
@@ -124,7 +125,7 @@ class TimeModel:
     def setting(self, device: Device) -> Setting:
         """What a measured speed is kept under."""
         memory = self.memory
-        return Setting(device.name, memory.backend.name, str(memory.precision), memory.shape.parameters)
+        return Setting(device.name, memory.backend.name, str(memory.precision), self._parameters)
 
     def _row_steps(self, batch: BatchLimits, n_stages: int, rows: int | None) -> list[tuple[Step, float]]:
         """The usual prefill step and decode step, each with how many of them fall to one row."""

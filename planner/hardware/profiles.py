@@ -1,6 +1,7 @@
 """Machines described in a file or by a name such as `8xa100-40gb`, to plan for without having them."""
 
 import re
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from gpuplan.yamlfile import read_yaml, validate
 
 VERSION = 1
 RESERVED_SHARE = 0.01  # by the driver: an idle 47.99 GiB card offers 47.51 GiB
+SPARE_CARDS = 8  # the most that a plan proposes to add
 SIZE_SHORTFALL = 0.02  # of what a card offers, against the size in its name
 
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
@@ -73,19 +75,12 @@ def load_profile(name: str) -> Hardware:
     data = read_yaml(path, "hardware profile") if path else _shorthand(name)
     if isinstance(data, dict) and str(data.get("version") or VERSION) != str(VERSION):
         raise BadInput(f"{name} is a version {data['version']} profile; this gpuplan reads version {VERSION}.")
-    return _hardware(validate(_Profile, data, name))
-
-
-def name_with_more_cards(hardware: Hardware, more: int) -> str | None:
-    """`4xa6000` for the machine that `3xa6000` names, and one more. None for a machine that has no such name."""
-    cards = hardware.devices
-    if not cards or not cards[0].uuid.startswith("profile-"):
-        return None
-    try:
-        is_named_so = load_profile(f"{len(cards)}x{cards[0].name}") == hardware
-    except BadInput:
-        return None
-    return f"{len(cards) + more}x{cards[0].name}" if is_named_so else None
+    profile = validate(_Profile, data, name)
+    if path or len(profile.devices) > 1:
+        return _hardware(profile)
+    cards = profile.devices[0]
+    more = cards.model_copy(update={"count": cards.count + SPARE_CARDS})
+    return replace(_hardware(profile), larger=_hardware(_Profile(version=VERSION, devices=[more])))
 
 
 def _shorthand(name: str) -> dict[str, Any]:

@@ -132,6 +132,8 @@ class Hardware:
     fault: str | None = None  # why cards that seem to be there cannot be used
     driver_cuda: CudaVersion | None = None  # the newest CUDA that the driver supports
     measured: tuple[MeasuredSpeed, ...] = ()  # by earlier runs on it
+    # For a machine named like `3xa6000`: the same with more such cards, which a plan may propose.
+    larger: "Hardware | None" = field(default=None, compare=False, repr=False)
 
     def emptied(self) -> "Hardware":
         """This machine once everyone else has left."""

@@ -20,18 +20,27 @@ class DeviceAssigner:
     k-th largest can only grow when memory is freed: so freeing memory never turns a fit into a refusal.
     """
 
-    def __init__(self, fitter: Fitter, devices: Sequence[Device]) -> None:
+    def __init__(self, fitter: Fitter, devices: Sequence[Device], coarse: bool = False) -> None:
+        """With `coarse`, the first grouping that fits will do."""
+        self._coarse = coarse
         self._fitter = fitter
         self._largest_first = by_capacity(fitter.memory, devices)
+        self._rooms = [max(0, fitter.memory.max_peak_bytes(d) - d.context_bytes) for d in self._largest_first]
         self._fitted: dict[tuple[tuple[str, ...], int | None], Replica | None] = {}  # by UUIDs and rows
 
     def assignments(self, n_replicas: int, pipeline: int, rows: int | None) -> Iterator[list[Replica]]:
         """For each grouping in which enough groups fit, its fastest replicas. `rows` is one replica's share."""
+        memory = self._fitter.memory
+        rooms = self._rooms[: n_replicas * pipeline * memory.tensor]
+        if sum(rooms) < n_replicas * memory.tensor * memory.layer_sums[-1]:  # not even the layers' weights would fit
+            return
         for groups in self._groupings(n_replicas, pipeline * self._fitter.memory.tensor):
             fitted = (self._fit(group, rows) for group in groups)
             replicas = [replica for replica in fitted if replica]
             if len(replicas) >= n_replicas:
                 yield sorted(replicas, key=lambda replica: -replica.rows_per_second)[:n_replicas]
+                if self._coarse:
+                    return
 
     def _groupings(self, n_replicas: int, group_size: int) -> Iterator[list[list[Device]]]:
         # A MIG slice holds a whole replica or nothing.

@@ -190,7 +190,8 @@ def _why_worse(search: Search, best: Candidate, other: Candidate) -> str:
 def too_large(search: Search, precision: Precision, devices: Sequence[Device]) -> Rejected:
     """The rejection of a precision in which no layout fits these devices."""
     needed = _min_bytes(search, precision, devices)
-    return Rejected(f"any layout, {precision}", f"needs {size(needed)}; {_free(devices)}")
+    but = " cannot all be used" if needed < sum(device.free_bytes for device in devices) else ""
+    return Rejected(f"any layout, {precision}", f"needs {size(needed)}; {_free(devices)}{but}")
 
 
 def _min_bytes(search: Search, precision: Precision, devices: Sequence[Device]) -> int:

@@ -16,6 +16,7 @@ from gpuplan.planner.search.partition import Fitter
 LONG_JOB_ROWS = 10_000_000  # stands in for a workload with no row count
 MIN_GAIN = 0.05  # a layout must be this much faster to beat a smaller or simpler one
 SPLIT_PENALTY = 1.25  # a split depends on links and fails as a whole, so it must gain this much over replicas
+COARSE_EXTRA_STAGES = 2  # a coarse search tries the shortest pipeline that fits, and one with room for a batch
 MAX_HOST_SHARE = 0.9  # of the host's free memory, for offloaded layers
 
 
@@ -71,7 +72,10 @@ class Search:
         workload: Workload,
         constraints: Constraints,
         overrides: RuntimeOverrides = NO_OVERRIDES,
+        coarse: bool = False,
     ) -> None:
+        """A `coarse` search fits whatever a full one does, but may miss the quickest layout."""
+        self.coarse = coarse
         self.shape = shape
         self.hardware = hardware
         self.workload = workload
@@ -130,8 +134,12 @@ class Search:
         for tensor in _sizes(constraints.tensor, max_devices):
             if tensor_obstacle(self.shape, precision, self.backend, tensor):
                 continue
-            assigner = DeviceAssigner(self.fitter(precision, tensor), devices)
-            for pipeline in _sizes(constraints.pipeline, min(max_devices // tensor, len(self.shape.layers))):
+            assigner = DeviceAssigner(self.fitter(precision, tensor), devices, self.coarse)
+            depths = _sizes(constraints.pipeline, min(max_devices // tensor, len(self.shape.layers)))
+            least_depth = 0  # that fits
+            for pipeline in depths:
+                if self.coarse and least_depth and pipeline != min(least_depth + COARSE_EXTRA_STAGES, depths[-1]):
+                    continue
                 for n_replicas in reversed(_sizes(constraints.replicas, max_devices // (tensor * pipeline))):
                     rows_per_replica = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
                     assignments = assigner.assignments(n_replicas, pipeline, rows_per_replica)
@@ -140,8 +148,9 @@ class Search:
                         continue
                     fastest = min(candidates, key=lambda candidate: candidate.seconds)
                     yield fastest
+                    least_depth = least_depth or pipeline
                     best_score = min(best_score, fastest.score)
-                    if fastest.score > best_score * (1 + MIN_GAIN):  # and fewer replicas would be slower still
+                    if self.coarse or fastest.score > best_score * (1 + MIN_GAIN):  # fewer replicas are slower still
                         break
 
     def _offloaded(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:

@@ -14,6 +14,7 @@ from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits, Placement, Replic
 Stages = Sequence[Sequence[Device]]  # each stage's tensor-parallel ranks
 
 MIN_STEP_TOKENS = 64
+FINE_SEQUENCES = 256  # a larger batch is sought in eights
 TIGHT_STEP_TOKENS_PER_SEQUENCE = 32  # where memory is short, the step shrinks with the batch
 OPTIONS_PER_FORK = 10  # as among numbers, where a digit is a token
 MAX_STATIC_BATCH_STEPS = 16  # a static batch holds at most this many steps' worth of tokens
@@ -47,8 +48,13 @@ class Fitter:
             return Fitter(self.memory, self.time, long_steps=False).fit(stages, rows) if self._long_steps else None
         max_num_seqs = self.max_num_seqs(kind, len(stages), rows)
         if overflows(max_num_seqs, tight=False):
-            largest = bisect_left(range(1, max_num_seqs + 1), True, key=overflows)
-            batch = self._with_extra_sequences(stages, self.batch(kind, max(1, largest), tight=True), max_num_seqs)
+            sizes = [
+                *range(1, min(max_num_seqs, FINE_SEQUENCES)),
+                *range(FINE_SEQUENCES, max_num_seqs, 8),
+                max_num_seqs,
+            ]
+            largest = sizes[max(1, bisect_left(sizes, True, key=overflows)) - 1]
+            batch = self._with_extra_sequences(stages, self.batch(kind, largest, tight=True), max_num_seqs)
         else:
             batch = self._with_room_for_forks(stages, self.batch(kind, max_num_seqs, tight=False))
         return self._replica(stages, batch, self._balanced_cuts(stages, batch), [0] * len(stages), rows)
@@ -174,7 +180,9 @@ class Fitter:
         for i, stage in enumerate(stages):
             start = cuts[-1]
             later_stages = len(stages) - 1 - i
-            stop = min(self.memory.max_stop(d, batch, start, first=i == 0, last=later_stages == 0) for d in stage)
+            stop = self.n_layers
+            for device in stage:
+                stop = min(stop, self.memory.max_stop(device, batch, start, first=i == 0, last=later_stages == 0))
             if later_stages:
                 stop = min(stop, self.last_cut - (later_stages - 1))
             if max_layers:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from gpuplan.errors import BadInput
 from gpuplan.planner.backends import VLLM
-from gpuplan.planner.hardware.profiles import load_profile, name_with_more_cards
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape, Quantization
 from gpuplan.planner.search.layouts import Candidate, Search, best_of
 from gpuplan.planner.search.options import offered_devices
 
+MAX_DEVICES_FOR_FULL_SEARCH = 9  # a server of eight, and one more card
 AWQ = Quantization("awq", 4, 128)
 
 
@@ -22,6 +22,9 @@ class Variant(NamedTuple):
     is_at_hand: bool = True  # False if it needs what may never come: another checkpoint, or the neighbours' leaving
 
     def best(self) -> Candidate | None:
+        stored = self.search.shape.stored_quantization
+        if stored and stored.loader == "vllm" and self.search.backend != VLLM:
+            return None
         try:
             candidates = self.search.run(offered_devices(self.search.hardware, self.search.constraints.devices))
         except BadInput:
@@ -65,8 +68,11 @@ def with_more_cards(search: Search, offered: Sequence[Device], more: int) -> Ite
         added = sorted(others, key=lambda device: (device.busy, -device.free_bytes))[:more]
         devices = ",".join(d.number for d in search.hardware.devices if d in offered or d in added)
         yield Variant(("--devices", devices), _changed(search, devices=devices), note)
-    elif not constraints.devices and (name := name_with_more_cards(search.hardware, more)):
-        yield Variant(("--hardware", name), _changed(search, hardware=load_profile(name)), note)
+    elif not constraints.devices and (larger := search.hardware.larger):
+        cards = larger.devices[: len(offered) + more]
+        if cards[: len(offered)] == tuple(offered):
+            flags = ("--hardware", f"{len(cards)}x{cards[0].name}")
+            yield Variant(flags, _changed(search, hardware=replace(larger, devices=cards)), note)
 
 
 def without_neighbours(search: Search, offered: Sequence[Device]) -> Iterator[Variant]:
@@ -90,4 +96,6 @@ def _changed(
     search: Search, *, shape: ModelShape | None = None, hardware: Hardware | None = None, **constraints: Any
 ) -> Search:
     changed = replace(search.constraints, **constraints)
-    return Search(shape or search.shape, hardware or search.hardware, search.workload, changed, search.overrides)
+    hardware = hardware or search.hardware
+    coarse = len(hardware.devices) > MAX_DEVICES_FOR_FULL_SEARCH
+    return Search(shape or search.shape, hardware, search.workload, changed, search.overrides, coarse)

@@ -42,9 +42,9 @@ def test_a_model_without_native_support_takes_generate_unless_the_flag_forbids()
         plan(shape, engine="tuned")
 
 
-@pytest.mark.parametrize("use", [{"quantize": "int8"}, {"offload": True}, {"adapter": True}])
+@pytest.mark.parametrize("use", [{"quantize": "int8"}, {"offload": True}, {}])
 def test_vllm_names_an_obstacle_to_what_the_others_can_do(use):
-    shape = shape_of(MODEL)
-    assert VLLM.obstacle(shape) is None
+    assert VLLM.obstacle(shape_of(MODEL)) is None
+    shape = replace(shape_of(MODEL), has_adapter=not use)
     assert VLLM.obstacle(shape, **use)
     assert NATIVE.obstacle(shape, **use) is HF_GENERATE.obstacle(shape, **use) is None

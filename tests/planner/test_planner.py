@@ -240,7 +240,7 @@ def test_profiles_hold_twenty_cards_and_five_servers():
         ("NVIDIA H100 80GB HBM3", "h100-sxm"),
         ("NVIDIA GeForce RTX 3090", "rtx-3090"),
         ("NVIDIA L40S", "l40s"),
-        ("NVIDIA RTX A4000", None),
+        ("NVIDIA RTX A2000", None),
     ],
 )
 def test_a_card_is_known_by_the_name_nvml_gives_it(reported, name):
