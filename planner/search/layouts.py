@@ -16,6 +16,7 @@ from gpuplan.planner.search.partition import Fitter
 LONG_JOB_ROWS = 10_000_000  # stands in for a workload with no row count
 MIN_GAIN = 0.05  # a layout must be this much faster to beat a smaller or simpler one
 SPLIT_PENALTY = 1.25  # a split depends on links and fails as a whole, so it must gain this much over replicas
+FINE_DEPTH = 8  # beyond it, one stage more changes little, so every other depth is tried
 COARSE_EXTRA_STAGES = 2  # a coarse search tries the shortest pipeline that fits, and one with room for a batch
 MAX_HOST_SHARE = 0.9  # of the host's free memory, for offloaded layers
 
@@ -138,7 +139,7 @@ class Search:
             depths = _sizes(constraints.pipeline, min(max_devices // tensor, len(self.shape.layers)))
             least_depth = 0  # that fits
             for pipeline in depths:
-                if self.coarse and least_depth and pipeline != min(least_depth + COARSE_EXTRA_STAGES, depths[-1]):
+                if least_depth and not self._is_worth_trying(pipeline, least_depth, depths[-1]):
                     continue
                 for n_replicas in reversed(_sizes(constraints.replicas, max_devices // (tensor * pipeline))):
                     rows_per_replica = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
@@ -152,6 +153,12 @@ class Search:
                     best_score = min(best_score, fastest.score)
                     if self.coarse or fastest.score > best_score * (1 + MIN_GAIN):  # fewer replicas are slower still
                         break
+
+    def _is_worth_trying(self, depth: int, least_depth: int, max_depth: int) -> bool:
+        """Whether to try a pipeline that is deeper than the shortest that fits."""
+        if self.coarse:
+            return depth == min(least_depth + COARSE_EXTRA_STAGES, max_depth)
+        return depth <= FINE_DEPTH or depth == max_depth or (depth - least_depth) % 2 == 0
 
     def _offloaded(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
         """The layouts that fit with some layers in host memory."""
