@@ -80,5 +80,7 @@ def test_plan_and_inspect_return_what_their_commands_print(job):
         "rows": 2,
         "repeated_rows": 0,
         "options": 0,
+        "expected_new_tokens": None,
+        "forced_tokens": 0,
     }
     assert gpuplan.inspect().to_json()["devices"][0]["free_bytes"] > 0

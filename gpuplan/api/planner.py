@@ -79,4 +79,4 @@ def plan(
     context = model.shape.context_tokens
     if context and workload.longest_prompt_tokens >= context:
         notes.append(f"The model's context holds {context:,} tokens, so prompts of this length would fail.")
-    return PrintablePlan(**vars(decided) | {"reasons": (*notes, *decided.reasons)})
+    return replace(PrintablePlan(**vars(decided)), reasons=(*notes, *decided.reasons))

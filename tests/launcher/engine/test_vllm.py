@@ -101,19 +101,18 @@ def test_the_worker_keeps_from_vllm_only_what_is_out_of_range():
     assert "token -1" in request_obstacle(ScoreRequest(0, (0,), (-1,)), context_tokens=10, vocab_size=100)
 
 
-def test_it_is_chosen_by_the_flag_alone_and_mentioned_where_it_suits(tiny, tmp_path, monkeypatch):
-    def mentioned(**options):
-        plan = gpuplan.plan(tiny("llama"), **{"hardware": "a100-40gb"} | options)
-        assert plan.path == "tuned"
-        return any("--engine vllm" in reason for reason in plan.reasons)
+def test_it_is_chosen_by_the_flag_alone_and_proposed_only_where_it_suits(tiny, tmp_path):
+    def is_proposed(keys, **options):
+        slow = {"hardware": "a100-40gb", "engine": "generate"}
+        plan = gpuplan.plan({"model": str(tiny("llama")), "prompt": "{text}"} | keys, **slow | options)
+        return any(alternative.path == "vllm" for alternative in plan.alternatives)
 
+    assert gpuplan.plan(tiny("llama"), hardware="a100-40gb").path == "tuned"
+    assert is_proposed({}, batch=1)
+    assert not is_proposed({"temperature": 5}, batch=1)
+    assert not is_proposed({}, hardware=None, devices="cpu")
     if not importlib.util.find_spec("vllm"):
-        assert not mentioned()
         assert "pip install vllm" in TableJob(tmp_path, tiny("llama"), ["x"]).run("--engine", "vllm", status=1)
-        (tmp_path / "vllm.py").touch()
-        monkeypatch.syspath_prepend(tmp_path)
-    assert mentioned()
-    assert not any([mentioned(rows=10), mentioned(quantize="nf4"), mentioned(hardware=None, devices="cpu")])
     with pytest.raises(BadInput, match="quantize at load"):
         gpuplan.plan(tiny("llama"), engine="vllm", quantize="int8")
 
