@@ -227,8 +227,7 @@ class Alternative:
 
     @property
     def label(self) -> str:
-        flags = shlex.join(self.flags)
-        return f"{flags} ({self.note})" if self.note else flags
+        return flags_label(self.flags, self.note)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -355,6 +354,11 @@ def _placement_json(placement: Placement) -> dict[str, Any]:
 def by_stage(placements: Sequence[Placement], tensor: int) -> list[Sequence[Placement]]:
     """A replica's placements, grouped into the ranks of each stage."""
     return [placements[i : i + tensor] for i in range(0, len(placements), tensor)]
+
+
+def flags_label(flags: Sequence[str], note: str) -> str:
+    """`--quantize int8`, or `--hardware 4xa6000 (one more card)`."""
+    return f"{shlex.join(flags)} ({note})" if note else shlex.join(flags)
 
 
 def devices_label(devices: Sequence[Device]) -> str:

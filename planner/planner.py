@@ -38,19 +38,23 @@ def make_plan(
     if overrides.dtype:  # a run has pinned its precision, so there is nothing more to choose
         return choice.plan
     if constraints.finish_within_seconds and choice.best:
-        choice = _in_time(choice, constraints.finish_within_seconds)
+        return _in_time(choice, constraints.finish_within_seconds)
+    return _with_alternatives(choice)
+
+
+def _with_alternatives(choice: _Choice) -> Plan:
     plan, search, best = choice
-    found = alternatives.alternatives(search, offered_devices(hardware, constraints.devices), best)
+    found = alternatives.alternatives(search, offered_devices(search.hardware, search.constraints.devices), best)
     return replace(plan, alternatives=found, warnings=(*plan.warnings, *alternatives.warning(found)))
 
 
-def _in_time(first: _Choice, seconds: float) -> _Choice:
+def _in_time(first: _Choice, seconds: float) -> Plan:
     """The best precision that is predicted to finish within `seconds`, or else a refusal."""
     plan, search, _ = first
     if search.workload.rows is None:
         raise BadInput("--finish-within needs a job that ends. Give a table, or --rows.")
     if plan.seconds <= seconds:
-        return first
+        return _with_alternatives(first)
     within = f"within {duration(seconds)}"
     times = [f"{duration(plan.seconds)} in {plan.precision}"]
     for variant in variants.quantized(search) if search.constraints.quantize in (None, "auto") else ():
@@ -62,20 +66,20 @@ def _in_time(first: _Choice, seconds: float) -> _Choice:
             warning = (
                 f"Quantized to {precision.method} to finish {within}: it would take {times[0]}. Answers will differ."
             )
-            return choice._replace(plan=replace(choice.plan, warnings=(warning, *choice.plan.warnings)))
+            quantized = _with_alternatives(choice)
+            return replace(quantized, warnings=(warning, *quantized.warnings))
         times.append(f"{duration(choice.plan.seconds)} in {precision.method}")
-    others = alternatives.alternatives(search, offered_devices(search.hardware, search.constraints.devices), first.best)
-    cures = [other.label for other in others if other.seconds and other.seconds <= seconds]
+    late = _with_alternatives(first)
+    cures = [other.label for other in late.alternatives if other.seconds and other.seconds <= seconds]
     advice = f"It would with:  {'  |  '.join(cures)}" if cures else "Allow more time, or take fewer rows or tokens."
     refusal = f"{plan.shape.name} is not predicted to finish {within}: it takes {', '.join(times)}.\n  {advice}"
-    return first._replace(plan=replace(plan, replicas=(), reasons=(), refusal=refusal))
+    return replace(late, replicas=(), reasons=(), refusal=refusal)
 
 
 def _choose(
     shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints, overrides: RuntimeOverrides
 ) -> _Choice:
-    stored = shape.stored_quantization
-    if stored and stored.loader == "vllm" and constraints.engine != VLLM.name:
+    if shape.needs_vllm and constraints.engine != VLLM.name:
         on_vllm = _choose(shape, hardware, workload, replace(constraints, engine=VLLM.name), overrides)
         return _Choice(_needing_vllm(on_vllm.plan), Search(shape, hardware, workload, constraints, overrides), None)
     offered = offered_devices(hardware, constraints.devices)
@@ -83,16 +87,16 @@ def _choose(
     best_tier = search.precision_tiers(offered)[0]
     check_constraints(shape, constraints, offered, best_tier[0].precision, search.backend)
     if candidates := search.run(offered):
-        return _Choice(_best_plan(search, offered, candidates), search, best_of(candidates))
+        return _best_choice(search, offered, candidates)
 
     # A few very long rows should fail alone, not keep the rest from running.
     usual_tokens = 2 * workload.prompt_tokens
     if workload.longest_prompt_tokens > usual_tokens:
         usual = Search(shape, hardware, replace(workload, longest_prompt_tokens=usual_tokens), constraints, overrides)
         if candidates := usual.run(offered):
-            plan = _best_plan(usual, offered, candidates)
+            plan, _, best = _best_choice(usual, offered, candidates)
             warning = f"The longest row ({workload.longest_prompt_tokens:,} tokens) may not fit, and then fails alone."
-            return _Choice(replace(plan, warnings=(*plan.warnings, warning)), usual, best_of(candidates))
+            return _Choice(replace(plan, warnings=(*plan.warnings, warning)), usual, best)
     return _Choice(_refused_plan(search, offered), search, None)
 
 
@@ -104,10 +108,10 @@ def _needing_vllm(plan: Plan) -> Plan:
     return replace(plan, replicas=(), reasons=(), refusal=f"{cause} It needs --engine vllm.\n  {outlook}")
 
 
-def _best_plan(search: Search, offered: Sequence[Device], candidates: Sequence[Candidate]) -> Plan:
+def _best_choice(search: Search, offered: Sequence[Device], candidates: Sequence[Candidate]) -> _Choice:
     best = best_of(candidates)
     time = search.fitter(best.precision, best.layout.tensor).time
-    return Plan(
+    plan = Plan(
         shape=search.shape,
         workload=search.workload,
         precision=best.precision,
@@ -120,6 +124,7 @@ def _best_plan(search: Search, offered: Sequence[Device], candidates: Sequence[C
         warnings=tuple(explain.warnings(search, offered, best)),
         rejected=tuple(explain.rejected(search, offered, best, candidates)),
     )
+    return _Choice(plan, search, best)
 
 
 def _refused_plan(search: Search, offered: Sequence[Device]) -> Plan:

@@ -10,6 +10,7 @@ from gpuplan.units import count, duration, size
 
 LEGEND = "W weights  K KV cache  a activations and overhead  m margin  x others  . free"
 FREE_MARK = "."
+BAR_WIDTH = 24  # so that a device's line fits 80 columns
 NOTABLE_SAVING = 0.1  # of a prompt
 
 

@@ -93,7 +93,8 @@ def _measure(place: Any) -> Calibration:
     """Time a read and a matrix product. Rates are stored as a data sheet gives them, which the planner discounts."""
     import torch
 
-    side, dtype = (4096, torch.float16) if place.type == "cuda" else (768, torch.float32)
+    on_gpu = place.type == "cuda"
+    side, dtype = (4096, torch.float16) if on_gpu else (768, torch.float32)
     block = torch.ones(256 * MIB // 4, device=place)
     matrix = torch.randn(side, side, device=place).to(dtype)
 
@@ -105,7 +106,6 @@ def _measure(place: Any) -> Calibration:
             times.append(time.perf_counter() - started)
         return min(times)
 
-    on_gpu = place.type == "cuda"
     bytes_per_second = block.nbytes / seconds(block.sum) / (FITTED.weight_bandwidth if on_gpu else CPU_EFFICIENCY)
     flops = 2 * side**3 / seconds(lambda: matrix @ matrix) / (FITTED.matmul_flops if on_gpu else CPU_EFFICIENCY)
     return Calibration(bytes_per_second, flops)

@@ -164,11 +164,11 @@ class MemoryModel:
         self._max_window = shape.max_window
         self._max_kv_width = max(layer.kv_width for layer in shape.layers)
         # Layers whose caches are of one size are sized once.
-        self._layer_kinds = [(layer.kv_width, layer.window, layer.state_width) for layer in shape.layers]
-        self._layer_of_kind = dict(zip(self._layer_kinds, shape.layers, strict=True))
-        self._kind_indices = list(map(list(self._layer_of_kind).index, self._layer_kinds))
+        layer_kinds = [(layer.kv_width, layer.window, layer.state_width) for layer in shape.layers]
+        self._layer_of_kind = dict(zip(layer_kinds, shape.layers, strict=True))
+        self._kind_indices = list(map(list(self._layer_of_kind).index, layer_kinds))
         self._max_state_width = max(layer.state_width for layer in shape.layers)
-        self._group_padding = _group_padding(self._layer_kinds) if backend.kv_block_tokens else {}
+        self._group_padding = _group_padding(layer_kinds) if backend.kv_block_tokens else {}
         self._sums: dict[tuple[int, BatchLimits], PrefixSums] = {}  # by KV tokens
         self._rooms: dict[tuple[str, bool, bool], Room] = {}  # by UUID, `first` and `last`
         self._needs_by_kind: dict[object, dict[BatchLimits, list[Need]]] = {}
@@ -247,8 +247,7 @@ class MemoryModel:
     def _prefix_sums(self, kv_tokens: int, batch: BatchLimits) -> PrefixSums:
         key = (kv_tokens, batch)
         if key not in self._sums:
-            by_kind = {kind: self._cache_bytes(layer, kv_tokens, batch) for kind, layer in self._layer_of_kind.items()}
-            sizes = list(by_kind.values())
+            sizes = [self._cache_bytes(layer, kv_tokens, batch) for layer in self._layer_of_kind.values()]
             kv_sums = [0, *accumulate(map(sizes.__getitem__, self._kind_indices))]
             totals = list(map(add, kv_sums, self.layer_sums))
             self._sums[key] = PrefixSums(kv=kv_sums, kv_and_weights=totals)

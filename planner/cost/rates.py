@@ -1,4 +1,4 @@
-"""The constants of the time models. docs/planning.md says where each comes from."""
+"""The constants of the time models. docs/times.md says where each comes from."""
 
 from dataclasses import dataclass
 

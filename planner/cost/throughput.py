@@ -1,6 +1,5 @@
 """How long a layout takes: the steps that its rows need, at each stage's time for a step."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -43,11 +42,6 @@ class TimeModel:
         self._row_seconds: dict[object, RowSeconds] = {}
         workload = memory.workload
         self._prefill_tokens = workload.prefill_tokens if memory.backend.prefix_caching else workload.prompt_tokens
-
-    def with_rates(self, rates: Rates) -> "TimeModel":
-        other = copy.copy(self)
-        other.rates, other._steps, other._row_seconds = rates, {}, {}
-        return other
 
     def step_seconds(self, stage: Sequence[Device], step: Step) -> StepSeconds:
         """The time of a forward pass on a stage with these tensor-parallel ranks."""
@@ -106,8 +100,7 @@ class TimeModel:
     def load_seconds(self, device: Device) -> float:
         """The time to start a replica. The disk is read once, whatever the layout."""
         shape = self.memory.shape
-        measured = self._measured(device)
-        if measured and measured.setting == self.setting(device):
+        if measured := self._measured_exactly(device):
             return measured.load_seconds
         if shape.stored_quantization:
             file_bytes = self.memory.weights.total * self.memory.tensor
@@ -117,8 +110,7 @@ class TimeModel:
 
     def uncertainty(self, device: Device) -> float:
         """The factor, either way, within which the real time should lie."""
-        measured = self._measured(device)
-        if measured and measured.setting == self.setting(device):
+        if self._measured_exactly(device):
             return MEASURED_UNCERTAINTY
         return CPU_UNCERTAINTY if device.kind == "cpu" else self.memory.backend.uncertainty
 
@@ -171,3 +163,8 @@ class TimeModel:
 
     def _measured(self, device: Device) -> MeasuredSpeed | None:
         return closest(self.hardware.measured, self.setting(device)) if self.hardware.measured else None
+
+    def _measured_exactly(self, device: Device) -> MeasuredSpeed | None:
+        """The measurement of this very model, and not of one near it in size."""
+        measured = self._measured(device)
+        return measured if measured and measured.setting == self.setting(device) else None

@@ -11,13 +11,22 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from gpuplan.errors import BadInput, nearest
 from gpuplan.planner.hardware import gpu_specs, host
-from gpuplan.planner.hardware.types import ComputeMode, Device, DeviceKind, Hardware, Host, Link, Process, Speed
+from gpuplan.planner.hardware.types import (
+    MAX_MORE_CARDS,
+    ComputeMode,
+    Device,
+    DeviceKind,
+    Hardware,
+    Host,
+    Link,
+    Process,
+    Speed,
+)
 from gpuplan.units import parse_bytes
 from gpuplan.yamlfile import read_yaml, validate
 
 VERSION = 1
 RESERVED_SHARE = 0.01  # by the driver: an idle 47.99 GiB card offers 47.51 GiB
-SPARE_CARDS = 8  # the most that a plan proposes to add
 SIZE_SHORTFALL = 0.02  # of what a card offers, against the size in its name
 
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
@@ -79,7 +88,7 @@ def load_profile(name: str) -> Hardware:
     if path or len(profile.devices) > 1:
         return _hardware(profile)
     cards = profile.devices[0]
-    more = cards.model_copy(update={"count": cards.count + SPARE_CARDS})
+    more = cards.model_copy(update={"count": cards.count + MAX_MORE_CARDS})
     return replace(_hardware(profile), larger=_hardware(_Profile(version=VERSION, devices=[more])))
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from gpuplan.planner.hardware.measured import MeasuredSpeed
 
 BUSY_PERCENT = 10  # below this a card is only being polled, or drawing a desktop
+MAX_MORE_CARDS = 8  # that a plan proposes to add
 CudaVersion = tuple[int, int]
 DeviceKind = Literal["cuda", "cpu"]
 ComputeMode = Literal["default", "exclusive", "prohibited"]

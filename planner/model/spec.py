@@ -141,6 +141,11 @@ class ModelShape:
         return sum(weight.numel for group in groups for weight in group)
 
     @property
+    def needs_vllm(self) -> bool:
+        """True if it is stored in a packing that only vLLM loads."""
+        return self.stored_quantization is not None and self.stored_quantization.loader == "vllm"
+
+    @property
     def has_experts(self) -> bool:
         return any(weight.kind == "experts" for layer in self.layers for weight in layer.weights)
 

@@ -25,7 +25,7 @@ def alternatives(search: Search, offered: Sequence[Device], best: Candidate | No
     kept: list[_Option] = []
     for option in options:  # only an earlier one can beat it
         rivals = (other for other in kept if other.variant.is_at_hand or not option.variant.is_at_hand)
-        if all(_improves(option.candidate, rival.candidate, min_speedup=1) for rival in rivals):
+        if not any(_dominates(rival.candidate, option.candidate) for rival in rivals):
             kept.append(option)
     return tuple(_alternative(search, option, best) for option in kept)
 
@@ -60,11 +60,17 @@ def _options(search: Search, offered: Sequence[Device], best: Candidate | None) 
             yield _Option(variant._replace(flags=("--grow",)), candidate)
 
 
-def _improves(one: Candidate, other: Candidate, min_speedup: float = MIN_SPEEDUP) -> bool:
-    """True if `one` is more exact than `other`, or quicker, or takes fewer cards and is not much slower."""
-    if _exactness(one) > _exactness(other) or one.seconds * min_speedup < other.seconds:
+def _improves(one: Candidate, plan: Candidate) -> bool:
+    """True if `one` is more exact than the plan, or much quicker, or as quick on fewer cards."""
+    if _exactness(one) > _exactness(plan) or one.seconds * MIN_SPEEDUP < plan.seconds:
         return True
-    return len(one.devices) < len(other.devices) and (min_speedup == 1 or one.seconds <= other.seconds)
+    return len(one.devices) < len(plan.devices) and one.seconds <= plan.seconds
+
+
+def _dominates(one: Candidate, other: Candidate) -> bool:
+    """True if `one` is at least as good as `other` on precision, time and cards."""
+    is_as_exact = _exactness(one) >= _exactness(other)
+    return is_as_exact and one.seconds <= other.seconds and len(one.devices) <= len(other.devices)
 
 
 def _exactness(candidate: Candidate) -> int:

@@ -1,22 +1,20 @@
 """A plan's explanations: why this plan, why not the others, and why nothing fits."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpuplan.planner.backends import NATIVE
 from gpuplan.planner.cost.throughput import HOST_BYTES_PER_SECOND
-from gpuplan.planner.hardware.types import Device
+from gpuplan.planner.hardware.types import MAX_MORE_CARDS, Device
 from gpuplan.planner.model.spec import Precision
 from gpuplan.planner.model.weights import weight_bytes
-from gpuplan.planner.plan import Constraints, Rejected, devices_label
+from gpuplan.planner.plan import Constraints, Rejected, devices_label, flags_label
 from gpuplan.planner.search import variants
 from gpuplan.planner.search.layouts import Candidate, Search, offloaded_bytes
 from gpuplan.planner.search.options import tensor_obstacle
 from gpuplan.units import GIB, MIB, count, duration, size
 
 MAX_RUNNERS_UP = 4
-MAX_MORE_CARDS = 8
 MIN_NAMED_PROCESS_BYTES = 256 * MIB
 MIN_NAMED_UNACCOUNTED_BYTES = GIB
 # The fields of `Constraints` that restrict the layout or the memory, and their flags.
@@ -269,4 +267,4 @@ def _cures(search: Search, offered: Sequence[Device]) -> Iterator[str]:
     )
     for tried in (variants.on_vllm(search), variants.packed(search), (v for v in larger if "--hardware" in v.flags)):
         if variant := next(filter(variants.Variant.best, tried), None):
-            yield " ".join([shlex.join(variant.flags), *([f"({variant.note})"] if variant.note else [])])
+            yield flags_label(variant.flags, variant.note)

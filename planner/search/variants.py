@@ -22,8 +22,7 @@ class Variant(NamedTuple):
     is_at_hand: bool = True  # False if it needs what may never come: another checkpoint, or the neighbours' leaving
 
     def best(self) -> Candidate | None:
-        stored = self.search.shape.stored_quantization
-        if stored and stored.loader == "vllm" and self.search.backend != VLLM:
+        if self.search.shape.needs_vllm and self.search.backend != VLLM:
             return None
         try:
             candidates = self.search.run(offered_devices(self.search.hardware, self.search.constraints.devices))

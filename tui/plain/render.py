@@ -14,7 +14,6 @@ from gpuplan.tui.bars import EIGHTHS, Share, shown_unaccounted_bytes, stack
 from gpuplan.units import count, duration, size
 
 BAR_WIDTH = 30
-PLAN_BAR_WIDTH = 24
 TEXT_WIDTH = 80
 MAX_COMMAND_WIDTH = 60
 MAX_HISTOGRAM_WIDTH = 20
@@ -111,7 +110,7 @@ def plan_text(plan: Plan) -> str:
     lines = [_titled(title, text) for title, text in plan_content.overview(plan)]
     lines.append("")
     for placement in plan.placements:
-        bar = _bar(plan_content.memory_shares(placement), placement.device.total_bytes, PLAN_BAR_WIDTH)
+        bar = _bar(plan_content.memory_shares(placement), placement.device.total_bytes, plan_content.BAR_WIDTH)
         lines.append(_titled(placement.device.label, f"{bar} {plan_content.memory_total(plan, placement)}"))
         lines.append(_titled("", plan_content.memory_terms(placement)))
     lines += [f"  {plan_content.LEGEND}", "", _titled("Speed", plan_content.speed(plan))]

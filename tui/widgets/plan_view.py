@@ -11,7 +11,6 @@ from gpuplan.tui.widgets.kit.lines import line, paragraphs
 from gpuplan.tui.widgets.kit.page import titled_rows
 
 TITLE_WIDTH = len("Warning")
-BAR_WIDTH = 24  # so that a device's line fits 80 columns
 
 
 def plan_view(plan: Plan) -> Group:
@@ -22,7 +21,9 @@ def plan_view(plan: Plan) -> Group:
     devices = titled_rows(TITLE_WIDTH)
     for placement in plan.placements:
         device = placement.device
-        memory = bar(plan_content.memory_shares(placement), device.total_bytes, BAR_WIDTH, plan_content.FREE_MARK)
+        memory = bar(
+            plan_content.memory_shares(placement), device.total_bytes, plan_content.BAR_WIDTH, plan_content.FREE_MARK
+        )
         total = plan_content.memory_total(plan, placement)
         devices.add_row(line(device.label, STRONG), Text.assemble("[", memory, "] ", total))
         devices.add_row(Text(), Text(plan_content.memory_terms(placement)))
