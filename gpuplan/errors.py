@@ -25,6 +25,10 @@ class DoesNotFit(GpuplanError):
     exit_status = 3
 
 
+class BadPrompt(Exception):
+    """One row's prompt cannot be run. The row fails, and the run goes on."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest of `choices`, or lists them if none is close."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -1,6 +1,7 @@
 """Reading job files and hardware profiles: YAML in, a validated model or a clear error out."""
 
 import io
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -22,6 +23,16 @@ MAX_NODES = 100_000  # with aliases expanded
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
+_JSON_LITERAL = re.compile(r"true|false|True|False|-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+
+
+class Unquoted(str):
+    """Text that spells a number or a boolean, and had no quotes. A key with no fixed type may take it as one."""
+
+    @property
+    def value(self) -> Any:
+        return json.loads(self.lower())
+
 
 def read_yaml(path: Path, what: str) -> Any:
     """Read the file as dicts, lists, strings and None. `what` names the kind of file in messages.
@@ -30,6 +41,8 @@ def read_yaml(path: Path, what: str) -> Any:
     their key expects, and no tag builds an object.
     """
     text = _read_text(path, what)
+    if path.suffix == ".json":  # YAML would refuse the tabs that indent it, which mean nothing in JSON
+        text = text.replace("\t", " ")
     try:
         return _Builder(path).build(yaml.compose(text, Loader=yaml.SafeLoader), 0)
     except RecursionError:
@@ -54,9 +67,10 @@ def validate(schema: type[Schema], data: Any, source: str) -> Schema:
 
 def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
     """Word one of pydantic's errors for someone who is editing the file."""
-    where = ".".join(str(part) for part in problem["loc"])
+    location = [part for part in problem["loc"] if not str(part).startswith("(")]  # less a union's tag
+    where = ".".join(map(str, location))
     if problem["type"] == "extra_forbidden":
-        *parents, key = problem["loc"]
+        *parents, key = location
         for parent in parents:
             if parent in schema.model_fields:
                 schema = _schema_in(schema.model_fields[parent].annotation) or schema
@@ -135,7 +149,8 @@ class _Builder:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise BadInput(f"{self._location(node)}: tags are not allowed. Put text that starts with ! in quotes.")
         if isinstance(node, yaml.ScalarNode):
-            return node.value
+            is_literal = node.style is None and _JSON_LITERAL.fullmatch(node.value)
+            return Unquoted(node.value) if is_literal else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         return self._mapping(node, depth)

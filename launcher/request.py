@@ -3,15 +3,26 @@
 A request ends with exactly one result: that of its own kind, or a `FailedResult`.
 """
 
+from array import array
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from gpuplan.job.answer_format import AnswerFormat
 from gpuplan.job.detokenizer import Detokenizer
 from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.vision import PromptImages
 
 Tokens = tuple[int, ...]
-Pooler = Literal["bertscore"]
+Pooler = Literal["bertscore", "embed", "logits"]
+
+
+class TokenLogprob(NamedTuple):
+    """A token's log-probability by the model alone, before any penalty, temperature or mask."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens at its position
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,17 @@ class GenerateRequest:
     stream: bool = False
     bans: Bans = NO_BANS
     continues_prompt: bool = False  # the answer is decoded after the prompt, and so keeps its first space
+    top_logprobs: int | None = None  # with a number, the result has each token's, and this many others'
+    images: PromptImages | None = None
+    image_token: int = -1
+
+    @cached_property
+    def cache_key(self) -> Tokens:
+        """The prompt as prefix sharing compares it: each of its images' tokens stands for their content."""
+        if self.images is None:
+            return self.prompt
+        content = -1 - int.from_bytes(self.images.digest[:7])
+        return tuple(content if token == self.image_token else token for token in self.prompt)
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -77,6 +99,11 @@ class ScoreRequest:
     id: int
     prompt: Tokens
     continuation: Tokens
+    top_logprobs: int | None = None
+
+    @property
+    def cache_key(self) -> Tokens:
+        return self.prompt
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -98,6 +125,8 @@ class PoolRequest:
     id: int
     texts: tuple[Tokens, ...]
     pooler: Pooler
+    token_types: Tokens = ()  # of the one text, if it is a pair
+    num_unpooled: int = 0  # of its first tokens
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -143,6 +172,7 @@ class GenerateResult:
     fields: tuple[FieldResult, ...] = ()
     # Those that went through the model: fewer with a cached prefix, and more after a preemption.
     computed_prompt_tokens: int = field(default=0, compare=False)
+    logprobs: tuple[TokenLogprob, ...] = ()  # of each of `tokens`, if asked for; one that was fed in has 0
 
     @property
     def num_new_tokens(self) -> int:
@@ -153,12 +183,14 @@ class GenerateResult:
 class ScoreResult:
     id: int
     logprob: float  # summed over the continuation
+    logprobs: tuple[TokenLogprob, ...] = ()  # if asked for
+    computed_prompt_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
 class PoolResult:
     id: int
-    vector: tuple[float, ...]
+    vector: "array[float]"  # float32
 
 
 @dataclass(frozen=True)
@@ -178,6 +210,7 @@ class Partial:
     offset: int
     tokens: Tokens
     preamble: Preamble = NO_PREAMBLE  # at offset 0
+    logprobs: tuple[TokenLogprob, ...] = ()
 
 
 DecodeRequest = GenerateRequest | ScoreRequest  # the kinds that a decoder runs token by token

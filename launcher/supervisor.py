@@ -114,7 +114,7 @@ class Supervisor:
 
                 executor = stack.enter_context(joined(config.ray, config.constraints, self.control))
             else:
-                executor = LocalExecutor.live(config.constraints)
+                executor = LocalExecutor.live(config.constraints, needs_worker=bool(config.job.named_tasks))
             runner = OfflineRunner(config, row_store, run_dir, executor, self.control, self.emit, self._detach_if_asked)
             finished = runner.run()
         self.emit(finished)

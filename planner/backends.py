@@ -53,6 +53,7 @@ class Backend:
     supports_load_quantization: bool  # bitsandbytes, on a checkpoint that is not quantized
     supports_offload: bool
     supports_adapters: bool
+    supports_images: bool = True
 
     @property
     def multiprocess(self) -> bool:
@@ -64,13 +65,15 @@ class Backend:
         if self.needs_native_support and shape.untuned_because:
             return shape.untuned_because
         if not self.supports_encoders and (shape.encoder_decoder or shape.encoder_only):
-            return "the model is not a decoder alone"
+            return "it runs only decoders that generate or score"
         if not self.supports_load_quantization and quantize in ("int8", "nf4") and not shape.stored_quantization:
             return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
         if not self.supports_offload and offload:
             return "it is not given layers to offload"
         if not self.supports_adapters and shape.has_adapter:
             return "it is not given adapters"
+        if not self.supports_images and shape.reads_images:
+            return "it is not given images"
         return None
 
 
@@ -143,6 +146,7 @@ VLLM = Backend(
     supports_load_quantization=False,
     supports_offload=False,
     supports_adapters=False,
+    supports_images=False,
 )
 
 BACKENDS: dict[BackendName, Backend] = {backend.name: backend for backend in (NATIVE, HF_GENERATE, VLLM)}

@@ -32,6 +32,10 @@ class Workload:
     options: int = 0  # of the field that has the most
     expected_new_tokens: float | None = None  # the mean of earlier runs of these prompts; None: the limit
     forced_tokens: int = 0  # of an answer's, those that are fed in with no step of their own
+    scored_tokens: int = 0  # the most whose logits a step is to compute, beyond one for each sequence
+    has_grammar: bool = False  # some answers follow a schema, or hold a number
+    image_values: int = 0  # the most numbers that the processor makes of one row's images
+    image_bytes: int = 0  # of all that it makes of them
 
     @property
     def prefill_tokens(self) -> int:
@@ -133,6 +137,10 @@ class BatchLimits:
     def max_sequences(self) -> int:
         """vLLM's `max_num_seqs`."""
         return self.sequences + self.extra_sequences
+
+    def logits_rows(self, workload: Workload) -> int:
+        """The most positions at which a step computes logits."""
+        return max(self.max_sequences, min(self.step_tokens, self.max_sequences + workload.scored_tokens))
 
     # The rest is for the native engine.
 

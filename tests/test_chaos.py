@@ -1,13 +1,13 @@
-"""Faults at random moments of a job with two steps. CHAOS_RUNS=300 runs the long version."""
+"""Faults at random moments of a job with two steps. CHAOS_RUNS=300 runs the long version, from CHAOS_FIRST."""
 
 import contextlib
 import os
 import random
 import resource
-import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -25,6 +25,7 @@ KEYS = {
     "metrics": [{"reference": "text", "prediction": ["drawn_result"], "use": ["rouge"]}],
 }
 ANSWERS = 2 * len(TEXTS) - 3
+SEEDS = range(int(os.environ.get("CHAOS_FIRST", 0)), int(os.environ.get("CHAOS_RUNS", 1)))
 HANG_SECONDS, DISK_BYTES = 8, 2**21
 LAYOUTS = [[], [], [], ["--replicas", 2], ["--pipeline", 2]]
 
@@ -74,7 +75,13 @@ def suspend(job, process, rng):
 
 
 def remove_the_folders(job, process, rng):
-    shutil.rmtree(rng.choice([job.output.parent, job.journal.parent]), ignore_errors=True)
+    """True if the finished table, or the record of it, may have gone with them."""
+    folder = rng.choice([job.output.parent, job.journal.parent])
+    paths = [Path(root, name) for root, folders, files in os.walk(folder, topdown=False) for name in (*files, *folders)]
+    for path in (*paths, folder):
+        with contextlib.suppress(OSError):
+            path.rmdir() if path.is_dir() else path.unlink()
+    return any(path.name in ("out.csv", "written") for path in paths)
 
 
 def fill_the_disk(job, process, rng):
@@ -115,7 +122,7 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_RUNS", 1))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny, tmp_path, disk, undisturbed):
     rng = random.Random(seed)
     job = TableJob(tmp_path, tiny("llama"), TEXTS, to="disk/results/out.csv", **KEYS)
@@ -131,15 +138,18 @@ def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny
 
     process, saved, struck = start(), 0, []
     for moment in moments:
-        until(lambda: process.poll() is not None or (job.journalled() >= moment and (moment or job.workers())))  # noqa: B023
+        until(lambda: process.poll() is not None or job.workers())  # noqa: B023
+        until(lambda: process.poll() is not None or job.journalled() >= moment)  # noqa: B023
         saved = max(saved, job.journalled())
-        time.sleep(rng.uniform(0, 0.1 if moment else 2))
+        time.sleep(rng.uniform(0, 0.1 if moment else 6))
+        if process.poll() is not None:
+            break
         strike = rng.choice(FAULTS)
+        took_the_table = False
         with contextlib.suppress(psutil.NoSuchProcess, IndexError, AttributeError):  # it had just ended
-            was_running = process.poll() is None
-            strike(job, process, rng)
-            struck += [strike] * was_running
-        if strike in ENDING or (strike is remove_the_folders and moment == ANSWERS):  # perhaps with the finished table
+            took_the_table = strike(job, process, rng)
+            struck.append(strike)
+        if strike in ENDING or took_the_table or (strike is remove_the_folders and moment == ANSWERS):
             assert "Traceback" not in process.communicate(timeout=60)[1]
             until(lambda: not job.processes(), 15)
             assert job.journalled() >= saved or remove_the_folders in struck

@@ -29,12 +29,14 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
     shared = f", {workload.shared_tokens} shared" if workload.shared_tokens else ""
     tokens_in = f"{workload.prompt_tokens:,} tokens in (longest {workload.longest_prompt_tokens:,}{shared})"
     savings = _savings(plan)
+    tokens_out = f", up to {workload.new_tokens:,} out" if _writes(plan) else ""
+    held = "tokens a step" if shape.encoder_only else "tokens of KV cache"
     return [
         ("Model", f"{shape.name}: {parameters} parameters, {size(weight_bytes(shape, plan.precision).total)}"),
-        ("Job", f"{rows}; {tokens_in}, up to {workload.new_tokens:,} out"),
+        ("Job", f"{rows}; {tokens_in}{tokens_out}"),
         *([("Saved", savings)] if savings else []),
         ("Plan", f"{plan.layout}, {plan.precision}, {plan.path} path"),
-        ("Batch", f"{count(plan.batch.sequences, 'sequence')} a replica, {plan.batch.kv_tokens:,} tokens of KV cache"),
+        ("Batch", f"{count(plan.batch.sequences, 'sequence')} a replica, {plan.batch.kv_tokens:,} {held}"),
     ]
 
 
@@ -63,15 +65,16 @@ def memory_terms(placement: Placement) -> str:
 
 
 def speed(plan: Plan) -> str:
-    workload, rate = plan.workload, plan.new_tokens_per_second
-    text = f"{_rounded(rate / plan.uncertainty)} to {_rounded(rate * plan.uncertainty)} new tokens/s"
+    workload = plan.workload
+    rate, unit = (plan.new_tokens_per_second, "new tokens/s") if _writes(plan) else (plan.rows_per_second, "rows/s")
+    text = f"{_rounded(rate / plan.uncertainty)} to {_rounded(rate * plan.uncertainty)} {unit}"
     if not workload.rows:
         return text
     low, high = plan.seconds_range
-    answers = "if every answer runs to its limit"
+    answers = " if every answer runs to its limit" if _writes(plan) else ""
     if workload.expected_new_tokens:
-        answers = f"if answers average {workload.expected_new_tokens:,.0f} tokens, as they did before"
-    return f"{duration(low)} to {duration(high)} with loading; about {duration(plan.seconds)} {answers}. {text}"
+        answers = f" if answers average {workload.expected_new_tokens:,.0f} tokens, as they did before"
+    return f"{duration(low)} to {duration(high)} with loading; about {duration(plan.seconds)}{answers}. {text}"
 
 
 def explanation(plan: Plan) -> list[PlanSection]:
@@ -81,6 +84,11 @@ def explanation(plan: Plan) -> list[PlanSection]:
         PlanSection("Why", plan.reasons),
         PlanSection("Not", tuple(f"{rejected.layout}: {rejected.reason}" for rejected in plan.rejected)),
     ]
+
+
+def _writes(plan: Plan) -> bool:
+    """False for a job that only reads its prompts."""
+    return plan.workload.new_tokens > (1 if plan.workload.scored_tokens else 0)
 
 
 def _alternative(alternative: Alternative) -> str:

@@ -16,7 +16,7 @@ from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.check import status_of
 from gpuplan.launcher.doctor.memory import MemoryUse
 from gpuplan.launcher.doctor.smoke_tests import Trial
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import FailedResult, GenerateRequest, Request, Result, ScoreRequest
 from gpuplan.planner.plan import Workload
@@ -49,7 +49,10 @@ def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
 
 
 def _logits(trial: Trial, setup: Setup, reference: Reference, step: str, rows: int, n_tokens: int) -> Finding:
-    """Feed in transformers' answers, so that one near-tie cannot send the two down different texts."""
+    """Feed in transformers' answers, so that one near-tie cannot send the two down different texts.
+
+    The trial's workload has no `scored_tokens`, so they go in one at a time, as decode steps.
+    """
     name = f"logits: {step}"
     requests = [
         ScoreRequest(row, tuple(reference.prompts[row]), tuple(reference.tokens[row][:n_tokens])) for row in range(rows)

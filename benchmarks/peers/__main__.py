@@ -22,7 +22,7 @@ from benchmarks.measure import EXAMPLES, GPUPLAN, Measured, measure, table
 from benchmarks.peers.limit import distinct_prefix_tokens, rates, work
 from benchmarks.peers.others import ON_GPU, PEERS
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 
 DISTANT = 1.25  # a peer that is this many times slower than the best of transformers' gets one round
 # As gpuplan's workers do: glibc otherwise returns freed activations to the system, and faults them in again.

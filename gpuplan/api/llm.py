@@ -10,8 +10,9 @@ from typing import Any, Self, TypeVar
 from gpuplan.api.options import JobSource, Options
 from gpuplan.api.runner import EventPrinter, refuse_extra_ranks
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.job.spec import Job, Task, read_job, read_job_or_model
+from gpuplan.job.spec import Job, read_job, read_job_or_model
 from gpuplan.job.table import cell_text
+from gpuplan.job.task import Task
 from gpuplan.launcher.client import SupervisorClient, error_of
 from gpuplan.launcher.ipc.commands import AbortCall, CallResult, GenerateCall, SessionConfig
 from gpuplan.launcher.ipc.events import Failed, Planned, SessionReady

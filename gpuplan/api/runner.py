@@ -5,7 +5,7 @@ import os
 import pickle
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from gpuplan.api.options import JobSource, Options
 from gpuplan.api.tables import as_records, to_data, with_answers
 from gpuplan.errors import GpuplanError
 from gpuplan.job.spec import Job, read_job
+from gpuplan.job.task import ModelTask, Task
 from gpuplan.launcher.client import SupervisorClient, error_of
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, folder_for
 from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned, Waiting
@@ -21,6 +22,7 @@ from gpuplan.planner.hardware.host import user_cache
 from gpuplan.tui.plain.progress import PlainView
 
 Last = TypeVar("Last")
+_VERSION_1_TASK_KEYS = list(Task.model_fields)[: list(Task.model_fields).index("kind")]  # later ones are added after
 
 
 def run(
@@ -78,8 +80,20 @@ def cached_run_folder(job: Job, data: Data) -> Path:
     names = ["delimiter", "encoding", "header_row", "sheet", *(["quoting"] if data.options.quoting else [])]
     reading = (f"{name}={getattr(data.options, name)!r}" for name in names)
     table = f"Data(source={source}, options=ReadOptions({', '.join(reading)}), limit={data.limit!r})"
-    call = pickle.dumps((job.model_dump_json(), table, os.getcwd()), protocol=4)
+    call = pickle.dumps((job.model_dump_json(exclude=_unused_new_keys(job)), table, os.getcwd()), protocol=4)
     return user_cache() / "gpuplan" / "journals" / hashlib.sha256(call).hexdigest()[:24]
+
+
+def _unused_new_keys(job: Job) -> dict[str, Any]:
+    """The keys that version 1 lacked and the job leaves alone, in the form of pydantic's `exclude`."""
+
+    def unused(task: ModelTask, known: Collection[str]) -> dict[str, Any]:
+        return {key: True for key in ModelTask.model_fields if key not in known and key not in task.model_fields_set}
+
+    tasks = {name: unused(task, _VERSION_1_TASK_KEYS) for name, task in job.tasks.items()}
+    return unused(job, (*_VERSION_1_TASK_KEYS, *(ModelTask.model_fields.keys() - Task.model_fields.keys()))) | {
+        "tasks": tasks
+    }
 
 
 def refuse_extra_ranks(work: Sequence[object] | None = None) -> None:

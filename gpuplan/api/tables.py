@@ -3,15 +3,18 @@
 import datetime
 import decimal
 import os
+from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gpuplan.api.frames import Frame, as_frame
 from gpuplan.api.options import Options
 from gpuplan.errors import BadInput
+from gpuplan.job.images import as_png
 from gpuplan.job.spec import Job
 from gpuplan.job.table import cell_text, find_column
 from gpuplan.job.table.cells import Media, is_media
+from gpuplan.job.table.columns import fold
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable
 from gpuplan.launcher.ipc.events import Finished
 
@@ -29,9 +32,12 @@ def as_records(job: Job, data: Any) -> str | Frame | list[Mapping[Any, Any]]:
     items = list(data)
     if all(isinstance(item, Mapping) for item in items):
         return items
-    if len(job.columns) != 1 or any(isinstance(item, Iterable) and not isinstance(item, str | bytes) for item in items):
+    columns = job.input_columns
+    if len(columns) == 1 and any(task.messages_column or task.images for task in job.named_tasks.values()):
+        return [{columns[0]: item} for item in items]  # each is a chat, or an image
+    if len(columns) != 1 or any(isinstance(item, Iterable) and not isinstance(item, str | bytes) for item in items):
         raise BadInput("a list of strings needs a prompt with exactly one {column}; otherwise pass a list of dicts.")
-    return [{job.columns[0]: item} for item in items]
+    return [{columns[0]: item} for item in items]
 
 
 def to_data(job: Job, data: str | Frame | list[Mapping[Any, Any]], options: Options) -> Data:
@@ -40,9 +46,15 @@ def to_data(job: Job, data: str | Frame | list[Mapping[Any, Any]], options: Opti
     if isinstance(data, Frame):
         columns, rows = data.columns, data.rows()
     else:
-        columns = list(dict.fromkeys(key for record in data for key in record)) or [*job.columns, *(job.keep or ())]
+        columns = list(dict.fromkeys(key for record in data for key in record)) or [
+            *job.input_columns,
+            *(job.keep or ()),
+        ]
         rows = (tuple(record.get(key) for key in columns) for record in data)
-    cells = [tuple(map(_picklable, row)) for row in rows]
+    tasks = job.named_tasks.values()
+    pictured = {fold(name) for task in tasks for name in (*task.images, task.messages_column or "")}
+    converters = [_with_image_files if fold(str(column)) in pictured else _picklable for column in columns]
+    cells = [tuple(convert(cell) for convert, cell in zip(converters, row, strict=True)) for row in rows]
     return Data(InMemoryTable(tuple(map(str, columns)), cells), limit=options.limit)
 
 
@@ -53,10 +65,22 @@ def _picklable(cell: Any) -> Any:
     return Media(cell_text(cell)) if is_media(cell) else cell_text(cell)
 
 
+def _with_image_files(cell: Any) -> Any:
+    """A cell of images or of messages, with each image in it as a file's bytes."""
+    if type(cell).__module__.startswith("PIL.") or getattr(cell, "ndim", 0) >= 2:
+        return as_png(cell)
+    if isinstance(cell, Mapping):
+        return {str(key): _with_image_files(value) for key, value in cell.items()}
+    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1:
+        return list(map(_with_image_files, cell))
+    return _picklable(cell)
+
+
 def with_answers(job: Job, data: str | Frame | list[Mapping[Any, Any]], finished: Finished) -> Any:
     """The caller's own cells come back as the objects that they were."""
     start = len(finished.kept)
-    answers = [dict(zip(finished.columns, row[start:], strict=True)) for row in finished.rows]
+    new_cells = ([cell.tolist() if isinstance(cell, array) else cell for cell in row[start:]] for row in finished.rows)
+    answers = [dict(zip(finished.columns, cells, strict=True)) for cells in new_cells]
     if isinstance(data, Frame):
         names = list(map(str, data.columns))
         indices = list(range(len(names))) if job.keep is None else [find_column(names, name) for name in job.keep]

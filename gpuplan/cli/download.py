@@ -17,18 +17,19 @@ def main(arguments: Namespace) -> int:
         os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(arguments.cache_dir))
     from gpuplan.job.spec import read_job_or_model
     from gpuplan.launcher.frontend.download import fetch_weights
-    from gpuplan.launcher.frontend.processor import ModelInfo
+    from gpuplan.launcher.offline.job_models import job_models
     from gpuplan.launcher.offline.metric_steps import bertscore_encoders, find_encoder
+    from gpuplan.planner.plan import Constraints
     from gpuplan.tui.plain.progress import PlainView
     from gpuplan.tui.terminal import print_path
 
     job = read_job_or_model(arguments.job)
     view = PlainView(sys.stderr, redraw=sys.stderr.isatty())
-    checkpoints = [find_encoder(name, layer)[0] for name, layer in bertscore_encoders(job)]
-    if job.model:
-        model = ModelInfo.of(job, arguments.revision)
-        model.processor(job)  # transformers can build the model and load the tokenizer
-        checkpoints.insert(0, model.checkpoint)
+    if arguments.revision:
+        job = job.model_copy(update={"revision": arguments.revision})
+    models = job_models(job, Constraints())  # so transformers can build each, and load its tokenizer
+    checkpoints = [model.info.checkpoint for model in models]
+    checkpoints += (find_encoder(name, layer)[0] for name, layer in bertscore_encoders(job))
     for checkpoint in checkpoints:
         fetched = fetch_weights(checkpoint, view.show)
         view.line(f"{checkpoint.name} is {'downloaded' if fetched else 'already here'}.")

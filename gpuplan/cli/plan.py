@@ -25,7 +25,6 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from gpuplan import api
-    from gpuplan.tui.plain.render import plan_text
 
     plan = api.plan(
         arguments.job,
@@ -39,7 +38,7 @@ def main(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps(plan.to_json(), indent=2))
     elif plan.fits:
-        print(plan_text(plan))
+        print(plan)
     if not plan.fits:
         raise DoesNotFit(plan.refusal)
     return 0

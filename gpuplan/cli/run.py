@@ -64,7 +64,7 @@ def main(arguments: Namespace) -> int:
         return INTERRUPTED
     print_path(str(config.output))
     # A job that has got nothing done in its time would go round for ever.
-    if warned_of_time_limit and ending.report["rows_not_reached"] and ending.report["new_tokens"]:
+    if warned_of_time_limit and ending.report["rows_not_reached"] and ending.report["prompt_tokens"]:
         print("The job's time is nearly over, so it goes back into the queue.", file=sys.stderr, flush=True)
         sys.stdout.flush()
         return requeue() or INTERRUPTED

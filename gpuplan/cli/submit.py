@@ -123,8 +123,9 @@ def _not_downloaded(command: str, inner: Namespace) -> list[str]:
     from gpuplan.planner.model.checkpoint import is_downloaded
 
     job = serve.job_of(inner) if command == "serve" else read_job_or_model(inner.job)
-    others = [job.adapter, *(name for name, _ in bertscore_encoders(job))]
-    models = [(job.model, job.revision), *((name, "main") for name in others)]
+    tasks = job.named_tasks.values()
+    others = [*(task.adapter for task in tasks), *(name for name, _ in bertscore_encoders(job))]
+    models = dict.fromkeys([*((task.model, task.revision) for task in tasks), *((name, "main") for name in others)])
     return [
         f"{name} is not downloaded, so the job will fail on a node with no network. First run: gpuplan download {name}"
         for name, revision in models
@@ -158,7 +159,7 @@ def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Pla
     from gpuplan import api
     from gpuplan.api.options import Options
     from gpuplan.launcher.batch_script import SPARE_SECONDS, TIME_FACTOR
-    from gpuplan.launcher.frontend.processor import ModelInfo
+    from gpuplan.launcher.frontend.model_info import ModelInfo
     from gpuplan.launcher.frontend.workload import job_constraints, served_workload
     from gpuplan.planner.hardware.detect import snapshot
     from gpuplan.planner.hardware.profiles import load_profile
@@ -166,8 +167,10 @@ def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Pla
 
     options = flags.options_in(inner)
     if command == "run":
-        plan = api.plan(inner.job, inner.data, hardware=hardware, **options)
-        seconds = max(plan.seconds, plan.seconds_at_limit)
+        first = api.plan(inner.job, inner.data, hardware=hardware, **options)
+        plans: list[Plan] = [first, *first.later]
+        seconds = sum(max(one.seconds, one.seconds_at_limit) for one in plans)
+        plan = max(plans, key=lambda one: (not one.fits, len(one.placements), one.shape.parameters))  # the neediest
     elif command == "bench":
         config = bench.config_of(inner)
         tokens = {"input_tokens": config.input_tokens, "max_new_tokens": config.job.max_new_tokens}

@@ -1,4 +1,4 @@
-"""The structure of an answer in tokens, for constrained decoding: any thinking, and then any fields."""
+"""The structure of an answer in tokens, for constrained decoding: any thinking, then fields or a schema."""
 
 import functools
 import re
@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 from gpuplan.errors import BadInput
 from gpuplan.job.fields import AnswerField
+from gpuplan.job.grammar import check_grammar
 from gpuplan.job.reasoning import THINK, ReasoningFormat, find_reasoning_format
-from gpuplan.job.spec import Task
+from gpuplan.job.schema import json_grammar
+from gpuplan.job.task import Task
 from gpuplan.job.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
@@ -17,11 +19,12 @@ DEFAULT_THINKING_BUDGET = 1024
 
 @dataclass(frozen=True)
 class FieldFormat:
-    """One field. `lead` is forced; then the model picks one of `options`, or writes up to `text_tokens` freely."""
+    """One field. `lead` is forced; then the model picks one of `options`, or writes up to `text_tokens`."""
 
     lead: Tokens
     options: tuple[Tokens, ...] = ()
     text_tokens: int = 0
+    grammar: str = ""  # of a number; with none, what it writes is a line of text
 
     @property
     def max_tokens(self) -> int:
@@ -43,13 +46,23 @@ class Thinking:
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """All that the engine needs to constrain one task's answers. With no `blanks`, the answer is free text."""
+    """All that the engine needs to constrain one task's answers."""
 
     answer_tokens: int  # the most that the answer takes, without its thinking
     blanks: tuple[FieldFormat, ...] = ()  # one for each field
     thinking: Thinking | None = None
     line_ends: frozenset[int] = frozenset()  # tokens that end a text field
     spaces: frozenset[int] = frozenset()  # tokens that may not begin one
+    grammar: str = ""  # of a schema
+
+    @property
+    def is_constrained(self) -> bool:
+        """False if the answer is free text."""
+        return bool(self.blanks or self.grammar)
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.grammar) or any(field.grammar for field in self.blanks)
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -76,9 +89,16 @@ class AnswerFormat:
         return self.frame_tokens + thinking_budget + self.answer_tokens
 
 
-def build_answer_format(task: Task, tokenizer: Tokenizer, forced_start: Tokens = ()) -> AnswerFormat:
+def build_answer_format(
+    task: Task, fields: Sequence[AnswerField], tokenizer: Tokenizer, forced_start: Tokens = ()
+) -> AnswerFormat:
     """Tokenize a task's fields and thinking marks. `forced_start` is what every answer of the model begins with."""
-    fields = task.answer_fields
+    grammar = ""
+    if task.schema is not None:
+        if forced_start:
+            raise BadInput("this model begins every answer with a fixed token, so it cannot follow a `schema`.")
+        grammar = json_grammar(task.schema)
+        check_grammar(grammar, tokenizer, "the `schema`")
     formats = tuple(_field_format(tokenizer, field, is_first=i == 0) for i, field in enumerate(fields))
     if formats:
         formats = (replace(formats[0], lead=forced_start + formats[0].lead), *formats[1:])
@@ -89,12 +109,14 @@ def build_answer_format(task: Task, tokenizer: Tokenizer, forced_start: Tokens =
     return AnswerFormat(
         answer_tokens=sum(field.max_tokens for field in formats) or task.max_new_tokens,
         blanks=formats,
-        thinking=_thinking(task, tokenizer),
+        thinking=_thinking(task, tokenizer) if task.generates else None,
         line_ends=line_ends,
         spaces=spaces,
+        grammar=grammar,
     )
 
 
+@functools.lru_cache(maxsize=256)
 def _field_format(tokenizer: Tokenizer, field: AnswerField, is_first: bool) -> FieldFormat:
     """Tokenize a field. Each option's line is tokenized whole, since a value may merge with what precedes it."""
     if is_first:
@@ -104,8 +126,12 @@ def _field_format(tokenizer: Tokenizer, field: AnswerField, is_first: bool) -> F
         context = "1"  # stands for the previous field's value
         lead = f"\n{field.name}:"
     if field.kind == "text":
-        return FieldFormat(_encode_after(tokenizer, context, lead), text_tokens=field.max_tokens)
-    lines = [_encode_after(tokenizer, context, f"{lead} {option}") for option in field.options]
+        return FieldFormat(encode_after(tokenizer, context, lead), text_tokens=field.max_tokens)
+    if field.kind == "number":
+        check_grammar(field.number_grammar, tokenizer, f"the field `{field.name}`")
+        return FieldFormat(encode_after(tokenizer, context, lead), (), field.max_tokens, field.number_grammar)
+    options = (" ".join(option.split()) for option in field.options) if field.templates else field.options
+    lines = [encode_after(tokenizer, context, f"{lead} {option}") for option in options]
     if len(set(lines)) < len(lines):
         raise BadInput(f"the model's tokenizer cannot tell the choices of `{field.name}` apart. Reword them.")
     prefix_length = shared_length(lines)
@@ -119,7 +145,7 @@ def shared_length(sequences: Sequence[Tokens] | Sequence[bytes]) -> int:
     return next((i for i, token in enumerate(first) if token != last[i]), len(first))
 
 
-def _encode_after(tokenizer: Tokenizer, context: str, text: str) -> Tokens:
+def encode_after(tokenizer: Tokenizer, context: str, text: str) -> Tokens:
     """Tokenize `text` as it follows `context`. Alone, some tokenizers would put a space before it."""
     before, both, alone = (
         tuple(tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True))
@@ -156,7 +182,7 @@ def _tokenized_marks(tokenizer: Tokenizer, format: ReasoningFormat) -> Thinking:
     def encode(text: str) -> Tokens:
         tokens: list[int] = []
         for piece in filter(None, re.split(f"({added_pattern})", text)):
-            tokens += [added[piece]] if piece in added else _encode_after(tokenizer, "1", piece)
+            tokens += [added[piece]] if piece in added else encode_after(tokenizer, "1", piece)
         return tuple(tokens)
 
     answer_open = format.answer_open.text if format.answer_open else ""

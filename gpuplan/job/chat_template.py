@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -11,6 +12,7 @@ from gpuplan.job.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+IMAGE_MARK = "\ufdd0"  # in a turn's text, where an image goes; Unicode keeps it for a program's own use
 _PROBE = "7350419{:04}"  # digits come through a template's filters as they are
 _PRINTED_PARTS = "'type': 'text'"  # what a template for strings makes of a list of parts
 # transformers passes only plain data to a template, so its clock is replaced by a macro.
@@ -22,6 +24,9 @@ _PINNED_CLOCK = (
 _DATE_LETTERS = "aAbBcCdDefFGhHIjmMpRSTuUVwWxXyYzZ"
 
 
+Extras = Sequence[Mapping[str, Any]]  # each turn's other keys, such as `tool_calls`; empty if none has any
+
+
 class ChatTemplate:
     """Renders chats that have the given roles.
 
@@ -30,9 +35,18 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, roles: Sequence[str], arguments: Mapping[str, Any], date: datetime | None
+        self,
+        tokenizer: Tokenizer,
+        roles: Sequence[str],
+        arguments: Mapping[str, Any],
+        date: datetime | None,
+        extras: Extras = (),
     ) -> None:
-        """`date` is what the template takes for the present. None is the time of each rendering."""
+        """`date` is what the template takes for the present. None is the time of each rendering.
+
+        `extras` are those of one such chat, for the trial: a template may refuse a tool's turn that has no call.
+        """
+        self._trial_extras = extras
         self._tokenizer = tokenizer
         self._roles = roles
         self._arguments = {"add_generation_prompt": True, **arguments, "tokenize": False}
@@ -47,13 +61,14 @@ class ChatTemplate:
             codes = (f"%{flag}{letter}" for letter in _DATE_LETTERS for flag in ("", "-"))
             pinned_date = {code: date.strftime(code) for code in codes}
             self._arguments |= {"chat_template": _PINNED_CLOCK + source, "pinned_date": pinned_date}
+        self.has_images = False  # its turns' `IMAGE_MARK`s stand for images
         self.folds_system = False  # the system message opens the turn after it
         self._roles_in_parts: tuple[str, ...] = ()
         self.lost_turns = self._choose_shape() if roles else []
 
-    def render(self, chats: Sequence[Sequence[str]]) -> list[str]:
+    def render(self, chats: Sequence[Sequence[str]], extras: Extras = ()) -> list[str]:
         """Each chat's prompt, from the texts of its turns."""
-        conversations = [self._messages(texts) for texts in chats]
+        conversations = [self._messages(texts, extras) for texts in chats]
         try:
             return list(self._tokenizer.apply_chat_template(conversations, **self._arguments))
         except Exception as error:  # a template is a program, and may raise anything
@@ -96,17 +111,25 @@ class ChatTemplate:
     def _probe(self) -> list[int]:
         """The turns whose text does not reach the prompt in the present shape."""
         texts = [_PROBE.format(turn) for turn in range(len(self._roles))]
-        (prompt,) = self.render([texts])
+        (prompt,) = self.render([texts], self._trial_extras)
         is_garbled = bool(self._roles_in_parts) and _PRINTED_PARTS in prompt
         return [turn for turn, text in enumerate(texts) if is_garbled or text not in prompt]
 
-    def _messages(self, texts: Sequence[str]) -> list[dict[str, Any]]:
+    def _messages(self, texts: Sequence[str], extras: Extras) -> list[dict[str, Any]]:
         roles = self._roles
         if self.folds_system:
             system, first, *rest = texts
             texts = [f"{system.rstrip()}\n\n{first}", *rest]
             roles = roles[1:]
-        return list(map(self._message, roles, texts))
+            extras = extras[1:]
+        messages = list(map(self._message, roles, texts))
+        for message, extra in zip(messages, extras, strict=False):
+            message.update(extra)
+        return messages
 
     def _message(self, role: str, text: str) -> dict[str, Any]:
+        if IMAGE_MARK in text and self.has_images:
+            pieces = filter(None, re.split(f"({IMAGE_MARK})", text))
+            parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+            return {"role": role, "content": parts}
         return {"role": role, "content": [{"type": "text", "text": text}] if role in self._roles_in_parts else text}

@@ -1,48 +1,25 @@
 """The output table's columns: which of the input's are kept, and what answers and metrics add."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from gpuplan.job.metrics.spec import COLUMNS, Metric
-from gpuplan.job.spec import Job, Task
-from gpuplan.job.table import find_column
+from gpuplan.errors import BadInput
+from gpuplan.job.answers import Answer, Binning, OutputColumn, task_columns
+from gpuplan.job.inputs import TaskInputs
+from gpuplan.job.metrics.spec import AGREEMENT, COLUMNS, Metric
+from gpuplan.job.spec import Job
+from gpuplan.job.table.columns import NoSuchColumn, find_column
+from gpuplan.job.task import Task
 
-EMPTY = "the prompt's cells are empty"
-NOT_REACHED = "not reached: the run was stopped"
-
-
-@dataclass(frozen=True)
-class Answer:
-    """The result for one sample of one task on one row, as the journal stores it."""
-
-    text: str | None = None
-    finish_reason: str | None = None
-    prompt_tokens: int = 0
-    new_tokens: int = 0
-    error: str | None = None
-    # "truncated", "thinking", "fields" (by name: the value, and its mean or probability), or a metric's scores
-    extra: dict[str, Any] = field(default_factory=dict)
-
-
-CellGetter = Callable[[Answer], object]
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutputColumn:
-    """A column that an answer fills."""
-
-    name: str
-    type: type
-    getter: CellGetter | None  # None: the cell is the prompt
-    summarised: bool = False  # whether the report has its mean or histogram
-    is_choice: bool = False  # its cells are the job's own words
-    answer_index: int = 0  # which of the row's answers fills it
+# Whether a job has such a column depends on its model's files.
+_DEPENDS_ON_THE_MODEL = re.compile("label|embedding|score|probabilities|thinking")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """One metric of one prediction column.
+    """One metric of one prediction column, row by row.
 
     `reference` and `prediction` index a row's input cells followed by the cells that its answers add.
     """
@@ -54,16 +31,14 @@ class Comparison:
     columns: tuple[str, ...]
 
 
-# The columns that `include` can name.
-_EXTRA_COLUMNS = {
-    column.name: column
-    for column in (
-        OutputColumn(name="prompt", type=str, getter=None),
-        OutputColumn(name="raw", type=str, getter=lambda answer: answer.text),
-        OutputColumn(name="tokens", type=int, getter=lambda answer: answer.new_tokens),
-        OutputColumn(name="finish_reason", type=str, getter=lambda answer: answer.finish_reason),
-    )
-}
+@dataclass(frozen=True, kw_only=True)
+class Agreement:
+    """Measures of one prediction column over the whole table. Either side may be a metric's column too."""
+
+    title: str
+    measures: tuple[str, ...]
+    reference: int
+    prediction: int
 
 
 class Outputs:
@@ -72,7 +47,18 @@ class Outputs:
     No new column takes the name of a kept one or of another new one; `notes` says where one was renamed.
     """
 
-    def __init__(self, job: Job, inputs: Sequence[str], thinks: bool = False) -> None:
+    def __init__(
+        self,
+        job: Job,
+        inputs: Sequence[str],
+        tasks: Mapping[str, Task] | None = None,
+        thinking: Collection[str] = (),
+        folder: Path = Path(),
+    ) -> None:
+        """`tasks` are the job's, each with its model's kind, and `thinking` names those whose model reasons.
+
+        `folder` is the table's.
+        """
         self.kept = list(range(len(inputs))) if job.keep is None else [find_column(inputs, n) for n in job.keep]
         self.kept_names = tuple(inputs[i] for i in self.kept)
         self.notes: list[str] = []
@@ -80,11 +66,14 @@ class Outputs:
 
         self.slots: list[tuple[int, int]] = []  # the task index and the sample index of each of a row's answers
         self.columns: list[OutputColumn] = []
-        for task_index, (task_name, task) in enumerate(job.named_tasks.items()):
+        self.inputs: list[TaskInputs] = []  # by task
+        tasks = job.named_tasks if tasks is None else tasks
+        for task_index, (task_name, task) in enumerate(tasks.items()):
+            self.inputs.append(self._bound(task, inputs, list(tasks)[task_index:], folder))
             prefix = f"{task_name}_" if task_name else ""
             for sample in range(task.n):
                 suffix = f"_{sample + 1}" if task.n > 1 else ""
-                for column in _task_columns(task, job.include, thinks):
+                for column in task_columns(task, job.include, task_name in thinking):
                     name = self._claim_name(prefix + column.name + suffix)
                     self.columns.append(replace(column, name=name, answer_index=len(self.slots)))
                 self.slots.append((task_index, sample))
@@ -93,7 +82,9 @@ class Outputs:
         scores = [name for comparison in self.comparisons for name in comparison.columns]
         self.names = (*(column.name for column in self.columns), *scores, self._claim_name("error"))
         self.types = (*(column.type for column in self.columns), *(float for _ in scores), str)
-        self.summarised = (*(column.name for column in self.columns if column.summarised), *scores)
+        self.summarised: dict[str, Binning] = {c.name: c.binning for c in self.columns if c.binning}
+        self.summarised |= dict.fromkeys(scores, "tenths")
+        self.agreements = list(self._agreements(job, inputs))
 
     @property
     def generated(self) -> dict[int, type]:
@@ -104,40 +95,67 @@ class Outputs:
     def free_text(self) -> list[int]:
         """The indices in the output table of the new columns that may hold any text."""
         choices = {index for index, column in enumerate(self.columns, len(self.kept)) if column.is_choice}
-        return [index for index, kind in self.generated.items() if kind is str and index not in choices]
+        return [index for index, kind in self.generated.items() if kind in (str, object) and index not in choices]
 
-    def cells(self, answers: Sequence[Answer], prompt: Callable[[int], str]) -> tuple[object, ...]:
-        """The cells that a row's answers add. `answers` follows `slots`, and `prompt` takes a task's index."""
+    def needed_slots(self, task: int) -> set[int]:
+        """The earlier answers that a task's prompt uses."""
+        return {self.columns[column].answer_index for column in self.inputs[task].earlier_columns}
 
-        def cell(column: OutputColumn) -> object:
+    def cells(self, answers: Sequence[Answer], prompt: Callable[[int, Sequence[object]], str]) -> tuple[object, ...]:
+        """The cells that a row's answers add. `answers` follows `slots`.
+
+        `prompt` takes a task's index, and the cells that earlier answers have added.
+        """
+        cells: list[object] = []
+        for column in self.columns:
             answer = answers[column.answer_index]
             if answer.error:
-                return None
-            if column.getter:
-                return column.getter(answer)
-            task_index, _ = self.slots[column.answer_index]
-            return prompt(task_index)
+                cells.append(None)
+            elif column.getter:
+                cells.append(column.getter(answer))
+            else:
+                cells.append(prompt(self.slots[column.answer_index][0], cells))
+        return tuple(cells)
 
-        return tuple(map(cell, self.columns))
+    def _bound(self, task: Task, inputs: Sequence[str], later_tasks: Sequence[str], folder: Path) -> TaskInputs:
+        try:
+            return TaskInputs(task, inputs, [column.name for column in self.columns], folder)
+        except NoSuchColumn as error:
+            if later := next((name for name in later_tasks if name and error.name.startswith(f"{name}_")), None):
+                raise BadInput(
+                    f"the task `{later_tasks[0]}` uses `{error.name}`, which the table lacks. "
+                    f"If it is a column of the task `{later}`, that task must come earlier."
+                ) from None
+            raise
 
     def _comparisons(self, job: Job, inputs: Sequence[str]) -> Iterator[Comparison]:
         generated = [column.name for column in self.columns]
-
-        def index_of(name: str) -> int:
-            if name in generated:
-                return len(inputs) + generated.index(name)
-            return find_column([*inputs, *generated], name)
-
         for metric in job.metrics:
             for prediction in metric.prediction:
-                for name in dict.fromkeys(metric.use):
+                for name in dict.fromkeys(name for name in metric.use if name in COLUMNS):
                     yield Comparison(
                         metric=metric,
                         name=name,
                         columns=tuple(self._claim_name(f"{prediction}_{column}") for column in COLUMNS[name]),
-                        reference=index_of(metric.reference),
-                        prediction=index_of(prediction),
+                        reference=_index_of(metric.reference, inputs, generated),
+                        prediction=_index_of(prediction, inputs, generated),
                     )
+
+    def _agreements(self, job: Job, inputs: Sequence[str]) -> Iterator[Agreement]:
+        measures: dict[tuple[str, str], list[str]] = {}
+        for metric in job.metrics:
+            if wanted := [name for name in metric.use if name in AGREEMENT]:
+                for prediction in metric.prediction:
+                    measures.setdefault((prediction, metric.reference), []).extend(wanted)
+        titled = set()
+        for (prediction, reference), names in measures.items():
+            yield Agreement(
+                title=f"{prediction} with {reference}" if prediction in titled else prediction,
+                measures=tuple(dict.fromkeys(names)),
+                reference=_index_of(reference, inputs, self.names),
+                prediction=_index_of(prediction, inputs, self.names),
+            )
+            titled.add(prediction)
 
     def _claim_name(self, wanted: str) -> str:
         """Reserve a column name: `wanted`, with `_new` added for as long as it is taken."""
@@ -150,27 +168,18 @@ class Outputs:
         return name
 
 
-def _task_columns(task: Task, include: Sequence[str], thinks: bool) -> Iterator[OutputColumn]:
-    """The columns that one answer to `task` fills, before a task's prefix or a sample's suffix is added."""
-    if thinks:
-        yield OutputColumn(name="thinking", type=str, getter=lambda answer: answer.extra.get("thinking"))
-    if not task.fields:
-        yield OutputColumn(name=task.output, type=str, getter=lambda answer: (answer.text or "").strip())
-    for answer_field in task.answer_fields:
-        name = answer_field.name
-        value = _field_getter(name, 0)
-        statistic = _field_getter(name, 1)
-        if answer_field.kind == "integer":
-            yield OutputColumn(name=name, type=int, getter=value, summarised=True)
-            yield OutputColumn(name=f"{name}_mean", type=float, getter=statistic)
-        elif answer_field.kind == "choice":
-            yield OutputColumn(name=name, type=str, getter=value, summarised=True, is_choice=True)
-            yield OutputColumn(name=f"{name}_prob", type=float, getter=statistic)
-        else:
-            yield OutputColumn(name=name, type=str, getter=value)
-    for name in dict.fromkeys(include):
-        yield _EXTRA_COLUMNS[name]
+def check_columns(job: Job, inputs: Sequence[str]) -> None:
+    """Refuse a misspelt column, as far as that can be told before the models' files are read."""
+    try:
+        Outputs(job, inputs)
+    except NoSuchColumn as error:
+        may_be_generated = job.named_tasks and (job.tasks or error.name not in job.columns)
+        if not (may_be_generated and _DEPENDS_ON_THE_MODEL.search(error.name)):
+            raise
 
 
-def _field_getter(name: str, index: int) -> CellGetter:
-    return lambda answer: answer.extra["fields"][name][index]
+def _index_of(name: str, inputs: Sequence[str], generated: Sequence[str]) -> int:
+    """A metric's column. A generated one wins over an input column that is not kept."""
+    if name in generated:
+        return len(inputs) + generated.index(name)
+    return find_column([*inputs, *generated], name)

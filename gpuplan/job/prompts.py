@@ -1,27 +1,26 @@
 """From a row's cells to the tokens that the model reads."""
 
 import copy
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from gpuplan.errors import BadInput
+from gpuplan.errors import BadInput, BadPrompt
 from gpuplan.job.answer_format import AnswerFormat, build_answer_format
-from gpuplan.job.chat_template import ChatTemplate
+from gpuplan.job.chat_template import IMAGE_MARK, ChatTemplate, Extras
+from gpuplan.job.fields import AnswerField
 from gpuplan.job.reasoning import TAG, find_reasoning_format
-from gpuplan.job.spec import Task
-from gpuplan.job.tokenizer import Tokenizer, encode_all
+from gpuplan.job.task import ROW_MESSAGES, Task, Turn
+from gpuplan.job.tokenizer import Tokenizer, decode, encode_all
+from gpuplan.job.vision import ImageTokenizer, PromptImages
 
 Cells = Mapping[str, str]
 CLIP_CHARS_A_TOKEN = 6  # more than prose has
 _MASK = "\U000f0000{}\U000f0001"  # private-use characters, round the number of a special token
 _MASKED = re.compile(_MASK.format(r"(\d+)"))
-
-
-class BadPrompt(Exception):
-    """One row's prompt cannot be run. The row fails, and the run goes on."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,13 @@ class Prompt:
     tokens: tuple[int, ...]
     max_new_tokens: int  # the task's, or what the context has left
     truncated: bool = False
+    images: PromptImages | None = None
+    continues: bool = False  # it ends inside the assistant's turn
+    # Where a row has choices of its own.
+    fields: tuple[AnswerField, ...] = ()
+    form: AnswerFormat | None = None
+    continuation: tuple[int, ...] = ()  # the tokens to score
+    token_types: tuple[int, ...] = ()  # for an encoder: which of a pair each token is in
 
 
 class Prompter:
@@ -52,7 +58,8 @@ class Prompter:
     ) -> None:
         """`forced_start` begins every answer of the model. `date` is what its template takes for today."""
         self.task = task
-        self.turns = task.turns
+        # A row's own turns are not known yet, so the template is first tried on a user's.
+        self.turns = tuple(Turn("user", turn.content) if turn.role == ROW_MESSAGES else turn for turn in task.turns)
         self.tokenizer = tokenizer
         self.context_tokens = context_tokens
         self.vocab_size = vocab_size
@@ -61,14 +68,17 @@ class Prompter:
             raise BadInput("the job says `chat: true`, but the model has no chat template. Leave `chat` out.")
         self.chat = not task.raw and task.chat is not False and bool(tokenizer.chat_template)
         self._forced_start = forced_start
-        self.form = build_answer_format(task, tokenizer, forced_start)
+        self._date = date
+        self._row_fields: tuple[AnswerField, ...] = ()
+        self._images: tuple[ImageTokenizer, Sequence[bytes]] | None = None
+        self.form = build_answer_format(task, task.answer_fields, tokenizer, forced_start)
         if task.template_args and not self.chat:
             raise BadInput("`template_args` are for a chat template, and this job applies none.")
-        self.template = self._proven_template(date) if self.chat else None
+        self.template = self._proven_template() if self.chat else None
         self._special_tokens = _special_tokens(tokenizer, self.form)
         alternatives = "|".join(map(re.escape, self._special_tokens)) or "(?!)"  # which never matches
         self._special_pattern = re.compile(f"({alternatives})")
-        self._opening, self._closing = self._added_tokens()
+        self._opening, self.closing_tokens = self._added_tokens()
         self.notes = list(self._notes())
 
     def prompt(self, cells: Cells, encoded: list[int] | None = None) -> Prompt:
@@ -81,7 +91,7 @@ class Prompter:
         max_new_tokens = self.form.max_tokens
         context = self.context_tokens
         if context is None:
-            return Prompt(tuple(tokens), max_new_tokens)
+            return self._prompt(cells, tokens, max_new_tokens, truncated=False)
 
         min_new_tokens = self.form.min_tokens
         # Truncation leaves the answer up to half of a context that it shares with the prompt.
@@ -97,19 +107,21 @@ class Prompter:
             if min_new_tokens > 1:
                 cause += f", of which the answer needs {min_new_tokens}"
             raise BadPrompt(f"{cause}; `too_long: truncate` cuts the longest cell")
-        return Prompt(tuple(tokens), min(max_new_tokens, answer_room), truncated)
+        return self._prompt(cells, tokens, min(max_new_tokens, answer_room), truncated)
 
     def encode(self, rows: Sequence[Cells]) -> list[list[int]]:
         """Render and tokenize rows, with no check of their length. A batch is several times as fast as single rows."""
         if not rows:
             return []
         rows = list(map(self._clipped, rows))
+        if self._images:
+            return list(map(self._encode_with_images, rows))
         prompts = self._encode_batch(self._render(rows))
         if self.task.raw:
             return prompts
         for i, cells in enumerate(rows):
             if any(map(self._special_pattern.search, cells.values())):
-                prompts[i] = self._encode_cells_as_text(cells)
+                prompts[i] = self._encode_masked(self.text(self._masked(cells)))
         return prompts if self.chat else list(map(self.framed, prompts))
 
     def framed(self, tokens: list[int]) -> list[int]:
@@ -117,24 +129,55 @@ class Prompter:
         framed = list(tokens)
         if tokens[: len(self._opening)] != self._opening:
             framed = self._opening + framed
-        if tokens[len(tokens) - len(self._closing) :] != self._closing:
-            framed += self._closing
+        if tokens[len(tokens) - len(self.closing_tokens) :] != self.closing_tokens:
+            framed += self.closing_tokens
         return framed
 
     def text(self, cells: Cells) -> str:
         """A row's rendered prompt, before it is tokenized, framed or truncated."""
         return self._render([cells])[0]
 
-    def shown(self, cells: Cells) -> str:
-        """Exactly what the model reads for a row, special tokens included."""
-        return str(self.tokenizer.decode(list(self.prompt(cells).tokens), clean_up_tokenization_spaces=False))
+    @property
+    def continues(self) -> bool:
+        """True if the prompt ends inside the assistant's turn."""
+        return not self._is_pooled and bool(self.turns) and self.turns[-1].role == "assistant"
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Prompter":
         """A copy that makes the same prompts, with other sampling keys and another length of answer."""
         other = copy.copy(self)
         other.task = self.task.model_copy(update=settings)
-        other.form = build_answer_format(other.task, self.tokenizer, self._forced_start)
+        other.form = build_answer_format(other.task, other.task.answer_fields, self.tokenizer, self._forced_start)
         return other
+
+    def with_context(self, context_tokens: int | None) -> "Prompter":
+        other = copy.copy(self)
+        other.context_tokens = context_tokens
+        return other
+
+    def with_turns(self, turns: Sequence[Turn], cells: Cells) -> "Prompter":
+        """A copy for other turns, such as a row's own. `cells` are those of one such row."""
+        other = copy.copy(self)
+        other.turns = tuple(turns)
+        other.template = other._proven_template(other._extras(cells)) if self.chat else None
+        return other
+
+    def with_fields(self, fields: tuple[AnswerField, ...]) -> "Prompter":
+        """A copy for a row's own choices."""
+        other = copy.copy(self)
+        other._row_fields = fields
+        other.form = build_answer_format(self.task, fields, self.tokenizer, self._forced_start)
+        return other
+
+    def with_images(self, image_tokenizer: ImageTokenizer, files: Sequence[bytes]) -> "Prompter":
+        """A copy for a row with these images, one for each `IMAGE_MARK` in the turns."""
+        other = copy.copy(self)
+        other._images = (image_tokenizer, files)
+        return other
+
+    def _prompt(self, cells: Cells, tokens: list[int], max_new_tokens: int, truncated: bool) -> Prompt:
+        form = self.form if self._row_fields else None
+        images = self._processed(self._clipped(cells))[1] if self._images else None
+        return Prompt(tuple(tokens), max_new_tokens, truncated, images, self.continues, self._row_fields, form)
 
     def _notes(self) -> Iterator[str]:
         task = self.task
@@ -153,11 +196,10 @@ class Prompter:
         if self.template and self.template.folds_system:
             yield "The model's chat template has no system role, so `system` opens the user turn."
         for turn in self.template.lost_turns if self.template else ():
-            yield f"The model's chat template leaves out message {turn + 1}, the {self.turns[turn][0]}'s."
+            yield f"The model's chat template leaves out message {turn + 1}, the {self.turns[turn].role}'s."
         if task.raw and self._opening and self.turns:
             opening = self.tokenizer.decode(self._opening)
-            _, template = self.turns[0]
-            if opening not in template.texts[0]:
+            if opening not in self.turns[0].content.texts[0]:
                 yield f"With `raw` nothing is added: the prompts should begin with {opening} themselves."
 
     def _added_tokens(self) -> tuple[list[int], list[int]]:
@@ -167,11 +209,17 @@ class Prompter:
         start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
         return framed[:start], framed[start + len(bare) :]
 
-    def _proven_template(self, date: datetime | None) -> ChatTemplate:
+    def _proven_template(self, extras: Extras = ()) -> ChatTemplate:
         """The chat template, once it is known to pass on every turn that holds a cell."""
-        template = ChatTemplate(self.tokenizer, [role for role, _ in self.turns], self.task.template_args, date)
+        arguments = self.task.template_args
+        if self.continues:
+            arguments = {"add_generation_prompt": False, "continue_final_message": True} | arguments
+        elif self._is_pooled:  # nothing is to follow
+            arguments = {"add_generation_prompt": False} | arguments
+        template = ChatTemplate(self.tokenizer, [turn.role for turn in self.turns], arguments, self._date, extras)
+        template.has_images = any(IMAGE_MARK in text for turn in self.turns for text in turn.content.texts)
         for turn in template.lost_turns:
-            role, content = self.turns[turn]
+            role, content, _ = self.turns[turn]
             if content.columns:
                 raise BadInput(
                     f"the model's chat template leaves out the text of message {turn + 1}, the {role}'s, so the model "
@@ -180,8 +228,13 @@ class Prompter:
         return template
 
     def _render(self, rows: Sequence[Cells]) -> list[str]:
-        chats = [[content.render(cells) for _, content in self.turns] for cells in rows]
-        return self.template.render(chats) if self.template else list(map("\n\n".join, chats))
+        chats = [[turn.content.render(cells) for turn in self.turns] for cells in rows]
+        if not self.template:
+            return list(map("\n\n".join, chats))
+        return self.template.render(chats, self._extras(rows[0]))  # turns that have any come a row at a time
+
+    def _extras(self, cells: Cells) -> Extras:
+        return [json.loads(cells[turn.extra_cell]) if turn.extra_cell else {} for turn in self.turns]
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Tokenize `texts`, and the turns that all begin with only once: a tokenizer restarts at a special token."""
@@ -202,25 +255,45 @@ class Prompter:
     def _encode_plain(self, text: str, **options: bool) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))
 
-    def _encode_cells_as_text(self, cells: Cells) -> list[int]:
-        """Tokenize a row whose cells spell special tokens, so that an end-of-turn marker in a cell ends no turn.
-
-        Those are masked while the template is rendered. What is then left of special tokens is the template's own.
-        """
+    def _masked(self, cells: Cells) -> Cells:
+        """The cells with any special token masked, so that an end-of-turn marker in a cell ends no turn."""
 
         def mask(match: re.Match[str]) -> str:
             return _MASK.format(self._special_tokens.index(match[0]))
+
+        return {name: self._special_pattern.sub(mask, cell) for name, cell in cells.items()}
+
+    def _encode_masked(self, text: str) -> list[int]:
+        """Tokenize a prompt that was rendered from masked cells. Its special tokens are the template's own."""
 
         def unmask(match: re.Match[str]) -> str:
             index = int(match[1])
             return self._special_tokens[index] if index < len(self._special_tokens) else match[0]
 
-        masked = {name: self._special_pattern.sub(mask, cell) for name, cell in cells.items()}
         tokens = []
-        for i, piece in enumerate(self._special_pattern.split(self.text(masked))):
+        for i, piece in enumerate(self._special_pattern.split(text)):
             is_text = i % 2 == 0  # the odd pieces are the template's special tokens
             tokens += self._encode_plain(_MASKED.sub(unmask, piece), split_special_tokens=is_text)
         return tokens
+
+    def _processed(self, cells: Cells) -> tuple[list[int], PromptImages]:
+        assert self._images is not None
+        image_tokenizer, files = self._images
+        return image_tokenizer.encode(self.text(self._masked(cells)), files, self.task.image_args)
+
+    def _encode_with_images(self, cells: Cells) -> list[int]:
+        tokens, _ = self._processed(cells)
+        if any(map(self._special_pattern.search, cells.values())):
+            return self._encode_masked(decode(self.tokenizer, tokens))
+        return tokens
+
+    @property
+    def _is_pooled(self) -> bool:
+        return self.task.kind in ("classify", "embed", "rerank")
+
+    @property
+    def _text_columns(self) -> list[str]:
+        return list(dict.fromkeys(column for turn in self.turns for column in turn.content.columns))
 
     def _clipped(self, cells: Cells) -> Cells:
         """Under `too_long: truncate`, cut a huge cell to a start that overflows the context by itself."""
@@ -228,7 +301,8 @@ class Prompter:
         if self.task.too_long != "truncate" or context is None:
             return cells
         clipped = dict(cells)
-        for name, cell in cells.items():
+        for name in self._text_columns:
+            cell = cells[name]
             length = CLIP_CHARS_A_TOKEN * context
             while 2 * length < len(cell) and len(self._encode_plain(cell[:length])) <= context:
                 length *= 2
@@ -238,10 +312,11 @@ class Prompter:
 
     def _truncate(self, cells: dict[str, str], num_tokens: int, max_tokens: int) -> list[int]:
         """Cut the end off the longest cell until the prompt fits. The instructions stay whole."""
-        while any(cells.values()):
-            lengths = {name: len(self._encode_plain(cell)) for name, cell in cells.items()}
-            name = max(cells, key=lambda name: (lengths[name], len(cells[name])))
-            num_uses = sum(template.columns.count(name) for _, template in self.turns)
+        names = self._text_columns
+        while any(cells[name] for name in names):
+            lengths = {name: len(self._encode_plain(cells[name])) for name in names}
+            name = max(names, key=lambda name: (lengths[name], len(cells[name])))
+            num_uses = sum(turn.content.columns.count(name) for turn in self.turns)
             excess = max(1, (num_tokens - max_tokens) // num_uses)
             kept_tokens = max(lengths[name] - excess, lengths[name] // 2)  # at most half goes, as another may be longer
             kept_chars = len(cells[name]) * kept_tokens // max(1, lengths[name])

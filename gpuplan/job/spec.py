@@ -1,7 +1,6 @@
 """The job file's schema, and reading it. docs/jobs.md describes each key."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,116 +8,23 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from gpuplan.errors import BadInput
-from gpuplan.job.base_model import JobSection, Names, Text, listed
-from gpuplan.job.fields import AnswerField, format_request, parse_field
+from gpuplan.job.base_model import Names, Text, listed
 from gpuplan.job.metrics.spec import Metric
-from gpuplan.job.template import Template
+from gpuplan.job.task import ModelTask
 from gpuplan.yamlfile import read_yaml, validate
 
-Extra = Literal["prompt", "raw", "tokens", "finish_reason"]
+Extra = Literal["prompt", "raw", "tokens", "finish_reason", "logprob", "probabilities"]
+
+# A task that names a model of its own does not inherit these.
+_OF_ONE_MODEL = ("adapter", "revision", "trust_remote_code")
 
 
-class Message(JobSection):
-    """One turn of `messages`."""
+class Job(ModelTask):
+    """A whole job file: the output's columns, and the model and task keys that its `tasks` inherit."""
 
-    role: Literal["system", "user", "assistant"]
-    content: Text
-
-
-class Task(JobSection):
-    """A prompt and its sampling settings, applied to every row. The model's own sampling defaults play no part."""
-
-    prompt: Text | None = None
-    system: str | None = None
-    messages: tuple[Message, ...] = ()
-    chat: bool | None = None  # None: if the model has a template
-    template_args: dict[str, Any] = Field(default_factory=dict)
-    raw: bool = False
-    too_long: Literal["error", "truncate"] = "error"
-    fields: dict[str, Any] = Field(default_factory=dict)
-    output: Text = "result"
-    n: int = Field(1, ge=1, le=1000)
-    max_new_tokens: int = Field(256, ge=1, le=10_000_000)
-    thinking_budget: int | None = Field(None, ge=0, le=10_000_000)
-    temperature: float = Field(0.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=0, le=2**31)
-    repetition_penalty: float = Field(1.0, gt=0)
-    stop: Names = ()
-    seed: int | None = None
-
-    @field_validator("chat", mode="before")
-    @classmethod
-    def _auto_is_none(cls, value: Any) -> Any:
-        return None if value == "auto" else value
-
-    @field_validator("template_args")
-    @classmethod
-    def _type_template_args(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Turn text into booleans and integers: no schema does, and to a template the word "false" is true."""
-        return {name: _scalar(value) for name, value in arguments.items()}
-
-    @field_validator("fields")
-    @classmethod
-    def _check_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name, kind in fields.items():
-            parse_field(name, kind)
-        return fields
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        return self.checked()
-
-    def checked(self) -> Self:
-        """Return this task, or raise `ValueError` if its keys contradict each other."""
-        if self.raw and (self.system or self.chat or self.messages):
-            raise ValueError("`raw` sends the prompt as it is, so `system`, `messages` and `chat` cannot go with it.")
-        if self.messages and not self.prompt and self.messages[-1].role != "user":
-            raise ValueError("the last of `messages` must be the user's, for the model to answer.")
-        return self
-
-    @property
-    def answer_fields(self) -> tuple[AnswerField, ...]:
-        return tuple(parse_field(name, kind) for name, kind in self.fields.items())
-
-    @property
-    def turns(self) -> tuple[tuple[str, Template], ...]:
-        """Each message's role and template. If there are `fields`, the last message asks for them."""
-        texts = [("system", self.system), *((m.role, m.content) for m in self.messages), ("user", self.prompt)]
-        turns = [(role, Template.parse(text)) for role, text in texts if text]
-        if turns and self.fields and not self.raw:
-            role, template = turns[-1]
-            turns[-1] = (role, template.followed_by(format_request(self.answer_fields)))
-        return tuple(turns)
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """The input columns that the prompt uses, in order of first use."""
-        return tuple(dict.fromkeys(column for _, template in self.turns for column in template.columns))
-
-    @property
-    def fixed_prefix_length(self) -> int:
-        """How many characters of the turns come before the first cell."""
-        length = 0
-        for _, template in self.turns:
-            length += len(template.texts[0])
-            if template.columns:
-                break
-        return length
-
-
-class Job(Task):
-    """A whole job file: the model, the output's columns, and the task keys that its `tasks` inherit."""
-
-    model: str = ""  # a job of metrics alone has none
-    adapter: Text | None = None
-    revision: Text = "main"
-    trust_remote_code: bool = False
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantize: Literal["auto", "never", "int8", "nf4"] = "auto"
     keep: Names | None = None  # None: all
     include: Annotated[tuple[Extra, ...], BeforeValidator(listed)] = ()
-    tasks: dict[Text, Task] = Field(default_factory=dict)
+    tasks: dict[Text, ModelTask] = Field(default_factory=dict)
     metrics: Annotated[tuple[Metric, ...], BeforeValidator(listed)] = ()
 
     @field_validator("keep", "include", mode="before")
@@ -128,56 +34,84 @@ class Job(Task):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if self.named_tasks and not self.model:
-            raise ValueError("the key `model` is missing.")
+        for name, task in self.named_tasks.items():
+            if not task.model:
+                raise ValueError("the key `model` is missing" + (f", here or in the task `{name}`." if name else "."))
         return self
 
     @property
-    def named_tasks(self) -> dict[str, Task]:
+    def named_tasks(self) -> dict[str, ModelTask]:
         """The tasks to run, by name, each with the keys that it inherits from the job.
 
         A job with no `tasks` is one task, named "". A job of metrics alone has none.
         """
-        inherited = {key: getattr(self, key) for key in Task.model_fields}
+        inherited = {key: getattr(self, key) for key in ModelTask.model_fields}
         if not self.tasks:
             if self.metrics and not self.turns:
                 return {}
-            return {"": Task.model_construct(**inherited)}
+            return {"": ModelTask.model_construct(self.model_fields_set & inherited.keys(), **inherited)}
         tasks = {}
         for name, task in self.tasks.items():
-            keys = inherited | {key: getattr(task, key) for key in task.model_fields_set}
+            own = {key: getattr(task, key) for key in task.model_fields_set}
+            keys = inherited | own
+            if self.model and keys["model"] != self.model:
+                keys |= {key: getattr(task, key) for key in _OF_ONE_MODEL}
             if self.prompt and task.prompt:
                 keys["prompt"] = self.prompt.removesuffix("\n") + "\n" + task.prompt
-            tasks[name] = Task.model_construct(**keys).checked()
+            # Only a task's own keys count as set, so that a classifier may inherit `max_new_tokens`.
+            given = task.model_fields_set | (self.model_fields_set & {"too_long"})
+            tasks[name] = ModelTask.model_construct(given, **keys).checked()
         return tasks
 
+    @property
+    def input_columns(self) -> list[str]:
+        """The columns that the tasks name, less those that look like a task's own."""
+        names = list(
+            dict.fromkeys(name for task in self.named_tasks.values() for name in (*task.columns, *task.images))
+        )
+        return [name for name in names if not name.startswith(tuple(f"{task}_" for task in self.tasks))] or names
 
-def _scalar(value: object) -> object:
-    """Convert text that spells an integer or a boolean. Anything else is returned as it is."""
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
-        return int(value)
-    return {"true": True, "yes": True, "false": False, "no": False}.get(value.lower(), value)
+    @property
+    def models(self) -> list[str]:
+        """The names of the tasks' models."""
+        return list(dict.fromkeys(task.model for task in self.named_tasks.values()))
 
 
 def read_job(source: str | os.PathLike[str] | Mapping[str, Any]) -> Job:
-    """Read a job from a YAML file or a mapping. A model folder is looked for beside the file first."""
+    """Read a job from a YAML file or a mapping. Model folders and schemas are looked for beside the file first."""
     if isinstance(source, Mapping):
-        keys = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in source.items()}
-        return validate(Job, keys, "the job")
+        return validate(Job, _with_files(source, Path()), "the job")
     path = Path(source)
-    job = validate(Job, read_yaml(path, "job file"), str(path))
+    keys = read_yaml(path, "job file")
+    job = validate(Job, _with_files(keys, path.parent) if isinstance(keys, Mapping) else keys, str(path))
 
     def resolve(name: str | None) -> str | None:
         beside = path.parent / os.path.expanduser(name or "")
         return str(beside) if name and os.path.isdir(beside) else name
 
+    def folders_of(task: ModelTask) -> dict[str, Any]:
+        return {key: resolve(getattr(task, key)) for key in task.model_fields_set & {"model", "adapter"}}
+
     metrics = tuple(
         m.model_copy(update={"bertscore_model": resolve(m.bertscore_model), "bertscore_layer": m.layer})
         for m in job.metrics
     )
-    return job.model_copy(update={"model": resolve(job.model), "adapter": resolve(job.adapter), "metrics": metrics})
+    tasks = {name: task.model_copy(update=folders_of(task)) for name, task in job.tasks.items()}
+    return job.model_copy(update=folders_of(job) | {"metrics": metrics, "tasks": tasks})
+
+
+def _with_files(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A job's or a task's keys, with paths as text and a schema's file read in."""
+    plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in keys.items()}
+    schema = plain.get("schema")
+    if isinstance(schema, str) and not schema.lstrip().startswith("{"):
+        beside = folder / os.path.expanduser(schema)
+        plain["schema"] = read_yaml(beside if os.path.exists(beside) else Path(schema), "schema")
+    if isinstance(tasks := plain.get("tasks"), Mapping):
+        plain["tasks"] = {
+            name: _with_files(task, folder) if isinstance(task, Mapping) else task for name, task in tasks.items()
+        }
+    return plain
 
 
 def read_job_or_model(source: str | os.PathLike[str] | Mapping[str, Any]) -> Job:

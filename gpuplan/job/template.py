@@ -40,11 +40,23 @@ class Template:
         texts[-1] += source[position:]
         return cls(tuple(texts), tuple(columns))
 
+    @classmethod
+    def literal(cls, text: str) -> "Template":
+        return cls((text,), ())
+
+    @classmethod
+    def cell(cls, column: str) -> "Template":
+        return cls(("", ""), (column,))
+
+    def __add__(self, other: "Template") -> "Template":
+        seam = self.texts[-1] + other.texts[0]
+        return Template((*self.texts[:-1], seam, *other.texts[1:]), self.columns + other.columns)
+
     def render(self, cells: Mapping[str, str]) -> str:
         """Fill in the cells, in one pass, so that braces in a cell are never read as placeholders."""
         filled = (cells[column] + text for column, text in zip(self.columns, self.texts[1:], strict=True))
         return self.texts[0] + "".join(filled)
 
-    def followed_by(self, paragraph: str) -> "Template":
-        """This template with a paragraph of literal text at its end."""
-        return Template((*self.texts[:-1], f"{self.texts[-1].rstrip()}\n\n{paragraph}"), self.columns)
+    def followed_by(self, paragraph: "Template") -> "Template":
+        """This template with a paragraph at its end."""
+        return Template((*self.texts[:-1], f"{self.texts[-1].rstrip()}\n\n"), self.columns) + paragraph

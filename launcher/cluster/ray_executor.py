@@ -29,12 +29,15 @@ class RayLaunch:
     def start(self, config: PoolConfig, emit: Emit) -> RayPool:
         return RayPool(self.membership, self.deployment, self.plan, config, emit)
 
-    def would_fit(self, deployment: DeploymentSpec) -> bool:
-        return _best(deployment, self.machines) is not None
+    def plan_instead(self, deployment: DeploymentSpec) -> Plan | None:
+        return _best(deployment, self.machines)
 
 
 class RayExecutor:
     """The nodes of the Ray cluster that this process has joined."""
+
+    def preview(self, deployment: DeploymentSpec) -> None:
+        """A node can be seen only by acquiring it."""
 
     def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> RayLaunch:
         membership = Membership(deployment.constraints, wait)

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints
 from gpuplan.launcher.ipc.commands import BenchConfig, PoolConfig
 from gpuplan.launcher.ipc.events import Benched, Emit, Event, Notice, Recovery
@@ -25,6 +25,7 @@ SETTLE_SECONDS = 0.3  # for the heartbeats that carry the workers' peaks
 def bench(config: BenchConfig, executor: LocalExecutor, emit: Emit) -> Benched:
     """Time each batch size. Sizes go upward, so that the peak so far is the peak of the latest."""
     model = ModelInfo.of(config.job)
+    model.check_generates()
     new_tokens = config.job.max_new_tokens
     if (context := model.shape.context_tokens) and config.input_tokens + new_tokens > context:
         raise BadInput(f"the model's context holds {context:,} tokens. Lower --input-tokens or --max-new-tokens.")

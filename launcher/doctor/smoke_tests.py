@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.memory import MemoryUse, measure_context
 from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
 from gpuplan.launcher.ipc.messages import FastPathStatus

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
-from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Result, Sampling, Tokens
+from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Result, Sampling, TokenLogprob, Tokens
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,12 @@ class LogitsQuery:
     candidates: tuple[int, ...] = ()  # tokens whose log-probabilities are wanted
     banned: Collection[int] = ()  # tokens that must not be sampled
     side: SideQueries | None = None
+    allowed: bytes | None = None  # the tokens that `grammar` allows, a bit each
+    grammar: str = ""  # that the answer follows from the first such query on
+
+
+class RowFailure(Exception):
+    """Raised by a script whose request cannot be answered."""
 
 
 ANY_TOKEN = LogitsQuery()
@@ -44,7 +50,9 @@ class DecodeState(ABC):
     few; `num_unchanged_tokens` says how much of the KV cache is still valid.
     """
 
-    def __init__(self, request: DecodeRequest, sampling: Sampling) -> None:
+    def __init__(self, request: DecodeRequest, sampling: Sampling, feeds_forced_text: bool = True) -> None:
+        """Without `feeds_forced_text`, each token of a grammar is sampled, as an engine that follows it too needs."""
+        self.feeds_forced_text = feeds_forced_text
         self.request = request
         self.sampling = sampling
         self._tokens = list(request.prompt)
@@ -52,6 +60,7 @@ class DecodeState(ABC):
         self.num_unchanged_tokens = len(self._tokens)  # by the last `advance`
         self.computed_prompt_tokens = 0  # the engine counts them
         self._num_samples = 0
+        self._details: dict[int, TokenLogprob] = {}  # of what was sampled, by position
         self._script = self._run()
         self.query = next(self._script)  # what it asks of the logits after `tokens`
 
@@ -62,20 +71,32 @@ class DecodeState(ABC):
     @property
     def sampling_metadata(self) -> SamplingMetadata:
         query = self.query
-        return SamplingMetadata(self.sampling, self.tokens, self._num_samples, query.candidates, query.banned)
+        return SamplingMetadata(
+            self.sampling,
+            self.tokens,
+            self._num_samples,
+            query.candidates,
+            query.banned,
+            query.allowed,
+            self.request.top_logprobs,
+        )
 
-    def advance(self, token: int, logprobs: Sequence[float]) -> Result | None:
+    def advance(self, token: int, logprobs: Sequence[float], detail: TokenLogprob | None = None) -> Result | None:
         """Take the sampler's outcome. Return the result if the request has ended."""
         if token == NOT_FINITE:
             position = len(self.tokens) - len(self.request.prompt) + 1
             error = f"the model's logits were NaN or infinite at new token {position}"
             return FailedResult(self.request.id, error, "not_finite")
         self._num_samples += 1
+        if detail:
+            self._details[len(self.tokens)] = detail
         self.num_unchanged_tokens = len(self.tokens)
         try:
             self.query = self._script.send((token, logprobs))
         except StopIteration as stop:
             return stop.value
+        except RowFailure as failure:
+            return FailedResult(self.request.id, str(failure))
         return None
 
     def partial(self) -> Partial | None:
@@ -83,6 +104,13 @@ class DecodeState(ABC):
         return None
 
     # The rest is for the script alone.
+
+    def logprobs(self, start: int, end: int) -> tuple[TokenLogprob, ...]:
+        """Of these positions' tokens, if the request asks for them. One that was not sampled is certain."""
+        if self.request.top_logprobs is None:
+            return ()
+        pairs = ((self.tokens[position], self._details.get(position)) for position in range(start, end))
+        return tuple(found if found and found.token == token else TokenLogprob(token, 0.0) for token, found in pairs)
 
     def append(self, token: int) -> None:
         self._tokens.append(token)
@@ -97,6 +125,7 @@ class DecodeState(ABC):
                 self.num_unchanged_tokens = min(self.num_unchanged_tokens, start + i)
                 break
         self._tokens[start:] = tokens
+        self._details = {position: detail for position, detail in self._details.items() if position < start}
 
 
 def sample_token(banned: Collection[int] = ()) -> Script[int]:

@@ -1,15 +1,18 @@
 """The two kinds of request that a decoder runs token by token: generating an answer, and scoring a given one."""
 
+import math
 from typing import Literal
 
 from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.decode_state import ANY_TOKEN, DecodeState, Script, logprobs_of, sample_token
-from gpuplan.launcher.engine.structured_output import fill_fields, is_cut_off
+from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
+from gpuplan.launcher.engine.structured_output import fill_fields, is_cut_off, write_json
 from gpuplan.launcher.engine.thinking import Thinker
 from gpuplan.launcher.request import (
     NO_BANS,
     NO_PREAMBLE,
     DecodeRequest,
+    FailedResult,
     FieldResult,
     GenerateRequest,
     GenerateResult,
@@ -18,45 +21,64 @@ from gpuplan.launcher.request import (
     Sampling,
     ScoreRequest,
     ScoreResult,
+    TokenLogprob,
 )
 
 
-def new_decode_state(request: DecodeRequest, tokenizer: Tokenizer) -> DecodeState:
+def new_decode_state(request: DecodeRequest, tokenizer: Tokenizer, feeds_forced_text: bool = True) -> DecodeState:
     if isinstance(request, ScoreRequest):
         return ScoreState(request)
-    return GenerateState(request, tokenizer)
+    return GenerateState(request, tokenizer, feeds_forced_text)
 
 
 class ScoreState(DecodeState):
-    """Sums the log-probabilities of the continuation, one token a step."""
+    """Sums the log-probabilities of the continuation, which is prefilled with the prompt.
+
+    Its query is for the last token. The engine passes what it finds at each earlier position to `record`.
+    """
 
     request: ScoreRequest
 
     def __init__(self, request: ScoreRequest) -> None:
+        self._scored: dict[int, TokenLogprob] = {}
         super().__init__(request, Sampling())
 
+    def metadata_at(self, position: int) -> SamplingMetadata:
+        """What to ask of the logits that predict the token at this position."""
+        return SamplingMetadata(self.sampling, (), 0, (self.tokens[position],), top_logprobs=self.request.top_logprobs)
+
+    def record(self, position: int, logprob: float, detail: TokenLogprob | None) -> None:
+        token = self.request.continuation[position - len(self.request.prompt)]
+        self._scored[position] = TokenLogprob(token, logprob, detail.top if detail else ())
+
     def _run(self) -> Script[Result]:
-        total = 0.0
-        for token in self.request.continuation:
-            (logprob,) = yield from logprobs_of((token,))
-            total += logprob
-            self.append(token)
-        return ScoreResult(self.request.id, total)
+        request = self.request
+        *first, last = request.continuation
+        self.extend(first)
+        (logprob,) = yield from logprobs_of((last,))
+        self.record(len(self.tokens), logprob, self._details.get(len(self.tokens)))
+        scored = tuple(self._scored[position] for position in range(len(request.prompt), request.max_tokens))
+        total = math.fsum(token.logprob for token in scored)
+        if not math.isfinite(total):
+            return FailedResult(request.id, "the model's logits were NaN or infinite", "not_finite")
+        return ScoreResult(
+            request.id, total, () if request.top_logprobs is None else scored, self.computed_prompt_tokens
+        )
 
 
 class GenerateState(DecodeState):
-    """Writes an answer: the thinking, if the model has any, and then free text or fields."""
+    """Writes an answer: the thinking, if the model has any, and then free text, fields or JSON."""
 
     request: GenerateRequest
 
-    def __init__(self, request: GenerateRequest, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: GenerateRequest, tokenizer: Tokenizer, feeds_forced_text: bool = True) -> None:
         self._tokenizer = tokenizer
         self._thinker: Thinker | None = None
         self._preamble = NO_PREAMBLE
         self._start = len(request.prompt)  # of the answer, in `tokens`
         self._is_streaming = False
         self._num_streamed = 0
-        super().__init__(request, request.sampling)
+        super().__init__(request, request.sampling, feeds_forced_text)
 
     def partial(self) -> Partial | None:
         offset = self._num_streamed
@@ -64,7 +86,8 @@ class GenerateState(DecodeState):
         if not new_tokens:
             return None
         self._num_streamed += len(new_tokens)
-        return Partial(self.request.id, offset, new_tokens, NO_PREAMBLE if offset else self._preamble)
+        logprobs = self.logprobs(self._start + offset, len(self.tokens))
+        return Partial(self.request.id, offset, new_tokens, NO_PREAMBLE if offset else self._preamble, logprobs)
 
     def _run(self) -> Script[Result]:
         request = self.request
@@ -75,10 +98,14 @@ class GenerateState(DecodeState):
             sampled = yield from self._thinker.think()
             self._begin_answer(len(self.tokens) - len(sampled[:-1]))
         if form and form.blanks:
-            fields = yield from fill_fields(self, form, request.stop_token_ids, request.bans.always)
+            fields = yield from fill_fields(self, form, self._tokenizer, request.stop_token_ids, request.bans.always)
             cut_off = any(map(is_cut_off, form.blanks, fields))
             return self._result(len(self.tokens), "length" if cut_off else "stop", fields)
         self._is_streaming = request.stream
+        if form and form.grammar:
+            max_length = min(self._start + form.answer_tokens, request.max_tokens)
+            is_whole = yield from write_json(self, form.grammar, self._tokenizer, max_length)
+            return self._result(len(self.tokens), "stop" if is_whole else "length")
         return (yield from self._write_text(sampled))
 
     def _begin_answer(self, start: int) -> None:
@@ -90,8 +117,9 @@ class GenerateState(DecodeState):
         self, end: int, finish_reason: Literal["stop", "length"], fields: tuple[FieldResult, ...] = ()
     ) -> GenerateResult:
         answer = tuple(self.tokens[self._start : end])
+        logprobs = self.logprobs(self._start, end)
         return GenerateResult(
-            self.request.id, answer, finish_reason, self._preamble, fields, self.computed_prompt_tokens
+            self.request.id, answer, finish_reason, self._preamble, fields, self.computed_prompt_tokens, logprobs
         )
 
     def _write_text(self, sampled: list[int]) -> Script[GenerateResult]:

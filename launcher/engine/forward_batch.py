@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpuplan.job.vision import PromptImages
 from gpuplan.planner.cost.step_time import Step
 from gpuplan.planner.plan import SPARE_STATES
 
@@ -40,6 +41,14 @@ class WindowSlots(NamedTuple):
 
     new_slots: Indices
     cached_prefixes: tuple[CachedPrefix, ...]  # only the slots within the window mean anything
+
+
+class ImageSpan(NamedTuple):
+    """The tokens of a batch that stand for one prompt's images."""
+
+    images: PromptImages
+    first: int  # how many of the prompt's image tokens come before these
+    indices: Indices  # into the batch's tokens
 
 
 class StepInputs(NamedTuple):
@@ -81,6 +90,7 @@ class ForwardBatch:
     state_rows: Indices | None = (
         None  # [sequences, 2]: from where each reads its recurrent state, and where to write it
     )
+    images: tuple[ImageSpan, ...] = ()
 
     @classmethod
     def of(cls, segments: Sequence[Segment], tokens: Indices, *, all_logits: bool = False) -> "ForwardBatch":

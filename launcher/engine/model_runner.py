@@ -14,6 +14,7 @@ from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionPa
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, ZERO_STATE, ForwardBatch, StepInputs
 from gpuplan.launcher.engine.hf import attention_interface, patches
+from gpuplan.launcher.engine.images import ImageSplicer
 from gpuplan.launcher.engine.kv_cache import CacheSize, KVCache, LayerCache
 from gpuplan.launcher.engine.recurrent.convolution import convolve
 from gpuplan.launcher.engine.recurrent.scan import RunScan, portable_scan
@@ -72,9 +73,18 @@ class ModelRunner:
         self.blocks = [model.get_submodule(layer.name) for layer in shape.layers]
         # Only in a plain family is `mlp` known to treat each token alone, and to return one tensor.
         self._last_mlp = getattr(self.blocks[-1], "mlp", None) if self.is_last_stage and not shape.traced else None
+        self._splicer: ImageSplicer | None = None
         patches.use_engine_attention(model, self.blocks, layers, device)
         patches.skip_padding_check(model)
         patches.restrict_to_stage(model, shape, layers, device)
+
+    def use_images(self, processor: Any) -> None:
+        """Take batches with images from now on. Call it last: it sets the vision tower's attention apart."""
+        assert self.shape.tower is not None
+        if self.is_first_stage:
+            self._splicer = ImageSplicer(
+                self.model, self.blocks[0], processor, self.shape.tower.image_token, self.device
+            )
 
     def use_attention(self, backend: type[AttentionBackend[Any]]) -> None:
         """Change the attention backend. This frees the KV cache, whose layout was the old one's."""
@@ -123,7 +133,11 @@ class ModelRunner:
             window_attention = self.attention.prepare(batch.for_windows(), StepInputs(*fields[4:8]), self.window_table)
         segments = StateSegments.of_batch(batch, self.device) if self.kv_cache.states else None
         step = Step(inputs, attention, window_attention, segments)
-        return self._run_step(step, upload(batch.logits_indices, self.device), hidden)
+        with ExitStack() as hooks:
+            if batch.images and self.is_first_stage:
+                assert self._splicer is not None
+                self._splicer.splice(batch.images, hooks)
+            return self._run_step(step, upload(batch.logits_indices, self.device), hidden)
 
     def forward_in_graph(self, packed: Tensor, num_keys: int, hidden: Tensor | None) -> Tensor:
         """`forward` for a decode step within a capture, where nothing may be read on the host."""
@@ -140,7 +154,7 @@ class ModelRunner:
         """Call the model's forward, from this stage's input to its output."""
         with ExitStack() as hooks:
             if hidden is not None:
-                patches.replace_input(self.blocks[self.layers.start], hidden, hooks)
+                patches.change_input(self.blocks[self.layers.start], lambda _: hidden, hooks)
             try:
                 return self.model(input_ids=tokens[None], use_cache=False, **arguments).logits[0]
             except patches.StageOutput as stage_output:

@@ -79,7 +79,7 @@ class Thinker:
             if closed is None:
                 self._state.extend((*self._thinking.cut, *self._thinking.after))
                 return []
-            if self._form.blanks:
+            if self._form.is_constrained:
                 self._state.extend((closed.tokens[-1], *self._after(closed.overrun)))
                 return []
             if format.answer_open is None or closed.overrun.strip():
@@ -184,7 +184,7 @@ class Thinker:
 
     def _begin_answer(self, written: _Written) -> list[int]:
         """Go on from the mark before the answer, or from text that was no mark. Returns as `think` does."""
-        if self._form.blanks:
+        if self._form.is_constrained:
             self._replace(written, self._thinking.direct)
             return []
         if written.mark is None:

@@ -55,6 +55,7 @@ def fetch_weights(checkpoint: Checkpoint, emit: Emit) -> bool:
     if not files:
         expected = "adapter_model.safetensors" if checkpoint.is_adapter else "model.safetensors or pytorch_model.bin"
         raise BadInput(f"{checkpoint.name} has no weights that transformers can load ({expected}).")
+    files += checkpoint.module_weight_files
     missing = [name for name in files if not (checkpoint.folder / name).exists()]
     if missing and not checkpoint.commit:
         raise BadInput(f"{checkpoint.folder / missing[0]} is missing. Copy or download the model again.")

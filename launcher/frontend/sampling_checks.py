@@ -1,9 +1,9 @@
 """Refuse sampling settings that a backend would reject or alter, before they reach a worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from gpuplan.errors import BadInput
-from gpuplan.job.spec import Job
+from gpuplan.job.task import Task
 from gpuplan.launcher.engine.backends import vllm_limits
 from gpuplan.launcher.request import Sampling
 from gpuplan.planner.backends import VLLM, Backend
@@ -18,9 +18,9 @@ def sampling_obstacle(sampling: Sampling, backend: Backend) -> str | None:
     return check(sampling) if check else None
 
 
-def job_obstacle(job: Job, backend: Backend) -> str | None:
+def tasks_obstacle(tasks: Mapping[str, Task], backend: Backend) -> str | None:
     """The first of the job's tasks whose settings the backend cannot take, and why. None if it can take them all."""
-    for name, task in job.named_tasks.items():
+    for name, task in tasks.items():
         sampling = Sampling(temperature=task.temperature, repetition_penalty=task.repetition_penalty)
         if obstacle := sampling_obstacle(sampling, backend):
             subject = f"the task `{name}`" if name else "this job"
@@ -28,7 +28,7 @@ def job_obstacle(job: Job, backend: Backend) -> str | None:
     return None
 
 
-def check_sampling(job: Job, backend: Backend) -> None:
+def check_sampling(tasks: Mapping[str, Task], backend: Backend) -> None:
     """Raise `BadInput` if the backend cannot take the job's settings."""
-    if obstacle := job_obstacle(job, backend):
+    if obstacle := tasks_obstacle(tasks, backend):
         raise BadInput(f"--engine {backend.name} cannot run {obstacle}. Change it, or leave the flag out.")

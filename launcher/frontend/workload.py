@@ -1,15 +1,18 @@
 """What the planner is told of a job that has no table to measure."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from gpuplan.job.spec import Job
-from gpuplan.launcher.frontend.sampling_checks import check_sampling, job_obstacle
+from gpuplan.job.task import ModelTask, Task
+from gpuplan.launcher.frontend.sampling_checks import check_sampling, tasks_obstacle
 from gpuplan.planner.backends import BACKENDS, VLLM
 from gpuplan.planner.model.spec import ModelShape
 from gpuplan.planner.plan import Constraints, Workload
 
 ASSUMED_PROMPT_TOKENS = 512
 SERVED_PROMPT_TOKENS = 4096
+SERVED_SCORED_TOKENS = 64
 
 
 def assumed_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int, rows: int | None) -> Workload:
@@ -21,16 +24,29 @@ def assumed_workload(shape: ModelShape, input_tokens: int | None, new_tokens: in
 def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int) -> Workload:
     """A server's workload: prompts of the usual length, with room for one of the longest that is let in."""
     longest = min(input_tokens or SERVED_PROMPT_TOKENS, shape.context_tokens or 2**31)
-    return Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens)
+    return Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens, scored_tokens=SERVED_SCORED_TOKENS)
 
 
 def job_constraints(job: Job, flags: Constraints) -> Constraints:
-    """The user's constraints, in which a flag overrules the job file. `BadInput` if `--engine` cannot run the job."""
+    """The constraints of a job that has one model."""
+    return task_constraints(job, job.named_tasks, flags)
+
+
+def task_constraints(source: ModelTask, tasks: Mapping[str, Task], flags: Constraints) -> Constraints:
+    """The user's constraints on the model of `source`, in which a flag overrules the job file.
+
+    Raises `BadInput` if `--engine` cannot run these tasks.
+    """
     if flags.engine != "auto":
-        check_sampling(job, BACKENDS[flags.engine])
+        check_sampling(tasks, BACKENDS[flags.engine])
     return replace(
         flags,
-        dtype=flags.dtype or job.dtype,
-        quantize=flags.quantize or job.quantize,
-        suits_vllm=not job_obstacle(job, VLLM),
+        dtype=flags.dtype or source.dtype,
+        quantize=flags.quantize or source.quantize,
+        suits_vllm=not tasks_obstacle(tasks, VLLM),
     )
+
+
+def beside_a_generator(constraints: Constraints) -> Constraints:
+    """For an encoder in a job that has another model too, for which the layout flags are meant."""
+    return replace(constraints, replicas=None, pipeline=None, tensor=None, engine="auto")

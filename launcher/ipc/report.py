@@ -41,6 +41,7 @@ class RowFigures(TypedDict):
     rows_with_empty_cells: int
     errors: list[RowError]  # the first few
     scores: dict[str, ScoreSummary]  # by column
+    agreement: NotRequired[dict[str, dict[str, float | None]]]  # by prediction, and then by measure
 
 
 class WorkFigures(TypedDict):
@@ -54,6 +55,15 @@ class WorkFigures(TypedDict):
     devices: list[DevicePeak]
 
 
+class StepReport(WorkFigures):
+    """Of the tasks that ran together on one model."""
+
+    tasks: list[str]
+    model: str
+    rows_resumed: int
+    plan: dict[str, Any] | None
+
+
 class ReportSummary(RowFigures, WorkFigures):
     """What a viewer keeps of a report. It has the plan and the recoveries already."""
 
@@ -63,4 +73,5 @@ class ReportSummary(RowFigures, WorkFigures):
 
 class Report(ReportSummary):
     recoveries: list[RecoveryRecord]
-    plan: dict[str, Any] | None  # `Plan.to_json()`
+    plan: dict[str, Any] | None  # `Plan.to_json()`, of the first step
+    steps: list[StepReport]

@@ -84,7 +84,7 @@ class RunState:
             id=blake2b(os.fsencode(f"{host}:{folder}"), digest_size=4).hexdigest(),
             pid=pid,
             host=host,
-            model=config.job.model,
+            model=", ".join(config.job.models),
             source=source,
             output=output,
             folder=folder,

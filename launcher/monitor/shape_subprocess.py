@@ -36,7 +36,7 @@ def shape_of(model: str) -> ModelShape:
 
 def main(model: str) -> None:
     from gpuplan.job.spec import read_job_or_model
-    from gpuplan.launcher.frontend.processor import ModelInfo
+    from gpuplan.launcher.frontend.model_info import ModelInfo
 
     try:
         shape = ModelInfo.of(read_job_or_model(model)).shape

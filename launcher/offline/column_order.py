@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from gpuplan.job.spec import Task
-from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.job.task import Task
+from gpuplan.launcher.offline.work_items import WorkItems
 
 MIN_SAVING = 1 / 3
 # The longest rows, not a random sample: rows that share a document are of like size, and a sample would part them.
@@ -14,20 +14,24 @@ Cell = tuple[int, int]  # its hash and its length
 HashedRow = dict[str, Cell]
 
 
-def column_order_advice(row_store: RowStore) -> Iterator[str]:
+def column_order_advice(items: WorkItems) -> Iterator[str]:
     """A note for each task in which another order would save a third or more of the prefill."""
-    if all(len(task.columns) < 2 for task in row_store.tasks):
+    if all(len(task.columns) < 2 for task in items.tasks.values()):
         return
-    rows_by_task: list[list[HashedRow]] = [[] for _ in row_store.tasks]
-    for item in islice(row_store.longest_first(), MAX_ITEMS):
-        rows_by_task[item.task].append({name: (hash(text), len(text)) for name, text in item.cells.items()})
-    notes = (_advice(task, rows) for task, rows in zip(row_store.tasks, rows_by_task, strict=True) if rows)
+    rows_by_task: dict[int, list[HashedRow]] = {index: [] for index in items.tasks}
+    for item in islice(items.longest_first(), MAX_ITEMS):
+        rows_by_task[item.task].append({name: (hash(text), len(text)) for name, text in item.input.cells.items()})
+    notes = (
+        _advice(items.tasks[index], rows)
+        for index, rows in rows_by_task.items()
+        if rows and items.tasks[index].generates
+    )
     yield from dict.fromkeys(filter(None, notes))
 
 
 def _advice(task: Task, rows: Sequence[HashedRow]) -> str | None:
     better = sorted(task.columns, key=lambda name: -_repeated_length(rows, name))
-    literal_length = sum(len(text) for _, template in task.turns for text in template.texts)
+    literal_length = sum(len(text) for template in task.templates for text in template.texts)
     own_text = (literal_length - task.fixed_prefix_length) * len(rows)  # taken to be unshared, in either order
     saving = 1 - (_distinct_length(rows, better) + own_text) / (_distinct_length(rows, task.columns) + own_text)
     if saving < MIN_SAVING:

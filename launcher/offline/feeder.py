@@ -2,24 +2,25 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 
-from gpuplan.job.outputs import Answer
-from gpuplan.job.prompts import BadPrompt, Prompt
-from gpuplan.launcher.frontend.processor import RequestProcessor
+from gpuplan.errors import BadPrompt
+from gpuplan.job.answers import Answer, answer_value
+from gpuplan.job.prompts import Prompt
+from gpuplan.job.table import cell_text
+from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Notice, Progress
 from gpuplan.launcher.offline import resume
 from gpuplan.launcher.offline.journal import JournalSection
 from gpuplan.launcher.offline.progress import TimeLeft
-from gpuplan.launcher.offline.row_store import WorkItem
 from gpuplan.launcher.offline.steps import RunContext
+from gpuplan.launcher.offline.work_items import WorkItem, WorkItems
 from gpuplan.launcher.pool.driver import POLL_SECONDS, RequestSource
 from gpuplan.launcher.pool.interface import Demand, WorkerPool
 from gpuplan.launcher.pool.throughput import ThroughputMeter
-from gpuplan.launcher.request import GenerateResult, Request, Result
-from gpuplan.planner.plan import Plan
+from gpuplan.launcher.request import GenerateResult, Request, Result, ScoreResult
 
 SHOWN_ROWS = 4
 # At thousands of rows a second, a sync for each step would be the bottleneck.
@@ -33,24 +34,29 @@ class Feeder(RequestSource[Tag]):
     """Tokenizes work items as the pool has room. A row is shown as done only once it is on disk."""
 
     def __init__(
-        self, context: RunContext, answers: JournalSection, processors: Sequence[RequestProcessor], plan: Plan
+        self,
+        context: RunContext,
+        items: WorkItems,
+        answers: JournalSection,
+        processors: Mapping[int, Processor],
+        pool: WorkerPool,
     ) -> None:
         self.context = context
         self.answers = answers
-        self.processors = processors
-        self.dtype = plan.precision.dtype
+        self.items = items
+        self.processors = processors = {index: processors[index] for index in items.tasks}
+        self.dtype = pool.plan.precision.dtype
         self.stops_on_overflow = False
         self.overflowed = False  # some logits were NaN or infinite
         self.prompt_tokens = 0  # these two count a repeated prompt each time
         self.new_tokens = 0
         self.computed_prompt_tokens = 0
-        self.answer_lengths: list[Counter[int]] = [Counter() for _ in processors]
+        self.answer_lengths: dict[Processor, Counter[int]] = {one: Counter() for one in processors.values()}
 
-        row_store = context.row_store
         self._seed = resume.run_seed(context.journal)
-        self._items = row_store.by_prefix() if plan.backend.prefix_caching else row_store.longest_first()
-        self._left = row_store.count_to_run()
-        self._open_by_row = row_store.open_by_row()
+        self._unsent = items.by_prefix() if pool.plan.backend.prefix_caching else items.longest_first()
+        self._left = items.count_to_run()
+        self._open_by_row = items.open_by_row()
         self._whole_rows = self._open_by_row.count(0)
         self._failed_rows: set[int] = set()
         self._generated_tokens = 0  # in finished answers
@@ -59,11 +65,12 @@ class Feeder(RequestSource[Tag]):
         self._unsaved: list[tuple[bytes, Answer]] = []
         self._latest_answers: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
         self._latest_failures: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
-        max_new_tokens = max(processor.prompter.form.max_tokens for processor in processors)
-        self._time_left = TimeLeft(self._left, row_store.size_to_run(), max_new_tokens)
+        max_new_tokens = max(processor.max_new_tokens for processor in processors.values())
+        self._time_left = TimeLeft(self._left, items.size_to_run(), max_new_tokens)
         self._throughput = ThroughputMeter()
         self._started_at = self._last_result_at = time.monotonic()
         self._ready_at: float | None = None
+        self._earlier_tokens = pool.new_tokens  # that the pool had generated when this step began
         self._save_at = self._show_at = 0.0
 
     @property
@@ -87,27 +94,28 @@ class Feeder(RequestSource[Tag]):
         return UNSAVED_POLL_SECONDS if self._unsaved else POLL_SECONDS
 
     def next_requests(self, room: int) -> list[tuple[Request, Tag]]:
-        items = list(islice(self._items, room))
+        items = list(islice(self._unsent, room))
         # Each task's prompts are tokenized in one call.
-        tokens_by_task = [
-            iter(processor.prompter.encode([item.cells for item in items if item.task == task]))
-            for task, processor in enumerate(self.processors)
-        ]
+        prompts_by_task = {
+            task: iter(processor.prompts([item.input for item in items if item.task == task]))
+            for task, processor in self.processors.items()
+        }
         tagged: list[tuple[Request, Tag]] = []
         for item in items:
-            processor = self.processors[item.task]
-            try:
-                prompt = processor.prompter.prompt(item.cells, next(tokens_by_task[item.task]))
-            except BadPrompt as error:
-                self._finish(item, Answer(error=str(error)))
-                continue
-            tagged.append((processor.request(item.id, prompt, item.key, self._seed), (item, prompt)))
+            prompt = next(prompts_by_task[item.task])
+            if isinstance(prompt, BadPrompt):
+                self._finish(item, Answer(error=str(prompt)))
+            else:
+                tagged.append(
+                    (self.processors[item.task].request(item.id, prompt, item.key, self._seed), (item, prompt))
+                )
         self._in_flight += len(tagged)
         return tagged
 
     def handle_result(self, result: Result, tag: Tag) -> None:
         item, prompt = tag
-        answer = self.processors[item.task].answer(result, prompt)
+        processor = self.processors[item.task]
+        answer = processor.answer(result, prompt)
         if answer.finish_reason == "not_finite":
             self.overflowed = True
             advice = ", which it may overflow: try --dtype bfloat16 or float32" if self.dtype == "float16" else ""
@@ -118,11 +126,14 @@ class Feeder(RequestSource[Tag]):
         self.new_tokens += answer.new_tokens * (1 + item.repeats)
         self._generated_tokens += answer.new_tokens
         if isinstance(result, GenerateResult):
-            self.answer_lengths[item.task][max(1, answer.new_tokens)] += 1
+            self.answer_lengths[processor][max(1, answer.new_tokens)] += 1
+        if isinstance(result, GenerateResult | ScoreResult):
             self.computed_prompt_tokens += result.computed_prompt_tokens
-            if not self._has_warned and (warning := self.processors[item.task].warning(result)):
-                self._has_warned = True
-                self.context.emit(Notice(warning, warning=True))
+        elif not answer.error:
+            self.computed_prompt_tokens += answer.prompt_tokens
+        if not self._has_warned and (warning := processor.warning(result)):
+            self._has_warned = True
+            self.context.emit(Notice(warning, warning=True))
         self._last_result_at = time.monotonic()
 
     def after_poll(self, pool: WorkerPool) -> None:
@@ -148,7 +159,7 @@ class Feeder(RequestSource[Tag]):
     def _finish(self, item: WorkItem, answer: Answer) -> None:
         self._unsaved.append((item.key, answer))
         self._left -= 1
-        rows = self.context.row_store.rows_answered_by(item)
+        rows = self.items.rows_answered_by(item)
         for row in rows:
             self._open_by_row[row] -= 1
             self._whole_rows += not self._open_by_row[row]
@@ -164,8 +175,8 @@ class Feeder(RequestSource[Tag]):
         tokens_per_second = 0.0
         seconds_left = None
         if self._ready_at is not None:
-            tokens_per_second = self._throughput.update(pool.new_tokens)
-            unfinished_tokens = max(0, pool.new_tokens - self._generated_tokens)
+            tokens_per_second = self._throughput.update(pool.new_tokens - self._earlier_tokens)
+            unfinished_tokens = max(0, pool.new_tokens - self._earlier_tokens - self._generated_tokens)
             seconds_left = self._time_left.estimate(self._ready_at, self._in_flight, unfinished_tokens, paused)
         latest = tuple(self._shown(*pair) for pair in (*self._latest_answers, *self._latest_failures))
         self._latest_answers.clear()
@@ -182,5 +193,8 @@ class Feeder(RequestSource[Tag]):
         )
 
     def _shown(self, item: WorkItem, answer: Answer) -> Answered:
-        prompt = self.processors[item.task].prompter.text(item.cells)
-        return Answered(item.row + 1, prompt, answer.text, answer.error)
+        processor = self.processors[item.task]
+        text = (
+            answer.text if answer.text is not None or answer.error else cell_text(answer_value(processor.task, answer))
+        )
+        return Answered(item.row + 1, processor.prompt_text(item.input), text, answer.error)

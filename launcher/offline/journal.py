@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuplan.errors import GpuplanError
-from gpuplan.job.outputs import Answer
+from gpuplan.job.answers import Answer
 
 VERSION = 1
 METRICS = "metrics"  # the metrics' section: a score does not depend on which model wrote its texts
@@ -36,6 +36,7 @@ class Journal:
         self.path = path
         self._keep_folder = keep_folder
         self.repair: str | None = None
+        self.was_cleared = False
         with self.errors_explained():
             try:
                 self.db = self._open()
@@ -78,6 +79,7 @@ class Journal:
         with self.transaction() as db:
             db.execute("DELETE FROM answers")
             db.execute("DELETE FROM notes")
+        self.was_cleared = True
 
     def _open(self) -> sqlite3.Connection:
         db = _connect(self.path)

@@ -7,11 +7,13 @@ from dataclasses import replace
 from itertools import islice
 
 from gpuplan.errors import BadInput
+from gpuplan.job.answers import Answer
 from gpuplan.job.metrics.lexical import lexical_scorer
-from gpuplan.job.outputs import Answer, Comparison
+from gpuplan.job.outputs import Comparison
 from gpuplan.job.spec import Job
 from gpuplan.job.tokenizer import load_tokenizer
 from gpuplan.launcher.frontend.download import fetch_weights
+from gpuplan.launcher.frontend.workload import beside_a_generator
 from gpuplan.launcher.ipc.events import Event, Notice, Planned, Progress, WorkerStatus
 from gpuplan.launcher.ipc.report import Report
 from gpuplan.launcher.offline.journal import METRICS
@@ -49,19 +51,16 @@ def find_encoder(model: str, layer: int) -> tuple[Checkpoint, ModelShape]:
     from gpuplan.planner.model.encoder import read_encoder_shape
 
     checkpoint = find_checkpoint(model)
-    return checkpoint, read_encoder_shape(checkpoint, layer)
+    return checkpoint, read_encoder_shape(checkpoint, classifies=False, n_layers=layer)
 
 
 def encoder_constraints(constraints: Constraints) -> Constraints:
     """Run in float32, as the reference does, and unsplit: the layout flags are meant for the job's own model."""
     return replace(
-        constraints,
+        beside_a_generator(constraints),
         dtype="float32",
         quantize="never",
-        replicas=None,
         pipeline=1,
-        tensor=1,
-        engine="auto",
         offload=False,
     )
 
@@ -145,7 +144,9 @@ class BertScoreStep(JobStep):
         workload = self._workload()
         if workload is None:
             return
-        deployment = DeploymentSpec(self.checkpoint, self.shape, workload, encoder_constraints(context.constraints))
+        deployment = DeploymentSpec(
+            self.checkpoint, self.shape, workload, encoder_constraints(context.config.constraints)
+        )
         with context.control.deferred(False):
             launch = context.executor.prepare(deployment, True, self._emit_but_the_plan)
         self._plan = plan = launch.plan

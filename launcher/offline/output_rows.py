@@ -6,25 +6,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from gpuplan.job.answers import EMPTY, NOT_REACHED, Answer
+from gpuplan.job.metrics.agreement import LabelPairs
 from gpuplan.job.metrics.spec import COLUMNS
-from gpuplan.job.outputs import EMPTY, NOT_REACHED, Answer, Comparison, Outputs
+from gpuplan.job.outputs import Agreement, Comparison
 from gpuplan.job.summary import Summary
 from gpuplan.job.table import cell_text
-from gpuplan.launcher.frontend.processor import RequestProcessor
 from gpuplan.launcher.ipc.report import RowError
+from gpuplan.launcher.offline.chain import Chain
 from gpuplan.launcher.offline.journal import METRICS, Journal
-from gpuplan.launcher.offline.row_store import Row, RowStore
+from gpuplan.launcher.offline.row_store import Row
+from gpuplan.launcher.offline.work_items import Earlier
 
 ERRORS_SHOWN = 3
 _EMPTY, _NOT_REACHED = Answer(error=EMPTY), Answer(error=NOT_REACHED)
 
 
 class AnswerSource(Protocol):
-    """The step that answers the work items."""
+    """A step that answers work items."""
 
-    processors: list[RequestProcessor]
-
-    def answer(self, key: bytes) -> Answer | None: ...
+    def answers_by_row(self) -> Iterator[dict[int, Answer]]: ...
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Tally:
     truncated: int = 0
     errors: list[RowError] = field(default_factory=list)  # the first few
     scores: dict[str, Summary] = field(default_factory=dict)
+    agreements: dict[Agreement, LabelPairs] = field(default_factory=dict)
 
     def add(self, number: int, answers: Sequence[Answer]) -> None:
         errors = {answer.error for answer in answers}
@@ -50,7 +52,7 @@ class Tally:
             self.not_reached += 1
         elif errors == {EMPTY}:
             self.empty += 1
-        if any(answer.finish_reason == "length" for answer in answers):
+        if any(answer.finish_reason == "length" and not answer.error for answer in answers):
             self.cut_off += 1
         if any("truncated" in answer.extra for answer in answers):
             self.truncated += 1
@@ -74,25 +76,36 @@ class Pair:
 
 
 class OutputRows:
-    """A view that is read afresh at each pass, a row at a time. `source` is None for a job of metrics alone."""
+    """A view that is read afresh at each pass, a row at a time."""
 
-    def __init__(self, row_store: RowStore, outputs: Outputs, journal: Journal, source: AnswerSource | None) -> None:
-        self.row_store = row_store
-        self.outputs = outputs
-        self.source = source
+    def __init__(self, chain: Chain, journal: Journal) -> None:
+        self.chain = chain
+        self.outputs = chain.outputs
+        self.sources: Sequence[AnswerSource] = ()  # in the stages' order
         self._scores = journal.section(METRICS)
+        self._compares_prompts = "prompt" in chain.job.include
+        self._needed_slots = [sorted(self.outputs.needed_slots(task)) for task, _ in self.outputs.slots]
+
+    def earlier(self, num_steps: int, tasks: Sequence[int]) -> Iterator[Earlier]:
+        """What the first steps have made of each row, as far as these tasks use it."""
+        used = {column for task in tasks for column in self.outputs.inputs[task].earlier_columns}
+        uses_prompts = any(self.outputs.columns[column].getter is None for column in used)
+        for _, answers, cells in self._answered(self.sources[:num_steps], uses_prompts):
+            kept = tuple(cell if column in used else None for column, cell in enumerate(cells))
+            yield Earlier(kept, [slot for slot, answer in enumerate(answers) if answer.error])
 
     def pairs(self) -> Iterator[tuple[int, Pair]]:
         """What there is to score, with each row's number."""
-        for number, (row, _, cells) in enumerate(self._answered(), 1):
+        for number, (row, _, cells) in enumerate(self._answered(self.sources, self._compares_prompts), 1):
             yield from ((number, pair) for pair in self._pairs(row, cells) if pair)
 
     def rows(self, tally: Tally) -> Iterator[Row]:
         """Each row's kept cells, answers, scores and error. They are counted in `tally` as they are read."""
         outputs = self.outputs
-        tally.scores = {name: Summary() for name in outputs.summarised}
+        tally.scores = {name: Summary(binning) for name, binning in outputs.summarised.items()}
+        tally.agreements = {agreement: LabelPairs() for agreement in outputs.agreements}
         summaries = [(outputs.names.index(name), summary) for name, summary in tally.scores.items()]
-        for number, (row, answers, cells) in enumerate(self._answered(), 1):
+        for number, (row, answers, cells) in enumerate(self._answered(self.sources, with_prompts=True), 1):
             new = list(cells)
             for comparison, pair in zip(outputs.comparisons, self._pairs(row, cells), strict=True):
                 scores = {}
@@ -103,24 +116,27 @@ class OutputRows:
             tally.add(number, answers)
             for index, summary in summaries:
                 summary.add(new[index])
+            for agreement, pairs in tally.agreements.items():
+                whole = (*row, *new, None)
+                pairs.add(whole[agreement.reference], whole[agreement.prediction])
             errors = "; ".join(dict.fromkeys(answer.error for answer in answers if answer.error))
             yield (*(row[index] for index in outputs.kept), *new, errors or None)
 
-    def _answered(self) -> Iterator[tuple[Row, list[Answer], Row]]:
+    def _answered(self, sources: Sequence[AnswerSource], with_prompts: bool) -> Iterator[tuple[Row, list[Answer], Row]]:
         """Each input row, its answers, and the cells that they add."""
-        slots = range(len(self.row_store.slots))
-        for row, keys in self.row_store.in_order():
-            answers = [self._answer(keys.get(slot)) for slot in slots]
-            yield row, answers, self.outputs.cells(answers, partial(self._prompt, row))
+        for row, *found in zip(
+            self.chain.row_store.rows(), *(source.answers_by_row() for source in sources), strict=True
+        ):
+            by_slot = {slot: answer for answers in found for slot, answer in answers.items()}
+            answers: list[Answer] = []
+            for slot, needed in enumerate(self._needed_slots):
+                # A task that lacked an earlier answer had no item. It fails for the same reason.
+                errors = (Answer(error=answers[earlier].error) for earlier in needed if answers[earlier].error)
+                answers.append(by_slot.get(slot) or next(errors, _EMPTY))
+            yield row, answers, self.outputs.cells(answers, partial(self._prompt, row) if with_prompts else _no_prompt)
 
-    def _answer(self, key: bytes | None) -> Answer:
-        if key is None or self.source is None:
-            return _EMPTY
-        return self.source.answer(key) or _NOT_REACHED
-
-    def _prompt(self, row: Row, task: int) -> str:
-        assert self.source is not None  # only a task's column holds a prompt
-        return self.source.processors[task].prompter.shown(self.row_store.cells(task, row))
+    def _prompt(self, row: Row, task: int, earlier: Sequence[object]) -> str:
+        return self.chain.processors[task].shown(self.outputs.inputs[task].of((*row, *earlier)))
 
     def _pairs(self, row: Row, cells: Row) -> Iterator[Pair | None]:
         """A pair for each comparison, or None where an answer is missing. An empty input cell is scored."""
@@ -131,3 +147,7 @@ class OutputRows:
                 yield None
             else:
                 yield Pair(comparison, *(cell_text(both[index]) for index in sides))
+
+
+def _no_prompt(task: int, earlier: Sequence[object]) -> str:
+    return ""

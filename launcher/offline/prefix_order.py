@@ -9,12 +9,12 @@ one path through it is ever in memory.
 
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, pairwise
 
 from gpuplan.job.answer_format import shared_length
-from gpuplan.job.spec import Task
+from gpuplan.job.task import Task
 
 BLOCK_BYTES = 64  # about 16 tokens; a shorter shared prefix is not worth a change of order
 _HASH_BYTES = 4  # a collision costs only a cache miss: the engine compares tokens
@@ -28,13 +28,16 @@ class BlockHasher:
     """
 
     def __init__(self, task: Task) -> None:
-        self._templates = [template for _, template in task.turns]
+        self._templates = task.templates
         self._fixed_length = task.fixed_prefix_length
 
-    def hashes(self, cells: Mapping[str, str]) -> bytes:
+    def hashes(self, cells: Mapping[str, str], image_digests: Sequence[bytes] = ()) -> bytes:
+        """Images count as the first block."""
         text = "".join(template.render(cells) for template in self._templates)[self._fixed_length :].encode()
         ends = range(BLOCK_BYTES, len(text) + 1, BLOCK_BYTES)
-        return b"".join(zlib.crc32(text[end - BLOCK_BYTES : end]).to_bytes(_HASH_BYTES) for end in ends)
+        blocks = [b"".join(image_digests)] if image_digests else []
+        blocks += (text[end - BLOCK_BYTES : end] for end in ends)
+        return b"".join(zlib.crc32(block).to_bytes(_HASH_BYTES) for block in blocks)
 
 
 def write_prefix_order(db: sqlite3.Connection, items: Iterable[tuple[int, bytes]]) -> None:

@@ -1,50 +1,72 @@
 """Build and write a run's report. docs/commands.md lists its fields."""
 
+import functools
 import json
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Protocol, cast
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.ipc.events import Recovery
-from gpuplan.launcher.ipc.report import DevicePeak, RecoveryRecord, Report, ScoreSummary
+from gpuplan.launcher.ipc.report import DevicePeak, RecoveryRecord, Report, ScoreSummary, StepReport
 from gpuplan.launcher.offline.output_rows import Tally
-from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.launcher.offline.work_items import WorkItems
 from gpuplan.launcher.pool.interface import WorkerPool
 
 MAX_REPORT_BYTES = 64 * 2**20  # far beyond any real one
 
 
+class StepFigures(Protocol):
+    """A step that has run a model, or found its answers in the journal."""
+
+    resumed_rows: bytearray
+    new_rows: bytearray
+
+    @property
+    def items(self) -> WorkItems: ...
+
+    def step_report(self) -> StepReport: ...
+
+
 def new_report(
-    row_store: RowStore,
-    tally: Tally,
-    output: Path | None,
-    recoveries: Sequence[Recovery],
-    journalled_plan: dict[str, Any] | None,
+    n_rows: int, tally: Tally, steps: Sequence[StepFigures], output: Path | None, recoveries: Sequence[Recovery]
 ) -> Report:
-    """The report of a run in which no worker was started. Each step then fills in what it did."""
+    """The report, but for what the metrics' steps add."""
+    reports = [step.step_report() for step in steps]
+    resumed_rows = _in_any(step.resumed_rows for step in steps) & ~_in_any(step.new_rows for step in steps)
+    # The highest peak comes last, and so stands for its device.
+    peaks = sorted((peak for report in reports for peak in report["devices"]), key=lambda p: p["measured_peak_bytes"])
+    by_device = {(peak["node"] or "", peak["index"]): peak for peak in peaks}
     return Report(
-        rows=row_store.n_rows,
+        rows=n_rows,
         rows_failed=tally.failed,
         rows_not_reached=tally.not_reached,
         rows_empty=tally.empty,
         rows_cut_off=tally.cut_off,
         rows_truncated=tally.truncated,
-        rows_resumed=0,
-        rows_with_empty_cells=row_store.rows_with_empty_cells,
+        rows_resumed=resumed_rows.bit_count(),
+        rows_with_empty_cells=_in_any(step.items.has_empty_cell for step in steps).bit_count(),
         errors=tally.errors,
         scores={name: cast(ScoreSummary, summary.to_json()) for name, summary in tally.scores.items()},
-        prompt_tokens=0,
-        computed_prompt_tokens=0,
-        new_tokens=0,
-        load_seconds=0.0,
-        generate_seconds=0.0,
-        devices=[],
+        agreement={one.title: pairs.measure(one.measures) for one, pairs in tally.agreements.items()},
+        prompt_tokens=sum(report["prompt_tokens"] for report in reports),
+        computed_prompt_tokens=sum(report["computed_prompt_tokens"] for report in reports),
+        new_tokens=sum(report["new_tokens"] for report in reports),
+        load_seconds=sum((report["load_seconds"] for report in reports), 0.0),
+        generate_seconds=sum((report["generate_seconds"] for report in reports), 0.0),
+        devices=reports[0]["devices"] if len(reports) == 1 else [by_device[key] for key in sorted(by_device)],
         output=str(output) if output else None,
         recoveries=[RecoveryRecord(kind=one.kind, text=one.text, devices=one.devices) for one in recoveries],
-        plan=journalled_plan,
+        plan=reports[0]["plan"] if reports else None,
+        steps=reports,
         bertscore_plan=None,
     )
+
+
+def _in_any(flags: Iterable[bytearray]) -> int:
+    """A bit for each row, which is set if any of these has a 1 there."""
+    return functools.reduce(operator.or_, map(int.from_bytes, flags), 0)
 
 
 def device_peaks(pool: WorkerPool) -> list[DevicePeak]:

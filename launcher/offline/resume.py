@@ -1,14 +1,15 @@
 """What a journal's answers were made with. Resuming keeps it, so old and new answers never mix."""
 
+import json
 import secrets
 from dataclasses import asdict, dataclass
 from datetime import datetime
 
-from gpuplan.job.spec import Job
+from gpuplan.job.task import ModelTask
 from gpuplan.launcher.offline.journal import Journal
 from gpuplan.planner.plan import Constraints
 
-NOTE = "experiment"  # its name in the journal
+NOTE = "experiment"  # the name in the journal of the fingerprint of the job's own model
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class RunFingerprint:
     def precision(self) -> str:
         return f"{self.quantization} with {self.dtype} compute" if self.quantization else self.dtype
 
-    def commit_for(self, job: Job) -> str | None:
-        """The commit to resume with, if the job names the same model: `main` may have moved since."""
-        return self.commit if (self.model, self.revision) == (job.model, job.revision) else None
+    def commit_for(self, task: ModelTask) -> str | None:
+        """The commit to resume with, if the task names the same model: `main` may have moved since."""
+        return self.commit if (self.model, self.revision) == (task.model, task.revision) else None
 
     def change(self, fingerprint: str, constraints: Constraints, stored_quantized: bool) -> str | None:
         """What the user has changed, if anything."""
@@ -45,9 +46,15 @@ class RunFingerprint:
         return None
 
 
-def pinned(journal: Journal) -> RunFingerprint | None:
+def note_name(job: ModelTask, task: ModelTask, ordinal: int = 0) -> str:
+    """Under which the journal keeps the fingerprint of a task's model. `ordinal` tells one model's heads apart."""
+    name = NOTE if task.model_keys == job.model_keys else f"{NOTE} {json.dumps(task.model_keys)}"
+    return f"{name} {ordinal}" if ordinal else name
+
+
+def pinned(journal: Journal, name: str) -> RunFingerprint | None:
     """What the journal's answers were made with. None until there is an answer to keep."""
-    note = journal.note(NOTE)
+    note = journal.note(name)
     if not note:
         return None
     fingerprint = RunFingerprint(**note)
@@ -60,9 +67,9 @@ def pinned_date(journal: Journal) -> datetime | None:
     return datetime.fromisoformat(note) if note else None
 
 
-def pin(journal: Journal, fingerprint: RunFingerprint, date: datetime) -> None:
+def pin(journal: Journal, name: str, fingerprint: RunFingerprint, date: datetime) -> None:
     journal.set_note("date", date.isoformat())
-    journal.set_note(NOTE, asdict(fingerprint))
+    journal.set_note(name, asdict(fingerprint))
 
 
 def run_seed(journal: Journal) -> int:

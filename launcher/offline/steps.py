@@ -11,7 +11,6 @@ from gpuplan.launcher.offline.journal import Journal
 from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.pool.executor import Executor
 from gpuplan.launcher.signals import RunControl
-from gpuplan.planner.plan import Constraints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +18,6 @@ class RunContext:
     """What all the steps of a run share."""
 
     config: RunConfig
-    constraints: Constraints  # the flags and the job file's keys together
     row_store: RowStore
     journal: Journal
     executor: Executor
@@ -28,12 +26,19 @@ class RunContext:
     on_launch: Callable[[], None]  # to call once no bad input or refusal is left to report; `--detach` then returns
 
 
+class StartAgain(Exception):
+    """A model's precision has changed, so the steps must be run again from the first."""
+
+
 class JobStep(ABC):
     """Making a step checks all that can be checked early, so that a job does not fail after hours of earlier steps."""
 
     @abstractmethod
     def run(self) -> None:
         """Journal the results that are missing. It returns early if the run is told to stop."""
+
+    def reset(self) -> None:  # noqa: B027
+        """Forget what it has taken from earlier steps, which are to be run again."""
 
     def add_to_report(self, report: Report) -> None:  # noqa: B027
         """Fill in the step's own fields."""

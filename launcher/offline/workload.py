@@ -2,65 +2,104 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
+from statistics import fmean
 
+from gpuplan.errors import BadPrompt
 from gpuplan.job.answer_format import shared_length
-from gpuplan.job.prompts import BadPrompt
-from gpuplan.launcher.frontend.processor import RequestProcessor
+from gpuplan.job.prompts import Prompt
+from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.ipc.events import Emit, Notice
 from gpuplan.launcher.offline.answer_lengths import expected_new_tokens
-from gpuplan.launcher.offline.row_store import RowStore, WorkItem
-from gpuplan.launcher.request import Tokens
+from gpuplan.launcher.offline.work_items import WorkItem, WorkItems
+from gpuplan.launcher.request import PoolRequest, Tokens
 from gpuplan.planner.plan import Workload
 
 QUIET_SECONDS = 2
 SAMPLE_ROWS = 500
+IMAGE_SAMPLE_ROWS = 20  # each size of image takes a run of the model's processor
 LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV cache
+MAX_SCORED_TOKENS = 512  # in a step: enough to keep the matrix units busy, and few logits
+
+
+class _Prompts:
+    """The prompts of the items that have been looked at."""
+
+    def __init__(self, processors: Mapping[int, Processor], emit: Emit) -> None:
+        self._processors = processors
+        self._emit = emit
+        self._prompts: dict[int, Prompt | None] = {}
+        self._cache_keys: dict[int, Tokens] = {}
+        self._tell_at = time.monotonic() + QUIET_SECONDS
+
+    def of(self, item: WorkItem) -> Prompt | None:
+        """None if the item has no valid one."""
+        if item.id not in self._prompts:
+            if time.monotonic() > self._tell_at:
+                self._emit(Notice(f"Measuring the prompts, which are long: {len(self._prompts):,} so far."))
+                self._tell_at = time.monotonic() + 2 * QUIET_SECONDS
+            processor = self._processors[item.task]
+            (prompt,) = processor.prompts([item.input])
+            self._prompts[item.id] = None if isinstance(prompt, BadPrompt) else prompt
+            if isinstance(prompt, Prompt):
+                request = processor.request(0, prompt, b"", 0)
+                self._cache_keys[item.id] = () if isinstance(request, PoolRequest) else request.cache_key
+        return self._prompts[item.id]
+
+    def cache_key(self, item: WorkItem | None) -> Tokens:
+        return self._cache_keys[item.id] if item and self.of(item) else ()
 
 
 def measure_workload(
-    row_store: RowStore, model: str, processors: Sequence[RequestProcessor], emit: Emit = lambda _: None
+    items: WorkItems, model: str, processors: Mapping[int, Processor], emit: Emit = lambda _: None
 ) -> Workload | None:
     """Measure the work items that are to run. None if none of those sampled makes a valid prompt."""
-    tokenized: dict[int, Tokens] = {}
-    tell_at = time.monotonic() + QUIET_SECONDS
-
-    def tokens(item: WorkItem | None) -> Tokens:
-        """An item's prompt; empty if it has no valid one."""
-        nonlocal tell_at
-        if item is None:
-            return ()
-        if item.id not in tokenized:
-            if time.monotonic() > tell_at:
-                emit(Notice(f"Measuring the prompts, which are long: {len(tokenized):,} so far."))
-                tell_at = time.monotonic() + 2 * QUIET_SECONDS
-            try:
-                tokenized[item.id] = processors[item.task].prompter.prompt(item.cells).tokens
-            except BadPrompt:
-                tokenized[item.id] = ()
-        return tokenized[item.id]
-
-    longest = list(filter(tokens, islice(row_store.longest_first(), LONGEST_ROWS)))
-    usual = list(filter(tokens, row_store.sample(SAMPLE_ROWS))) or longest
+    processors = {index: processors[index] for index in items.tasks}
+    prompts = _Prompts(processors, emit)
+    longest = list(filter(prompts.of, islice(items.longest_first(), LONGEST_ROWS)))
+    usual = list(filter(prompts.of, items.sample(IMAGE_SAMPLE_ROWS if items.has_images else SAMPLE_ROWS))) or longest
     if not usual:
         return None
-    by_task = [[tokens(item) for item in usual if item.task == task] for task in range(len(processors))]
-    shared_by_task = [shared_length(prompts) if len(prompts) > 1 else 0 for prompts in by_task]
+    sampled = list(filter(None, map(prompts.of, usual + longest)))
+    lengths = [len(prompt.tokens) + len(prompt.continuation) for prompt in sampled]
+    mean = math.ceil(fmean(lengths[: len(usual)]))
+
+    keys_by_task = {task: [prompts.cache_key(item) for item in usual if item.task == task] for task in processors}
+    shared_by_task = {task: shared_length(keys) if len(keys) > 1 else 0 for task, keys in keys_by_task.items()}
     shared = [shared_by_task[item.task] for item in usual]
     # In prefix order, a prompt shares the most with the one before it.
-    with_predecessor = [shared_length([tokens(item), tokens(row_store.predecessor(item))]) for item in usual]
-    mean = math.ceil(sum(len(tokens(item)) for item in usual) / len(usual))
-    rows = row_store.count_to_run()
-    return Workload(
+    with_predecessor = [
+        shared_length([key, prompts.cache_key(items.predecessor(item))]) if (key := prompts.cache_key(item)) else 0
+        for item in usual
+    ]
+    rows = items.count_to_run()
+    images = [prompt.images for prompt in sampled if prompt.images]
+    workload = Workload(
         prompt_tokens=mean,
-        longest_prompt_tokens=max(len(tokens(item)) for item in usual + longest),
-        new_tokens=max(processor.max_new_tokens for processor in processors),
+        longest_prompt_tokens=max(lengths),
+        new_tokens=max((prompt.form.max_tokens for prompt in sampled if prompt.form), default=0),
         shared_tokens=min(sum(shared) // len(usual), mean - 1),
         cached_tokens=min(sum(map(max, shared, with_predecessor)) // len(usual), mean - 1),
         rows=rows,
-        repeated_rows=row_store.open_count() - rows,
-        options=max((len(field.options) for processor in processors for field in processor.fields), default=0),
-        expected_new_tokens=expected_new_tokens(model, processors),
-        forced_tokens=min(sum(len(field.lead) for field in p.prompter.form.blanks) for p in processors),
+        repeated_rows=items.open_count() - rows,
+        expected_new_tokens=expected_new_tokens(model, processors.values()),
+        image_values=max((one.pixel_values for one in images), default=0),
+        image_bytes=max((one.input_bytes for one in images), default=0),
+    )
+    return with_answers_of(workload, processors)
+
+
+def with_answers_of(workload: Workload, processors: Mapping[int, Processor]) -> Workload:
+    """Add what these tasks' answers need, which does not depend on the table."""
+    forms = [processor.form for processor in processors.values() if processor.form]
+    scores = any(processor.task.kind == "score" for processor in processors.values())
+    return replace(
+        workload,
+        new_tokens=max(workload.new_tokens, *(processor.max_new_tokens for processor in processors.values())),
+        options=max((len(field.options) for form in forms for field in form.blanks), default=0),
+        forced_tokens=min((sum(len(field.lead) for field in form.blanks) for form in forms), default=0),
+        scored_tokens=MAX_SCORED_TOKENS if scores else 0,
+        has_grammar=any(form.has_grammar for form in forms),
     )

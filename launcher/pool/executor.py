@@ -1,6 +1,6 @@
 """Where a model runs. Every command starts one the same way: plan, fetch the weights, start workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.pool.live_hardware import live_hardware
 from gpuplan.launcher.pool.placement import Placer, TakeSnapshot
 from gpuplan.launcher.pool.pool import Pool
+from gpuplan.launcher.pool.standby import Standby
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
@@ -31,6 +32,17 @@ class DeploymentSpec:
     def plan_on(self, hardware: Hardware) -> Plan:
         return make_plan(self.shape, hardware, self.workload, self.constraints, self.overrides)
 
+    def covering(self, later: "DeploymentSpec") -> "DeploymentSpec":
+        """`later`, which is this work and more, with room for all that has been measured of this."""
+        own, other = self.workload, later.workload
+        workload = replace(
+            other,
+            longest_prompt_tokens=max(own.longest_prompt_tokens, other.longest_prompt_tokens),
+            image_values=max(own.image_values, other.image_values),
+            image_bytes=max(own.image_bytes, other.image_bytes),
+        )
+        return replace(later, workload=workload)
+
 
 class Launch(Protocol):
     """A plan that fits, before any worker has started."""
@@ -39,8 +51,8 @@ class Launch(Protocol):
 
     def start(self, config: PoolConfig, emit: Emit) -> WorkerPool: ...
 
-    def would_fit(self, deployment: DeploymentSpec) -> bool:
-        """True if that would fit on the devices as they were before the start."""
+    def plan_instead(self, deployment: DeploymentSpec) -> Plan | None:
+        """That one's plan, on the devices as they were before the start. None if it would not fit."""
 
 
 class Executor(Protocol):
@@ -49,6 +61,9 @@ class Executor(Protocol):
     def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> Launch:
         """Plan, or with `wait` wait until a plan fits. `why` is added to a refusal, or to the notice of a wait."""
 
+    def preview(self, deployment: DeploymentSpec) -> Plan | None:
+        """The plan as things are now, with nothing reserved. None where that cannot be told."""
+
 
 @dataclass
 class LocalLaunch:
@@ -56,12 +71,14 @@ class LocalLaunch:
     plan: Plan
     placer: Placer
     hardware: Hardware
+    standby: Standby
 
     def start(self, config: PoolConfig, emit: Emit) -> Pool:
-        return Pool(self.checkpoint, self.plan, self.placer, config, emit)
+        return Pool(self.checkpoint, self.plan, self.placer, config, emit, self.standby)
 
-    def would_fit(self, deployment: DeploymentSpec) -> bool:
-        return deployment.plan_on(self.hardware).fits
+    def plan_instead(self, deployment: DeploymentSpec) -> Plan | None:
+        plan = deployment.plan_on(self.hardware)
+        return plan if plan.fits else None
 
 
 class LocalExecutor:
@@ -70,10 +87,22 @@ class LocalExecutor:
     def __init__(self, take_snapshot: TakeSnapshot) -> None:
         self.take_snapshot = take_snapshot
         self._unsaid_notes = list(take_snapshot().notes)
+        self.standby = Standby()
 
     @classmethod
-    def live(cls, constraints: Constraints) -> "LocalExecutor":
-        return cls(partial(live_hardware, constraints))
+    def live(cls, constraints: Constraints, needs_worker: bool = True) -> "LocalExecutor":
+        """If the first replica is likely to be one process, that is started now."""
+        executor = cls(partial(live_hardware, constraints))
+        if (
+            needs_worker
+            and constraints.engine != "vllm"
+            and (constraints.pipeline or 1) * (constraints.tensor or 1) == 1
+        ):
+            executor.standby.start()
+        return executor
+
+    def preview(self, deployment: DeploymentSpec) -> Plan:
+        return deployment.plan_on(self.take_snapshot())
 
     def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> LocalLaunch:
         while self._unsaid_notes:
@@ -99,4 +128,4 @@ class LocalExecutor:
         except BaseException:
             placer.reservations.release()
             raise
-        return LocalLaunch(checkpoint, plan, placer, placer.hardware())
+        return LocalLaunch(checkpoint, plan, placer, placer.hardware(), self.standby)

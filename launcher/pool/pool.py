@@ -20,6 +20,7 @@ from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS, Placer
 from gpuplan.launcher.pool.recovery import RecoveryPolicy
 from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.launcher.pool.request_queue import RequestQueue, max_extra_requests
+from gpuplan.launcher.pool.standby import Standby
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import FailedResult, Partial, Request, Result
 from gpuplan.planner.hardware.types import Device
@@ -41,7 +42,16 @@ class Pool:
     and has neither a result nor been aborted, is either in `queue` or in exactly one replica's `in_flight`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, placer: Placer, config: PoolConfig, emit: Emit) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        plan: Plan,
+        placer: Placer,
+        config: PoolConfig,
+        emit: Emit,
+        standby: Standby | None = None,
+    ) -> None:
+        self._standby = standby or Standby()
         self.checkpoint = checkpoint
         self.plan = plan
         self.placer = placer
@@ -149,7 +159,7 @@ class Pool:
             constraints=self.placer.constraints,
         )
         self._neighbours.planned_beside(replica.devices)
-        handle = ReplicaHandle(assignment, folder, lambda *delivery: self._inbox.put(delivery))
+        handle = ReplicaHandle(assignment, folder, lambda *delivery: self._inbox.put(delivery), self._standby)
         self.replicas.append(handle)
         budgets = ", ".join(map(size, assignment.budgets_bytes))
         logger.debug(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import combinations
 from multiprocessing.connection import Connection
+from multiprocessing.context import SpawnProcess
 
 import psutil
 
@@ -15,6 +16,7 @@ from gpuplan.launcher.ipc.channel import Channel, Closed, WorkerPipes
 from gpuplan.launcher.ipc.events import WorkerState, WorkerStatus
 from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker, Heartbeat, ToWorker
 from gpuplan.launcher.pool.clock import AwakeClock
+from gpuplan.launcher.pool.standby import Standby
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import Request
 from gpuplan.launcher.run_dir import keep_working_folder
@@ -31,7 +33,7 @@ Deliver = Callable[["ReplicaHandle", int, FromWorker | Closed], None]  # a messa
 class ReplicaHandle:
     """Starts a replica's workers, and keeps what their messages have said. Only the pool's thread uses it."""
 
-    def __init__(self, assignment: Assignment, folder: ReplicaTempDir, deliver: Deliver) -> None:
+    def __init__(self, assignment: Assignment, folder: ReplicaTempDir, deliver: Deliver, standby: Standby) -> None:
         self.assignment = assignment
         self.label = assignment.replica.label
         self.devices = assignment.replica.devices
@@ -51,7 +53,12 @@ class ReplicaHandle:
         self.load_seconds = 0.0  # once it is ready
         self._longest_step_seconds = 0.0
         self._channels: list[Channel[ToWorker, FromWorker]] = []
-        self._start(deliver)
+        taken = standby.take(assignment)
+        self._processes: list[SpawnProcess] = []
+        for rank, (process, connection) in enumerate([taken] if taken else self._spawned()):
+            self._processes.append(process)
+            self._channels.append(Channel(connection, partial(deliver, self, rank)))
+            self._channels[-1].send(assignment)
 
     def submit(self, requests: list[Request]) -> None:
         if not self.in_flight:  # an idle worker has had nothing to say
@@ -187,7 +194,7 @@ class ReplicaHandle:
                 return psutil.Process(self.pids[0]).children(recursive=True)
         return []
 
-    def _start(self, deliver: Deliver) -> None:
+    def _spawned(self) -> Iterator[tuple[SpawnProcess, Connection]]:
         import torch.multiprocessing
 
         keep_working_folder()
@@ -198,7 +205,6 @@ class ReplicaHandle:
         through_host = list(combinations(ranks, 2)) if assignment.route == "host" else []
         commands = _pipes(context.Pipe, driver_to_others, len(ranks))
         tensors = _pipes(context.Pipe, through_host, len(ranks))
-        self._processes = []
         for rank in ranks:
             ours, theirs = context.Pipe()
             process = context.Process(
@@ -209,9 +215,7 @@ class ReplicaHandle:
             process.start()
             for end in (theirs, *commands[rank].values(), *tensors[rank].values()):
                 end.close()  # or the other end would never see this process go
-            self._processes.append(process)
-            self._channels.append(Channel(ours, partial(deliver, self, rank)))
-            self._channels[-1].send(assignment)
+            yield process, ours
 
 
 def _exit_text(exit_code: int) -> str:

@@ -91,7 +91,7 @@ def take_whole_groups(queue: deque[Request], wanted: int, max_extra: int) -> lis
     count = min(wanted, len(queue))
     if count and max_extra:
         window = islice(queue, count - 1, count + max_extra + 1)
-        count += _rest_of_group([request.prompt for request in window if not isinstance(request, PoolRequest)])
+        count += _rest_of_group([request.cache_key for request in window if not isinstance(request, PoolRequest)])
     return [queue.popleft() for _ in range(count)]
 
 

@@ -8,7 +8,7 @@ import uvicorn
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.frontend.workload import job_constraints, served_workload
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.commands import ServeConfig

@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from gpuplan.errors import BadInput
+from gpuplan.errors import BadInput, BadPrompt
 from gpuplan.job.detokenizer import Detokenizer
-from gpuplan.job.prompts import BadPrompt, Prompt
-from gpuplan.job.spec import Job, Message, Task
-from gpuplan.launcher.frontend.processor import ModelInfo, RequestProcessor
+from gpuplan.job.prompts import Prompt
+from gpuplan.job.spec import Job
+from gpuplan.job.task import Message, Task
+from gpuplan.launcher.frontend.generating import GenerateProcessor
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.frontend.sampling_checks import sampling_obstacle
 from gpuplan.launcher.request import GenerateRequest, GenerateResult, Preamble, Result, ScoreRequest
 from gpuplan.launcher.server.errors import ApiError
@@ -31,7 +33,7 @@ class PreparedRequest:
     """A request to generate, with what turns its tokens back into text."""
 
     request: GenerateRequest
-    processor: RequestProcessor
+    processor: GenerateProcessor
 
     def detokenizer(self, preamble: Preamble) -> Detokenizer:
         request = replace(self.request, stop_token_ids=self.processor.ends)  # a client's own stop token keeps its text
@@ -46,7 +48,7 @@ class PreparedRequest:
 @dataclass(frozen=True)
 class PreparedScore:
     request: ScoreRequest
-    processor: RequestProcessor
+    processor: GenerateProcessor
 
     def text(self, result: Result) -> str:
         """The continuation that was scored, for the dashboard."""
@@ -120,7 +122,7 @@ class Preprocessor:
         self._answer_room(tokens, len(continuation))
         return PreparedScore(ScoreRequest(next(self._ids), tuple(tokens), tuple(continuation)), self._raw)
 
-    def _new_chat_processor(self, roles: tuple[Any, ...], arguments: str) -> RequestProcessor:
+    def _new_chat_processor(self, roles: tuple[Any, ...], arguments: str) -> GenerateProcessor:
         messages = tuple(Message(role=role, content=f"{{{index}}}") for index, role in enumerate(roles))
         task = Task.model_construct(messages=messages, chat=self.job.chat, template_args=json.loads(arguments))
         return self.model.processor(task)
@@ -135,12 +137,12 @@ class Preprocessor:
         return tokens
 
     def _requests(
-        self, processor: RequestProcessor, tokens: list[int], n: int, settings: dict[str, Any]
+        self, processor: GenerateProcessor, tokens: list[int], n: int, settings: dict[str, Any]
     ) -> list[PreparedRequest]:
         """`n` samples of one prompt. A setting that the client leaves out is the job's."""
         given = {name: value for name, value in settings.items() if value is not None}
-        prompter = processor.prompter.with_settings(self.job.model_dump(include=SETTINGS) | given)
-        processor = replace(processor, prompter=prompter)
+        processor = processor.with_settings(self.job.model_dump(include=SETTINGS) | given)
+        prompter = processor.prompter
         room = self._answer_room(tokens, given.get("max_new_tokens", 1))
         prompt = Prompt(tuple(tokens), given.get("max_new_tokens", min(room, prompter.form.max_tokens)))
         seed = secrets.randbits(63)

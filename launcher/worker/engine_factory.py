@@ -12,9 +12,11 @@ from gpuplan.launcher.engine.backends.vllm import VllmEngine
 from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.config import EngineConfig
 from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.poolers import Embedder
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import Result
 from gpuplan.planner.backends import HF_GENERATE, NATIVE, VLLM, Backend
+from gpuplan.planner.model.sentence_modules import SentenceModules, read_sentence_modules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class EngineArgs:
     tokenizer: Tokenizer
     report: Callable[[Resized], None]
     on_results: Callable[[list[Result]], None]  # for results that come in the middle of a step
+    processor: Any = None  # the model's own, if the job has images
 
 
 def build_engine(args: EngineArgs) -> Engine[Any]:
@@ -59,7 +62,7 @@ def _native(args: EngineArgs) -> NativeEngine:
 def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
     assignment = args.assignment
     if assignment.shape.encoder_only:
-        return PoolingEngine(args.model, assignment.replica.batch, args.report, assignment.oom_backoff)
+        return _pooling(args)
     return GenerateEngine(
         args.model,
         assignment.replica.batch,
@@ -69,7 +72,20 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
         scratch_bytes=args.scratch_bytes,
         oom_backoff=assignment.oom_backoff,
         recurrent=assignment.shape.is_recurrent,
+        workload=assignment.workload,
+        processor=args.processor,
     )
+
+
+def _pooling(args: EngineArgs) -> PoolingEngine:
+    assignment = args.assignment
+    checkpoint, shape = assignment.checkpoint, assignment.shape
+    embedder = None
+    if not shape.classifies:
+        modules = SentenceModules(modes=("mean",)) if shape.cut_layers else read_sentence_modules(checkpoint)
+        embedder = Embedder(modules, checkpoint.folder, args.model.get_input_embeddings().weight.device)
+    sample = tuple(args.tokenizer.encode("One short text."))
+    return PoolingEngine(args.model, embedder, sample, assignment.replica.batch, args.report, assignment.oom_backoff)
 
 
 def _vllm(args: EngineArgs) -> VllmEngine:

@@ -7,27 +7,57 @@ import os
 import signal
 import sys
 
+from gpuplan.launcher.imports import import_transformers
 from gpuplan.launcher.ipc.channel import WorkerPipes
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.log import configure_logging
 
 _PR_SET_PDEATHSIG = 1
+_CUDA_ERROR_NOT_INITIALIZED = 3
 
 
-def main(rank: int, pipes: WorkerPipes, supervisor_pid: int) -> None:
+def main(rank: int, pipes: WorkerPipes, supervisor_pid: int, stands_by: bool = False) -> None:
+    """A worker that `stands_by` was started before there was a plan, and does its imports while it waits for one."""
     die_with(supervisor_pid)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     configure_logging()
-    assignment = pipes.supervisor.recv()
-    os.environ.update(environment(assignment, rank, dict(os.environ)))
+    gc.disable()  # the imports make millions of objects and no garbage
+    users_own = dict(os.environ)
+    if stands_by:
+        _import_ahead()
+    try:
+        assignment = pipes.supervisor.recv()
+    except EOFError:  # the run needed no worker
+        os._exit(0)
+    variables = environment(assignment, rank, users_own)
+    os.environ.update(variables)
     if cores := _cores(assignment, rank):
         with contextlib.suppress(AttributeError, OSError):
-            os.sched_setaffinity(0, cores)
-    gc.disable()  # the imports make millions of objects and no garbage
+            for thread in os.listdir("/proc/self/task"):
+                os.sched_setaffinity(int(thread), cores)
+    import_transformers()
+    import torch
+
     from gpuplan.launcher.worker.worker import run_worker
 
+    if stands_by:
+        torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
     run_worker(assignment, rank, pipes)
     os._exit(0)  # nothing is left to save, and NCCL's teardown waits for ranks that may be gone
+
+
+def _import_ahead() -> None:
+    """Import all that a worker needs, and leave CUDA unstarted: it reads `CUDA_VISIBLE_DEVICES` only once."""
+    before = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    os.environ.update(_defaults(dict(os.environ), runs_remote_code=False) | before)
+    import_transformers()
+    import gpuplan.launcher.worker.worker  # noqa: F401
+
+    del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+    with contextlib.suppress(OSError):  # the driver's library is not even loaded
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED:
+            os._exit(1)  # it would see every card; the pool starts an ordinary worker instead
 
 
 def die_with(supervisor_pid: int) -> None:
@@ -45,21 +75,7 @@ def _cores(assignment: Assignment, rank: int) -> set[int]:
 def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> dict[str, str]:
     """The variables to set for this rank. The user's own, in `current`, win over the defaults."""
     gpus = [device.uuid for device in assignment.replica.devices if device.kind == "cuda"]
-    defaults = {
-        "HF_DEACTIVATE_ASYNC_LOAD": "1",  # one tensor at a time, which is what the plan allows for
-        "TOKENIZERS_PARALLELISM": "false",
-        # On shared cores, spinning threads starve each other. This is a tenth of the default; less slows idle ones.
-        "GOMP_SPINCOUNT": "30000",
-        # oneDNN keeps a compiled kernel for every batch size that it has met.
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8",
-        "LRU_CACHE_CAPACITY": "8",
-    }
-    if not assignment.checkpoint.trust_remote_code:  # all is on disk; on some CPUs bitsandbytes asks for a kernel
-        defaults["HF_HUB_OFFLINE"] = "1"
-    if "OMP_WAIT_POLICY" in current:
-        del defaults["GOMP_SPINCOUNT"]
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & current.keys():
-        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    defaults = _defaults(current, assignment.checkpoint.trust_remote_code)
     fixed = {
         # By UUID, as CUDA's numbers are not NVML's; and all of the replica's, or NCCL forgoes NVLink.
         "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpus)),
@@ -77,3 +93,23 @@ def environment(assignment: Assignment, rank: int, current: dict[str, str]) -> d
     if sys.platform == "linux":  # a replica never spans machines
         fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return {name: value for name, value in defaults.items() if name not in current} | fixed
+
+
+def _defaults(current: dict[str, str], runs_remote_code: bool) -> dict[str, str]:
+    """The variables that do not depend on the plan, and that the user has not set."""
+    defaults = {
+        "HF_DEACTIVATE_ASYNC_LOAD": "1",  # one tensor at a time, which is what the plan allows for
+        "TOKENIZERS_PARALLELISM": "false",
+        # On shared cores, spinning threads starve each other. This is a tenth of the default; less slows idle ones.
+        "GOMP_SPINCOUNT": "30000",
+        # oneDNN keeps a compiled kernel for every batch size that it has met.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8",
+        "LRU_CACHE_CAPACITY": "8",
+    }
+    if not runs_remote_code:  # all is on disk; on some CPUs bitsandbytes asks for a kernel
+        defaults["HF_HUB_OFFLINE"] = "1"
+    if "OMP_WAIT_POLICY" in current:
+        del defaults["GOMP_SPINCOUNT"]
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & current.keys():
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return {name: value for name, value in defaults.items() if name not in current}

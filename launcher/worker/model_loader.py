@@ -22,7 +22,7 @@ from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensor
 from gpuplan.planner.model.adapter import needs_peft_forward, resize_vocabulary
 from gpuplan.planner.model.attention_arguments import UnknownAttention
 from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.encoder import encoder_config, encoder_meta_model
+from gpuplan.planner.model.encoder import encoder_architecture
 from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config, unquantized
 from gpuplan.planner.model.quantization_config import read_quantization_config
 from gpuplan.planner.model.stored_matrices import Locator
@@ -157,8 +157,8 @@ class Loader:
         }
         if set(by_layer.values()) == {places[0]} == set(places):
             return {"": places[0]}
-        named = by_layer | {shape.head_name: places[0] if shape.tied else places[-1]}
-        return dict(_cover(self.meta_model, "", named, places[0]))
+        head = {shape.head_name: places[0] if shape.tied else places[-1]} if shape.head_name else {}
+        return dict(_cover(self.meta_model, "", by_layer | head, places[0]))
 
     def _tensors(
         self, device_map: dict[str, int | str], progress: Callable[[int, int], None]
@@ -255,8 +255,8 @@ class Loader:
 
 class EncoderLoader(Loader):
     def _read_architecture(self) -> tuple[Any, Any]:
-        config = encoder_config(self.assignment.checkpoint, len(self.assignment.shape.layers))
-        return config, encoder_meta_model(self.assignment.checkpoint, config)
+        shape = self.assignment.shape
+        return encoder_architecture(self.assignment.checkpoint, shape.classifies, shape.cut_layers)
 
 
 def _keep_nf4_layout(model: Any) -> None:

@@ -13,7 +13,9 @@ from typing import Any
 import transformers
 
 from gpuplan.errors import GpuplanError, first_line
+from gpuplan.job.grammar import vocabulary
 from gpuplan.job.tokenizer import load_tokenizer
+from gpuplan.job.vision import load_processor
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import CopiesThroughHost
@@ -92,7 +94,6 @@ class Worker:
         self.is_driver = rank == assignment.driver
         self.engine: Engine[Any] | None = None
         self._reported_at = 0.0
-        transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
 
         # Imports, the tokenizer and threads' stacks belong to the idle runtime, so they come before the budget.
@@ -100,10 +101,15 @@ class Worker:
         if not assignment.backend.manages_memory:
             loader_class = EncoderLoader if assignment.shape.encoder_only else Loader
             self.loader = loader_class(assignment, rank)
+        checkpoint = assignment.checkpoint
         self.tokenizer: Any = None
         if self.is_driver:
-            checkpoint = assignment.checkpoint
             self.tokenizer = load_tokenizer(checkpoint.tokenizer_folder, checkpoint.trust_remote_code)
+            if assignment.workload.has_grammar:
+                vocabulary(self.tokenizer)
+        self.processor: Any = None
+        if assignment.shape.reads_images:
+            self.processor = load_processor(checkpoint.folder, checkpoint.trust_remote_code)
         self.rank_channels: list[Channel[RankCommand, RankCommand]] = [
             Channel(pipe, self._deliver_from_rank) for pipe in pipes.commands.values()
         ]
@@ -155,6 +161,8 @@ class Worker:
         enable_fast_paths(rank, self.config)
         if proof:
             proof.check()
+        if self.processor:
+            rank.runner.use_images(self.processor)
         return rank
 
     def _check_adapter(self, runner: ModelRunner | None) -> None:
@@ -176,6 +184,7 @@ class Worker:
                 tokenizer=self.tokenizer,
                 report=self.supervisor.send,
                 on_results=self._send_results,
+                processor=self.processor,
             )
         )
         self.budget.finish_loading()

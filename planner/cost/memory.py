@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import add
 from typing import NamedTuple
@@ -61,6 +61,7 @@ SIZING = {
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
 WIDEN_ELEMENTS = {"cuda": 8 * 2**20, "cpu": 2**18}  # without a kernel, a packed matrix is widened in such pieces
 WIDEN_BYTES_PER_ELEMENT = 12  # of a piece: its codes, their values and their scales
+ENCODER_PASS_TOKENS = {"cuda": 16384, "cpu": 2048}  # on a CPU, more would leave the cache
 FLOAT32_BYTES = 4
 INT32_BYTES = 4
 CacheKind = tuple[int, int | None, int]  # a layer's KV width, window and state width
@@ -71,6 +72,11 @@ def activation_bytes(shape: ModelShape, precision: Precision, tokens: int, mlp_s
     mlp_width = max(layer.mlp_width for layer in shape.layers) // mlp_shards
     hidden_width = 4 * shape.hidden_size  # embeddings, the layer's input, the residual and its norm
     return tokens * (mlp_width + hidden_width) * precision.itemsize
+
+
+def encoder_pass_tokens(kind: str, step_tokens: int) -> int:
+    """The most padded tokens in one forward pass of an encoder. A step's texts are divided into several such."""
+    return min(step_tokens, ENCODER_PASS_TOKENS[kind])
 
 
 def suits_graphs(precision: Precision) -> bool:
@@ -292,17 +298,36 @@ class MemoryModel:
     def _phases(self, device: Device, batch: BatchLimits, first: bool, last: bool, *, offloads: bool) -> list[Phase]:
         """The moments at which a stage's memory may peak."""
         streamed = self._streamed_bytes(device) if offloads else 0
+        tower = self._tower_bytes(device) if first else 0
+        if self.shape.encoder_only:
+            return [Phase(0, self._static_prefill_bytes(self._encoder_pass(device, batch)) + streamed)]
         if not self.backend.continuous_batching:  # the cache grows, so the prefill meets only the prompts' share of it
+            rows = math.ceil(batch.step_tokens / self.workload.longest_prompt_tokens)
             return [
+                Phase(0, rows * tower + streamed),
                 Phase(batch.step_tokens, self._static_prefill_bytes(batch) + streamed),
                 Phase(batch.kv_tokens, self._static_decode_bytes(device, batch, first, last) + streamed),
             ]
-        activations = self._continuous_step_bytes(device, batch, last) + streamed
+        activations = max(self._continuous_step_bytes(device, batch, last), tower) + streamed
         # Experts have graphs only with their Triton kernel.
         is_capturable = not self._has_experts or has_triton_paths(device, self.precision)
         if self._has_graph_buffers and device.kind == "cuda" and is_capturable and not offloads:
             activations += self._graph_bytes(batch, first, last)
         return [Phase(batch.kv_tokens, activations)]
+
+    def _encoder_pass(self, device: Device, batch: BatchLimits) -> BatchLimits:
+        tokens = encoder_pass_tokens(device.kind, batch.step_tokens)
+        return replace(batch, step_tokens=max(tokens, self.workload.longest_prompt_tokens))
+
+    def _tower_bytes(self, device: Device) -> int:
+        """The vision tower's input and activations, for the row with the most pixels."""
+        tower = self.shape.tower
+        if tower is None or not self.workload.image_values:
+            return 0
+        patches = self.workload.image_values // tower.patch_values
+        live = patches * tower.width * self.precision.itemsize + 2 * self.workload.image_bytes
+        # Its tensors are so large that each goes back to the system, and the heap's slack does not apply.
+        return int(live / (1 + SIZING["cpu"].slack_share)) if device.kind == "cpu" else live
 
     def _graph_bytes(self, batch: BatchLimits, first: bool, last: bool) -> int:
         """What the decode graphs keep for themselves: a pool for their activations, and their logits twice."""
@@ -319,14 +344,16 @@ class MemoryModel:
         return max(pool, min(sizing.scratch_bytes, 4 * all_keys)) + logits
 
     def _logits_bytes(self, batch: BatchLimits) -> int:
-        return batch.max_sequences * self.shape.vocab_size * self.precision.itemsize
+        return batch.logits_rows(self.workload) * self.shape.vocab_size * self.precision.itemsize
 
     def _continuous_step_bytes(self, device: Device, batch: BatchLimits, last: bool) -> int:
         """The activations of one step of continuous batching."""
         itemsize = self.precision.itemsize
         scratch = SIZING[device.kind].scratch_bytes
         if self.backend.has_own_kernels and device.kind == "cuda":  # no masks, and nothing gathered or widened
-            sampling = 3 * batch.max_sequences * self.shape.vocab_size * FLOAT32_BYTES  # top-p sorts float32 logits
+            sampling = (
+                3 * batch.logits_rows(self.workload) * self.shape.vocab_size * FLOAT32_BYTES
+            )  # top-p sorts float32 logits
             logits = self._logits_bytes(batch) + sampling if last else 0
             return max(batch.step_tokens * self.activation_bytes_per_token, logits)
         longest = self.workload.max_sequence_tokens

@@ -147,7 +147,13 @@ class TimeModel:
         chunk = min(batch.step_tokens, own_prefill * sequences)
         prefill = Step(chunk, max(1.0, chunk / own_prefill), workload.prompt_tokens - self._prefill_tokens / 2, False)
         decode = Step(running, running, workload.prompt_tokens + new_tokens / 2, True)
-        return [(prefill, own_prefill / chunk), (decode, decode_steps / running)]
+        steps = [(prefill, own_prefill / chunk), (decode, decode_steps / running)]
+        if (tower := self.memory.shape.tower) and workload.image_values:  # as prompt tokens that take as many products
+            products = workload.image_values / tower.patch_values * tower.active_parameters
+            steps.append(
+                (prefill, products / sum(layer.active_parameters for layer in self.memory.shape.layers) / chunk)
+            )
+        return steps
 
     def _steps_of(self, stage: Sequence[Device]) -> tuple[GpuSteps | CpuSteps, MeasuredSpeed | None]:
         key = tuple(device.uuid for device in stage)

@@ -21,7 +21,9 @@ PLAIN_FAMILIES = frozenset(
         "gpt_bigcode",
         "gpt_neox",
         "granite",
+        "idefics3",
         "llama",
+        "llava",
         "ministral",
         "ministral3",
         "mistral",
@@ -39,6 +41,7 @@ PLAIN_FAMILIES = frozenset(
         "qwen3",
         "qwen3_moe",
         "smollm3",
+        "smolvlm",
         "stablelm",
         "starcoder2",
     }
@@ -69,6 +72,8 @@ TRACED_FAMILIES = frozenset(
     }
 )
 TESTED_FAMILIES = PLAIN_FAMILIES | TRACED_FAMILIES
+# The native engine takes images for these. tests/launcher/engine/test_images.py compares each with `generate`.
+SPLICED_IMAGE_FAMILIES = frozenset({"idefics3", "llava", "mistral3", "smolvlm"})
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 

@@ -24,9 +24,11 @@ _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|tekken\.json|[^/]*\
 _SETTINGS = re.compile(
     r"^((generation_|adapter_|tokenizer_|(video_)?preprocessor_|processor_|(hf_)?quant(ize|ization)?_)?config\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|chat_template|vocab|merges)\.(json|jinja|txt)"
+    r"|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json|\d+_\w+/.*"
     r"|\w[\w.]*\.model|\w*token\w*\.tiktoken|qwen\.tiktoken|(modeling|configuration|tokenization)\w*\.py)$"
 )
-_LIKE_SETTINGS = re.compile(r"config|token|template|vocab|merges|\.model$|^modeling.*\.py$")
+_LIKE_SETTINGS = re.compile(r"^(?!\d+_\w+/).*(config|token|template|vocab|merges|\.model$)|^modeling.*\.py$")
+_MODULE_WEIGHTS = re.compile(r"\d+_Dense/(model\.safetensors|pytorch_model\.bin)")
 _SAMPLE_BYTES = 65536
 
 
@@ -82,15 +84,24 @@ class Checkpoint:
 
     def json(self, file: str) -> dict[str, Any]:
         """The object in one of the checkpoint's JSON files. Empty if there is no such file."""
-        try:
-            content = json.loads((self.folder / file).read_bytes())
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError) as error:
-            raise BadInput(f"cannot read {self.folder / file}: {first_line(error)}") from None
+        content = self.json_value(file, default={})
         if not isinstance(content, dict):
             raise BadInput(f"{self.folder / file} does not hold a JSON object.")
         return content
+
+    def json_value(self, file: str, default: Any = None) -> Any:
+        try:
+            return json.loads((self.folder / file).read_bytes())
+        except FileNotFoundError:
+            return default
+        except (OSError, ValueError) as error:
+            raise BadInput(f"cannot read {self.folder / file}: {first_line(error)}") from None
+
+    @property
+    def module_weight_files(self) -> list[str]:
+        """The weights of the layers that sentence-transformers puts after the model, in one format each."""
+        names = sorted(filter(_MODULE_WEIGHTS.fullmatch, self.sizes), reverse=True)  # so safetensors come last
+        return sorted({name.partition("/")[0]: name for name in names}.values())
 
     @property
     def weight_files(self) -> list[str]:
@@ -210,7 +221,8 @@ def _base_of(adapter: Checkpoint) -> Checkpoint:
 
 def _sizes(folder: Path) -> dict[str, int]:
     try:
-        return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+        paths = [*folder.iterdir(), *folder.glob("[0-9]*_*/*")]  # with sentence-transformers' modules
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
     except OSError as error:
         raise BadInput(f"cannot read the model folder {folder}: {error.strerror}.") from None
 

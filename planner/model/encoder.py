@@ -1,63 +1,101 @@
-"""The shape of a text encoder such as BERTScore's, cut off after the layer that is wanted."""
+"""The shape of a model that reads a whole text at once: a classifier, a reranker or an embedding model."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 
 from gpuplan.errors import BadInput, first_line
-from gpuplan.planner.model.architectures import head_counts
+from gpuplan.planner.model import architectures
 from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.meta_model import read_config, uses_sdpa
+from gpuplan.planner.model.layers import language_model, layer_names, with_weights
+from gpuplan.planner.model.meta_model import read_config, stored_dtype, unquantized, uses_sdpa
+from gpuplan.planner.model.quantization_config import read_quantization_config
+from gpuplan.planner.model.safetensors_index import stored_tensors
+from gpuplan.planner.model.sentence_modules import Dense, read_sentence_modules
 from gpuplan.planner.model.spec import Layer, ModelShape, Weight
+from gpuplan.planner.model.weight_inventory import WeightInventory
 
 
-def encoder_config(checkpoint: Checkpoint, n_layers: int) -> Any:
-    """The encoder's config, cut to its first `n_layers` layers."""
+def encoder_architecture(checkpoint: Checkpoint, classifies: bool, n_layers: int | None = None) -> tuple[Any, Any]:
+    """The config, and the model on the meta device: with its classification head, or with none.
+
+    `n_layers` cuts it after that many, as BERTScore does.
+    """
     config = read_config(checkpoint)
-    if config.is_encoder_decoder or n_layers > getattr(config, "num_hidden_layers", 0):
-        raise BadInput(f"{checkpoint.name} is not an encoder with {n_layers} layers or more. Check `bertscore_layer`.")
-    config.num_hidden_layers = n_layers
-    return config
-
-
-def encoder_meta_model(checkpoint: Checkpoint, config: Any) -> Any:
+    if n_layers is not None:
+        if config.is_encoder_decoder or n_layers > getattr(config, "num_hidden_layers", 0):
+            raise BadInput(
+                f"{checkpoint.name} is not an encoder with {n_layers} layers or more. Check `bertscore_layer`."
+            )
+        config.num_hidden_layers = n_layers
+    architectures.text_config(config).use_cache = False
+    auto_class = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
+    if config.is_encoder_decoder and not classifies:
+        auto_class = transformers.AutoModelForTextEncoding  # the encoder alone
     try:
         with torch.device("meta"):
-            return transformers.AutoModel.from_config(config)
+            model = auto_class.from_config(unquantized(config), trust_remote_code=checkpoint.trust_remote_code)
     except Exception as error:  # any model's constructor
-        raise BadInput(f"cannot build {checkpoint.name} as an encoder: {first_line(error)}") from None
+        role = "a classifier" if classifies else "an encoder"
+        raise BadInput(f"cannot build {checkpoint.name} as {role}: {first_line(error)}") from None
+    return config, model.eval()
 
 
-def read_encoder_shape(checkpoint: Checkpoint, n_layers: int) -> ModelShape:
-    """Measure an encoder. It is never split, so all but its embedding is counted as `n_layers` equal layers."""
-    config = encoder_config(checkpoint, n_layers)
-    model = encoder_meta_model(checkpoint, config)
-    embedding = model.get_input_embeddings().weight
-    layer_numel = (sum(p.numel() for p in model.parameters()) - embedding.numel()) // n_layers
-    widest = max(module.out_features for module in model.modules() if isinstance(module, torch.nn.Linear))
-    heads, _, head_dim = head_counts(config)
-    padding = getattr(getattr(model, "embeddings", None), "padding_idx", None)  # RoBERTa's positions start after it
-    positions = getattr(config, "max_position_embeddings", None)
-    if positions and padding is not None:
-        positions -= padding + 1
+def read_encoder_shape(checkpoint: Checkpoint, classifies: bool, n_layers: int | None = None) -> ModelShape:
+    """Measure it, without reading its weights. It keeps no cache, and computes no logits over a vocabulary."""
+    if checkpoint.adapter:
+        raise BadInput(
+            f"an adapter can be applied only to a model that generates or scores. Merge {checkpoint.adapter.name} "
+            "into its base with peft's `merge_and_unload`, and give the result as `model`."
+        )
+    config, model = encoder_architecture(checkpoint, classifies, n_layers)
+    text = architectures.text_config(config)
+    packing = read_quantization_config(checkpoint, config, model)
+    stored = list(stored_tensors(checkpoint, remote=packing is not None))
+    inventory = WeightInventory(checkpoint, model, "", {}, packing, stored)
+    embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    front = {embedding: inventory.take(embedding)}
+    names = layer_names(model, language_model(model) or model)
+    layers = [_measured(name, model, text, inventory) for name in names]
+    last_layers = () if classifies or n_layers else read_sentence_modules(checkpoint).last_layers
+    heads, kv_heads, head_dim = architectures.head_counts(text)
     return ModelShape(
         name=checkpoint.name,
-        layers=tuple(Layer(str(i), (Weight(layer_numel),), layer_numel, 2 * widest) for i in range(n_layers)),
-        front={"embedding": (Weight(embedding.numel()),)},
-        embedding="embedding",
+        layers=tuple(layers),
+        front=front,
+        embedding=embedding,
         head_name="",
         head=(),
         tied=False,
-        rest=(),
-        hidden_size=config.hidden_size,
+        rest=(*inventory.take(""), *(Weight(layer.numel) for layer in last_layers if isinstance(layer, Dense))),
+        hidden_size=text.hidden_size,
         heads=heads,
-        kv_heads=heads,
+        kv_heads=kv_heads,
         head_dim=head_dim,
-        vocab_size=0,  # it computes no logits
-        context_tokens=positions,
-        stored_dtype="float32",
-        untuned_because="it is an encoder",
+        vocab_size=0,
+        context_tokens=_context_tokens(model, text),
+        stored_dtype=stored_dtype(config, stored),
+        stored_quantization=packing.quantization if packing else None,
+        untuned_because="it reads whole texts, and generates none",
         explicit_scores=not uses_sdpa(model),
         encoder_only=True,
+        classifies=classifies,
+        cut_layers=n_layers,
     )
+
+
+def _measured(name: str, model: Any, text: Any, inventory: WeightInventory) -> Layer:
+    layer = with_weights(Layer(name), model, text, inventory)
+    matrices = [(key, p.shape) for key, p in model.get_submodule(name).named_parameters() if p.ndim == 2]
+    widest = max((side for _, shape in matrices for side in shape), default=0)
+    is_plain_mlp = sum(widest in shape for _, shape in matrices) == 2  # it holds its input to the activation, and that
+    return replace(layer, mlp_width=2 * widest) if is_plain_mlp else layer
+
+
+def _context_tokens(model: Any, text: Any) -> int | None:
+    positions = architectures.context_tokens(text)
+    embeddings = getattr(model.base_model, "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return positions - padding - 1 if positions and padding is not None else positions  # RoBERTa's start after it

@@ -19,7 +19,10 @@ from gpuplan.units import MIB
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = re.compile(r"[^/]*\.(json|txt|model|jinja|tiktoken|spm|codes|tokenizer)|additional_chat_templates/[^/]*")
+_SETTINGS = re.compile(
+    r"[^/]*\.(json|txt|model|jinja|tiktoken|spm|codes|tokenizer)|additional_chat_templates/[^/]*"
+    r"|\d+_\w+/config\.json"  # of a sentence-transformers module
+)
 _MAY_BE_LARGE = re.compile(r"config|token|template|vocab|merges|index|tekken|dict|\.(model|spm|codes)$")
 _MAX_OTHER_BYTES = MIB  # a repository may hold its training logs and data as .json or .txt
 

@@ -5,9 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, cast
-
-import torch
+from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.planner.model import architectures
@@ -24,17 +22,16 @@ from gpuplan.planner.model.architectures import setting
 from gpuplan.planner.model.cache_spec import read_caches
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.experts import is_routed_experts
-from gpuplan.planner.model.meta_model import build_meta_model, read_config, uses_sdpa
+from gpuplan.planner.model.layers import language_model, layer_names, with_weights
+from gpuplan.planner.model.meta_model import build_meta_model, read_config, stored_dtype, uses_sdpa
 from gpuplan.planner.model.quantization_config import read_quantization_config
 from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
-from gpuplan.planner.model.spec import ITEMSIZE, DType, Layer, ModelShape
+from gpuplan.planner.model.spec import Layer, ModelShape, Tower
 from gpuplan.planner.model.tied_head import untie_if_stored_apart
 from gpuplan.planner.model.tp_plan import UNSPLIT, read_tp_plan
 from gpuplan.planner.model.weight_inventory import WeightInventory
 
 logger = logging.getLogger(__name__)
-
-_STORED_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 def read_shape(checkpoint: Checkpoint) -> ModelShape:
@@ -66,7 +63,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
     untie_if_stored_apart(model, checkpoint)
 
     names = {module: name for name, module in model.named_modules()}
-    encoder, decoder = _layer_names(checkpoint, model, names)
+    encoder, decoder = _layer_names(model)
     embedding_module = model.get_input_embeddings()
     head_module = model.get_output_embeddings()
     embedding = names[embedding_module]
@@ -81,7 +78,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
     inventory = WeightInventory(checkpoint, model, head, tp_plan.styles, packing, stored)
     front = {name: inventory.take(name) for name in (embedding, *towers)}
     unweighed = [*(Layer(name) for name in encoder), *(with_virtual_tokens(layer, adapter) for layer in caches.layers)]
-    layers = [_with_weights(layer, model, text, inventory) for layer in unweighed]
+    layers = [with_weights(layer, model, text, inventory) for layer in unweighed]
     if packing and packing.quantization.loader != "gpuplan" and not encoder:
         layers = _with_stored_bytes(layers, stored)
     heads, kv_heads, head_dim = architectures.head_counts(text)
@@ -101,7 +98,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         head_dim=head_dim,
         vocab_size=vocab_size,
         context_tokens=context_tokens and context_tokens - num_virtual_tokens(adapter),
-        stored_dtype=_stored_dtype(config, text, stored),
+        stored_dtype=stored_dtype(config, stored),
         stored_quantization=packing.quantization if packing else None,
         encoder_decoder=bool(config.is_encoder_decoder),
         untuned_because=caches.untuned_because,
@@ -115,64 +112,43 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         experts=max((len(module.down_proj) for module in model.modules() if is_routed_experts(module)), default=0),
         has_adapter=adapter is not None,
         layer_results=caches.layer_results,
+        tower=_vision_tower(config, model, towers),
     )
 
 
-def _layer_names(checkpoint: Checkpoint, model: Any, names: dict[torch.nn.Module, str]) -> tuple[list[str], list[str]]:
+def _layer_names(model: Any) -> tuple[list[str], list[str]]:
     """The module names of the encoder's layers, if there is one, and of the decoder's."""
-
-    def largest_list(root: torch.nn.Module) -> list[str]:
-        lists = [module for module in root.modules() if isinstance(module, torch.nn.ModuleList) and len(module)]
-        if not lists:
-            raise BadInput(f"{checkpoint.name} has no list of layers to plan with.")
-        largest = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()))
-        return [f"{names[largest]}.{i}" for i in range(len(largest))]
-
     if model.config.is_encoder_decoder:
-        return largest_list(model.get_encoder()), largest_list(model.get_decoder())
-    return [], largest_list(getattr(model.base_model, "language_model", model))
+        return layer_names(model, model.get_encoder()), layer_names(model, model.get_decoder())
+    return [], layer_names(model, language_model(model) or model)
 
 
 def _towers(model: Any, text_modules: list[str]) -> list[str]:
     """The names of vision and audio modules, which are loaded although a text prompt never reaches them."""
-    if not hasattr(model.base_model, "language_model"):
+    if language_model(model) is None:
         return []
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     children = (prefix + name for name, _ in model.base_model.named_children())
     return [child for child in children if not any(f"{n}.".startswith(f"{child}.") for n in text_modules)]
 
 
-def _with_weights(layer: Layer, model: Any, text: Any, inventory: WeightInventory) -> Layer:
-    """Add a layer's weights, its active parameters, and the width of its activations."""
-    module = model.get_submodule(layer.name)
-    weights = inventory.take(layer.name)
-    matrices = [p.shape for p in module.parameters() if p.ndim == 2]
-    experts = [p.shape for key, p in module.named_parameters() if p.ndim == 3 and "expert" in key]
-    active = sum(p.numel() for p in module.parameters())
-    # A gated MLP holds its gate, its up-projection and their product. A fused one is twice as wide,
-    # and holds the activation and the product beside it.
-    sides = {side for matrix in matrices for side in matrix} or {text.hidden_size}
-    fused = max(sides) // 2 in sides - {text.hidden_size}
-    mlp_width = (2 if fused else 3) * max(sides)
-    if experts:
-        top_k = architectures.max_over_layers(setting(text, "num_experts_per_tok", "moe_topk", "top_k_experts") or 1)
-        active -= sum(shape.numel() // shape[0] * (shape[0] - top_k) for shape in experts)
-        inner = min(shape.numel() // shape[0] for shape in experts) // text.hidden_size
-        mlp_width = max(mlp_width, top_k * (4 * inner + 4 * text.hidden_size))
-    return replace(layer, weights=weights, active_parameters=active, mlp_width=max(mlp_width, _mixer_width(layer)))
-
-
-def _mixer_width(layer: Layer) -> int:
-    """The 16-bit elements that a token takes in MLA or a recurrent layer, which may be wider than the MLP."""
-    width = 0
-    if layer.attention and layer.attention.latent_dim:  # the query, absorbed and then joined, and the result
-        width += 4 * layer.attention.heads * layer.attention.head_dim
-    for shape in layer.states:
-        if len(shape) == 2:  # a convolution's inputs, and two float32 buffers
-            width += 6 * shape[1]
-        else:  # a scan's gate and result, and their float32 norm
-            width += 6 * shape[0] * shape[2]
-    return width
+def _vision_tower(config: Any, model: Any, towers: list[str]) -> Tower | None:
+    vision = getattr(config, "vision_config", None)
+    image_token = setting(config, "image_token_id", "image_token_index")
+    if vision is None or image_token is None or config.is_encoder_decoder:
+        return None
+    parameters = [p for name in towers if "audio" not in name for p in model.get_submodule(name).parameters()]
+    hidden_size = setting(vision, "embed_dim", "hidden_size") or 1024
+    patch_size = architectures.max_over_layers(setting(vision, "patch_size") or 14)
+    is_gated = any("gate" in name for tower in towers for name, _ in model.get_submodule(tower).named_parameters())
+    mlp_width = (3 if is_gated else 2) * (setting(vision, "intermediate_size") or 4 * hidden_size)
+    return Tower(
+        image_token=image_token,
+        patch_values=3 * patch_size**2 * (setting(vision, "temporal_patch_size") or 1),
+        width=mlp_width + 4 * hidden_size,
+        active_parameters=sum(parameter.numel() for parameter in parameters),
+        is_spliced=config.model_type in architectures.SPLICED_IMAGE_FAMILIES,
+    )
 
 
 def _with_stored_bytes(layers: list[Layer], stored: Iterable[StoredTensor]) -> list[Layer]:
@@ -183,14 +159,3 @@ def _with_stored_bytes(layers: list[Layer], stored: Iterable[StoredTensor]) -> l
             by_list.setdefault(match[1], Counter())[int(match[2])] += tensor.n_bytes
     sizes = max(by_list.values(), key=Counter.total, default=Counter())
     return [replace(layer, stored_bytes=sizes.get(i)) for i, layer in enumerate(layers)]
-
-
-def _stored_dtype(config: Any, text: Any, stored: Iterable[StoredTensor]) -> DType | None:
-    """The dtype of most of the stored bytes or, with no headers, the one that the config states."""
-    sizes: Counter[str] = Counter()
-    for tensor in stored:
-        if tensor.dtype in _STORED_DTYPES:
-            sizes[_STORED_DTYPES[tensor.dtype]] += tensor.n_bytes
-    stated = str(setting(config, "dtype") or setting(text, "dtype")).removeprefix("torch.")
-    name = sizes.most_common(1)[0][0] if sizes else stated
-    return cast(DType, name) if name in ITEMSIZE else None

@@ -1,14 +1,20 @@
 """A model's config and class, and the model itself on the meta device, where it takes no memory."""
 
 import copy
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
 import transformers
 
 from gpuplan.errors import BadInput, first_line
+from gpuplan.planner.model.architectures import setting, text_config
 from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.safetensors_index import StoredTensor
+from gpuplan.planner.model.spec import ITEMSIZE, DType
 
+_STORED_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _NOT_GENERATIVE = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForCTC", "BertModel")
 
 
@@ -43,7 +49,12 @@ def build_meta_model(checkpoint: Checkpoint, config: Any) -> Any:
     """The text generator on the meta device, unquantized. Raises BadInput for any other kind of model."""
     config = unquantized(config)
     if any(name.endswith(_NOT_GENERATIVE) for name in config.architectures or ()):
-        raise BadInput(f"{checkpoint.name} is a {config.architectures[0]}, which does not generate text.")
+        cure = (
+            "`kind: classify` runs its head"
+            if "ForSequence" in config.architectures[0]
+            else "`kind: embed` pools its hidden states"
+        )
+        raise BadInput(f"{checkpoint.name} is a {config.architectures[0]}, which does not generate text; {cure}.")
     try:
         with torch.device("meta"):
             return (
@@ -61,6 +72,17 @@ def float32_modules(model: Any, dtype: str) -> list[str]:
     if dtype == "float16":
         names += getattr(model, "_keep_in_fp32_modules", None) or ()
     return names
+
+
+def stored_dtype(config: Any, stored: Iterable[StoredTensor]) -> DType | None:
+    """The dtype of most of the stored bytes or, with no headers, the one that the config states."""
+    sizes: Counter[str] = Counter()
+    for tensor in stored:
+        if tensor.dtype in _STORED_DTYPES:
+            sizes[_STORED_DTYPES[tensor.dtype]] += tensor.n_bytes
+    stated = str(setting(config, "dtype") or setting(text_config(config), "dtype")).removeprefix("torch.")
+    name = sizes.most_common(1)[0][0] if sizes else stated
+    return cast(DType, name) if name in ITEMSIZE else None
 
 
 def uses_sdpa(model: Any) -> bool:

@@ -1,6 +1,6 @@
 """What the planner needs to know of a model: sizes, with no tensors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 DType = Literal["float32", "bfloat16", "float16"]
@@ -101,6 +101,18 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Tower:
+    """A vision-language model's image encoder."""
+
+    image_token: int  # that stands for a piece of an image in the prompt
+    patch_values: int  # the processor's numbers that make one of its own tokens
+    width: int  # elements alive for each of those at the widest point
+    active_parameters: int
+    # The images' features simply take the place of their tokens' embeddings, with no mask or positions of their own.
+    is_spliced: bool
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """A model's sizes and traits, as `read_shape` measures them. It is plain data, which needs no torch to read."""
 
@@ -122,7 +134,7 @@ class ModelShape:
     stored_dtype: DType | None
     stored_quantization: Quantization | None = None
     encoder_decoder: bool = False
-    encoder_only: bool = False  # it scores texts, and generates none
+    encoder_only: bool = False  # it gives hidden states or labels for a whole text, and generates none
     untuned_because: str | None = None  # why the native engine cannot run it
     explicit_scores: bool = False  # attention is computed without a fused kernel
     splits: dict[str, str] = field(default_factory=dict)  # module -> its tensor-parallel style
@@ -134,6 +146,10 @@ class ModelShape:
     experts: int = 0  # routed, in a layer
     has_adapter: bool = False
     layer_results: int = 0  # the length of the tuple that a layer returns; 0 if it returns the hidden states bare
+    classifies: bool = False  # an encoder that is loaded with its classification head
+    cut_layers: int | None = None  # after which BERTScore's encoder is cut
+    tower: Tower | None = None
+    reads_images: bool = False  # in this job
 
     @property
     def parameters(self) -> int:
@@ -162,6 +178,11 @@ class ModelShape:
         """The last layer at which a pipeline stage may begin. Layers that share a KV cache must share a stage."""
         sources = (layer.attention.shares_kv_of for layer in self.layers if layer.attention)
         return min((source for source in sources if source is not None), default=len(self.layers) - 1)
+
+    def with_images(self) -> "ModelShape":
+        """The model as it runs a job that has images."""
+        obstacle = None if self.tower and self.tower.is_spliced else "its images need masks or positions of their own"
+        return replace(self, reads_images=True, untuned_because=self.untuned_because or obstacle)
 
     def kv_bytes_per_token(self, dtype: DType) -> int:
         return sum(layer.kv_width for layer in self.layers) * ITEMSIZE[dtype]

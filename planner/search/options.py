@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from gpuplan.errors import BadInput
@@ -91,6 +92,9 @@ def _dtype_tiers(
         if shape.stored_dtype == "bfloat16":
             return [[("bfloat16", devices)]]
         return [[("float32", devices)], [("bfloat16", devices)]]
+    if shape.encoder_only and shape.stored_dtype in ("float32", None):  # 16 bits would move its scores by a hundredth
+        narrow = replace(shape, encoder_only=False)
+        return [[("float32", devices)], *_dtype_tiers(narrow, constraints, devices)]
     if shape.stored_dtype == "float16" or not with_bfloat16:
         return [[("float16", devices)]]
     if len(with_bfloat16) == len(devices):

@@ -17,6 +17,7 @@ MIN_STEP_TOKENS = 64
 FINE_SEQUENCES = 256  # a larger batch is sought in eights
 TIGHT_STEP_TOKENS_PER_SEQUENCE = 32  # where memory is short, the step shrinks with the batch
 OPTIONS_PER_FORK = 10  # as among numbers, where a digit is a token
+ENCODER_SEQUENCES = 512  # among so many, most texts find others of their length
 MAX_STATIC_BATCH_STEPS = 16  # a static batch holds at most this many steps' worth of tokens
 
 
@@ -113,7 +114,8 @@ class Fitter:
 
     def max_num_seqs(self, kind: DeviceKind, n_stages: int, rows: int | None) -> int:
         """The largest batch worth having, whatever the memory."""
-        limit = self.memory.constraints.batch or SIZING[kind].sequences * n_stages
+        usual = ENCODER_SEQUENCES if self.memory.shape.encoder_only else SIZING[kind].sequences * n_stages
+        limit = self.memory.constraints.batch or usual
         if rows:
             limit = min(limit, rows)
         return max(1, limit)

@@ -4,10 +4,10 @@ from unittest import mock
 import pytest
 from tokenizers import AddedToken
 
-from gpuplan.errors import BadInput
+from gpuplan.errors import BadInput, BadPrompt
 from gpuplan.job.detokenizer import Detokenizer
-from gpuplan.job.prompts import BadPrompt, Prompter
-from gpuplan.job.spec import Task
+from gpuplan.job.prompts import Prompter
+from gpuplan.job.task import Task
 from gpuplan.job.tokenizer import encode_all, stop_token_ids
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
 

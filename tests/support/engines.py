@@ -6,14 +6,15 @@ from unittest import mock
 
 import torch
 
-from gpuplan.job.spec import Task, read_job
+from gpuplan.job.spec import read_job
+from gpuplan.job.task import Task
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.packed.linear import PackedLinear
 from gpuplan.launcher.engine.proof import Proof
 from gpuplan.launcher.engine.sampling import sampler
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.launcher.worker.colocation import colocate_projections

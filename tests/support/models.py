@@ -31,6 +31,7 @@ VISION = {
     "patch_size": 14,
 }
 IDS = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+IMAGE_TOKEN = {"image_token_id": 7}
 DELTA = GROUPED | {
     "head_dim": 16,
     "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
@@ -111,7 +112,9 @@ FAMILIES = {
     "gpt_bigcode": GPT2,
     "gpt_neox": SIZES | {"hidden_size": 64},
     "granite": GROUPED | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "idefics3": _with_tower(GROUPED, VISION) | IMAGE_TOKEN,
     "llama": GROUPED,
+    "llava": _with_tower(GROUPED, VISION | {"model_type": "clip_vision_model"}) | {"vision_feature_layer": -1},
     "ministral": MIXED | {"head_dim": 16},
     "ministral3": GROUPED | {"head_dim": 16},
     "mistral": GROUPED | {"sliding_window": WINDOW},
@@ -139,6 +142,7 @@ FAMILIES = {
     "qwen3": GROUPED | {"head_dim": 16, "tie_word_embeddings": True},
     "qwen3_moe": GROUPED | EXPERTS,
     "smollm3": GROUPED,
+    "smolvlm": _with_tower(GROUPED, VISION) | IMAGE_TOKEN,
     "stablelm": GROUPED | {"hidden_size": 64},
     "starcoder2": GROUPED | {"sliding_window": WINDOW},
     # These are traced.

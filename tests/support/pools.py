@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
 from gpuplan.launcher.pool.placement import Placer

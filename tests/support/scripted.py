@@ -1,7 +1,7 @@
 """A request's state, driven by a fixed reply in place of a model."""
 
 from gpuplan.job.prompts import Prompter
-from gpuplan.job.spec import Task
+from gpuplan.job.task import Task
 from gpuplan.launcher.engine.decoding import new_decode_state
 from gpuplan.launcher.frontend.processor import RequestProcessor
 

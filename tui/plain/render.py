@@ -138,7 +138,10 @@ def summary_text(report: ReportSummary) -> str:
         headline += f" ({report['rows_resumed']:,} from the journal)"
     if seconds := report["generate_seconds"]:
         headline += f" in {duration(seconds)}, after a load of {duration(report['load_seconds'])}"
-        headline += f": {report['new_tokens'] / seconds:,.0f} new tokens/s"
+        tokens, unit = (
+            (report["new_tokens"], "new tokens") if report["new_tokens"] else (report["prompt_tokens"], "tokens")
+        )
+        headline += f": {tokens / seconds:,.0f} {unit}/s"
     partly_empty = report["rows_with_empty_cells"] - report["rows_empty"]  # so that no row is counted twice
     remarks = [
         (report["rows_empty"], "passed over, as the prompt's cells are empty"),
@@ -152,12 +155,21 @@ def summary_text(report: ReportSummary) -> str:
     lines += [f"    row {error['row']}: {error['error']}" for error in report["errors"]]
     name_width = max(map(len, report["scores"]), default=0)
     lines += [f"  {name:<{name_width}}  {_score_text(score)}".rstrip() for name, score in report["scores"].items()]
+    lines += [f"  {name} agrees: {_agreement_text(one)}" for name, one in report.get("agreement", {}).items()]
     if report["rows_not_reached"]:
         lines.append(
             f"Stopped with {count(report['rows_not_reached'], 'row')} to go. "
             "Run the same command to resume (without --fresh)."
         )
     return printable("\n".join(lines))
+
+
+def _agreement_text(measures: dict[str, float | None]) -> str:
+    values = {name: "undefined" if value is None else f"{value:.3f}" for name, value in measures.items()}
+    return (
+        "  ".join(f"{name} {text}" for name, text in values.items() if name != "count")
+        + f"  n {measures['count']:,.0f}"
+    )
 
 
 def _score_text(score: ScoreSummary) -> str:

@@ -24,7 +24,9 @@ BERTSCORE_LAYERS = {
     "xlm-roberta-large": 17,
     "deberta-xlarge-mnli": 40,
 }
-Name = Literal["rouge", "bleu", "meteor", "bertscore"]
+# These have one value for the whole table, and no column.
+AGREEMENT = ("accuracy", "f1", "kappa", "pearson", "spearman")
+Name = Literal["rouge", "bleu", "meteor", "bertscore", "accuracy", "f1", "kappa", "pearson", "spearman"]
 
 
 class Metric(JobSection):

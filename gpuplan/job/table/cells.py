@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import re
+from array import array
 from datetime import date, datetime, time
 from decimal import Decimal
 
@@ -45,6 +46,8 @@ def json_value(value: object) -> object:
         return {key if isinstance(key, str) else cell_text(key): json_value(v) for key, v in value.items()}
     if isinstance(value, list | tuple):
         return [json_value(item) for item in value]
+    if isinstance(value, array):  # an embedding
+        return value.tolist()
     if hasattr(value, "tolist"):  # NumPy's arrays and scalars
         plain = value.tolist()
         return str(value) if type(plain) is type(value) else json_value(plain)

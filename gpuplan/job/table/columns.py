@@ -8,6 +8,17 @@ from gpuplan.errors import BadInput, nearest
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 
+class NoSuchColumn(BadInput):
+    def __init__(self, name: str, columns: Sequence[str]) -> None:
+        self.name = name
+        named = [column for column in columns if column.strip()]
+        offer = nearest(name, named) if named else "It has no named columns."
+        super().__init__(
+            f"The table has no column `{name}`. {offer}\n"
+            "  If its header was misread, pass --header-row, --delimiter or --sheet."
+        )
+
+
 def fold(name: str) -> str:
     """Normalise a name for comparison: drop its case, stray spaces and invisible marks, and apply NFKC."""
     return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold().split())
@@ -18,12 +29,7 @@ def find_column(columns: Sequence[str], name: str) -> int:
     found = [i for i, column in enumerate(columns) if column == name]
     found = found or [i for i, column in enumerate(columns) if fold(column) == fold(name)]
     if not found:
-        named = [column for column in columns if column.strip()]
-        offer = nearest(name, named) if named else "It has no named columns."
-        raise BadInput(
-            f"The table has no column `{name}`. {offer}\n"
-            "  If its header was misread, pass --header-row, --delimiter or --sheet."
-        )
+        raise NoSuchColumn(name, columns)
     if len(found) > 1:
         positions = " and ".join(str(i + 1) for i in found)
         raise BadInput(f"The table's header has `{name}` more than once, as columns {positions}. Rename all but one.")

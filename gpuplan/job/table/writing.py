@@ -56,7 +56,7 @@ def write_table(
 ) -> list[str]:
     """Write all of the table or nothing, and return notes for the user.
 
-    `generated` maps the indices of the columns that gpuplan produced to str, int or float. `guarded` are
+    `generated` maps the indices of the columns that gpuplan produced to their cells' types. `guarded` are
     those in which a CSV must hold no formula.
     """
     _check_extension(path)

@@ -11,15 +11,17 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.launcher.engine.backends.hf_scoring import score
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
 from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import new_decode_state
+from gpuplan.launcher.engine.decoding import ScoreState, new_decode_state
+from gpuplan.launcher.engine.images import inputs_beside, model_inputs
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import start_sampling
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import DecodeRequest, GenerateRequest, Result
+from gpuplan.launcher.request import DecodeRequest, GenerateRequest, Result, ScoreRequest
 from gpuplan.planner.cost.step_time import Step
-from gpuplan.planner.plan import BatchLimits
+from gpuplan.planner.plan import BatchLimits, Workload
 
 MIN_FILL = 0.5  # a batch ends before a prompt that would be mostly padding
 
@@ -49,10 +51,17 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         scratch_bytes: int,
         oom_backoff: int = 0,
         recurrent: bool = False,
+        workload: Workload,
+        processor: Any = None,
     ) -> None:
-        """`on_results` is called after every token, with what has finished: a batch can take minutes."""
+        """`on_results` is called after every token, with what has finished: a batch can take minutes.
+
+        `processor` is the model's own, for images.
+        """
         super().__init__(planned, report, oom_backoff)
         self.model = model
+        self.workload = workload
+        self.processor = processor
         self.tokenizer = tokenizer
         self.on_results = on_results
         self.scratch_bytes = scratch_bytes
@@ -78,6 +87,9 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
     @torch.no_grad()
     def step(self) -> list[Result]:
         requests = self.next_batch(self._alike)
+        longest = requests[0]
+        if isinstance(longest, ScoreRequest):
+            return [self._score(longest)]
         rows = [_Row(self.states[request.id], len(request.prompt)) for request in requests]
         for row in rows:
             row.state.computed_prompt_tokens += row.num_fed_tokens
@@ -101,9 +113,12 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
                 row.num_fed_tokens += 1
             return torch.full_like(logits, -torch.inf).scatter_(1, torch.tensor(forced, device=logits.device), 0.0)
 
-        longest = requests[0]
+        images = [request.images for request in requests if isinstance(request, GenerateRequest) and request.images]
+        image_inputs = (
+            inputs_beside(tokens, model_inputs(self.processor, images, device, self.model.dtype)) if images else {}
+        )
         max_steps = longest.max_new_tokens
-        if isinstance(longest, GenerateRequest) and longest.form is not None:
+        if longest.form is not None:
             max_steps += 1  # a form may read the logits after its last token
         with suppress(_BatchEnded):
             self.model.generate(
@@ -111,8 +126,18 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
                 attention_mask=mask,
                 max_new_tokens=max_steps,
                 logits_processor=LogitsProcessorList([force_tokens]),
+                **image_inputs,
             )
         return []
+
+    def _score(self, request: ScoreRequest) -> Result:
+        state = self.states[request.id]
+        assert isinstance(state, ScoreState)
+        state.computed_prompt_tokens = len(request.prompt)
+        result = score(self.model, state, self.limits.logits_rows(self.workload), self.scratch_bytes)
+        self.step_log.record(Step(request.max_tokens, len(request.continuation), request.max_tokens / 2, False))
+        del self.waiting[request.id], self.states[request.id]
+        return result
 
     def _advance(self, rows: list[_Row], logits: Tensor) -> None:
         """Sample for each row that `generate` has caught up with, until every active row has a token to feed."""
@@ -142,5 +167,9 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         return replace(metadata, seen=[self.pad_token_id, *metadata.seen[len(state.request.prompt) :]])
 
     def _alike(self, first: DecodeRequest, other: DecodeRequest) -> bool:
-        """True if `other` needs little padding, and no more steps than `first`."""
+        """True if `other` needs little padding, no more steps than `first`, and the same kind of inputs."""
+        if isinstance(first, ScoreRequest) or isinstance(other, ScoreRequest):
+            return False
+        if (first.images and [first.images.arguments]) != (other.images and [other.images.arguments]):
+            return False
         return len(other.prompt) >= self.min_fill * len(first.prompt) and other.max_new_tokens <= first.max_new_tokens

@@ -11,13 +11,13 @@ from torch import Tensor
 from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import new_decode_state
+from gpuplan.launcher.engine.decoding import ScoreState, new_decode_state
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, placeholder
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import Samples, start_sampling
 from gpuplan.launcher.engine.scheduling.scheduler import Scheduler
-from gpuplan.launcher.engine.scheduling.sequence import Sequence
+from gpuplan.launcher.engine.scheduling.sequence import LogitsRows, ScoredPosition, Sequence
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, GenerateRequest, Result, Sampling
 from gpuplan.planner.plan import BatchLimits, Workload
@@ -25,11 +25,15 @@ from gpuplan.planner.plan import BatchLimits, Workload
 _UNWANTED = SamplingMetadata(Sampling(), seen=(0,), position=0)  # cheaper than copying the other rows' logits out
 
 
+# Whom a row of logits is for. The state is None if none awaits its token.
+_Row = tuple[Sequence | ScoredPosition, DecodeState | None]
+
+
 class _Sampling(NamedTuple):
     """A step whose tokens have yet to reach their requests."""
 
     samples: Samples
-    rows: list[tuple[Sequence, DecodeState | None]]  # for each row of its logits; None if no state awaits its token
+    rows: list[_Row]
 
 
 class NativeEngine(Engine[DecodeRequest]):
@@ -58,11 +62,17 @@ class NativeEngine(Engine[DecodeRequest]):
         self.tokenizer = tokenizer
         self.workload = workload
         shape = rank.runner.shape
-        self.scheduler = Scheduler(self.limits, rank.num_stages, window=shape.max_window, recurrent=shape.is_recurrent)
+        self.scheduler = Scheduler(
+            self.limits,
+            rank.num_stages,
+            window=shape.max_window,
+            recurrent=shape.is_recurrent,
+            scored_tokens=workload.scored_tokens,
+        )
         self.can_retry = rank.communicator is None  # other ranks would be left halfway through a step
         # A pipeline has one step more than it has stages, so that none waits while the driver schedules.
         self._max_in_flight = rank.num_stages + 1 if rank.num_stages > 1 else 1
-        self._in_flight: deque[tuple[ForwardBatch, list[Sequence]]] = deque()  # scheduled, and not yet run here
+        self._in_flight: deque[tuple[ForwardBatch, LogitsRows]] = deque()  # scheduled, and not yet run here
         self._sampling: _Sampling | None = None
         self._unlogged: ForwardBatch | None = None  # a step that the device may still be running
         self._results: list[Result] = []  # kept here, so that a step that runs out of memory loses none
@@ -136,20 +146,24 @@ class NativeEngine(Engine[DecodeRequest]):
             self.rank.broadcast(batch)
             self._in_flight.append(scheduled)
 
-    def _should_run_ahead(self, batch: ForwardBatch, sequences: list[Sequence]) -> bool:
+    def _should_run_ahead(self, batch: ForwardBatch, sequences: LogitsRows) -> bool:
         """False if most rows would sit the next step out, which would halve the batch. A full step leaves work over."""
         if not self.rank.can_overlap:
             return False
-        num_going_on = len([sequence for sequence in sequences if sequence.placeholder is not None])
+        num_going_on = len([row for row in sequences if isinstance(row, Sequence) and row.placeholder is not None])
         return 2 * num_going_on >= len(sequences) or len(batch.tokens) == self.scheduler.limits.step_tokens
 
-    def _start_sampling(self, logits: Tensor, sequences: list[Sequence]) -> None:
+    def _start_sampling(self, logits: Tensor, sequences: LogitsRows) -> None:
         """Queue the sampling of a step, and give a placeholder to each sequence that is expected to go on."""
-        rows: list[tuple[Sequence, DecodeState | None]] = []
+        rows: list[_Row] = []
         metadata = []
         for sequence in sequences:
+            if isinstance(sequence, ScoredPosition):
+                scored = self.states.get(sequence.sequence.request.id) if sequence.sequence.running else None
+                rows.append((sequence, scored))
+                metadata.append(scored.metadata_at(sequence.position) if isinstance(scored, ScoreState) else _UNWANTED)
             # It may have ended, been preempted or changed its tokens since the step was scheduled.
-            if sequence.running and sequence.num_computed_tokens == len(sequence.tokens):
+            elif sequence.running and sequence.num_computed_tokens == len(sequence.tokens):
                 state = self.states[sequence.request.id]
                 rows.append((sequence, state))
                 metadata.append(state.sampling_metadata)
@@ -168,6 +182,8 @@ class NativeEngine(Engine[DecodeRequest]):
         known_tokens = samples.tokens.tolist() if samples.tokens.is_cpu else None
         for index, (sequence, awaiting) in enumerate(rows):
             # A state that asks for a token will most likely append it. One that weighs candidates must wait.
+            if isinstance(sequence, ScoredPosition):
+                continue
             if not awaiting or awaiting.query.candidates or sequence.num_computed_tokens + 1 >= sequence.max_tokens:
                 continue
             if self.scheduler.recurrent and _has_fields(sequence.request):  # a state cannot take a token back
@@ -181,7 +197,12 @@ class NativeEngine(Engine[DecodeRequest]):
             return
         samples, rows = self._sampling
         self._sampling = None
-        for (sequence, state), (token, logprobs) in zip(rows, samples.wait(), strict=True):
+        for (sequence, state), (token, logprobs, detail) in zip(rows, samples.wait(), strict=True):
+            if isinstance(sequence, ScoredPosition):
+                if isinstance(state, ScoreState):
+                    state.record(sequence.position, logprobs[0], detail)
+                    self.num_generated_tokens += 1
+                continue
             if state is None or not sequence.running:
                 if sequence.side_of and token != NOT_FINITE:  # as a main query, it will fail the request
                     queries, suffix = sequence.side_of
@@ -192,7 +213,7 @@ class NativeEngine(Engine[DecodeRequest]):
             num_before = len(tokens)
             was_tentative = sequence.side_queries is not None
             state.computed_prompt_tokens = sequence.computed_prompt_tokens
-            result = state.advance(token, logprobs)
+            result = state.advance(token, logprobs, detail)
             sequence.side_queries = state.query.side
             num_added = len(tokens) - num_before
             if num_added > 0:

@@ -1,77 +1,126 @@
-"""Run an encoder over each request's texts, and pool the hidden states."""
+"""Run a model over each request's whole texts: for a classifier's logits, an embedding, or BERTScore."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
+from gpuplan.launcher.engine.fast_paths.compare import TOLERANCE, row_errors
+from gpuplan.launcher.engine.poolers import Embedder, bertscore
+from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import FailedResult, Pooler, PoolRequest, PoolResult, Result, Tokens
+from gpuplan.launcher.request import FailedResult, PoolRequest, PoolResult, Result, Tokens
+from gpuplan.planner.cost.memory import encoder_pass_tokens
+from gpuplan.planner.cost.step_time import Step
 from gpuplan.planner.plan import BatchLimits
 
-MIN_FILL = 0.8  # texts share a forward pass while the shortest is this share of the longest
+# A pass is divided where that saves more padding than this, in tokens: about what a further pass costs.
+PASS_COST_TOKENS = {"cuda": 2048, "cpu": 48}
 
 
-def bertscore(prediction: Tensor, reference: Tensor) -> Tensor:
-    """BERTScore's F1, as a vector of one. The tokens that frame a text can be matched, but carry no weight.
-
-    The bert-score package fails on an empty text under transformers 5. Here that scores 0.
-    """
-    if min(len(prediction), len(reference)) <= 2:
-        return prediction.new_zeros(1)
-    similarity = F.normalize(prediction, dim=-1) @ F.normalize(reference, dim=-1).T
-    precision = similarity[1:-1].amax(1).mean()
-    recall = similarity[:, 1:-1].amax(0).mean()
-    return (2 * precision * recall / (precision + recall))[None]
-
-
-# Each takes the hidden states [tokens, hidden] of a request's texts, and returns a vector.
-POOLERS: dict[Pooler, Callable[..., Tensor]] = {"bertscore": bertscore}
+class _Text(NamedTuple):
+    tokens: Tokens
+    request: PoolRequest
 
 
 class PoolingEngine(StaticBatchEngine[PoolRequest]):
-    """Answers a whole batch of pooling requests at each step."""
-
-    warm_up_request = PoolRequest(-1, ((0, 0), (0, 0)), "bertscore")
+    """Answers a batch of requests at each step, in forward passes over texts of like length."""
 
     def __init__(
-        self, model: Any, planned: BatchLimits, report: Callable[[Resized], None], oom_backoff: int = 0
+        self,
+        model: Any,
+        embedder: Embedder | None,
+        sample: Tokens,
+        planned: BatchLimits,
+        report: Callable[[Resized], None],
+        oom_backoff: int = 0,
     ) -> None:
+        """`embedder` is None for a classifier. `sample` is any text's tokens, with which to try the model."""
         super().__init__(planned, report, oom_backoff)
         self.model = model
+        self.embedder = embedder
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.warm_up_request = PoolRequest(-1, (sample,), "embed" if embedder else "logits")
+        self._config = model.config.get_text_config()
+        self._own_pad_token_id = getattr(self._config, "pad_token_id", None)
+        self._can_pad = self._ignores_padding()
+
+    def num_wanted(self) -> int:
+        """Twice a batch, so that the next is here when this one ends."""
+        return 2 * self.limits.max_sequences - len(self.waiting)
 
     @torch.inference_mode()
     def step(self) -> list[Result]:
-        requests = self.next_batch(lambda first, other: True)
-        states = iter(self._encode([text for request in requests for text in request.texts]))
-        vectors = [POOLERS[request.pooler](*[next(states) for _ in request.texts]) for request in requests]
-        on_host = torch.cat(vectors).cpu().split([len(vector) for vector in vectors])
+        requests = self.next_batch(lambda first, other: first.pooler == other.pooler)
+        texts = [_Text(tokens, request) for request in requests for tokens in request.texts]
+        outputs: dict[int, Tensor] = {}
+        for indices in self._passes([len(text.tokens) for text in texts]):
+            outputs.update(zip(indices, self._run([texts[index] for index in indices]), strict=True))
+        vectors = [outputs[index] for index in range(len(texts))]
+        if requests[0].pooler == "bertscore":
+            vectors = list(map(bertscore, vectors[::2], vectors[1::2]))
+        on_host = torch.stack(vectors).float().cpu().numpy()
+        num_tokens = sum(len(text.tokens) for text in texts)
+        self.step_log.record(Step(num_tokens, len(texts), num_tokens / len(texts) / 2, is_decode=False))
+        self.num_generated_tokens += num_tokens  # the rate that is shown is then of tokens read
         for request in requests:
             del self.waiting[request.id]
-        return [_result(request, vector.tolist()) for request, vector in zip(requests, on_host, strict=True)]
+        return list(map(_result, requests, on_host))
 
-    def _encode(self, texts: Sequence[Tokens]) -> list[Tensor]:
-        """Each text's hidden states in float32. Texts of like length run together, so that little is padding."""
-        states: dict[int, Tensor] = {}
-        order = sorted(range(len(texts)), key=lambda i: -len(texts[i]))
+    def _passes(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+        """The indices of the texts that share each forward pass."""
+        max_tokens = encoder_pass_tokens(self.device.type, self.limits.step_tokens)
+        max_saving = PASS_COST_TOKENS[self.device.type] if self._can_pad else 0
+        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         while order:
-            longest = len(texts[order[0]])
-            room = max(1, self.limits.step_tokens // longest)
-            group = [i for i in order[:room] if len(texts[i]) >= MIN_FILL * longest]
-            order = order[len(group) :]
-            pad = self.model.config.pad_token_id or 0
-            tokens, mask = padded([texts[i] for i in group], pad, self.model.device, left=False)
-            hidden = self.model(tokens, attention_mask=mask)[0].float()
-            for i, row in zip(group, hidden, strict=True):
-                states[i] = row[: len(texts[i])]
-        return [states[i] for i in range(len(texts))]
+            longest = lengths[order[0]]
+            candidates = order[: max(1, max_tokens // longest)]
+            count = padding = 0
+            while count < len(candidates) and (padding := padding + longest - lengths[order[count]]) <= max_saving:
+                count += 1
+            yield order[:count]
+            order = order[count:]
+
+    def _run(self, texts: Sequence[_Text]) -> Sequence[Tensor]:
+        """Each text's logits or embedding, or for BERTScore its hidden states."""
+        output = self._forward(texts)
+        if self.embedder is None:
+            return output.unbind()
+        if texts[0].request.pooler == "bertscore":
+            return [states[: len(text.tokens)].float() for states, text in zip(output, texts, strict=True)]
+        spans = np.array([(text.request.num_unpooled, len(text.tokens)) for text in texts])
+        positions = np.arange(output.shape[1])
+        mask = (spans[:, :1] <= positions) & (positions < spans[:, 1:])
+        return self.embedder(output, upload(mask, self.device)).unbind()
+
+    def _forward(self, texts: Sequence[_Text]) -> Tensor:
+        rows = [text.tokens for text in texts]
+        pad_token_id = self._own_pad_token_id
+        if pad_token_id is None:  # a decoder's head finds a text's end by the padding, so no text may end in it
+            pad_token_id = self._config.pad_token_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        tokens, mask = padded(rows, pad_token_id, self.device, left=False)
+        inputs = {"input_ids": tokens, "attention_mask": mask}
+        if any(text.request.token_types for text in texts):
+            types = [text.request.token_types or (0,) * len(text.tokens) for text in texts]
+            inputs["token_type_ids"], _ = padded(types, 0, self.device, left=False)
+        return self.model(**inputs)[0].to(self.device)
+
+    @torch.inference_mode()
+    def _ignores_padding(self) -> bool:
+        """False for a model whose results padding changes, as convolutions or a head on the last position do."""
+        request = self.warm_up_request
+        assert isinstance(request, PoolRequest)
+        (tokens,) = request.texts
+        text, longer = _Text(tokens, request), _Text((*tokens[:-1] * 3, tokens[-1]), request)
+        alone, beside = (self._run(texts)[0][None] for texts in ([text], [text, longer]))
+        return float(row_errors(beside, alone).max()) <= TOLERANCE[self.model.dtype]
 
 
-def _result(request: PoolRequest, vector: list[float]) -> Result:
-    if all(map(math.isfinite, vector)):
-        return PoolResult(request.id, tuple(vector))
-    return FailedResult(request.id, f"the model's {request.pooler} was NaN or infinite", "not_finite")
+def _result(request: PoolRequest, vector: np.ndarray) -> Result:
+    if np.isfinite(vector).all():
+        return PoolResult(request.id, array("f", vector.tobytes()))
+    return FailedResult(request.id, "the model's output was NaN or infinite", "not_finite")

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.base import Engine, RequestKind
+from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.planner.plan import BatchLimits
 
@@ -52,10 +54,10 @@ def padded(
 ) -> tuple[Tensor, Tensor]:
     """Token ids padded to the longest row, and their attention mask."""
     width = max(map(len, rows))
-    tokens = torch.full((len(rows), width), pad_token_id)
-    mask = torch.zeros_like(tokens)
+    tokens = np.full((len(rows), width), pad_token_id, dtype=np.int64)
+    mask = np.zeros_like(tokens)
     for i, row in enumerate(rows):
         span = slice(width - len(row), width) if left else slice(0, len(row))
-        tokens[i, span] = torch.tensor(row)
+        tokens[i, span] = row
         mask[i, span] = 1
-    return tokens.to(device), mask.to(device)
+    return upload(tokens, device), upload(mask, device)

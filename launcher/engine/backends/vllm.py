@@ -12,10 +12,10 @@ from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_obstacle
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
 from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import new_decode_state
+from gpuplan.launcher.engine.decoding import ScoreState, new_decode_state
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
-from gpuplan.launcher.request import DecodeRequest, FailedResult, Result
+from gpuplan.launcher.request import DecodeRequest, FailedResult, Result, ScoreRequest, TokenLogprob
 from gpuplan.planner.cost.step_time import Step
 from gpuplan.planner.hardware.host import read_host
 from gpuplan.planner.search.options import cuts_a_group
@@ -55,7 +55,8 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
         "enforce_eager": assignment.oom_backoff > 0,  # its graphs take memory that the plan can only guess
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # not the model's own sampling defaults
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not assignment.workload.has_grammar,
+        "structured_outputs_config": {"backend": "guidance"},  # llguidance, which our own states follow too
         "language_model_only": True,  # a vision tower's processor cannot start without a tokenizer
         "max_logprobs": MAX_CANDIDATES,
         "disable_log_stats": True,
@@ -69,9 +70,15 @@ class _Call:
     state: DecodeState
     banned: Collection[int]
     candidates: Sequence[int]
+    grammar: str  # that vLLM enforces, from the call's first token
     logprobs: list[float] = field(default_factory=list)  # of the candidates that earlier calls asked about
     num_samples: int = 0
     prefilled: bool = False
+
+    @classmethod
+    def of(cls, state: DecodeState) -> "_Call":
+        candidates = () if isinstance(state, ScoreState) else state.query.candidates  # its text is all prompt
+        return cls(state, state.query.banned, candidates, state.query.grammar)
 
     def next_candidates(self) -> Sequence[int]:
         """Those not yet asked about, as many as one request may name."""
@@ -110,8 +117,8 @@ class VllmEngine(Engine[DecodeRequest]):
         if obstacle := request_obstacle(request, self.context_tokens, self.vocab_size):
             self._fail(request, obstacle)
             return
-        self.states[request.id] = state = new_decode_state(request, self.tokenizer)
-        self._submit(_Call(state, state.sampling_metadata.banned, state.sampling_metadata.candidates))
+        self.states[request.id] = state = new_decode_state(request, self.tokenizer, feeds_forced_text=False)
+        self._submit(_Call.of(state))
 
     def abort(self, ids: Collection[int]) -> None:
         for name in [name for name, call in self._calls.items() if call.state.request.id in ids]:
@@ -140,6 +147,10 @@ class VllmEngine(Engine[DecodeRequest]):
             self.step_log.record(Step(len(outputs) + num_prefilled, len(outputs), context, not num_prefilled))
         for output in outputs:
             new = output.outputs[0]
+            call = self._calls.get(output.request_id)
+            if call and isinstance(call.state, ScoreState) and output.prompt_logprobs:
+                results.append(_scored(call.state, output.prompt_logprobs))
+                del self.states[self._end_call(output.request_id).state.request.id]
             for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
                 if output.request_id in self._calls and (
                     result := self._handle_token(output.request_id, token, logprobs)
@@ -178,16 +189,18 @@ class VllmEngine(Engine[DecodeRequest]):
             call.banned = [token, *call.banned]
             self._submit(self._end_call(name))
             return None
-        result = state.advance(token if math.isfinite(logprobs[token].logprob) else NOT_FINITE, call.logprobs)
+        is_finite = math.isfinite(logprobs[token].logprob)
+        result = state.advance(token if is_finite else NOT_FINITE, call.logprobs, _detail(state, token, logprobs))
         self.num_generated_tokens += max(0, len(state.tokens) - before)
         if result:
             self._end_call(name)
             return result
-        metadata = state.sampling_metadata
+        query = state.query
         only_appended = state.num_unchanged_tokens == before and state.tokens[before:] == [token]
-        if not only_appended or call.candidates or metadata.candidates or set(metadata.banned) != set(call.banned):
+        asks_the_same = set(query.banned) == set(call.banned) and query.grammar == call.grammar
+        if not only_appended or call.candidates or query.candidates or not asks_the_same:
             self._end_call(name)
-            self._submit(_Call(state, metadata.banned, metadata.candidates))
+            self._submit(_Call.of(state))
         return None
 
     def _submit(self, call: _Call) -> None:
@@ -195,8 +208,10 @@ class VllmEngine(Engine[DecodeRequest]):
         from vllm.inputs import tokens_input
 
         name = next(self._names)
+        request = call.state.request
+        tokens = (*request.prompt, *request.continuation) if isinstance(request, ScoreRequest) else call.state.tokens
         try:
-            self.vllm.add_request(name, tokens_input(list(call.state.tokens)), self._sampling_params(call))
+            self.vllm.add_request(name, tokens_input(list(tokens)), self._sampling_params(call))
         except (VLLMClientError, ValueError, TypeError, OverflowError) as error:
             self._fail(call.state.request, f"vLLM refused this row: {first_line(error).rstrip('.')}")
         else:
@@ -204,11 +219,13 @@ class VllmEngine(Engine[DecodeRequest]):
             self._calls[name] = call
 
     def _sampling_params(self, call: _Call) -> Any:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         state = call.state
         sampling = state.sampling
         candidates = list(call.next_candidates())
+        num_top = state.request.top_logprobs or 0
+        is_scored = isinstance(state, ScoreState)
         banned = [token for token in call.banned if token < self.vocab_size]  # an end token may lie beyond it
         return SamplingParams(
             temperature=sampling.temperature,
@@ -216,10 +233,12 @@ class VllmEngine(Engine[DecodeRequest]):
             top_k=sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
             seed=(sampling.seed + state.sampling_metadata.position) % 2**63 if sampling.temperature else None,
-            max_tokens=1 if candidates else max(1, state.request.max_tokens - len(state.tokens)),
+            structured_outputs=StructuredOutputsParams(grammar=call.grammar) if call.grammar else None,
+            prompt_logprobs=num_top if is_scored else None,
+            max_tokens=1 if candidates or is_scored else max(1, state.request.max_tokens - len(state.tokens)),
             ignore_eos=True,
             logit_bias=dict.fromkeys(banned[:MAX_BANNED], -100.0) or None,
-            logprobs=len(candidates),  # the chosen token's comes too, and shows a NaN
+            logprobs=len(candidates) or num_top,  # the chosen token's comes too, and shows a NaN
             logprob_token_ids=candidates or None,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
@@ -232,3 +251,21 @@ class VllmEngine(Engine[DecodeRequest]):
     def _end_call(self, name: str) -> _Call:
         self.vllm.abort_request([name])
         return self._calls.pop(name)
+
+
+def _detail(state: DecodeState, token: int, logprobs: dict[int, Any]) -> TokenLogprob | None:
+    count = state.request.top_logprobs
+    if count is None:
+        return None
+    likeliest = sorted(((other, entry.logprob) for other, entry in logprobs.items()), key=lambda pair: -pair[1])
+    return TokenLogprob(token, logprobs[token].logprob, tuple(likeliest[:count]))
+
+
+def _scored(state: ScoreState, prompt_logprobs: Sequence[dict[int, Any]]) -> Result:
+    *first, last = state.request.continuation
+    for position, token in enumerate(first, len(state.request.prompt)):
+        logprobs = prompt_logprobs[position]
+        state.record(position, logprobs[token].logprob, _detail(state, token, logprobs))
+    result = state.advance(last, [prompt_logprobs[-1][last].logprob], _detail(state, last, prompt_logprobs[-1]))
+    assert result is not None
+    return result

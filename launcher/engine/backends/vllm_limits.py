@@ -38,8 +38,9 @@ def sampling_obstacle(sampling: Sampling) -> str | None:
 
 def request_obstacle(request: DecodeRequest, context_tokens: int, vocab_size: int) -> str | None:
     """Why a request must not reach vLLM, or None."""
-    if request.max_tokens > context_tokens:
-        return f"this row needs {request.max_tokens} tokens, and vLLM was started for {context_tokens}"
+    needed_tokens = request.max_tokens + isinstance(request, ScoreRequest)  # vLLM must sample one
+    if needed_tokens > context_tokens:
+        return f"this row needs {needed_tokens} tokens, and vLLM was started for {context_tokens}"
     # With no tokenizer, vLLM does not check token ids, and a bad one fails the whole step in the embedding.
     continuation = request.continuation if isinstance(request, ScoreRequest) else ()
     for token in (*request.prompt, *continuation):

@@ -176,7 +176,7 @@ def try_overlap(runner: ModelRunner) -> FastPathStatus:
         samples = start_sampling(logits, [SamplingMetadata(Sampling(), (), 0)] * len(logits), runner.scratch_bytes)
         tokens = upload(np.array([placeholder(5), 3, placeholder(0)]), runner.device)
         fill_placeholders(tokens, samples.tokens)
-        on_host = [token for token, _ in samples.wait()]
+        on_host = [sampled.token for sampled in samples.wait()]
         yield tokens, upload(np.array([on_host[5], 3, on_host[0]]), runner.device)
 
     return compare(OVERLAP, torch.float32, run_both)

@@ -1,6 +1,6 @@
 """Patches that let a transformers model's own forward run a packed batch, and one pipeline stage of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -59,13 +59,15 @@ def _pass_on(num_results: int, hidden_states: Tensor, *_: Any, **__: Any) -> Ten
     return (hidden_states, *[None] * (num_results - 1)) if num_results else hidden_states
 
 
-def replace_input(block: nn.Module, hidden: Tensor, hooks: ExitStack) -> None:
-    """Until `hooks` closes, give the block these hidden states, whatever the model passes."""
+def change_input(block: nn.Module, change: Callable[[Tensor], Tensor], hooks: ExitStack) -> None:
+    """Until `hooks` closes, the hidden states that the model passes to the block go through `change`."""
 
-    def replaced(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return ((hidden, *args[1:]), kwargs) if args else ((), kwargs | {"hidden_states": hidden})
+    def changed(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (change(args[0]), *args[1:]), kwargs
+        return (), kwargs | {"hidden_states": change(kwargs["hidden_states"])}
 
-    hooks.enter_context(block.register_forward_pre_hook(replaced, with_kwargs=True))
+    hooks.enter_context(block.register_forward_pre_hook(changed, with_kwargs=True))
 
 
 def restrict_to_tokens(mlp: nn.Module, indices: Tensor, num_tokens: int, hooks: ExitStack) -> None:

@@ -18,6 +18,8 @@ class SamplingMetadata:
     position: int  # in the answer
     candidates: Sequence[int] = ()  # tokens whose log-probabilities are wanted too
     banned: Collection[int] = ()
+    allowed: bytes | None = None  # a bit for each token, the lowest first; None allows all
+    top_logprobs: int | None = None  # with a number, the sampled token's log-probability is wanted, and so many others'
 
     @property
     def noise_key(self) -> tuple[int, int]:

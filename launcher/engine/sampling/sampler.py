@@ -1,6 +1,8 @@
 """Choose each row's next token, on the device, with one wait by the host for the whole step."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,23 +11,58 @@ from torch import Tensor
 from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw, column, greedy
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.transfers import Download, upload
+from gpuplan.launcher.request import TokenLogprob
 
 _FLOAT32_BYTES = 4
+
+
+class Sampled(NamedTuple):
+    """What came of one row of logits."""
+
+    token: int
+    logprobs: Sequence[float] = ()  # of its candidates, padded to the batch's widest
+    detail: TokenLogprob | None = None  # if its `top_logprobs` asks
 
 
 class Samples:
     """A step's tokens on the device, and their copy on its way to the host."""
 
-    def __init__(self, tokens: Tensor, logprobs: Tensor | None) -> None:
+    def __init__(
+        self, tokens: Tensor, logits: Tensor, metadata: Sequence[SamplingMetadata], scratch_bytes: int
+    ) -> None:
         self.tokens = tokens
         self._tokens = Download(tokens)
-        self._logprobs = None if logprobs is None else Download(logprobs)
+        self._logprobs: Download | None = None
+        self._top_tokens: Download | None = None
+        self._top_counts = [row.top_logprobs for row in metadata]
+        self._num_candidates = width = max([len(row.candidates) for row in metadata])
+        asked = [count for count in self._top_counts if count is not None]
+        if not width and not asked:
+            return
+        candidates = np.array([[*row.candidates, *[0] * (width - len(row.candidates))] for row in metadata], np.int64)
+        token_ids = upload(candidates, logits.device)
+        if asked:
+            top_tokens = logits.topk(min(max(asked), logits.shape[1])).indices
+            self._top_tokens = Download(top_tokens)
+            token_ids = torch.cat((token_ids, tokens.clamp(min=0)[:, None], top_tokens), dim=1)
+        max_rows = max(1, scratch_bytes // (2 * _FLOAT32_BYTES * logits.shape[1]))
+        totals = torch.cat([piece.float().logsumexp(-1, keepdim=True) for piece in logits.split(max_rows)])
+        self._logprobs = Download(logits.gather(1, token_ids).float() - totals)
 
-    def wait(self) -> Iterable[tuple[int, Sequence[float]]]:
-        """Each row's token and its candidates' log-probabilities. Those are padded to one length."""
+    def wait(self) -> list[Sampled]:
         tokens = self._tokens.wait()
-        logprobs = self._logprobs.wait() if self._logprobs else [()] * len(tokens)
-        return zip(tokens, logprobs, strict=True)
+        if self._logprobs is None:
+            return list(map(Sampled, tokens))
+        if self._top_tokens is None:
+            return list(map(Sampled, tokens, self._logprobs.wait()))
+        return list(map(self._detailed, tokens, self._logprobs.wait(), self._top_tokens.wait(), self._top_counts))
+
+    def _detailed(self, token: int, logprobs: list[float], top_tokens: list[int], count: int | None) -> Sampled:
+        own, *others = logprobs[self._num_candidates :]
+        detail = (
+            None if count is None else TokenLogprob(token, own, tuple(zip(top_tokens, others, strict=True))[:count])
+        )
+        return Sampled(token, logprobs[: self._num_candidates], detail)
 
 
 @torch.inference_mode()
@@ -33,14 +70,7 @@ def start_sampling(
     logits: Tensor, metadata: Sequence[SamplingMetadata], scratch_bytes: int, draw: Draw = PORTABLE_DRAW
 ) -> Samples:
     """Queue the sampling of a step. It does not wait for the device."""
-    tokens = choose(logits, metadata, scratch_bytes, draw)
-    if not any([row.candidates for row in metadata]):  # noqa: C419 (a list is quicker, and every step asks)
-        return Samples(tokens, None)
-    width = max(len(row.candidates) for row in metadata)
-    token_ids = np.array([[*row.candidates, *[0] * (width - len(row.candidates))] for row in metadata])
-    max_rows = max(1, scratch_bytes // (2 * _FLOAT32_BYTES * logits.shape[1]))
-    totals = torch.cat([piece.float().logsumexp(-1, keepdim=True) for piece in logits.split(max_rows)])
-    return Samples(tokens, logits.gather(1, upload(token_ids, logits.device)).float() - totals)
+    return Samples(choose(logits, metadata, scratch_bytes, draw), logits, metadata, scratch_bytes)
 
 
 @torch.inference_mode()
@@ -52,7 +82,7 @@ def choose(
     for row in metadata:
         if row.sampling.temperature:
             is_sampled = True
-        if row.banned or row.sampling.repetition_penalty != 1:
+        if row.banned or row.allowed or row.sampling.repetition_penalty != 1:
             is_edited = True
 
     def choose_rows(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
@@ -60,9 +90,10 @@ def choose(
             logits = logits.to(torch.float32, copy=True)
             _penalize(logits, metadata)
             _ban(logits, metadata)
+            _mask(logits, metadata)
         return draw.tokens(logits, metadata) if is_sampled else greedy(logits)
 
-    bytes_per_logit = max(_FLOAT32_BYTES if is_edited else 0, draw.bytes_per_logit if is_sampled else 0)
+    bytes_per_logit = max(2 * _FLOAT32_BYTES if is_edited else 0, draw.bytes_per_logit if is_sampled else 0)
     if not bytes_per_logit:
         return choose_rows(logits, metadata)
     max_rows = max(1, scratch_bytes // (logits.shape[1] * bytes_per_logit))
@@ -87,3 +118,22 @@ def _ban(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> None:
     if bans:
         rows, columns = upload(np.array(bans), logits.device).T
         logits.index_put_((rows, columns), logits.new_full((), -torch.inf))
+
+
+def _mask(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> None:
+    """Rule out what each row's grammar does not allow. The masks go up as bits, and are widened on the device."""
+    if not any(row.allowed for row in metadata):
+        return
+    vocabulary = logits.shape[1]
+    width = -(-vocabulary // 8)
+    # The model may have more tokens than its tokenizer, or fewer.
+    rows = (row.allowed[:width].ljust(width, b"\0") if row.allowed else b"\xff" * width for row in metadata)
+    masks = upload(np.frombuffer(bytearray().join(rows), np.uint8), logits.device)
+    logits += _biases(logits.device).index_select(0, masks.int()).view(len(metadata), -1)[:, :vocabulary]
+
+
+@functools.cache
+def _biases(device: torch.device) -> Tensor:
+    """For each value of a mask's byte, what to add to its eight tokens' logits."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return upload(np.where(bits, 0, -np.inf).astype(np.float32), device)

@@ -110,4 +110,4 @@ def _reusable_length(sequence: Sequence, other: Sequence) -> int:
 
 
 def _prompt(sequence: Sequence) -> Tokens:
-    return sequence.request.prompt
+    return sequence.request.cache_key

@@ -10,7 +10,7 @@ from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, FIRST_STATE, 
 from gpuplan.launcher.engine.kv_cache import CacheSize, SlotAllocator
 from gpuplan.launcher.engine.scheduling.batch_builder import build_batch
 from gpuplan.launcher.engine.scheduling.prefix_cache import NeighbourCache, PrefixCache
-from gpuplan.launcher.engine.scheduling.sequence import Scheduled, Sequence
+from gpuplan.launcher.engine.scheduling.sequence import LogitsRows, Scheduled, Sequence
 from gpuplan.launcher.engine.scheduling.side_sequences import side_sequences
 from gpuplan.launcher.engine.scheduling.snapshots import SnapshotCache
 from gpuplan.launcher.engine.scheduling.windows import WindowPool
@@ -33,8 +33,17 @@ class Scheduler:
     """
 
     def __init__(
-        self, limits: BatchLimits, num_stages: int = 1, *, window: int | None = None, recurrent: bool = False
+        self,
+        limits: BatchLimits,
+        num_stages: int = 1,
+        *,
+        window: int | None = None,
+        recurrent: bool = False,
+        scored_tokens: int = 0,
     ) -> None:
+        """`scored_tokens` bounds a step's logits inside scored texts, beyond one for each sequence."""
+        self.scored_tokens = scored_tokens
+        self._scored_budget = 0  # what this step has left of those
         self.num_stages = num_stages
         self.window = window
         self.recurrent = recurrent
@@ -98,8 +107,9 @@ class Scheduler:
         sequence.slots = sequence.slots[:num_valid]
         sequence.num_computed_tokens = num_valid
 
-    def schedule(self) -> tuple[ForwardBatch, list[Sequence]] | None:
-        """The next batch, and the sequences that get a token from it, in the order of its logits."""
+    def schedule(self) -> tuple[ForwardBatch, LogitsRows] | None:
+        """The next batch, and whom each row of its logits is for."""
+        self._scored_budget = self.scored_tokens
         if self._snapshots:
             self._snapshots.begin_step()
         if self.windows:
@@ -170,6 +180,10 @@ class Scheduler:
     def _advance(self, sequence: Sequence, num_left: int, token_budget: int) -> int:
         """Put as many of its `num_left` tokens into the step as can go. Returns their number."""
         count = num_left if num_left < token_budget else token_budget
+        if sequence.is_scored:
+            free_tokens = max(1, sequence.num_prompt_tokens - sequence.num_computed_tokens)  # they need one row at most
+            count = min(count, free_tokens + self._scored_budget)
+            self._scored_budget -= max(0, count - free_tokens)
         if self._snapshots is None:
             sequence.num_computed_tokens += count
             return count

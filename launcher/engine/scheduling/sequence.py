@@ -2,12 +2,14 @@
 
 from collections import abc
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuplan.job.vision import PromptImages
 from gpuplan.launcher.engine.decode_state import SideQueries
 from gpuplan.launcher.engine.forward_batch import ZERO_STATE, Indices
-from gpuplan.launcher.request import DecodeRequest, Tokens
+from gpuplan.launcher.request import DecodeRequest, ScoreRequest, Tokens
 
 
 def no_slots() -> Indices:
@@ -42,10 +44,14 @@ class Sequence:
     # These are read for every sequence in every step.
     num_prompt_tokens: int = field(init=False)
     max_tokens: int = field(init=False)
+    is_scored: bool = field(init=False)  # it needs logits after each token from its prompt's last on
+    images: PromptImages | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.request.prompt)
         self.max_tokens = self.request.max_tokens
+        self.is_scored = isinstance(self.request, ScoreRequest)
+        self.images = None if isinstance(self.request, ScoreRequest) else self.request.images
 
     @property
     def num_output_tokens(self) -> int:
@@ -57,4 +63,12 @@ class Sequence:
         return max(0, min(expected, self.max_tokens) - len(self.slots))
 
 
+class ScoredPosition(NamedTuple):
+    """A row of logits inside a scored text: those that predict its token at `position`."""
+
+    sequence: Sequence
+    position: int
+
+
+LogitsRows = list[Sequence | ScoredPosition]  # whom each row of a step's logits is for
 Scheduled = list[tuple[Sequence, int]]  # each with the number of its tokens that go into the step

@@ -42,7 +42,7 @@ class SnapshotCache(PrefixCache):
         best = self._best(waiting)
         num_tokens = len(best.tokens) if best else 0
         for other in self._pausing:
-            num_shared = shareable_length(waiting.request.prompt, other.request.prompt)
+            num_shared = shareable_length(waiting.request.cache_key, other.request.cache_key)
             if any(num_tokens < pause <= num_shared for pause in other.pauses):
                 return None
         if best is None:
@@ -52,10 +52,10 @@ class SnapshotCache(PrefixCache):
         return best.prefix if best.is_written else None
 
     def add(self, admitted: Sequence, following: Sequence | None) -> None:
-        prompt = admitted.request.prompt
+        prompt = admitted.request.cache_key
         partings = [shareable_length(prompt, self._last_prompt)]
         if following:
-            partings.append(min(len(prompt) - 1, shareable_length(following.request.prompt, prompt)))
+            partings.append(min(len(prompt) - 1, shareable_length(following.request.cache_key, prompt)))
         self._last_prompt = prompt
         position = admitted.num_computed_tokens
         for parting in sorted(partings):
@@ -84,7 +84,7 @@ class SnapshotCache(PrefixCache):
         slots = sequence.slots[:num_tokens]
         self.allocator.share(slots)
         window_slots = self.windows.share_window(sequence) if self.windows else no_slots()
-        self._snapshots.append(_Snapshot(sequence.request.prompt[:num_tokens], Prefix(slots, window_slots, row)))
+        self._snapshots.append(_Snapshot(sequence.request.cache_key[:num_tokens], Prefix(slots, window_slots, row)))
         return row
 
     def release(self, stopped: Sequence, reusable: bool) -> None:
@@ -105,7 +105,7 @@ class SnapshotCache(PrefixCache):
                 self._drop(snapshot)
 
     def _best(self, waiting: Sequence) -> _Snapshot | None:
-        shareable = waiting.request.prompt[:-1]
+        shareable = waiting.request.cache_key[:-1]
         matches = (snapshot for snapshot in self._snapshots if shareable[: len(snapshot.tokens)] == snapshot.tokens)
         return max(matches, key=lambda snapshot: len(snapshot.tokens), default=None)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from gpuplan.job.prompts import BadPrompt
-from gpuplan.job.spec import Task
+from gpuplan.errors import BadPrompt
+from gpuplan.job.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE
 from gpuplan.planner.plan import Workload
 from tests.support.commands import SMOL

@@ -10,7 +10,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.engine.backends.vllm import engine_arguments
 from gpuplan.launcher.engine.backends.vllm_limits import request_obstacle
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput
-from gpuplan.job.spec import Task
+from gpuplan.job.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE
 from gpuplan.launcher.request import GenerateResult
 from gpuplan.planner.model.checkpoint import find_checkpoint

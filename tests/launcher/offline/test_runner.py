@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.job.outputs import Answer
+from gpuplan.job.answers import Answer
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig
 from gpuplan.launcher.ipc.events import Notice, Progress
 from gpuplan.launcher.offline.journal import Journal
@@ -25,6 +25,7 @@ from gpuplan.launcher.signals import RunControl
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints
 from tests.support.models import Plain, sentences
+from tests.support.tables import work_items
 
 TEXTS = sentences(8)
 
@@ -237,13 +238,13 @@ def test_the_journal_uses_nothing_that_nfs_lacks_and_refuses_a_newer_format(tmp_
 def test_a_version_1_journal_is_found_by_todays_keys(tmp_path):
     """The key is part of the stored format: if it changes, every user's finished rows are redone."""
     job = read_job({"model": "m", "prompt": "Say {text}", "temperature": 0.5})
-    keys = [keys[0] for _, keys in RowStore(job, Data(InMemoryTable(("text",), [("é",), ("é",)]))).in_order()]
+    keys = [keys[0] for keys in work_items(job, ["é", "é"]).keys_by_row()]
     assert keys == [b"00000002065e2ae05933f97a9f373cff2b191ccf1", b"00000002065e2ae05933f97a9f373cff2b191ccf2"]
 
 
 def test_the_sample_that_sizes_a_plan_is_fair_to_long_rows():
     job = read_job({"model": "a/model", "prompt": "{text}"})
-    sample = RowStore(job, Data(InMemoryTable(("text",), [("x" * n,) for n in range(1, 2001)]))).sample(500)
+    sample = work_items(job, ["x" * n for n in range(1, 2001)]).sample(500)
     assert 900 < sum(question.size for question in sample) / 500 < 1100
 
 

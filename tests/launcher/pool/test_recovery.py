@@ -11,7 +11,7 @@ import pytest
 
 from gpuplan.errors import DoesNotFit, GpuplanError
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.processor import ModelInfo
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.placement import Placer

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput
-from gpuplan.job.spec import Task
+from gpuplan.job.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE
 from gpuplan.launcher.ipc.events import Notice
 from gpuplan.launcher.worker.adapter_check import changes_anything

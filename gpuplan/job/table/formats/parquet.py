@@ -2,10 +2,12 @@
 
 import pickle
 import tempfile
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -19,7 +21,8 @@ from gpuplan.units import MIB
 _READ_ROWS = 1024
 _MAX_GROUP_ROWS = 16_384
 _MAX_GROUP_CHARS = 16 * MIB
-_GENERATED_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
+_VECTOR = pa.list_(pa.float32())
+_GENERATED_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), array: _VECTOR}
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 _Cells = Sequence[object]  # of one column, in one row group
@@ -71,7 +74,7 @@ def write_parquet(
     """
     names, notes = distinct_names([cell_text(column) for column in columns])
     types = [
-        _ColumnType(_GENERATED_TYPES[generated[i]] if i in generated else style.arrow_types.get(name))
+        _ColumnType(_GENERATED_TYPES.get(generated[i]) if i in generated else style.arrow_types.get(name))
         for i, name in enumerate(columns)
     ]
     with tempfile.TemporaryFile() as spill:
@@ -114,8 +117,8 @@ class _ColumnType:
         if self.mixed:
             return
         try:
-            array = _to_arrow(cells, self._type)
-            self.mixed = not self._declared and not all(map(_is_same, cells, array.to_pylist()))
+            converted = _to_arrow(cells, self._type)
+            self.mixed = not self._declared and not all(map(_is_same, cells, converted.to_pylist()))
         except _CONVERSION_ERRORS:
             self.mixed = True
 
@@ -144,6 +147,8 @@ def _with_nulls(cells: _Cells) -> list[object]:
 def _to_arrow(cells: _Cells, kind: pa.DataType) -> pa.Array:
     if kind == pa.string():
         return pa.array([None if is_missing(cell) else cell_text(cell) for cell in cells], kind)
+    if kind == _VECTOR:
+        return pa.array([np.frombuffer(cell, np.float32) if isinstance(cell, array) else cell for cell in cells], kind)
     if pa.types.is_timestamp(kind) and any(isinstance(cell, str) for cell in cells):
         return pa.array([None if cell is None else str(cell) for cell in cells]).cast(kind)
     return pa.array(_with_nulls(cells), kind)
@@ -156,6 +161,7 @@ def _row_groups(rows: Iterable[Sequence[object]]) -> Iterator[list[_Cells]]:
     for row in rows:
         group.append(row)
         num_chars += sum(len(cell) for cell in row if isinstance(cell, (str, bytes, list)))
+        num_chars += sum(len(cell) * cell.itemsize for cell in row if isinstance(cell, array))
         if len(group) == _MAX_GROUP_ROWS or num_chars >= _MAX_GROUP_CHARS:
             yield list(zip(*group, strict=True))
             group = []

@@ -8,15 +8,14 @@ from hypothesis import strategies as st
 
 from gpuplan.job.answer_format import shared_length
 from gpuplan.job.spec import read_job
-from gpuplan.launcher.ipc.commands import Data, InMemoryTable
 from gpuplan.launcher.offline.column_order import column_order_advice
 from gpuplan.launcher.offline.prefix_order import BLOCK_BYTES
-from gpuplan.launcher.offline.row_store import RowStore
+from tests.support.tables import work_items
 
 
 def store(rows, columns=("text",), **keys):
     job = read_job({"model": "m", "prompt": "Read this. {text}"} | keys)
-    return RowStore(job, Data(InMemoryTable(columns, [row if isinstance(row, tuple) else (row,) for row in rows])))
+    return work_items(job, rows, columns)
 
 
 def questions(documents=20, each=5):
@@ -34,7 +33,7 @@ def shared_with_previous(texts):
 @given(st.lists(st.lists(st.sampled_from("abc"), min_size=1, max_size=5), min_size=1, max_size=30))
 def test_prefix_order_shares_as_much_as_sorting_does_and_starts_each_branch_with_its_longest(rows):
     texts = ["".join(letter * BLOCK_BYTES for letter in row) for row in rows]
-    order = [item.cells["text"] for item in store(texts).by_prefix()]
+    order = [item.input.cells["text"] for item in store(texts).by_prefix()]
     assert sorted(order) == sorted(set(texts))
     assert shared_with_previous(order) == shared_with_previous(sorted(order))
     for prefix in {text[:end] for text in order for end in range(0, len(text), BLOCK_BYTES)}:
@@ -44,32 +43,34 @@ def test_prefix_order_shares_as_much_as_sorting_does_and_starts_each_branch_with
 
 def test_rows_that_share_only_a_start_common_to_all_run_longest_first():
     texts = ["instructions " * 30 + f"{n} " * n for n in random.Random(0).sample(range(1, 300), 150)]
-    assert [item.cells["text"] for item in store(texts).by_prefix()] == sorted(texts, key=len, reverse=True)
+    assert [item.input.cells["text"] for item in store(texts).by_prefix()] == sorted(texts, key=len, reverse=True)
 
 
 def test_a_documents_tasks_and_samples_run_together():
     tasks = {"a": {"prompt": "Answer {question}"}, "b": {"prompt": "Rate {question}", "n": 3, "temperature": 1}}
     items = list(store(questions(), ("text", "question"), tasks=tasks).by_prefix())
     assert len(items) == 20 * 5 * 4
-    assert sum(one.cells["text"] != other.cells["text"] for one, other in pairwise(items)) == 19
+    assert sum(one.input.cells["text"] != other.input.cells["text"] for one, other in pairwise(items)) == 19
 
 
 def test_only_greedy_prompts_are_repeats():
     rows = ["a", "b", "a", "", "a"]
     greedy = store(rows, n=2)
-    assert {item.cells["text"]: item.repeats for item in greedy.by_prefix()} == {"a": 5, "b": 1}
+    assert {item.input.cells["text"]: item.repeats for item in greedy.by_prefix()} == {"a": 5, "b": 1}
     assert (greedy.count_to_run(), greedy.open_count()) == (2, 8)
     assert [item.repeats for item in store(rows, temperature=0.5).by_prefix()] == [0] * 4
 
 
 def test_a_repeat_keeps_the_answer_that_an_earlier_release_gave_it():
     rows = store(["same"] * 3)
-    (first,) = {keys[0] for _, keys in rows.in_order()}
+    (first,) = {keys[0] for keys in rows.keys_by_row()}
     second = first[:-1] + b"2"
-    assert rows.close_answered({second}.__contains__) == 1
-    assert [keys[0] for _, keys in rows.in_order()] == [first, second, first]
+    rows.close_answered({second}.__contains__)
+    assert list(rows.finished_rows()) == [0, 1, 0]
+    assert [keys[0] for keys in rows.keys_by_row()] == [first, second, first]
     assert [(item.key, item.repeats) for item in rows.by_prefix()] == [(first, 1)]
-    assert rows.close_answered({first, second}.__contains__) == 3
+    rows.close_answered({first, second}.__contains__)
+    assert all(rows.finished_rows())
 
 
 def test_a_better_order_of_columns_is_suggested_only_where_it_saves_a_third():

@@ -1,0 +1,87 @@
+"""`kind: score`: how likely a text is, alone or after a prompt."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gpuplan.errors import BadInput, BadPrompt
+from gpuplan.job.answer_format import encode_after, shared_length
+from gpuplan.job.answers import Answer
+from gpuplan.job.inputs import RowInput
+from gpuplan.job.prompts import Cells, Prompt, Prompter
+from gpuplan.job.row_prompts import RowPrompts
+from gpuplan.job.task import Task
+from gpuplan.job.template import Template
+from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.launcher.frontend.processor import Processor
+from gpuplan.launcher.request import Result, ScoreRequest, ScoreResult, Tokens
+from gpuplan.planner.model.spec import ModelShape
+
+
+class ScoreProcessor(Processor):
+    """Scores the `pair`; without one, a last assistant's turn; and without that, the prompt from its second token."""
+
+    max_new_tokens = 1  # the planner counts the scored text with the prompt
+
+    def __init__(
+        self, task: Task, tokenizer: Tokenizer, shape: ModelShape, row_prompts: Callable[[Task, int | None], RowPrompts]
+    ) -> None:
+        if shape.encoder_decoder and not task.pair:
+            raise BadInput(f"{shape.name} is an encoder-decoder, so it scores a `pair` after the prompt. Give one.")
+        is_bare_text = not (task.pair or task.messages or task.system or task.chat)
+        changes = {"max_new_tokens": 1} | ({"chat": False} if is_bare_text else {})
+        self._rows = row_prompts(task.model_copy(update=changes), shape.context_tokens)
+        super().__init__(task, tokenizer, self._rows.prompter.notes)
+        self._pair = Template.parse(task.pair) if task.pair else None
+        self._shape = shape
+
+    def prompts(self, rows: Sequence[RowInput]) -> list[Prompt | BadPrompt]:
+        prompts: list[Prompt | BadPrompt] = []
+        for row in rows:
+            try:
+                prompts.append(self._prompt(*self._rows.for_row(row)))
+            except (BadPrompt, BadInput) as error:
+                prompts.append(BadPrompt(str(error)))
+        return prompts
+
+    def request(self, id: int, prompt: Prompt, identity: bytes, run_seed: int) -> ScoreRequest:
+        return ScoreRequest(id, prompt.tokens, prompt.continuation)
+
+    def _answer(self, result: Result, prompt: Prompt) -> Answer:
+        assert isinstance(result, ScoreResult)
+        return Answer(new_tokens=len(prompt.continuation), extra={"logprob": result.logprob})
+
+    def _prompt(self, prompter: Prompter, cells: Cells) -> Prompt:
+        scored = self._pair_tokens(self._pair.render(cells)) if self._pair else ()
+        context = self._shape.context_tokens
+        if context and len(scored) >= context:
+            raise BadPrompt(f"`pair` has {len(scored)} tokens, and the model's context holds {context}")
+        if context and not self._shape.encoder_decoder:  # a prompter leaves room for one token
+            prompter = prompter.with_context(context - len(scored) + 1)
+        prompt = prompter.prompt(cells)
+        if prompt.images:
+            raise BadPrompt("a prompt with an image cannot be scored")
+        tokens = prompt.tokens
+        if not self._pair:
+            start = 1
+            if prompt.continues:
+                if prompt.truncated:
+                    raise BadPrompt("the messages do not fit the model's context, and a shortened answer is not scored")
+                (before,) = prompter.with_turns(prompter.turns[:-1], cells).encode([cells])
+                start = shared_length([tokens, tuple(before)])
+            tokens, scored = tokens[:start], tokens[start:]
+        elif not (prompter.chat or self.task.raw or self._shape.encoder_decoder):
+            tokens = tokens[: len(tokens) - len(prompter.closing_tokens)]  # the text goes on
+        if not (tokens and scored):
+            raise BadPrompt(
+                "`pair` is empty" if self._pair and tokens else "there is no token to score after the first"
+            )
+        if max(scored) >= self._shape.vocab_size:
+            raise BadPrompt(f"the tokenizer gives token {max(scored)}, but the model has only {self._shape.vocab_size}")
+        return replace(prompt, tokens=tokens, continuation=scored)
+
+    def _pair_tokens(self, text: str) -> Tokens:
+        if self._shape.encoder_decoder:  # as its `labels`, with the closing token
+            return tuple(self.tokenizer(text_target=text, split_special_tokens=not self.task.raw)["input_ids"])
+        if self.task.raw:
+            return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+        return encode_after(self.tokenizer, "\n", text)
