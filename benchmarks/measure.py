@@ -30,6 +30,7 @@ def measure(
     command: Sequence[object],
     watch: Callable[[list[psutil.Process]], None] = lambda _: None,
     env: dict[str, str] | None = None,
+    statuses: Sequence[int] = (0,),
 ) -> Measured:
     peaks: dict[int, int] = {}
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
@@ -47,7 +48,7 @@ def measure(
                 watch(tree)
             time.sleep(0.25)
         seconds = time.perf_counter() - started
-        if process.returncode:
+        if process.returncode not in statuses:
             log.seek(0)
             raise subprocess.SubprocessError(f"{command} failed:\n{log.read()}")
         return Measured(json.loads(report.read_text()), seconds, sum(peaks.values()))

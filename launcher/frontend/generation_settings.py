@@ -21,9 +21,6 @@ class GenerationSettings:
     notes: tuple[str, ...] = ()
 
 
-NO_SETTINGS = GenerationSettings()
-
-
 def read_generation_settings(checkpoint: Checkpoint, shape: ModelShape, ends: Tokens) -> GenerationSettings:
     try:
         return _read(checkpoint.generation_settings, shape, ends)

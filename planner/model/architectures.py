@@ -72,7 +72,7 @@ TRACED_FAMILIES = frozenset(
     }
 )
 TESTED_FAMILIES = PLAIN_FAMILIES | TRACED_FAMILIES
-# The native engine takes images for these. tests/launcher/engine/test_images.py compares each with `generate`.
+# The native engine takes images for these. tests/kinds/test_images.py compares each with `generate`.
 SPLICED_IMAGE_FAMILIES = frozenset({"idefics3", "llava", "mistral3", "smolvlm"})
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")

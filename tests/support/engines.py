@@ -8,6 +8,7 @@ import torch
 
 from gpuplan.job.spec import read_job
 from gpuplan.job.task import Task
+from gpuplan.job.vision import load_processor
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
 from gpuplan.launcher.engine.model_runner import ModelRunner
@@ -19,7 +20,7 @@ from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.engine_factory import EngineArgs, build_engine, engine_config
-from gpuplan.launcher.worker.model_loader import Loader
+from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
@@ -72,14 +73,16 @@ class Local:
     """A loaded model, which gets a new engine for each `run`."""
 
     def __init__(self, source, fast_paths=True, scratch_bytes=SCRATCH_BYTES, offloaded=0, **constraints):
-        self.model, self.plan = planned(source, **constraints)
+        """`source` is a model's name, or a model and its plan."""
+        self.model, self.plan = source if isinstance(source, tuple) else planned(source, **constraints)
         self._folder = tempfile.TemporaryDirectory()
         self.assignment = assignment_of(self.model, self.plan, self._folder.name)
         if offloaded:
             replica = self.assignment.replica
             placements = tuple(replace(placement, offloaded=offloaded) for placement in replica.placements)
             self.assignment = replace(self.assignment, replica=replace(replica, placements=placements))
-        self.loader = Loader(self.assignment, 0)
+        self.loader = (EncoderLoader if self.plan.shape.encoder_only else Loader)(self.assignment, 0)
+        self.processor = load_processor(self.model.checkpoint.folder, False) if self.plan.shape.reads_images else None
         self.module = self.loader.load([CPU] * len(self.assignment.placements(0)), lambda *_: None)
         self.scratch_bytes = scratch_bytes
         self.resizes = []
@@ -93,6 +96,8 @@ class Local:
                 enable_fast_paths(self.rank, engine_config(self.assignment, 0))
             if proof:
                 proof.check()
+            if self.processor:
+                self.runner.use_images(self.processor)
 
     def ask(self, texts, batch=None, **keys):
         """Each text's answer to a task with these keys."""
@@ -114,6 +119,7 @@ class Local:
                 tokenizer=self.model.tokenizer,
                 report=self.resizes.append,
                 on_results=results.extend,
+                processor=self.processor,
             )
         )
         for request in requests:

@@ -1,14 +1,19 @@
 """A request's state, driven by a fixed reply in place of a model."""
 
 from gpuplan.job.prompts import Prompter
+from gpuplan.job.row_prompts import RowPrompts
 from gpuplan.job.task import Task
 from gpuplan.launcher.engine.decoding import new_decode_state
-from gpuplan.launcher.frontend.processor import RequestProcessor
+from gpuplan.launcher.frontend.generating import GenerateProcessor
+from gpuplan.launcher.frontend.generation_settings import GenerationSettings
 
 
 def processor_of(tokenizer, **keys):
     prompter = Prompter(Task(**{"prompt": "{text}"} | keys), tokenizer, None, len(tokenizer))
-    return RequestProcessor(prompter, (tokenizer.eos_token_id,), prompter.task.answer_fields)
+    ends = (tokenizer.eos_token_id,)
+    return GenerateProcessor(
+        RowPrompts(prompter, None), ends=ends, settings=GenerationSettings(), image_token=-1, extras=()
+    )
 
 
 def follow(request, tokenizer, reply):
