@@ -34,6 +34,11 @@ class Unquoted(str):
         return json.loads(self.lower())
 
 
+def unquoted(text: str) -> str:
+    """Text that was written with no quotes."""
+    return Unquoted(text) if _JSON_LITERAL.fullmatch(text) else text
+
+
 def read_yaml(path: Path, what: str) -> Any:
     """Read the file as dicts, lists, strings and None. `what` names the kind of file in messages.
 
@@ -43,6 +48,11 @@ def read_yaml(path: Path, what: str) -> Any:
     text = _read_text(path, what)
     if path.suffix == ".json":  # YAML would refuse the tabs that indent it, which mean nothing in JSON
         text = text.replace("\t", " ")
+    return parse_yaml(text, str(path))
+
+
+def parse_yaml(text: str, path: str) -> Any:
+    """The values in `text`, as `read_yaml` gives them. `path` names it in messages."""
     try:
         return _Builder(path).build(yaml.compose(text, Loader=yaml.SafeLoader), 0)
     except RecursionError:
@@ -113,7 +123,7 @@ def _read_text(path: Path, what: str) -> str:
     return text.removeprefix("\ufeff")
 
 
-def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+def _syntax_message(path: str, text: str, error: yaml.MarkedYAMLError) -> str:
     """Word a syntax error, naming the usual causes: tabs, Markdown fences, no-break spaces and missing quotes."""
     mark = error.problem_mark or error.context_mark
     line_number = mark.line + 1 if mark else 1
@@ -136,7 +146,7 @@ def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
 class _Builder:
     """Builds plain values from YAML's nodes. It refuses tags, repeated keys, and aliases that expand too far."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str) -> None:
         self.path = path
         self.num_nodes = 0
 
@@ -149,8 +159,7 @@ class _Builder:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise BadInput(f"{self._location(node)}: tags are not allowed. Put text that starts with ! in quotes.")
         if isinstance(node, yaml.ScalarNode):
-            is_literal = node.style is None and _JSON_LITERAL.fullmatch(node.value)
-            return Unquoted(node.value) if is_literal else node.value
+            return unquoted(node.value) if node.style is None else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         return self._mapping(node, depth)

@@ -32,6 +32,16 @@ class Sampling:
     top_k: int = 0
     repetition_penalty: float = 1.0
     seed: int = 0
+    # As in OpenAI's API. These two count the reply's tokens, and not the prompt's.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_p: float = 0.0  # of the likeliest token's probability, after the temperature
+
+    @cached_property
+    def edits_logits(self) -> bool:
+        shifts = self.presence_penalty or self.frequency_penalty or self.logit_bias
+        return bool(shifts or self.repetition_penalty != 1 or (self.min_p and self.temperature))
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,13 @@ from queue import SimpleQueue
 
 from gpuplan.errors import INTERRUPTED, GpuplanError, first_line
 from gpuplan.launcher.doctor.bench import bench
-from gpuplan.launcher.interactive import Session
+from gpuplan.launcher.interactive.session import Session
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.channel import Channel, Closed
 from gpuplan.launcher.ipc.commands import (
     AbortCall,
     BenchConfig,
+    Call,
     CallResult,
     Command,
     FromClient,
@@ -32,12 +33,12 @@ from gpuplan.launcher.ipc.commands import (
     RunConfig,
     ServeConfig,
     SessionConfig,
+    TableCall,
 )
 from gpuplan.launcher.ipc.events import Event
 from gpuplan.launcher.monitor.publisher import Publisher
 from gpuplan.launcher.monitor.run_state import RunState
-from gpuplan.launcher.offline.preflight import check_paths
-from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.launcher.offline.preflight import read_input
 from gpuplan.launcher.offline.runner import OfflineRunner
 from gpuplan.launcher.pool.executor import Executor, LocalExecutor
 from gpuplan.launcher.run_dir import LOG, RunDir
@@ -58,7 +59,7 @@ class Supervisor:
         self.control = RunControl()
         self.command: Command = connection.recv()
         self._connection = connection
-        self._calls: SimpleQueue[GenerateCall | AbortCall] = SimpleQueue()
+        self._calls: SimpleQueue[Call] = SimpleQueue()
         self._wake: Callable[[], None] = lambda: None
         self._detached = False
         self._client_left = False
@@ -104,8 +105,7 @@ class Supervisor:
             self._detach_if_asked()
 
     def _run(self, config: RunConfig) -> None:
-        check_paths(config)
-        row_store = RowStore(config.job, config.data)
+        row_store = read_input(config)
         run_dir = self._open_run_dir(config)
         with contextlib.closing(run_dir), contextlib.ExitStack() as stack:
             executor: Executor
@@ -200,7 +200,7 @@ class Supervisor:
         match message:
             case str():
                 self._handle_action(message)
-            case GenerateCall() | AbortCall():
+            case GenerateCall() | TableCall() | AbortCall():
                 self._calls.put(message)
                 self._wake()
             case Closed():

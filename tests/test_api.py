@@ -1,7 +1,9 @@
+import json
 import subprocess
 import sys
 
 import pandas as pd
+import psutil
 import pytest
 
 import gpuplan
@@ -22,7 +24,7 @@ def expected(tiny):
 
 def test_a_dataframe_comes_back_with_its_index_and_types(job, expected):
     frame = pd.DataFrame({"when": pd.date_range("2026-01-01", periods=6), "text": [*TEXTS, None]}, index=list("uvwxyz"))
-    result = gpuplan.run(job, frame, devices="cpu")
+    result = gpuplan.run(job.pop("model"), frame, devices="cpu", **job)
     pd.testing.assert_frame_equal(result[["when", "text"]], frame)
     assert list(result["result"][:5]) == expected
     assert list(result["error"].notna()) == [False] * 5 + [True]
@@ -62,7 +64,42 @@ def test_a_loaded_model_answers_call_after_call(tiny, expected):
         llm.generate(TEXTS)
 
 
+def test_a_loaded_model_runs_tables_with_the_same_workers(tiny, expected, tmp_path, monkeypatch):
+    def workers():
+        return {child.pid for child in psutil.Process().children(recursive=True)}
+
+    with gpuplan.load(tiny("llama"), devices="cpu", dtype="float32", max_new_tokens=8, quiet=True) as llm:
+        before = workers()
+        assert list(llm.run("{text}", pd.DataFrame({"text": TEXTS}))["result"]) == expected
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "in.csv").write_text(f"id,text\n1,{TEXTS[0]}\n")
+        job = {"tasks": {"a": {"prompt": "{text}"}, "b": {"prompt": "{a_result}", "fields": {"n": "1..3"}}}}
+        (row,) = llm.run(job, "in.csv", output="out.jsonl", report="report.json")
+        assert (row["a_result"], row["b_n"] in (1, 2, 3)) == (expected[0], True)
+        assert json.loads((tmp_path / "out.jsonl").read_text()) == row
+
+        drawn = llm.run("{text}", TEXTS, temperature=1.0, report="report.json")
+        seed = json.loads((tmp_path / "report.json").read_text())["provenance"]["seed"]
+        assert (
+            llm.run("{text}", TEXTS, temperature=1.0, seed=seed) == drawn != llm.run("{text}", TEXTS, temperature=1.0)
+        )
+
+        for job, keywords, words in [
+            ("{txt}", {}, "Did you mean `text`"),
+            ({"model": "other/model", "prompt": "{text}"}, {}, "is loaded"),
+            ({"dtype": "bfloat16", "prompt": "{text}"}, {}, "another precision"),
+            ("{text}", {"replicas": 2}, "Pass it to load"),
+        ]:
+            with pytest.raises(gpuplan.BadInput, match=words):
+                llm.run(job, [{"text": "a"}], **keywords)
+        assert llm.generate(TEXTS) == expected
+        assert workers() <= before
+
+
 def test_errors_are_exceptions(job):
+    for data in ([object()], [["a", "b"]], {"text": "a"}, 3):
+        with pytest.raises(gpuplan.BadInput, match="list of dicts"):
+            gpuplan.run(job, data)
     with pytest.raises(gpuplan.BadInput, match="Did you mean `text`"):
         gpuplan.run(job | {"prompt": "{txt}"}, [{"text": "a"}])
     with pytest.raises(gpuplan.BadInput, match="Did you mean `replicas`"):

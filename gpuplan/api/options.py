@@ -1,18 +1,18 @@
 """Keyword arguments, which are the command line's flags by other names."""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from gpuplan.errors import BadInput, nearest
+from gpuplan.job.spec import Job
 from gpuplan.job.table import ReadOptions
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.planner.plan import Constraints
 from gpuplan.units import parse_bytes, parse_duration
 from gpuplan.yamlfile import validate
 
-JobSource = str | os.PathLike[str] | Mapping[str, Any]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 
@@ -53,6 +53,14 @@ class Options(BaseModel):
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
         return validate(cls, {name: value for name, value in given.items() if value is not None}, "the options")
+
+    @classmethod
+    def and_job_keys(cls, given: Mapping[str, Any]) -> tuple["Options", dict[str, Any]]:
+        """Divide a call's keywords into options and job keys. `dtype` and `quantize` count as options."""
+        keys = {name: value for name, value in given.items() if name not in cls.model_fields}
+        if unknown := [name for name in keys if name not in Job.model_fields]:
+            raise BadInput(f"unknown key `{unknown[0]}`. {nearest(unknown[0], [*cls.model_fields, *Job.model_fields])}")
+        return cls.of({name: value for name, value in given.items() if name not in keys}), keys
 
     @property
     def constraints(self) -> Constraints:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpuplan.api.options import JobSource, Options
+from gpuplan.api.options import Options
 from gpuplan.api.tables import as_records, to_data
 from gpuplan.errors import BadInput
-from gpuplan.job.spec import Job, read_job, read_job_or_model
+from gpuplan.job.spec import Job, JobSource, read_job_or_model
 from gpuplan.job.task import ModelTask
 from gpuplan.launcher.frontend.model_info import ModelInfo, kind_of
 from gpuplan.launcher.frontend.workload import assumed_workload, task_constraints
@@ -22,12 +22,13 @@ from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.plan import Constraints, Plan
 from gpuplan.planner.planner import make_plan
-from gpuplan.tui.plain.render import plan_text, printable
+from gpuplan.tui.notebook import hardware_html, plan_html
+from gpuplan.tui.plain.render import hardware_text, plan_text, printable
 
 
 @dataclass(frozen=True)
 class PrintablePlan(Plan):
-    """A plan that `print` and a notebook show as the command does."""
+    """A plan that `print` shows as the command does, and a notebook as tables."""
 
     later: tuple[Plan, ...] = ()  # of the job's other models, each as if it were alone on the machine
 
@@ -40,10 +41,27 @@ class PrintablePlan(Plan):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
+    def _repr_html_(self) -> str:
+        return "".join(map(plan_html, (self, *self.later)))
 
-def inspect() -> Hardware:
+
+@dataclass(frozen=True)
+class PrintableHardware(Hardware):
+    """A machine that `print` shows as the command does, and a notebook as tables."""
+
+    def __str__(self) -> str:
+        return hardware_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return hardware_html(self)
+
+
+def inspect() -> PrintableHardware:
     """This machine's devices, their free memory, and who holds the rest."""
-    return snapshot()
+    return PrintableHardware(**vars(snapshot()))
 
 
 def plan(
@@ -57,10 +75,8 @@ def plan(
     **options: Any,
 ) -> PrintablePlan:
     """How a job file or a model would run. No weights are fetched. If nothing fits, `fits` is False."""
-    given = Options.of(options)
-    spec = read_job_or_model(job)
-    if max_new_tokens is not None:
-        spec = read_job(spec.model_dump(exclude_unset=True) | {"max_new_tokens": max_new_tokens})
+    given, keys = Options.and_job_keys(options)
+    spec = read_job_or_model(job, keys if max_new_tokens is None else keys | {"max_new_tokens": max_new_tokens})
     if any(count is not None and count < 1 for count in (input_tokens, rows)):
         raise BadInput("`input_tokens` and `rows` must be 1 or more.")
     flags = given.constraints

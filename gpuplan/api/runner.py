@@ -6,13 +6,14 @@ import pickle
 import shutil
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpuplan.api.options import JobSource, Options
-from gpuplan.api.tables import as_records, to_data, with_answers
+from gpuplan.api.options import Options
+from gpuplan.api.tables import Records, as_records, to_data, with_answers
 from gpuplan.errors import GpuplanError
-from gpuplan.job.spec import Job, read_job
+from gpuplan.job.spec import Job, JobSource, read_job_or_model
 from gpuplan.job.task import ModelTask, Task
 from gpuplan.launcher.client import SupervisorClient, error_of
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, folder_for
@@ -21,6 +22,7 @@ from gpuplan.launcher.torchrun import detect_external_launcher
 from gpuplan.planner.hardware.host import user_cache
 from gpuplan.tui.plain.progress import PlainView
 
+PathName = str | os.PathLike[str]
 Last = TypeVar("Last")
 _VERSION_1_TASK_KEYS = list(Task.model_fields)[: list(Task.model_fields).index("kind")]  # later ones are added after
 
@@ -39,34 +41,41 @@ def run(
 ) -> Any:
     """Answer every row. Returns a DataFrame, Arrow table or Dataset for one, and otherwise a list of dicts.
 
+    `job` may be a model's name. `options` are the command's flags, and job keys, which overrule the job's own.
     A call that is interrupted keeps its finished rows, and the same call resumes.
     """
-    given = Options.of(options)
-    spec = read_job(job)
+    given, keys = Options.and_job_keys(options)
+    spec = read_job_or_model(job, keys)
     records = as_records(spec, data)
-    table = to_data(spec, records, given)
-    folder = folder_for(Path(output)) if output else cached_run_folder(spec, table)
-    refuse_extra_ranks(work=[cached_run_folder(spec, table), output] if detect_external_launcher() else None)
-    config = RunConfig(
-        job=spec,
+    config = replace(run_config(spec, records, given, output, report), fresh=fresh, overwrite=overwrite, ray=ray)
+    refuse_extra_ranks(work=[cached_run_folder(spec, config.data), output] if detect_external_launcher() else None)
+    return answered_table(config, records, follow(SupervisorClient(config), EventPrinter(quiet), Finished))
+
+
+def run_config(
+    job: Job, records: Records, given: Options, output: PathName | None, report: PathName | None
+) -> RunConfig:
+    table = to_data(job, records, given)
+    return RunConfig(
+        job=job,
         data=table,
         constraints=given.constraints,
-        folder=folder,
+        folder=folder_for(Path(output)) if output else cached_run_folder(job, table),
         output=Path(output) if output else None,
         pool_config=given.pool_config,
         report=Path(report) if report else None,
-        fresh=fresh,
-        overwrite=overwrite,
         formula_guard=given.formula_guard,
         return_rows=True,
-        ray=ray,
     )
-    finished = follow(SupervisorClient(config), EventPrinter(quiet), Finished)
+
+
+def answered_table(config: RunConfig, records: Records, finished: Finished) -> Any:
+    """What a call returns. Its journal is removed, unless it belongs to an output."""
     if finished.report["rows_not_reached"]:
         raise GpuplanError("the run was stopped from outside. Finished rows are kept, and the same call resumes.")
-    if not output:
-        shutil.rmtree(folder, ignore_errors=True)
-    return with_answers(spec, records, finished)
+    if not config.output:
+        shutil.rmtree(config.folder, ignore_errors=True)
+    return with_answers(config.job, records, finished)
 
 
 def cached_run_folder(job: Job, data: Data) -> Path:

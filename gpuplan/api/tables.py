@@ -13,18 +13,24 @@ from gpuplan.errors import BadInput
 from gpuplan.job.images import as_png
 from gpuplan.job.spec import Job
 from gpuplan.job.table import cell_text, find_column
-from gpuplan.job.table.cells import Media, is_media
+from gpuplan.job.table.cells import Media, is_media, is_missing
 from gpuplan.job.table.columns import fold
-from gpuplan.launcher.ipc.commands import Data, InMemoryTable
+from gpuplan.job.table.files import is_table_name
+from gpuplan.launcher.ipc.commands import Data, InMemoryTable, source_of
 from gpuplan.launcher.ipc.events import Finished
 
 _PLAIN = (str, int, float, bool, type(None), bytes, decimal.Decimal, datetime.date, datetime.datetime)
 
 
-def as_records(job: Job, data: Any) -> str | Frame | list[Mapping[Any, Any]]:
-    """A path, a library's table, or else a list of dicts."""
+Records = Data | Frame | list[Mapping[Any, Any]]
+
+
+def as_records(job: Job, data: Any) -> Records:
+    """Files, a library's table, or else a list of dicts. Raises `BadInput` for what is not rows."""
     if isinstance(data, str | os.PathLike):
-        return str(os.fspath(data))
+        return Data(str(os.fspath(data)))
+    if isinstance(data, Data):
+        return data
     if frame := as_frame(data):
         return frame
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
@@ -32,17 +38,31 @@ def as_records(job: Job, data: Any) -> str | Frame | list[Mapping[Any, Any]]:
     items = list(data)
     if all(isinstance(item, Mapping) for item in items):
         return items
+    if all(isinstance(item, os.PathLike) and is_table_name(os.fspath(item)) for item in items):
+        return Data(source_of(list(map(os.fspath, items))))
     columns = job.input_columns
     if len(columns) == 1 and any(task.messages_column or task.images for task in job.named_tasks.values()):
         return [{columns[0]: item} for item in items]  # each is a chat, or an image
-    if len(columns) != 1 or any(isinstance(item, Iterable) and not isinstance(item, str | bytes) for item in items):
+    for number, item in enumerate(items, 1):
+        if not _is_one_value(item):
+            raise BadInput(
+                f"item {number} of the data is a {type(item).__name__}. Pass a list of dicts, or a list of strings."
+            )
+    if len(columns) != 1:
         raise BadInput("a list of strings needs a prompt with exactly one {column}; otherwise pass a list of dicts.")
     return [{columns[0]: item} for item in items]
 
 
-def to_data(job: Job, data: str | Frame | list[Mapping[Any, Any]], options: Options) -> Data:
-    if isinstance(data, str):
-        return Data(data, options.reading, options.limit)
+def _is_one_value(item: Any) -> bool:
+    """False for a collection, and for an object whose text would only be its class's name."""
+    if isinstance(item, _PLAIN) or is_missing(item):
+        return True
+    return not isinstance(item, Iterable) and type(item).__str__ is not object.__str__
+
+
+def to_data(job: Job, data: Records, options: Options) -> Data:
+    if isinstance(data, Data):
+        return Data(data.source, options.reading, options.limit)
     if isinstance(data, Frame):
         columns, rows = data.columns, data.rows()
     else:
@@ -76,7 +96,7 @@ def _with_image_files(cell: Any) -> Any:
     return _picklable(cell)
 
 
-def with_answers(job: Job, data: str | Frame | list[Mapping[Any, Any]], finished: Finished) -> Any:
+def with_answers(job: Job, data: Records, finished: Finished) -> Any:
     """The caller's own cells come back as the objects that they were."""
     start = len(finished.kept)
     new_cells = ([cell.tolist() if isinstance(cell, array) else cell for cell in row[start:]] for row in finished.rows)

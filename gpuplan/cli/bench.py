@@ -10,6 +10,8 @@ from gpuplan.cli import flags
 if TYPE_CHECKING:
     from gpuplan.launcher.ipc.commands import BenchConfig
 
+EXAMPLES = "gpuplan bench Qwen/Qwen3-8B --input-tokens 1000"
+
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("job", metavar="JOB_OR_MODEL", help="a job file, a Hub id or a folder")

@@ -5,6 +5,8 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
+EXAMPLES = "gpuplan doctor --devices 0,1"
+
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--devices", help="as for `run`; default: every visible GPU, or the CPU as two devices")

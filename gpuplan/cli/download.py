@@ -4,6 +4,8 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
+EXAMPLES = "gpuplan download job.yaml --cache-dir /scratch/models"
+
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("job", metavar="JOB_OR_MODEL", help="a Hub id, or a job file for all the models that it uses")

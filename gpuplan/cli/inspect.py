@@ -10,6 +10,8 @@ from gpuplan.errors import BadInput
 from gpuplan.tui.terminal import has_terminal
 
 REPEAT_SECONDS = 10
+EXAMPLES = """gpuplan inspect
+gpuplan inspect --save-profile server.yaml"""
 
 
 def configure(parser: ArgumentParser) -> None:

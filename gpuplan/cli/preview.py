@@ -6,20 +6,19 @@ from pathlib import Path
 
 from gpuplan.api.options import Options
 from gpuplan.api.runner import EventPrinter, follow
-from gpuplan.cli import flags
+from gpuplan.cli import flags, job_flags
 from gpuplan.errors import ROWS_FAILED
-from gpuplan.job.spec import read_job
 from gpuplan.launcher.client import SupervisorClient
-from gpuplan.launcher.ipc.commands import Data, RunConfig
+from gpuplan.launcher.ipc.commands import Data, RunConfig, source_of
 from gpuplan.launcher.ipc.events import Finished
 from gpuplan.tui.plain.render import printable
 
 
 def preview(arguments: Namespace) -> int:
     options = Options.of(flags.options_in(arguments) | {"limit": arguments.preview})
-    job = read_job(arguments.job)
+    job = job_flags.job_of(arguments)
     job = job.model_copy(update={"keep": (), "include": ("prompt", *job.include)})
-    data = Data(arguments.data, options.reading, options.limit)
+    data = Data(source_of(arguments.data), options.reading, options.limit)
     with tempfile.TemporaryDirectory() as folder:
         config = RunConfig(
             job,

@@ -6,17 +6,22 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuplan.cli import flags
+from gpuplan.cli import flags, job_flags
 from gpuplan.errors import INTERRUPTED
 from gpuplan.tui.terminal import print_path
 
 if TYPE_CHECKING:
     from gpuplan.launcher.ipc.commands import RunConfig
 
+EXAMPLES = """gpuplan run Qwen/Qwen3-8B reviews.csv --prompt "Summarise: {text}"
+gpuplan run Qwen/Qwen3-8B reviews.csv --prompt "Rate: {text}" --set fields.stars=1..5
+gpuplan run sentence-transformers/all-MiniLM-L6-v2 notes/ --prompt "{text}" -o vectors.parquet
+gpuplan run job.yaml shards/*.jsonl.zst --preview 3"""
+
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("job", metavar="JOB", help="the job file")
-    parser.add_argument("data", metavar="DATA", help="the table; - for standard input")
+    parser.add_argument("job", metavar="JOB_OR_MODEL", help="a job file; or a Hub id or a folder, with --prompt")
+    parser.add_argument("data", metavar="DATA", nargs="+", help="files, a glob or a folder; - for standard input")
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, help="default: NAME.out.csv, here, for NAME.csv")
     parser.add_argument("--report", metavar="FILE", type=Path, help="write the plan and the run's figures as JSON")
     parser.add_argument(
@@ -28,6 +33,7 @@ def configure(parser: ArgumentParser) -> None:
         "--no-formula-guard", dest="formula_guard", action="store_false", help="no apostrophes before CSV answers"
     )
     parser.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: HOST:PORT, auto or local")
+    job_flags.add_job_keys(parser)
     flags.add_pool_flags(parser)
     flags.add_deadline(parser)
     flags.add_layout(parser)
@@ -41,7 +47,7 @@ def main(arguments: Namespace) -> int:
     from gpuplan.launcher.ipc.events import Detached
     from gpuplan.launcher.monitor.run_state import exit_status_of
 
-    if extra_rank(work=[arguments.job, arguments.data, arguments.output]):
+    if extra_rank(work=[arguments.job, arguments.data, arguments.output, job_flags.keys_in(arguments)]):
         return 0
     if arguments.preview is not None:
         from gpuplan.cli.preview import preview
@@ -73,15 +79,15 @@ def main(arguments: Namespace) -> int:
 
 def _config(arguments: Namespace) -> "RunConfig":
     from gpuplan.api.options import Options
-    from gpuplan.job.spec import read_job
     from gpuplan.job.table import default_output
-    from gpuplan.launcher.ipc.commands import Data, RunConfig, folder_for
+    from gpuplan.launcher.ipc.commands import Data, RunConfig, folder_for, source_of
 
     options = Options.of(flags.options_in(arguments))
+    job = job_flags.job_of(arguments)
     output = arguments.output or default_output(arguments.data)
     return RunConfig(
-        job=read_job(arguments.job),
-        data=Data(arguments.data, options.reading, options.limit),
+        job=job,
+        data=Data(source_of(arguments.data), options.reading, options.limit),
         constraints=options.constraints,
         folder=folder_for(output),
         output=output,

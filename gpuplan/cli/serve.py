@@ -3,10 +3,10 @@
 import os
 import socket
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from typing import TYPE_CHECKING
 
-from gpuplan.cli import flags
+from gpuplan.cli import flags, job_flags
 from gpuplan.errors import INTERRUPTED, BadInput, require_all
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ _DTYPES = {
     "bf16": {"dtype": "bfloat16"},
     "int8": {"quantize": "int8"},
 }
+EXAMPLES = """gpuplan serve Qwen/Qwen3-8B --port 8000
+gpuplan serve sentence-transformers/all-MiniLM-L6-v2"""
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -36,6 +38,10 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--login-node", metavar="HOST", help="for the tunnel; default: where the job was submitted")
     parser.add_argument("--input-tokens", metavar="N", type=flags.positive, help="the longest prompt that is taken")
     parser.add_argument("--max-queue", metavar="N", type=flags.positive, default=1024, help="prompts that may wait")
+    parser.add_argument(
+        "--images", action=BooleanOptionalAction, help="take images in chats (default: if that keeps the native engine)"
+    )
+    job_flags.add_job_keys(parser, prompts=False)
     flags.add_pool_flags(parser)
     flags.add_layout(parser)
 
@@ -98,7 +104,7 @@ def job_of(arguments: Namespace) -> "Job":
     dtype = os.environ.get("DTYPE")
     if dtype and dtype not in _DTYPES:
         raise BadInput(f"DTYPE is `{dtype}`. Set it to one of {', '.join(_DTYPES)}, or unset it.")
-    return read_model_job(source).model_copy(update=_DTYPES[dtype] if dtype else None)
+    return read_model_job(source, (_DTYPES[dtype] if dtype else {}) | job_flags.keys_in(arguments))
 
 
 def limits_of(arguments: Namespace) -> "ServerLimits":
@@ -115,6 +121,7 @@ def limits_of(arguments: Namespace) -> "ServerLimits":
         _count("ALLOWED_MAX_NEW_TOKENS") or ServerLimits.bloom_new_tokens,
         allowed_origins=tuple(origin.rstrip("/") for origin in arguments.allow_origin),
         allowed_hosts=(*arguments.allow_host, arguments.host),
+        images=arguments.images,
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuplan.cli import bench, flags, run, serve
+from gpuplan.cli import bench, flags, job_flags, run, serve
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError, nearest
 from gpuplan.units import duration
 
@@ -34,6 +34,7 @@ _UNFIT = {
     "preview": "it writes nothing",
     "ray": "a script asks for one node",
 }
+EXAMPLES = "gpuplan submit --scheduler slurm --hardware 8xa100-40gb -o job.sh -- run job.yaml reviews.csv"
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -122,7 +123,7 @@ def _not_downloaded(command: str, inner: Namespace) -> list[str]:
     from gpuplan.launcher.offline.metric_steps import bertscore_encoders
     from gpuplan.planner.model.checkpoint import is_downloaded
 
-    job = serve.job_of(inner) if command == "serve" else read_job_or_model(inner.job)
+    job = {"run": job_flags.job_of, "serve": serve.job_of}.get(command, lambda _: read_job_or_model(inner.job))(inner)
     tasks = job.named_tasks.values()
     others = [*(task.adapter for task in tasks), *(name for name, _ in bertscore_encoders(job))]
     models = dict.fromkeys([*((task.model, task.revision) for task in tasks), *((name, "main") for name in others)])
@@ -146,7 +147,7 @@ def _parsed(words: list[str]) -> Namespace:
             raise BadInput(f"--{flag} cannot go in a batch script: {why}.")
     if inner.devices and not inner.devices.startswith("cpu"):
         raise BadInput("the scheduler chooses the cards. Leave --devices out; --max-gpus limits their number.")
-    if getattr(inner, "data", None) == "-":
+    if "-" in getattr(inner, "data", ()):
         raise BadInput("a batch job has no standard input. Save the table to a file.")
     if getattr(inner, "api_key", None):
         raise BadInput(
@@ -160,14 +161,14 @@ def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Pla
     from gpuplan.api.options import Options
     from gpuplan.launcher.batch_script import SPARE_SECONDS, TIME_FACTOR
     from gpuplan.launcher.frontend.model_info import ModelInfo
-    from gpuplan.launcher.frontend.workload import job_constraints, served_workload
+    from gpuplan.launcher.ipc.commands import Data, source_of
+    from gpuplan.launcher.server.deployment import served_deployment
     from gpuplan.planner.hardware.detect import snapshot
     from gpuplan.planner.hardware.profiles import load_profile
-    from gpuplan.planner.planner import make_plan
 
     options = flags.options_in(inner)
     if command == "run":
-        first = api.plan(inner.job, inner.data, hardware=hardware, **options)
+        first = api.plan(job_flags.job_of(inner), Data(source_of(inner.data)), hardware=hardware, **options)
         plans: list[Plan] = [first, *first.later]
         seconds = sum(max(one.seconds, one.seconds_at_limit) for one in plans)
         plan = max(plans, key=lambda one: (not one.fits, len(one.placements), one.shape.parameters))  # the neediest
@@ -179,10 +180,9 @@ def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Pla
         seconds = plan.fits and plan.replicas[0].load_seconds + batches * plan.batch.sequences / plan.rows_per_second
     else:
         job = serve.job_of(inner)
-        shape = ModelInfo.of(job).shape
-        workload = served_workload(shape, serve.limits_of(inner).input_tokens, job.max_new_tokens)
+        deployment = served_deployment(ModelInfo.of(job), job, serve.limits_of(inner), Options.of(options).constraints)
         machine = load_profile(hardware) if hardware else snapshot(inner.devices)
-        plan = make_plan(shape, machine, workload, job_constraints(job, Options.of(options).constraints))
+        plan = deployment.plan_on(machine)
     if not plan.fits:
         raise DoesNotFit(plan.refusal)
     return plan, SERVING_SECONDS if command == "serve" else TIME_FACTOR * seconds + SPARE_SECONDS

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from gpuplan.launcher.monitor.run_state import RunState
 
 POLL_SECONDS = 0.25
+EXAMPLES = """gpuplan watch --list
+gpuplan watch reviews.out.csv"""
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -56,10 +56,16 @@ class Chat:
             if content is None and "tool_calls" not in extra:
                 raise BadPrompt(f"message {number} has no `content`")
             if "tool_calls" in extra:
-                extra["tool_calls"] = _with_parsed_arguments(extra["tool_calls"])
+                extra["tool_calls"] = with_parsed_arguments(extra["tool_calls"])
             template = sum(chat._parts(content, folder), Template.literal(""))
             chat.turns.append(Turn(role, template, chat._add_cell(extra) if extra else None))
         return chat
+
+    def add_paragraph(self, text: str) -> None:
+        """End the user's last turn with this text; or, if the user has none, the last turn."""
+        index = max((i for i, turn in enumerate(self.turns) if turn.role == "user"), default=-1)
+        turn = self.turns[index]
+        self.turns[index] = turn._replace(content=turn.content.followed_by(Template.cell(self._add_cell(text))))
 
     def _parts(self, content: Any, folder: Path | None) -> Iterator[Template]:
         follows_text = False
@@ -84,7 +90,7 @@ class Chat:
         return name
 
 
-def _with_parsed_arguments(calls: Any) -> Any:
+def with_parsed_arguments(calls: Any) -> Any:
     """OpenAI's API has a call's arguments as JSON text, and chat templates expect an object."""
     try:
         functions = [call["function"] for call in calls]

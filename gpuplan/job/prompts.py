@@ -142,6 +142,9 @@ class Prompter:
         """True if the prompt ends inside the assistant's turn."""
         return not self._is_pooled and bool(self.turns) and self.turns[-1].role == "assistant"
 
+    def spells_special_token(self, text: str) -> bool:
+        return bool(self._special_pattern.search(text))
+
     def with_settings(self, settings: Mapping[str, Any]) -> "Prompter":
         """A copy that makes the same prompts, with other sampling keys and another length of answer."""
         other = copy.copy(self)

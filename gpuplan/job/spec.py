@@ -22,10 +22,14 @@ _OF_ONE_MODEL = ("adapter", "revision", "trust_remote_code")
 class Job(ModelTask):
     """A whole job file: the output's columns, and the model and task keys that its `tasks` inherit."""
 
-    keep: Names | None = None  # None: all
-    include: Annotated[tuple[Extra, ...], BeforeValidator(listed)] = ()
-    tasks: dict[Text, ModelTask] = Field(default_factory=dict)
-    metrics: Annotated[tuple[Metric, ...], BeforeValidator(listed)] = ()
+    keep: Names | None = Field(None, description="The input columns to carry over, or `none`. By default, all.")
+    include: Annotated[tuple[Extra, ...], BeforeValidator(listed)] = Field((), description="Extra columns.")
+    tasks: dict[Text, ModelTask] = Field(
+        default_factory=dict, description="Several tasks, by name. Each inherits the keys that it leaves out."
+    )
+    metrics: Annotated[tuple[Metric, ...], BeforeValidator(listed)] = Field(
+        (), description="Comparisons of prediction columns with a reference column."
+    )
 
     @field_validator("keep", "include", mode="before")
     @classmethod
@@ -77,13 +81,24 @@ class Job(ModelTask):
         return list(dict.fromkeys(task.model for task in self.named_tasks.values()))
 
 
-def read_job(source: str | os.PathLike[str] | Mapping[str, Any]) -> Job:
-    """Read a job from a YAML file or a mapping. Model folders and schemas are looked for beside the file first."""
+Keys = Mapping[str, Any]
+JobSource = str | os.PathLike[str] | Keys | Job
+
+
+def read_job(source: JobSource, changes: Keys | None = None, defaults: Keys | None = None) -> Job:
+    """Read a job from a YAML file or a mapping. Model folders and schemas are looked for beside the file first.
+
+    `changes` overrule its keys, and `defaults` fill in those that it lacks. A change's key may be a dotted path.
+    """
+    if isinstance(source, Job):
+        source = source.model_dump(exclude_unset=True)
     if isinstance(source, Mapping):
-        return validate(Job, _with_files(source, Path()), "the job")
+        return validate(Job, _with_files(_changed({**(defaults or {}), **source}, changes), Path()), "the job")
     path = Path(source)
     keys = read_yaml(path, "job file")
-    job = validate(Job, _with_files(keys, path.parent) if isinstance(keys, Mapping) else keys, str(path))
+    if isinstance(keys, Mapping):
+        keys = _with_files(_changed({**(defaults or {}), **keys}, changes), path.parent)
+    job = validate(Job, keys, f"{path}, with the keys given beside it" if changes else str(path))
 
     def resolve(name: str | None) -> str | None:
         beside = path.parent / os.path.expanduser(name or "")
@@ -114,16 +129,27 @@ def _with_files(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return plain
 
 
-def read_job_or_model(source: str | os.PathLike[str] | Mapping[str, Any]) -> Job:
-    """Read a job, or make one with default settings if `source` is a model's name."""
-    if isinstance(source, Mapping) or os.path.isfile(source) or str(source).endswith((".yaml", ".yml")):
-        return read_job(source)
-    return read_job({"model": source})
+def _changed(keys: Keys, changes: Keys | None) -> dict[str, Any]:
+    changed = dict(keys)
+    for path, value in (changes or {}).items():
+        name, _, rest = path.partition(".")
+        inner = changed.get(name) or {}
+        if rest and not isinstance(inner, Mapping):
+            raise BadInput(f"`{path}` cannot be set, since `{name}` holds no keys. Set all of `{name}`.")
+        changed[name] = _changed(inner, {rest: value}) if rest else value
+    return changed
 
 
-def read_model_job(source: str) -> Job:
+def read_job_or_model(source: JobSource, changes: Keys | None = None) -> Job:
+    """Read a job, or make one if `source` is a model's name."""
+    if isinstance(source, Mapping | Job) or os.path.isfile(source) or str(source).endswith((".yaml", ".yml", ".json")):
+        return read_job(source, changes)
+    return read_job({"model": source}, changes)
+
+
+def read_model_job(source: str, changes: Keys | None = None) -> Job:
     """Like `read_job_or_model`, for commands that need a model: a job of metrics alone is refused."""
-    job = read_job_or_model(source)
+    job = read_job_or_model(source, changes)
     if not job.model:
         raise BadInput(f"{source} names no `model`. Give a job that has one, or a model's name.")
     return job

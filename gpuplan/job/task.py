@@ -31,6 +31,7 @@ GENERATION_KEYS = (
     "repetition_penalty",
     "stop",
 )
+MODEL_KEYS = ("model", "adapter", "revision", "trust_remote_code", "dtype", "quantize")
 # The keys that a kind has no use for.
 _UNUSED_KEYS: dict[Kind, tuple[str, ...]] = {
     "generate": ("pair", "prompt_name"),
@@ -65,30 +66,32 @@ Messages = Annotated[
 class Task(JobSection):
     """A prompt and its sampling settings, applied to every row. The model's own sampling defaults play no part."""
 
-    prompt: Text | None = None
-    system: str | None = None
-    messages: Messages = ()
-    chat: bool | None = None  # None: if the model has a template
-    template_args: dict[str, Any] = Field(default_factory=dict)
-    raw: bool = False
-    too_long: Literal["error", "truncate"] = "error"
-    fields: dict[str, Any] = Field(default_factory=dict)
-    output: Text = "result"
-    n: int = Field(1, ge=1, le=1000)
-    max_new_tokens: int = Field(256, ge=1, le=10_000_000)
-    thinking_budget: int | None = Field(None, ge=0, le=10_000_000)
-    temperature: float = Field(0.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=0, le=2**31)
-    repetition_penalty: float = Field(1.0, gt=0)
-    stop: Names = ()
-    seed: int | None = None
-    kind: Kind = "auto"
-    pair: Text | None = None
-    schema: dict[str, Any] | None = None  # type: ignore[assignment]
-    images: Names = ()
-    image_args: dict[str, Any] = Field(default_factory=dict)
-    prompt_name: Text | None = None
+    prompt: Text | None = Field(None, description="The user's turn. {name} is a column.")
+    system: str | None = Field(None, description="A system message.")
+    messages: Messages = Field((), description='Whole turns, for few-shot; or "{column}", for each row\'s own.')
+    chat: bool | None = Field(None, description="Apply the chat template. By default, if the model has one.")
+    template_args: dict[str, Any] = Field(default_factory=dict, description="Arguments for the chat template.")
+    raw: bool = Field(False, description="The prompts are already formatted, so nothing is added.")
+    too_long: Literal["error", "truncate"] = Field("error", description="What a prompt beyond the context gets.")
+    fields: dict[str, Any] = Field(default_factory=dict, description="Scores, choices and numbers, a column each.")
+    output: Text = Field("result", description="The answer's column.")
+    n: int = Field(1, ge=1, le=1000, description="Samples a row.")
+    max_new_tokens: int = Field(256, ge=1, le=10_000_000, description="The longest answer.")
+    thinking_budget: int | None = Field(None, ge=0, le=10_000_000, description="The most tokens of thinking.")
+    temperature: float = Field(0.0, ge=0, description="0 is greedy.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens that hold this much.")
+    top_k: int = Field(0, ge=0, le=2**31, description="Sample from so many tokens. 0 is all.")
+    repetition_penalty: float = Field(1.0, gt=0, description="As in transformers. 1 is none.")
+    stop: Names = Field((), description="The answer ends before the first of these strings.")
+    seed: int | None = Field(None, description="For sampling. By default, drawn once for an output.")
+    kind: Kind = Field("auto", description="What the model does. `auto` goes by its head and files.")
+    pair: Text | None = Field(None, description="A second template: a reranker's document, or the text to score.")
+    schema: dict[str, Any] | None = Field(  # type: ignore[assignment]
+        None, description="A JSON Schema that each answer is held to, or its file's path."
+    )
+    images: Names = Field((), description="The columns that hold images or their paths.")
+    image_args: dict[str, Any] = Field(default_factory=dict, description="Arguments for the image processor.")
+    prompt_name: Text | None = Field(None, description="One of an embedding model's own prompts, such as `query`.")
 
     @field_validator("chat", mode="before")
     @classmethod
@@ -230,17 +233,19 @@ class Task(JobSection):
 class ModelTask(Task):
     """A task with its model: an entry under `tasks`, or the job itself."""
 
-    model: str = ""  # a job of metrics alone has none
-    adapter: Text | None = None
-    revision: Text = "main"
-    trust_remote_code: bool = False
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantize: Literal["auto", "never", "int8", "nf4"] = "auto"
+    model: str = Field("", description="A Hub id, or a folder.")  # a job of metrics alone has none
+    adapter: Text | None = Field(None, description="A PEFT adapter, as a Hub id or a folder.")
+    revision: Text = Field("main", description="A branch, tag or commit.")
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="`auto` is what the device does natively."
+    )
+    quantize: Literal["auto", "never", "int8", "nf4"] = Field("auto", description="`auto`: only if nothing else fits.")
 
     @property
     def model_keys(self) -> tuple[object, ...]:
         """Tasks that agree in these can share one load of their model."""
-        return self.model, self.adapter, self.revision, self.trust_remote_code, self.dtype, self.quantize
+        return tuple(getattr(self, key) for key in MODEL_KEYS)
 
 
 def _scalar(value: object) -> object:

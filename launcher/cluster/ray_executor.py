@@ -36,6 +36,8 @@ class RayLaunch:
 class RayExecutor:
     """The nodes of the Ray cluster that this process has joined."""
 
+    driver: str | None = None  # known once nodes have been surveyed; several, if they differ
+
     def preview(self, deployment: DeploymentSpec) -> None:
         """A node can be seen only by acquiring it."""
 
@@ -48,6 +50,7 @@ class RayExecutor:
         announced = False
         while True:
             machines = survey(membership, deployment.constraints, emit)
+            self.driver = ", ".join(sorted({m.driver for m in machines.values() if m.driver})) or self.driver
             if wait and (ideal := _best(deployment, map(Hardware.emptied, machines.values()))):
                 deployment = _pinned(deployment, ideal)
             if best := _best(deployment, machines.values()):

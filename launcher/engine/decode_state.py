@@ -79,6 +79,7 @@ class DecodeState(ABC):
             query.banned,
             query.allowed,
             self.request.top_logprobs,
+            len(self.request.prompt),
         )
 
     def advance(self, token: int, logprobs: Sequence[float], detail: TokenLogprob | None = None) -> Result | None:

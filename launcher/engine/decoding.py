@@ -45,7 +45,8 @@ class ScoreState(DecodeState):
 
     def metadata_at(self, position: int) -> SamplingMetadata:
         """What to ask of the logits that predict the token at this position."""
-        return SamplingMetadata(self.sampling, (), 0, (self.tokens[position],), top_logprobs=self.request.top_logprobs)
+        wanted = (self.tokens[position],)
+        return SamplingMetadata(self.sampling, wanted, 0, wanted, top_logprobs=self.request.top_logprobs)
 
     def record(self, position: int, logprob: float, detail: TokenLogprob | None) -> None:
         token = self.request.continuation[position - len(self.request.prompt)]

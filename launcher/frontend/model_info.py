@@ -1,17 +1,19 @@
 """A job's model as the supervisor knows it, with no weights: its files, its shape, and the kind of job that it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal, TypeVar, cast
 
 from gpuplan.errors import BadInput
+from gpuplan.job.images import ImageSource, as_png
+from gpuplan.job.inputs import RowInput
 from gpuplan.job.prompts import Prompter
 from gpuplan.job.row_prompts import RowPrompts
 from gpuplan.job.task import GENERATION_KEYS, Kind, ModelTask, Task
 from gpuplan.job.tokenizer import load_tokenizer, stop_token_ids
-from gpuplan.job.vision import ImageTokenizer, load_processor
+from gpuplan.job.vision import ImageTokenizer, PromptImages, load_processor
 from gpuplan.launcher.frontend.generating import GenerateProcessor
 from gpuplan.launcher.frontend.generation_settings import read_generation_settings
 from gpuplan.launcher.frontend.pooling import pooling_processor
@@ -23,6 +25,7 @@ from gpuplan.planner.model.sentence_modules import stated_kind
 from gpuplan.planner.model.spec import ModelShape
 
 Head = Literal["language", "classifier", "none"]  # with which a model is loaded
+SAMPLE_IMAGE_SIZE = (1024, 1024)
 AnyTask = TypeVar("AnyTask", bound=Task)
 
 
@@ -131,6 +134,16 @@ class ModelInfo:
             image_token=shape.tower.image_token if shape.tower else -1,
             extras=extras,
         )
+
+    def sample_image(self, arguments: Mapping[str, Any]) -> tuple[int, PromptImages]:
+        """The tokens and pixels of a prompt with one large image, to plan with where there is no table."""
+        from PIL import Image
+
+        task = Task.model_construct(prompt="{text}", images=("image",), image_args=dict(arguments), max_new_tokens=1)
+        rows = RowPrompts(self._prompter(task, None, (), None), self._get_image_tokenizer)
+        prompt = rows.prompt(RowInput({"text": "?"}, (ImageSource(as_png(Image.new("L", SAMPLE_IMAGE_SIZE))),)))
+        assert prompt.images is not None
+        return len(prompt.tokens), prompt.images
 
     def check_generates(self) -> None:
         if self.shape.encoder_only:

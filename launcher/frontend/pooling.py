@@ -160,6 +160,7 @@ class _PoolingProcessor(Processor):
 class EmbedProcessor(_PoolingProcessor):
     def __init__(self, texts: _Texts, checkpoint: Checkpoint) -> None:
         super().__init__(texts)
+        self.max_tokens = texts.max_tokens
         modules = texts.modules
         self._num_unpooled = 0 if modules.pools_prompt else texts.num_prefix_tokens
         if "modules.json" not in checkpoint.sizes:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpuplan.job.spec import Job
 from gpuplan.job.task import ModelTask, Task
+from gpuplan.job.vision import PromptImages
 from gpuplan.launcher.frontend.sampling_checks import check_sampling, tasks_obstacle
 from gpuplan.planner.backends import BACKENDS, VLLM
 from gpuplan.planner.model.spec import ModelShape
@@ -24,7 +25,21 @@ def assumed_workload(shape: ModelShape, input_tokens: int | None, new_tokens: in
 def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int) -> Workload:
     """A server's workload: prompts of the usual length, with room for one of the longest that is let in."""
     longest = min(input_tokens or SERVED_PROMPT_TOKENS, shape.context_tokens or 2**31)
-    return Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens, scored_tokens=SERVED_SCORED_TOKENS)
+    workload = Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens)
+    if shape.encoder_only:
+        return replace(workload, new_tokens=0)
+    return replace(workload, scored_tokens=SERVED_SCORED_TOKENS, has_grammar=True)
+
+
+def with_one_image(workload: Workload, sample: tuple[int, PromptImages]) -> Workload:
+    """With room for an image in each prompt. `sample` is one's tokens and pixels."""
+    tokens, image = sample
+    return replace(
+        workload,
+        longest_prompt_tokens=max(workload.longest_prompt_tokens, workload.prompt_tokens + tokens),
+        image_values=image.pixel_values,
+        image_bytes=image.input_bytes,
+    )
 
 
 def job_constraints(job: Job, flags: Constraints) -> Constraints:

@@ -1,5 +1,6 @@
 """Commands: what a client asks the supervisor to do."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
@@ -27,9 +28,10 @@ class InMemoryTable:
 
 @dataclass(frozen=True)
 class Data:
-    source: str | InMemoryTable
+    source: str | tuple[str, ...] | InMemoryTable  # each path may be a glob or a folder
     options: ReadOptions = field(default_factory=ReadOptions)
     limit: int | None = None
+    folder: Path = Path()  # where the image paths of a table in memory start
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class SessionConfig:
-    """Keep a model loaded, and answer `GenerateCall`s until the client leaves."""
+    """Keep a model loaded, and answer calls until the client leaves."""
 
     job: Job
     constraints: Constraints
@@ -73,6 +75,7 @@ class ServerLimits:
     bloom_new_tokens: int = 100
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
+    images: bool | None = None  # None: if the model takes them on the native engine
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,14 @@ class GenerateCall:
 
 
 @dataclass(frozen=True)
+class TableCall:
+    """Run a table on the session's model. It ends as any run does, with `Finished` or `Failed`."""
+
+    id: int
+    config: RunConfig
+
+
+@dataclass(frozen=True)
 class AbortCall:
     id: int
 
@@ -122,8 +133,13 @@ class CallResult:
     errors: tuple[str | None, ...]
 
 
+Call = GenerateCall | TableCall | AbortCall
 # A command comes first. A string is a viewer's action, such as "pause".
-FromClient = Command | GenerateCall | AbortCall | str
+FromClient = Command | Call | str
+
+
+def source_of(paths: Sequence[str]) -> str | tuple[str, ...]:
+    return paths[0] if len(paths) == 1 else tuple(paths)
 
 
 def folder_for(output: Path) -> Path:

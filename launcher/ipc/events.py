@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gpuplan.launcher.ipc.report import Report
+from gpuplan.launcher.ipc.report import Report, ScoreSummary
 from gpuplan.planner.plan import Plan
 
 PROGRESS_SECONDS = 0.5  # between two reports of progress
@@ -98,6 +98,7 @@ class Progress:
     paused: bool = False
     scoring: bool = False  # the answers are done, and this is about the metrics
     serving: bool = False  # the rows are a server's prompts: those answered, and those asked so far
+    scores: dict[str, ScoreSummary] = field(default_factory=dict)  # by column, of the answers that this step has had
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,21 @@ class StepReport(WorkFigures):
     plan: dict[str, Any] | None
 
 
+class ModelRecord(TypedDict):
+    name: str
+    commit: str | None  # None for a folder
+    adapter: "ModelRecord | None"
+
+
+class Provenance(TypedDict):
+    """What a paper needs, to say how the table was made."""
+
+    job: dict[str, Any]  # its keys as they were given, which are a job file
+    models: list[ModelRecord]
+    seed: int | None  # None if no model has run
+    versions: dict[str, str | None]
+
+
 class ReportSummary(RowFigures, WorkFigures):
     """What a viewer keeps of a report. It has the plan and the recoveries already."""
 
@@ -75,3 +90,4 @@ class Report(ReportSummary):
     recoveries: list[RecoveryRecord]
     plan: dict[str, Any] | None  # `Plan.to_json()`, of the first step
     steps: list[StepReport]
+    provenance: Provenance

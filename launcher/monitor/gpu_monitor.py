@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -56,6 +57,7 @@ class MachineView:
     runs: tuple[RunState, ...] = ()
     foreign_runs: tuple[ForeignRun, ...] = ()
     error: str | None = None  # why the last sample failed
+    cpu_percent: dict[int, int] = field(default_factory=dict)  # of a core, by pid, since the sample before
 
     def after(self, hardware: Hardware) -> "MachineView":
         """The view with one more sample."""
@@ -63,7 +65,8 @@ class MachineView:
         for device in hardware.devices:
             readings = (*self.history.get(device.uuid, ()), Reading.of(device))
             history[device.uuid] = readings[-MAX_READINGS:]
-        return replace(self, hardware=hardware, history=history)
+        cpu_percent = dict(_cpu_loads(self.hardware, hardware)) if self.hardware else {}
+        return replace(self, hardware=hardware, history=history, cpu_percent=cpu_percent)
 
 
 class Machine(Protocol):
@@ -115,6 +118,17 @@ def foreign_runs(hardware: Hardware) -> tuple[ForeignRun, ...]:
                 if parent and "gpuplan.launcher.supervisor" in parent.cmdline():
                     found[parent.pid, process.user][device.uuid] = device
     return tuple(ForeignRun(pid, user, tuple(devices.values())) for (pid, user), devices in found.items())
+
+
+def _cpu_loads(before: Hardware, now: Hardware) -> Iterator[tuple[int, int]]:
+    earlier = {process.pid: process for device in before.devices for process in device.processes}
+    for process in (process for device in now.devices for process in device.processes):
+        old = earlier.get(process.pid)
+        if old is None or old.cpu_seconds is None or process.cpu_seconds is None:
+            continue
+        seconds = (process.age_seconds or 0) - (old.age_seconds or 0)
+        if seconds > 0:  # or its pid has gone to another
+            yield process.pid, max(0, round(100 * (process.cpu_seconds - old.cpu_seconds) / seconds))
 
 
 def _with_cpu_load(hardware: Hardware) -> Hardware:

@@ -205,6 +205,8 @@ def exit_status_of(report: ReportSummary) -> int:
 
 
 def _source_label(source: object) -> str:
+    if isinstance(source, tuple):
+        return f"{source[0]} and {len(source) - 1:,} more"
     if not isinstance(source, str):
         return "rows from Python"
     return "stdin" if source == "-" else source

@@ -14,7 +14,7 @@ from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Notice, Progress
 from gpuplan.launcher.offline import resume
 from gpuplan.launcher.offline.journal import JournalSection
-from gpuplan.launcher.offline.progress import TimeLeft
+from gpuplan.launcher.offline.progress import LiveScores, TimeLeft
 from gpuplan.launcher.offline.steps import RunContext
 from gpuplan.launcher.offline.work_items import WorkItem, WorkItems
 from gpuplan.launcher.pool.driver import POLL_SECONDS, RequestSource
@@ -62,6 +62,7 @@ class Feeder(RequestSource[Tag]):
         self._generated_tokens = 0  # in finished answers
         self._in_flight = 0
         self._has_warned = False
+        self._scores = LiveScores(items.outputs, items.tasks)
         self._unsaved: list[tuple[bytes, Answer]] = []
         self._latest_answers: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
         self._latest_failures: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
@@ -166,6 +167,7 @@ class Feeder(RequestSource[Tag]):
         self._time_left.finish(item.size)
         if answer.error is None:
             self._latest_answers.append((item, answer))
+            self._scores.add(item.task, answer, len(rows))
         else:
             self._latest_failures.append((item, answer))
             self._failed_rows.update(rows)
@@ -190,6 +192,7 @@ class Feeder(RequestSource[Tag]):
             workers=pool.statuses(),
             latest=latest,
             paused=paused,
+            scores=self._scores.to_json(),
         )
 
     def _shown(self, item: WorkItem, answer: Answer) -> Answered:

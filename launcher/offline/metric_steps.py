@@ -18,6 +18,7 @@ from gpuplan.launcher.ipc.events import Event, Notice, Planned, Progress, Worker
 from gpuplan.launcher.ipc.report import Report
 from gpuplan.launcher.offline.journal import METRICS
 from gpuplan.launcher.offline.output_rows import OutputRows, Pair
+from gpuplan.launcher.offline.report import model_record
 from gpuplan.launcher.offline.steps import JobStep, RunContext
 from gpuplan.launcher.pool.driver import PoolDriver, RequestSource
 from gpuplan.launcher.pool.executor import DeploymentSpec
@@ -162,6 +163,7 @@ class BertScoreStep(JobStep):
             self.scores.save()
 
     def add_to_report(self, report: Report) -> None:
+        report["provenance"]["models"].append(model_record(self.checkpoint))
         if self._plan:
             report["bertscore_plan"] = self._plan.to_json()
 

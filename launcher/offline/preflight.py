@@ -1,20 +1,32 @@
-"""Check where a run will write, before any work."""
+"""What comes before any work: checking where a run will write, and reading its table."""
 
 import os
+from collections.abc import Sequence
 
 from gpuplan.errors import BadInput
-from gpuplan.job.table import check_output
-from gpuplan.launcher.ipc.commands import RunConfig
+from gpuplan.job.table import TableFiles, check_output
+from gpuplan.launcher.ipc.commands import InMemoryTable, RunConfig
 from gpuplan.launcher.offline.report import is_report
+from gpuplan.launcher.offline.row_store import RowStore
 
 
-def check_paths(config: RunConfig) -> None:
+def read_input(config: RunConfig) -> RowStore:
+    """Check the paths, and read the table."""
+    has_run = config.folder.is_dir()
+    own = [config.output] if config.output and has_run else []
+    own += [config.report] if config.report and is_report(config.report) else []
     source = config.data.source
+    _check_paths(config, () if isinstance(source, InMemoryTable) else TableFiles.find(source, own).paths)
+    return RowStore(config.job, config.data, own)
+
+
+def _check_paths(config: RunConfig, inputs: Sequence[str]) -> None:
     if config.output:
         check_output(config.output)
     for path, what in ((config.output, "output"), (config.report, "report")):
-        if path and isinstance(source, str) and path.exists() and os.path.exists(source) and path.samefile(source):
-            raise BadInput(f"the {what} would overwrite the input, {source}. Give it another name.")
+        for source in inputs if path and path.exists() else ():
+            if path and os.path.exists(source) and path.samefile(source):
+                raise BadInput(f"the {what} would overwrite the input, {source}. Give it another name.")
     if report := config.report:
         if not os.access(report.parent, os.W_OK) or report.is_dir():
             raise BadInput(f"cannot write the report {report}. Choose a file in a folder that you may write in.")

@@ -1,9 +1,40 @@
-"""Estimate the time that a table has left, from the work that is done."""
+"""What is shown of a table while it runs: the time that it has left, and its scores so far."""
 
 import time
+from collections.abc import Collection
+from typing import cast
+
+from gpuplan.job.answers import Answer
+from gpuplan.job.outputs import Outputs
+from gpuplan.job.summary import Summary
+from gpuplan.launcher.ipc.report import ScoreSummary
 
 # Work is counted in bytes of prompt: about 4 a token, and a new token costs two of a prompt's.
 BYTES_A_NEW_TOKEN = 8
+
+
+class LiveScores:
+    """Sums up the columns that the report will, as answers come. A task's samples all count in its first's column."""
+
+    def __init__(self, outputs: Outputs, tasks: Collection[int]) -> None:
+        self._by_task = {
+            task: [
+                (column.name, column.getter, Summary(column.binning))
+                for column in outputs.columns
+                if column.binning and column.getter and outputs.slots[column.answer_index] == (task, 0)
+            ]
+            for task in tasks
+        }
+
+    def add(self, task: int, answer: Answer, num_rows: int) -> None:
+        for _, getter, summary in self._by_task[task]:
+            value = getter(answer)
+            for _ in range(num_rows):
+                summary.add(value)
+
+    def to_json(self) -> dict[str, ScoreSummary]:
+        summaries = ((name, summary) for columns in self._by_task.values() for name, _, summary in columns)
+        return {name: cast(ScoreSummary, summary.to_json()) for name, summary in summaries if summary.count}
 
 
 class TimeLeft:

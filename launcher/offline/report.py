@@ -9,10 +9,21 @@ from typing import Protocol, cast
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.ipc.events import Recovery
-from gpuplan.launcher.ipc.report import DevicePeak, RecoveryRecord, Report, ScoreSummary, StepReport
+from gpuplan.launcher.ipc.report import (
+    DevicePeak,
+    ModelRecord,
+    Provenance,
+    RecoveryRecord,
+    Report,
+    ScoreSummary,
+    StepReport,
+)
 from gpuplan.launcher.offline.output_rows import Tally
+from gpuplan.launcher.offline.steps import RunContext
 from gpuplan.launcher.offline.work_items import WorkItems
 from gpuplan.launcher.pool.interface import WorkerPool
+from gpuplan.launcher.pool.software import package_version
+from gpuplan.planner.model.checkpoint import Checkpoint
 
 MAX_REPORT_BYTES = 64 * 2**20  # far beyond any real one
 
@@ -30,16 +41,21 @@ class StepFigures(Protocol):
 
 
 def new_report(
-    n_rows: int, tally: Tally, steps: Sequence[StepFigures], output: Path | None, recoveries: Sequence[Recovery]
+    context: RunContext,
+    tally: Tally,
+    steps: Sequence[StepFigures],
+    checkpoints: Sequence[Checkpoint],
+    recoveries: Sequence[Recovery],
 ) -> Report:
     """The report, but for what the metrics' steps add."""
+    output = context.config.output
     reports = [step.step_report() for step in steps]
     resumed_rows = _in_any(step.resumed_rows for step in steps) & ~_in_any(step.new_rows for step in steps)
     # The highest peak comes last, and so stands for its device.
     peaks = sorted((peak for report in reports for peak in report["devices"]), key=lambda p: p["measured_peak_bytes"])
     by_device = {(peak["node"] or "", peak["index"]): peak for peak in peaks}
     return Report(
-        rows=n_rows,
+        rows=context.row_store.n_rows,
         rows_failed=tally.failed,
         rows_not_reached=tally.not_reached,
         rows_empty=tally.empty,
@@ -61,6 +77,23 @@ def new_report(
         plan=reports[0]["plan"] if reports else None,
         steps=reports,
         bertscore_plan=None,
+        provenance=_provenance(context, checkpoints),
+    )
+
+
+def model_record(checkpoint: Checkpoint) -> ModelRecord:
+    adapter = model_record(checkpoint.adapter) if checkpoint.adapter else None
+    return ModelRecord(name=checkpoint.name, commit=checkpoint.commit, adapter=adapter)
+
+
+def _provenance(context: RunContext, checkpoints: Sequence[Checkpoint]) -> Provenance:
+    job = context.config.job
+    packages = ["gpuplan", "torch", "transformers", *(["vllm"] if context.config.constraints.engine == "vllm" else [])]
+    return Provenance(
+        job=job.model_dump(mode="json", exclude_unset=True),
+        models=list(map(model_record, checkpoints)),
+        seed=context.journal.note("seed") if job.seed is None else job.seed,
+        versions={name: package_version(name) for name in packages} | {"driver": context.executor.driver},
     )
 
 

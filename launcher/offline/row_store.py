@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import pickle
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from gpuplan.job.inputs import ABSENT, CellPath, find_path
 from gpuplan.job.metrics.agreement import CORRELATIONS, as_label
 from gpuplan.job.outputs import check_columns
 from gpuplan.job.spec import Job
-from gpuplan.job.table import open_table
+from gpuplan.job.table import ReadOptions, TableFiles, open_files
 from gpuplan.job.table.cells import is_media
 from gpuplan.job.table.columns import NoSuchColumn
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable
@@ -39,17 +39,17 @@ _REQUEST_SETTINGS = {
 class RowStore:
     """Holds the input's rows. It refuses a table that does not suit the job."""
 
-    def __init__(self, job: Job, data: Data) -> None:
+    def __init__(self, job: Job, data: Data, own: Collection[Path] = ()) -> None:
+        """`own` are files that this run has written before, and that are no part of a table in several files."""
         tasks = job.named_tasks.values()
         if not all(task.turns and (task.columns or task.images) for task in tasks):
-            raise BadInput("the job needs a `prompt` that names a column, such as: prompt: 'Summarise: {text}'")
+            raise BadInput("the job needs a `prompt` that names a column, such as --prompt 'Summarise: {text}'")
         self.db = scratch_database()
         self.n_rows = 0
-        self.folder = Path(data.source if isinstance(data.source, str) else "").absolute()  # where image paths start
-        if not self.folder.is_dir():
-            self.folder = self.folder.parent
+        source = data.source if isinstance(data.source, InMemoryTable) else TableFiles.find(data.source, own)
+        self.folder = source.folder if isinstance(source, TableFiles) else data.folder.absolute()  # of image paths
         wanted = job.input_columns or [metric.reference for metric in job.metrics]
-        with _opened(data, wanted) as table, disk_errors():
+        with _opened(source, data.options, wanted) as table, disk_errors():
             self.columns: Sequence[str] = table.columns
             self.style = getattr(table, "style", None)  # a table in memory has neither
             self.notes = getattr(table, "notes", ())
@@ -135,11 +135,11 @@ def scratch_database() -> sqlite3.Connection:
 
 
 @contextlib.contextmanager
-def _opened(data: Data, wanted: Sequence[str]) -> Iterator[Any]:
-    if isinstance(data.source, InMemoryTable):
-        yield data.source
+def _opened(source: InMemoryTable | TableFiles, options: ReadOptions, wanted: Sequence[str]) -> Iterator[Any]:
+    if isinstance(source, InMemoryTable):
+        yield source
     else:
-        with open_table(data.source, data.options, wanted) as table:
+        with open_files(source, options, wanted) as table:
             yield table
 
 

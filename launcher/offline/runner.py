@@ -161,7 +161,7 @@ class OfflineRunner:
         return type(error)(f"{error}\n  {kept}The same command resumes.")
 
     def _finish(self, steps: list[JobStep], output_rows: OutputRows) -> Finished:
-        config, row_store, outputs = self.context.config, self.context.row_store, output_rows.outputs
+        config, outputs = self.context.config, output_rows.outputs
         tally = Tally()
         rows: Iterable[Row] = output_rows.rows(tally)
         if config.return_rows or not config.output:
@@ -173,7 +173,8 @@ class OfflineRunner:
             if not tally.not_reached and (doubt := pairs.doubt(agreement.measures)):
                 self.emit(Notice(f"Agreement of `{agreement.title}`: {doubt}.", warning=True))
         model_steps = [step for step in steps if isinstance(step, ModelStep)]
-        report = new_report(row_store.n_rows, tally, model_steps, config.output, self._recoveries)
+        checkpoints = [model_run.model.info.checkpoint for model_run in self._model_runs]
+        report = new_report(self.context, tally, model_steps, checkpoints, self._recoveries)
         for step in steps:
             step.add_to_report(report)
         if config.report:

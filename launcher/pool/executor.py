@@ -58,6 +58,8 @@ class Launch(Protocol):
 class Executor(Protocol):
     """This machine, or a Ray cluster."""
 
+    driver: str | None  # the NVIDIA driver's version, where that is known
+
     def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> Launch:
         """Plan, or with `wait` wait until a plan fits. `why` is added to a refusal, or to the notice of a wait."""
 
@@ -86,7 +88,9 @@ class LocalExecutor:
 
     def __init__(self, take_snapshot: TakeSnapshot) -> None:
         self.take_snapshot = take_snapshot
-        self._unsaid_notes = list(take_snapshot().notes)
+        hardware = take_snapshot()
+        self.driver = hardware.driver
+        self._unsaid_notes = list(hardware.notes)
         self.standby = Standby()
 
     @classmethod

@@ -19,6 +19,7 @@ from gpuplan.launcher.server.async_client import AsyncPoolClient
 from gpuplan.launcher.server.bloom_api import Bloom
 from gpuplan.launcher.server.errors import CLIENT_LEFT, ApiError
 from gpuplan.launcher.server.metrics import Metrics
+from gpuplan.launcher.server.openai_replies import error_body
 from gpuplan.launcher.server.origins import foreign_sender
 
 HEALTH = "/health"
@@ -87,7 +88,7 @@ async def _error_response(http: Request, error: Any) -> Response:
     elif not isinstance(error, ApiError):  # uvicorn logs the traceback
         error = ApiError(500, f"gpuplan failed: {type(error).__name__}: {first_line(error)}")
     if http.scope["path"].startswith("/v1/"):
-        body = openai_api.error_body(error)
+        body = error_body(error)
     else:
         name = "Client Left" if error.status == CLIENT_LEFT else HTTPStatus(error.status).phrase
         query = {key: getattr(http.state, key, None) for key in ("query_id", "method")}

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 BODY_SECONDS = 60
 CLIENT_LEFT = 499  # nginx's status; it shows only in the metrics
 
@@ -22,6 +23,27 @@ class ApiError(Exception):
         self.more = more
 
 
+class FieldError(ApiError):
+    """One field of the request is wrong. `code` is OpenAI's name for how."""
+
+    def __init__(self, field: str, message: str, code: str = "invalid_value", status: int = 400) -> None:
+        super().__init__(status, message)
+        self.field = field
+        self.code = code
+
+
+class TooLong(ApiError):
+    """A prompt, or its answer with it, has more than `max_tokens`."""
+
+    def __init__(self, max_tokens: int, message: str) -> None:
+        super().__init__(400, message)
+        self.max_tokens = max_tokens
+
+
+def unsupported(field: str, why: str = "is not supported. Leave it out") -> FieldError:
+    return FieldError(field, f"`{field}` {why}.", "unsupported_parameter")
+
+
 class Body(BaseModel):
     """A request's JSON body. A field that is null counts as left out."""
 
@@ -31,23 +53,23 @@ class Body(BaseModel):
         """Raise a 400 for a field that would change the answer: one of these, with a value that is not listed."""
         for name, value in (self.model_extra or {}).items():
             if name in harmless and value is not None and value not in harmless[name]:
-                raise ApiError(400, f"`{name}` is not supported. Leave it out.")
+                raise unsupported(name)
 
 
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-async def parsed(http: Request, kind: type[Parsed]) -> Parsed:
+async def parsed(http: Request, kind: type[Parsed], max_bytes: int = MAX_BODY_BYTES) -> Parsed:
     """Parse the body as JSON, whatever type it declares: `curl -d` declares a form."""
-    too_large = ApiError(413, f"the request is larger than {MAX_BODY_BYTES >> 20} MiB. Send fewer or shorter prompts.")
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    too_large = ApiError(413, f"the request is larger than {max_bytes >> 20} MiB. Send fewer or shorter prompts.")
+    if int(http.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in http.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > max_bytes:
                     raise too_large
         return kind.model_validate_json(body)
     except TimeoutError:
@@ -56,5 +78,7 @@ async def parsed(http: Request, kind: type[Parsed]) -> Parsed:
         raise ApiError(CLIENT_LEFT, "the client has left.") from None
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        where = f"`{str(first['loc'][0])[:60]}`" if first["loc"] else "the body"
-        raise ApiError(400, f"{where}: {first['msg']}.") from None
+        if not first["loc"]:
+            raise ApiError(400, f"the body: {first['msg']}.") from None
+        field = str(first["loc"][0])[:60]
+        raise FieldError(field, f"`{field}`: {first['msg']}.") from None

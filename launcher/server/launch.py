@@ -9,21 +9,21 @@ import uvicorn
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len
 from gpuplan.launcher.frontend.model_info import ModelInfo
-from gpuplan.launcher.frontend.workload import job_constraints, served_workload
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.commands import ServeConfig
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Emit, Event, Notice, Progress
 from gpuplan.launcher.ipc.messages import Work
 from gpuplan.launcher.pool.driver import PoolDriver, RequestSource
-from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
+from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.pool.throughput import ThroughputMeter
-from gpuplan.launcher.request import FailedResult, Partial, Request, Result
+from gpuplan.launcher.request import FailedResult, Partial, PoolRequest, Request, Result
 from gpuplan.launcher.run_dir import LOG
 from gpuplan.launcher.server.app import application
 from gpuplan.launcher.server.async_client import AsyncPoolClient, State
 from gpuplan.launcher.server.connections import KEEP_ALIVE_SECONDS, HttpServer, Listener
+from gpuplan.launcher.server.deployment import served_deployment
 from gpuplan.launcher.server.metrics import Metrics
 from gpuplan.launcher.server.network import is_loopback
 from gpuplan.launcher.server.preprocess import Prepared, Preprocessor
@@ -95,17 +95,12 @@ class Server:
         config, job = self.config, self.config.job
         executor = LocalExecutor.live(config.constraints)
         model = ModelInfo.of(job)
-        preprocessor = Preprocessor(model, job)
+        deployment = served_deployment(model, job, config.server_limits, config.constraints)
+        preprocessor = Preprocessor(model, job, deployment.shape.reads_images)
         if job.turns or job.tasks or job.fields or job.metrics:
             self.emit(Notice("Clients send the prompts. Of the job file, only the model and the sampling keys apply."))
-        for note in preprocessor.chat_notes():
+        for note in preprocessor.notes():
             self.emit(Notice(note))
-        deployment = DeploymentSpec(
-            checkpoint=model.checkpoint,
-            shape=model.shape,
-            workload=served_workload(model.shape, config.server_limits.input_tokens, job.max_new_tokens),
-            constraints=job_constraints(job, config.constraints),
-        )
         self.client.status.preprocessor = preprocessor
         pool = executor.prepare(deployment, config.pool_config.wait, self.emit).start(config.pool_config, self.emit)
         self.on_launch()
@@ -205,7 +200,10 @@ def _max_request_tokens(pool: Pool) -> int:
 
 
 def _shown(number: int, prepared: Prepared, result: Result) -> Answered:
-    prompt = prepared.processor.prompter.tokenizer.decode(list(prepared.request.prompt))
+    request = prepared.request
+    prompt = prepared.processor.tokenizer.decode(
+        list(request.texts[0] if isinstance(request, PoolRequest) else request.prompt)
+    )
     if isinstance(result, FailedResult):
         return Answered(number, prompt, None, result.error)
     return Answered(number, prompt, prepared.text(result), None)

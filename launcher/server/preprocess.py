@@ -6,25 +6,40 @@ import inspect
 import itertools
 import json
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
 
 from gpuplan.errors import BadInput, BadPrompt
+from gpuplan.job.chats import Chat
 from gpuplan.job.detokenizer import Detokenizer
+from gpuplan.job.grammar import check_grammar
+from gpuplan.job.inputs import RowInput
 from gpuplan.job.prompts import Prompt
 from gpuplan.job.spec import Job
-from gpuplan.job.task import Message, Task
+from gpuplan.job.task import Task
 from gpuplan.launcher.frontend.generating import GenerateProcessor
 from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.launcher.frontend.pooling import EmbedProcessor
+from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.frontend.sampling_checks import sampling_obstacle
-from gpuplan.launcher.request import GenerateRequest, GenerateResult, Preamble, Result, ScoreRequest
-from gpuplan.launcher.server.errors import ApiError
+from gpuplan.launcher.request import (
+    GenerateRequest,
+    GenerateResult,
+    PoolRequest,
+    PoolResult,
+    Preamble,
+    Result,
+    ScoreRequest,
+    Tokens,
+)
+from gpuplan.launcher.server.errors import ApiError, TooLong, unsupported
 from gpuplan.planner.backends import NATIVE, Backend
 
 MAX_CHARACTERS_A_TOKEN = 32  # on average over a prompt; beyond it, a prompt is refused unread
 SETTINGS = {"max_new_tokens", "thinking_budget", "temperature", "top_p", "top_k", "repetition_penalty", "stop", "seed"}
+_TURN_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
 Value = TypeVar("Value")
 
 
@@ -55,26 +70,60 @@ class PreparedScore:
         return self.processor.text(self.request.continuation)
 
 
-Prepared = PreparedRequest | PreparedScore
+@dataclass(frozen=True)
+class PreparedEmbedding:
+    request: PoolRequest
+    processor: Processor
+
+    def text(self, result: Result) -> str:
+        assert isinstance(result, PoolResult)
+        return f"a vector of {len(result.vector):,} numbers"
+
+
+Prepared = PreparedRequest | PreparedScore | PreparedEmbedding
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a client may ask of an answer, and a job's keys cannot."""
+
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of `Sampling`
+    grammar: str = ""
+    top_logprobs: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: Tokens = ()
+
+
+NO_EXTRAS = Extras()
 
 
 class Preprocessor:
     """Tokenizes and checks prompts, on one thread of its own: call its methods through `run`."""
 
-    def __init__(self, model: ModelInfo, job: Job) -> None:
+    def __init__(self, model: ModelInfo, job: Job, takes_images: bool = False) -> None:
         self.model = model
         self.job = job
+        self.takes_images = takes_images
         self._backend = NATIVE
         self._max_request_tokens = 0
         self._ids = itertools.count()
         self._thread = ThreadPoolExecutor(1)
         self._chat_processor = functools.lru_cache(maxsize=256)(self._new_chat_processor)
-        self._raw = model.processor(Task.model_construct(prompt="{0}", raw=True))
+        self._embedder: EmbedProcessor | None = None
+        self._completer: GenerateProcessor | None = None
+        if model.shape.encoder_only and not model.shape.classifies:
+            task = Task.model_construct(prompt="{0}", prompt_name=job.prompt_name, too_long=job.too_long)
+            self._embedder = cast(EmbedProcessor, model.processor_for(task.as_kind("embed")))
+        else:
+            self._completer = model.processor(Task.model_construct(prompt="{0}", raw=True))
 
-    def chat_notes(self) -> list[str]:
-        """What the operator should know of the chat route. Completions work even if it does not."""
+    def notes(self) -> list[str]:
+        """What the operator should know. Completions work even if chats do not."""
+        if self._embedder:
+            return self._embedder.notes
         try:
-            return self._chat_processor(("user",), json.dumps(self.job.template_args)).notes
+            return self._chat_processor(json.dumps(self.job.template_args)).notes
         except BadInput as error:
             return [f"Chats will be refused: {error}"]
 
@@ -90,72 +139,135 @@ class Preprocessor:
         except (BadInput, BadPrompt) as error:
             raise ApiError(400, str(error)) from None
 
+    @property
+    def raw(self) -> GenerateProcessor:
+        """The processor of prompts that get no chat template."""
+        if self._completer is None:
+            raise ApiError(400, f"{self.model.shape.name} embeds texts, and writes none. Use POST /v1/embeddings.")
+        return self._completer
+
     def tokens(self, text: str | list[int], max_tokens: int, framed: bool = True) -> list[int]:
         """Tokenize a raw prompt. Special tokens that the text spells count as such."""
+        prompter = self.raw.prompter
         if isinstance(text, str):
             _check_characters(len(text), max_tokens)
-            text = self._raw.prompter.encode([{"0": text}])[0]
+            text = prompter.encode([{"0": text}])[0]
             if framed:
-                text = self._raw.prompter.framed(text)
-        return self._checked(text, max_tokens)
+                text = prompter.framed(text)
+        _check_length(len(text), max_tokens)
+        self._check_tokens(text, "the prompt")
+        return text
 
-    def completions(self, prompt: str | list[int], max_tokens: int, n: int, **settings: Any) -> list[PreparedRequest]:
+    def completions(
+        self, prompt: str | list[int], max_tokens: int, n: int, extras: Extras = NO_EXTRAS, **settings: Any
+    ) -> list[PreparedRequest]:
         """`n` requests to continue a raw prompt of at most `max_tokens`."""
-        return self._requests(self._raw, self.tokens(prompt, max_tokens), n, settings)
+        return self._requests(self.raw, Prompt(tuple(self.tokens(prompt, max_tokens)), 0), n, extras, settings)
 
     def chats(
-        self, messages: Sequence[tuple[str, str]], arguments: dict[str, Any], max_tokens: int, n: int, **settings: Any
+        self, chat: Chat, arguments: dict[str, Any], max_tokens: int, n: int, extras: Extras, **settings: Any
     ) -> list[PreparedRequest]:
-        """`n` requests to answer a chat. Each message is a cell, so one that spells an end-of-turn mark stays text."""
-        _check_characters(sum(len(text) for _, text in messages), max_tokens)
+        """`n` requests to answer a chat. Each message is a cell, so one that spells an end-of-turn mark stays text.
+
+        `arguments` are the chat template's. A last turn of the assistant's is continued only if they say so.
+        """
+        _check_characters(sum(map(len, chat.cells.values())), max_tokens)
+        if chat.images and not self.takes_images:
+            cure = "Start it with --images" if self.model.shape.tower else "Its model reads only text"
+            raise ApiError(400, f"this server takes no images. {cure}.")
+        processor = self._chat_processor(json.dumps(self.job.template_args | arguments))
+        prompter, cells = processor.row_prompts.for_chat(chat, RowInput({"messages": ""}))
+        prompt = prompter.with_context(None).prompt(cells)
+        _check_length(len(prompt.tokens), max_tokens)
+        prompt = replace(prompt, continues=prompt.continues and bool(arguments.get("continue_final_message")))
+        return self._requests(processor, prompt, n, extras, settings)
+
+    def check_template_arguments(self, arguments: Mapping[str, Any]) -> None:
+        """Refuse a client's arguments for the chat template, if transformers itself would act on one."""
         reserved = arguments.keys() & inspect.signature(self.model.tokenizer.apply_chat_template).parameters
         if reserved:
             raise ApiError(400, f"`{min(reserved)}` is an argument of transformers, not of the template. Leave it out.")
-        roles = tuple(role for role, _ in messages)
-        processor = self._chat_processor(roles, json.dumps(self.job.template_args | arguments))
-        (tokens,) = processor.prompter.encode([{str(index): text for index, (_, text) in enumerate(messages)}])
-        return self._requests(processor, self._checked(tokens, max_tokens), n, settings)
 
-    def score(self, prompt: str, continuation: list[int], max_tokens: int) -> PreparedScore:
+    def score(
+        self, prompt: str | list[int], continuation: list[int], max_tokens: int, top_logprobs: int | None = None
+    ) -> PreparedScore:
         """A request for the log-probability of `continuation` after a raw prompt."""
         tokens = self.tokens(prompt, max_tokens)
         self._answer_room(tokens, len(continuation))
-        return PreparedScore(ScoreRequest(next(self._ids), tuple(tokens), tuple(continuation)), self._raw)
+        return PreparedScore(ScoreRequest(next(self._ids), tuple(tokens), tuple(continuation), top_logprobs), self.raw)
 
-    def _new_chat_processor(self, roles: tuple[Any, ...], arguments: str) -> GenerateProcessor:
-        messages = tuple(Message(role=role, content=f"{{{index}}}") for index, role in enumerate(roles))
-        task = Task.model_construct(messages=messages, chat=self.job.chat, template_args=json.loads(arguments))
-        return self.model.processor(task)
+    def embeddings(self, texts: Sequence[str], max_tokens: int) -> list[PreparedEmbedding]:
+        if self._embedder is None:
+            raise ApiError(400, f"{self.model.shape.name} is served to write text. For its vectors: --set kind=embed.")
+        prepared = []
+        for text, prompt in zip(texts, self._embedder.prompts([RowInput({"0": text}) for text in texts]), strict=True):
+            if isinstance(prompt, BadPrompt):
+                advice = f"{prompt}. Shorten it, or serve with --set too_long=truncate."
+                raise TooLong(self._embedder.max_tokens, advice) if text.strip() else prompt
+            _check_length(len(prompt.tokens), max_tokens)
+            request = self._embedder.request(next(self._ids), prompt, b"", 0)
+            assert isinstance(request, PoolRequest)
+            prepared.append(PreparedEmbedding(request, self._embedder))
+        return prepared
 
-    def _checked(self, tokens: list[int], max_tokens: int) -> list[int]:
-        vocab_size = self.model.shape.vocab_size
-        if len(tokens) > max_tokens:
-            message = f"the prompt has {len(tokens):,} tokens, and this server takes {max_tokens:,}. Shorten it."
-            raise ApiError(400, message)
-        if tokens and max(tokens) >= vocab_size:
-            raise ApiError(400, f"the prompt holds token {max(tokens)}, but the model has {vocab_size}.")
-        return tokens
+    def _new_chat_processor(self, arguments: str) -> GenerateProcessor:
+        template_args = json.loads(arguments)
+        if not (self.raw.tokenizer.chat_template and self.job.chat is not False):  # then turns are only joined
+            template_args = {key: value for key, value in template_args.items() if key not in _TURN_ARGUMENTS}
+        keys = {"chat": self.job.chat, "template_args": template_args, "image_args": self.job.image_args}
+        return self.model.processor(Task.model_construct(None, messages="{messages}", **keys))
+
+    def _check_tokens(self, tokens: Sequence[int], holder: str) -> None:
+        if tokens and max(tokens) >= (vocab_size := self.model.shape.vocab_size):
+            raise ApiError(400, f"{holder} holds token {max(tokens)}, but the model has {vocab_size}.")
 
     def _requests(
-        self, processor: GenerateProcessor, tokens: list[int], n: int, settings: dict[str, Any]
+        self, processor: GenerateProcessor, prompt: Prompt, n: int, extras: Extras, settings: dict[str, Any]
     ) -> list[PreparedRequest]:
         """`n` samples of one prompt. A setting that the client leaves out is the job's."""
         given = {name: value for name, value in settings.items() if value is not None}
         processor = processor.with_settings(self.job.model_dump(include=SETTINGS) | given)
         prompter = processor.prompter
-        room = self._answer_room(tokens, given.get("max_new_tokens", 1))
-        prompt = Prompt(tuple(tokens), given.get("max_new_tokens", min(room, prompter.form.max_tokens)))
+        room = self._answer_room(prompt.tokens, given.get("max_new_tokens", 1))
+        max_new_tokens = given.get("max_new_tokens", min(room, prompter.form.max_tokens))
+        form = prompter.form
+        if prompter.task.raw or max_new_tokens < form.min_tokens:  # thinking is then text like any
+            form = replace(form, thinking=None)
+        prompt = replace(prompt, max_new_tokens=max_new_tokens, form=replace(form, grammar=extras.grammar))
+        self._check_extras(extras, processor, max_new_tokens)
         seed = secrets.randbits(63)
         requests = [processor.request(next(self._ids), prompt, b"%d" % sample, seed) for sample in range(n)]
         if obstacle := sampling_obstacle(requests[0].sampling, self._backend):
             raise ApiError(400, f"{obstacle}. Send a value in that range.")
-        if prompter.task.raw or prompt.max_new_tokens < prompter.form.min_tokens:  # thinking is then text like any
-            requests = [replace(request, form=None) for request in requests]
-        if prompter.task.raw and not prompter.encoder_decoder:
-            requests = [replace(request, continues_prompt=True) for request in requests]
-        return [PreparedRequest(request, processor) for request in requests]
 
-    def _answer_room(self, tokens: list[int], wanted_tokens: int) -> int:
+        def with_extras(request: GenerateRequest) -> GenerateRequest:
+            return replace(
+                request,
+                sampling=replace(request.sampling, **extras.sampling),
+                top_logprobs=extras.top_logprobs,
+                min_tokens=extras.min_tokens,
+                stop_token_ids=(*(() if extras.ignore_eos else request.stop_token_ids), *extras.stop_token_ids),
+                continues_prompt=(prompter.task.raw or prompt.continues) and not prompter.encoder_decoder,
+            )
+
+        return [PreparedRequest(with_extras(request), processor) for request in requests]
+
+    def _check_extras(self, extras: Extras, processor: GenerateProcessor, max_new_tokens: int) -> None:
+        self._check_tokens([token for token, _ in extras.sampling.get("logit_bias", ())], "`logit_bias`")
+        if extras.min_tokens > max_new_tokens:
+            raise unsupported("min_tokens", f"is more than the answer may have, {max_new_tokens}. Raise `max_tokens`")
+        if extras.min_tokens and processor.stops:
+            raise unsupported("min_tokens", "cannot go with a `stop` string, which may come sooner")
+        if not extras.grammar:
+            return
+        if processor.settings.forced_start:
+            raise ApiError(400, "this model begins every answer with a fixed token, so it cannot keep to a format.")
+        for name in ("min_tokens", "ignore_eos", "stop_token_ids"):
+            if getattr(extras, name):
+                raise unsupported(name, "cannot go with a fixed format, which says where the answer ends")
+        check_grammar(extras.grammar, processor.tokenizer, "the answer's format")
+
+    def _answer_room(self, tokens: Sequence[int], wanted_tokens: int) -> int:
         """How many tokens can follow this prompt. Raises a 400 if that is fewer than are wanted."""
         if not tokens:
             raise ApiError(400, "the prompt is empty.")
@@ -166,16 +278,21 @@ class Preprocessor:
         else:
             room = context - len(tokens)
         if len(tokens) > context or room < wanted_tokens:
-            raise ApiError(
-                400,
+            raise TooLong(
+                context,
                 f"the prompt ({len(tokens):,} tokens) and its answer ({wanted_tokens:,}) do not fit "
                 f"in {context:,} tokens. Shorten the one or ask for less of the other.",
             )
         return room
 
 
+def _check_length(num_tokens: int, max_tokens: int) -> None:
+    if num_tokens > max_tokens:
+        message = f"the prompt has {num_tokens:,} tokens, and this server takes {max_tokens:,}. Shorten it."
+        raise TooLong(max_tokens, message)
+
+
 def _check_characters(characters: int, max_tokens: int) -> None:
     if characters > max_tokens * MAX_CHARACTERS_A_TOKEN:
-        raise ApiError(
-            400, f"the prompt has {characters:,} characters, and this server takes {max_tokens:,} tokens. Shorten it."
-        )
+        message = f"the prompt has {characters:,} characters, and this server takes {max_tokens:,} tokens. Shorten it."
+        raise TooLong(max_tokens, message)

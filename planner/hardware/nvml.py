@@ -19,6 +19,7 @@ from gpuplan.planner.hardware.visible_devices import NvmlIndex, visibility_setti
 _FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError)
 _MODES: dict[int, ComputeMode] = {2: "prohibited", 3: "exclusive"}
 _ROUTES = {0: "same board", 10: "one switch", 20: "several switches", 30: "host bridge", 40: "one NUMA node"}
+LOAD_SECONDS = 2  # a process with no sample so recent is idle
 _P2P_READ, _P2P_NVLINK = 0, 2  # pynvml's own constant for the first is a tuple, which ctypes refuses
 
 
@@ -212,14 +213,26 @@ def _processes(handle: Any) -> tuple[Process, ...]:
         calls = (getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v{n}", None) for n in (3, 2))
         for entry in next(filter(None, (_query(call, handle) for call in calls if call)), ()):
             found.setdefault(entry.pid, _process(entry.pid, entry.usedGpuMemory, kind == "Graphics"))
-    return tuple(sorted(found.values(), key=lambda process: -(process.used_bytes or 0)))
+    loads = _process_loads(handle) if found else None
+    processes = (p if loads is None else replace(p, gpu_percent=loads.get(p.pid, 0)) for p in found.values())
+    return tuple(sorted(processes, key=lambda process: -(process.used_bytes or 0)))
+
+
+def _process_loads(handle: Any) -> dict[int, int] | None:
+    """The latest sample of each process that has used the card lately, by pid. None if the driver keeps none."""
+    since_microseconds = int((time.time() - LOAD_SECONDS) * 1e6)
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since_microseconds)
+    except _FAILURES as error:
+        return {} if getattr(error, "value", None) in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS) else None
+    return {sample.pid: min(100, sample.smUtil) for sample in sorted(samples, key=lambda sample: sample.timeStamp)}
 
 
 def _process(pid: int, used_bytes: int | None, graphics: bool) -> Process:
     """Describe a process. In a container NVML gives the host's pids, of which nothing more can be learnt."""
     with contextlib.suppress(psutil.Error, ValueError, OverflowError):
         process = psutil.Process(pid)
-        info = process.as_dict(["username", "cmdline", "name", "create_time", "uids"])
+        info = process.as_dict(["username", "cmdline", "name", "create_time", "uids", "cpu_times"])
         return Process(
             pid,
             user=info["username"],
@@ -228,5 +241,6 @@ def _process(pid: int, used_bytes: int | None, graphics: bool) -> Process:
             age_seconds=info["create_time"] and max(0.0, time.time() - info["create_time"]),
             ours=bool(info["uids"]) and info["uids"].real == os.getuid(),
             graphics=graphics,
+            cpu_seconds=info["cpu_times"] and info["cpu_times"].user + info["cpu_times"].system,
         )
     return Process(pid, used_bytes=used_bytes, graphics=graphics)

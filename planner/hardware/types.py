@@ -29,6 +29,8 @@ class Process:
     age_seconds: float | None = None
     ours: bool = False  # run by the current user
     graphics: bool = False
+    gpu_percent: int | None = None  # of the card's multiprocessors, lately. MIG slices and some drivers do not say
+    cpu_seconds: float | None = None  # since it started
 
     @property
     def label(self) -> str:

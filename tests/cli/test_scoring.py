@@ -129,7 +129,7 @@ def test_story_3_gets_every_score_in_range(tmp_path):
 
 @needs_shared
 def test_story_4_gets_every_metric_and_score_in_one_table(tmp_path, wordnet):
-    subprocess.run([sys.executable, ROOT / "examples/pairs.py", SUMMARIES, tmp_path / "pairs.csv"], check=True)
+    subprocess.run([sys.executable, ROOT / "examples/tables.py", SUMMARIES.parent, tmp_path], check=True)
     job = (ROOT / "examples/score.yaml").read_text().replace("bertscore]", f"bertscore], bertscore_model: {ENCODER}")
     (tmp_path / "job.yaml").write_text(job)
     assert gpuplan("run", "job.yaml", "pairs.csv", "--limit", 3, "--devices", "cpu", cwd=tmp_path).returncode == 0

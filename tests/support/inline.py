@@ -10,7 +10,7 @@ from gpuplan.api.tables import as_records, to_data, with_answers
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import RunConfig
-from gpuplan.launcher.ipc.events import Notice
+from gpuplan.launcher.ipc.events import Notice, Progress
 from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.runner import OfflineRunner
 from gpuplan.launcher.pool.executor import LocalExecutor
@@ -53,6 +53,7 @@ class Ran:
     report: dict
     said: str
     loads: list  # the models' names
+    progress: list
 
     def __getitem__(self, column):
         return [row[column] for row in self.rows]
@@ -77,4 +78,10 @@ def run_inline(job, data, folder=None, limits=None, output=None, fresh=False, **
         executor = Executor.live(given.constraints, needs_worker=False)
         finished = OfflineRunner(config, RowStore(job, table), run_dir, executor, RunControl(), events.append).run()
     said = "\n".join(event.text for event in events if isinstance(event, Notice))
-    return Ran(with_answers(job, records, finished), finished.report, said, loads)
+    return Ran(
+        with_answers(job, records, finished),
+        finished.report,
+        said,
+        loads,
+        [e for e in events if isinstance(e, Progress)],
+    )

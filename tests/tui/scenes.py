@@ -134,6 +134,12 @@ def machine(cards=5, run=None, runs=()):
 
 def _at_work(device, tick):
     load = round(78 + 20 * math.sin(tick / 3 + device.index)) if device.processes else 0
+    share = load // max(1, len(device.processes))
+    processes = tuple(
+        replace(p, gpu_percent=share, age_seconds=(p.age_seconds or 0) + tick, cpu_seconds=tick * (1 + p.pid % 7 / 10))
+        for p in device.processes
+    )
+    device = replace(device, processes=processes)
     return replace(device, utilization_percent=load, temperature_celsius=34 + load // 2, power_watts=24 + 2.6 * load)
 
 
@@ -185,6 +191,20 @@ def running(cards=5):
         rate, latest = 160 + 8 * math.sin(tick / 5), (answered(tick * 1237 % 5000),)
         run = run.after(events.Progress(18 * tick, 5000, 0, rate, 800.0, statuses(run.plan), latest), START + 5 * tick)
     return run
+
+
+def judging():
+    scores = {
+        "Relevance": {
+            "count": 1800,
+            "mean": 3.72,
+            "std": 0.94,
+            "histogram": {"1": 40, "2": 160, "3": 420, "4": 820, "5": 360},
+        },
+        "Verdict": {"count": 1800, "mean": None, "std": None, "histogram": {"no": 300, "unclear": 90, "yes": 1410}},
+    }
+    run = running()
+    return run.after(replace(run.progress, scores=scores), START + 501)
 
 
 def recovering(cards=5):

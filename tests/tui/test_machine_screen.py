@@ -25,16 +25,36 @@ def with_processes(*held):
 
 @driven
 async def test_o_orders_the_processes_by_each_column_and_r_reverses():
-    machine = with_processes((0, Process(7, "zoe", "vim", GIB, 10.0)), (4, Process(5, "bob", "awk", 2 * GIB, 1e6)))
+    zoe, bob = (
+        Process(7, "zoe", "vim", GIB, 10.0, gpu_percent=99),
+        Process(5, "bob", "awk", 2 * GIB, 1e6, cpu_seconds=0),
+    )
+    machine = with_processes((0, zoe), (4, bob))
+    later = with_processes((0, zoe), (4, replace(bob, age_seconds=1e6 + 2, cpu_seconds=7.0)))
+    machine.view = machine.view.after(later.view.hardware)
     alice = 1068220
+    by_load = [("GPU%▼", [7, alice, 5]), ("CPU%▼", [5, 7, alice])]
     orders = [("AGE▼", [5, alice, 7]), ("COMMAND▲", [5, alice, 7]), ("GPU▲", [7, alice, 5]), ("PID▲", [5, 7, alice])]
     async with viewing(machine_app(machine)) as viewer:
-        for header, pids in [*orders, ("USER▲", [alice, 5, 7]), ("MEMORY▼", [alice, 5, 7])]:
+        for header, pids in [*orders, ("USER▲", [alice, 5, 7]), *by_load, ("MEMORY▼", [alice, 5, 7])]:
             await viewer.press("o")
             assert header in viewer.text
-            assert [process.pid for _, process in viewer.app.screen.query_one(ProcessTable).entries] == pids
+            assert [entry.process.pid for entry in viewer.app.screen.query_one(ProcessTable).entries] == pids
         await viewer.press("r")
-        assert "zoe" in viewer.line(">    ")
+        assert viewer.line("vim").split()[:6] == [">", "3", "7", "zoe", "99", "-"]
+        assert viewer.line("awk").split()[3:5] == ["-", "350"]
+
+
+@driven
+async def test_slash_filters_the_processes_and_escape_shows_them_all_again():
+    machine = with_processes((0, Process(7, "zoe", "python Serve.py", GIB)), (1, Process(5, "bob", "quartz", GIB)))
+    async with viewing(machine_app(machine)) as viewer:
+        await viewer.press("slash", *"python", "space", *"serve", "enter")
+        assert [words in viewer.text for words in ("1 of 3 match", "Serve.py", "train.py")] == [True, True, False]
+        await viewer.press("slash", "q")  # a letter, and not the key that quits
+        assert "quartz" in viewer.text
+        await viewer.press("escape")
+        assert [words in viewer.text for words in ("match", "Serve.py", "train.py")] == [False, True, True]
 
 
 @driven

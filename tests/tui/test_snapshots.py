@@ -21,6 +21,7 @@ APPS = {
     "sixteen-cards": lambda: busy_server(16),
     "loading": lambda: run_app(scenes.StillFeed(scenes.loading())),
     "run": lambda: run_app(scenes.StillFeed(scenes.running())),
+    "judging": lambda: run_app(scenes.StillFeed(scenes.judging())),
     "recovery": lambda: run_app(scenes.StillFeed(scenes.recovering())),
     "recovery-on-sixteen": lambda: run_app(scenes.StillFeed(scenes.recovering(16)), 16),
     "failure": lambda: run_app(scenes.StillFeed(scenes.failed(), owned=False)),

@@ -66,12 +66,12 @@ def _device_lines(hardware: Hardware, device: Device) -> Iterator[str]:
 
 
 def _status_text(device: Device) -> str:
-    power = _reading(device.power_watts, "{:.0f} W")
+    power = reading(device.power_watts, "{:.0f} W")
     if device.power_limit_watts is not None:
         power += f" of {device.power_limit_watts:.0f} W"
     parts = [
-        f"load {_reading(device.utilization_percent, '{}%')}",
-        f"temperature {_reading(device.temperature_celsius, '{} C')}",
+        f"load {reading(device.utilization_percent, '{}%')}",
+        f"temperature {reading(device.temperature_celsius, '{} C')}",
         f"power {power}",
         f"compute mode {device.compute_mode}",
     ]
@@ -80,7 +80,7 @@ def _status_text(device: Device) -> str:
     return ", ".join(parts)
 
 
-def _reading(value: float | None, template: str) -> str:
+def reading(value: float | None, template: str) -> str:
     return "not reported" if value is None else template.format(value)
 
 
@@ -175,12 +175,16 @@ def _agreement_text(measures: dict[str, float | None]) -> str:
 def _score_text(score: ScoreSummary) -> str:
     histogram = score["histogram"]
     if score["mean"] is None:
-        commonest = sorted(histogram.items(), key=lambda item: -item[1])[:MAX_LABELS]
-        return f"n {score['count']:,}  " + ", ".join(f"{label} {rows:,}" for label, rows in commonest)
-    return f"mean {score['mean']:.3f}  sd {score['std']:.3f}  n {score['count']:,}  {_histogram_text(histogram)}"
+        return f"n {score['count']:,}  {commonest_text(histogram)}"
+    return f"mean {score['mean']:.3f}  sd {score['std']:.3f}  n {score['count']:,}  {histogram_text(histogram)}"
 
 
-def _histogram_text(histogram: dict[str, int]) -> str:
+def commonest_text(histogram: dict[str, int]) -> str:
+    commonest = sorted(histogram.items(), key=lambda item: -item[1])[:MAX_LABELS]
+    return ", ".join(f"{label} {rows:,}" for label, rows in commonest)
+
+
+def histogram_text(histogram: dict[str, int]) -> str:
     bins = list(histogram)
     counts = list(histogram.values())
     bins_per_cell = math.ceil(len(bins) / MAX_HISTOGRAM_WIDTH)

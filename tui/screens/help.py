@@ -19,6 +19,7 @@ HELP = {
     "The machine": (
         ("left right", "Choose the card whose history is shown."),
         ("o r", "Order the processes by the next column; reverse the order."),
+        ("/", "Filter the processes by user, pid or command. Enter keeps it; esc clears it."),
         ("enter", "Open a run, or a process's whole command."),
         ("f", "See how a model would fit right now."),
     ),

@@ -6,7 +6,7 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
-from textual.widgets import Footer, Static
+from textual.widgets import Footer, Input, Static
 
 from gpuplan.launcher.monitor.gpu_monitor import Machine, MachineView
 from gpuplan.tui.screens.base import COMMON_BINDINGS, LiveScreen
@@ -23,11 +23,13 @@ class MachineScreen(LiveScreen):
     AUTO_FOCUS = "ProcessTable"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("tab", "app.focus_next", "pane"),
-        Binding("f", "app.fit", "fit a model"),
+        Binding("f", "app.fit", "fit"),
         Binding("left", "select_device(-1)", show=False),
         Binding("right", "select_device(1)", "card", key_display="←→"),
         Binding("o", "sort", "order"),
         Binding("r", "reverse", show=False),
+        Binding("slash", "filter", "filter"),
+        Binding("escape", "clear_filter", "no filter"),
         *COMMON_BINDINGS,
     ]
 
@@ -35,12 +37,14 @@ class MachineScreen(LiveScreen):
         super().__init__()
         self.machine = machine
         self._selected = 0  # modulo the number of devices
+        self._is_filtering = False
 
     def compose(self) -> ComposeResult:
         yield Static(id="host", markup=False)
         with Container(id="body"):
             yield DeviceOverview(max_screen_share=0.35)
             yield DeviceHistory()
+            yield Input(placeholder="Filter by user, pid or command", id="filter", compact=True)
             yield ProcessTable()
             yield RunTable()
         yield Footer(compact=True)
@@ -56,8 +60,7 @@ class MachineScreen(LiveScreen):
         self.query_one(DeviceOverview).show(devices, view.history, selected)
         device = None if selected is None else devices[selected]
         self.query_one(DeviceHistory).show(device, view.history.get(device.uuid, ()) if device else ())
-        if view.hardware:
-            self.query_one(ProcessTable).show_hardware(view.hardware)
+        self.query_one(ProcessTable).show_machine(view)
         running = [run for run in view.runs if not run.ended]
         ended = [run for run in view.runs if run.ended]
         self.query_one(RunTable).show([*running, *view.foreign_runs, *ended])
@@ -65,6 +68,32 @@ class MachineScreen(LiveScreen):
     def action_select_device(self, step: int) -> None:
         self._selected += step
         self.redraw()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "clear_filter":
+            return self._is_filtering
+        return super().check_action(action, parameters)
+
+    def action_filter(self) -> None:
+        self._set_filtering(True)
+        self.query_one(Input).focus()
+
+    def action_clear_filter(self) -> None:
+        self.query_one(Input).value = ""
+        self._set_filtering(False)
+        self.query_one(ProcessTable).focus()
+
+    def on_input_changed(self, changed: Input.Changed) -> None:
+        self.query_one(ProcessTable).words = changed.value.strip()
+        self.redraw()
+
+    def on_input_submitted(self, submitted: Input.Submitted) -> None:
+        self._set_filtering(bool(submitted.value.strip()))
+        self.query_one(ProcessTable).focus()
+
+    def _set_filtering(self, is_filtering: bool) -> None:
+        self._is_filtering = self.query_one(Input).display = is_filtering
+        self.refresh_bindings()
 
     def action_sort(self) -> None:
         self.query_one(ProcessTable).sort_by_next_column()

@@ -19,6 +19,7 @@ from gpuplan.tui.widgets.event_log import EventLog
 from gpuplan.tui.widgets.gpus import DeviceOverview
 from gpuplan.tui.widgets.plan_view import plan_view
 from gpuplan.tui.widgets.run_header import RunHeader
+from gpuplan.tui.widgets.scores import ScoreTable
 from gpuplan.tui.widgets.throughput import ThroughputChart
 from gpuplan.tui.widgets.workers import WorkerTable
 
@@ -56,6 +57,7 @@ class RunScreen(LiveScreen):
         with Container(id="body"):
             yield DeviceOverview(max_screen_share=0.24)
             yield WorkerTable()
+            yield ScoreTable()
             with Container(id="lower"):
                 with Container(id="rows"):
                     yield AnswerTable("Latest answers", "None yet.", id="answers")
@@ -79,6 +81,11 @@ class RunScreen(LiveScreen):
         workers = self.query_one(WorkerTable)
         workers.display = not run.ended
         workers.show(run.progress.workers if run.progress else ())
+        scores = self.query_one(ScoreTable)
+        summed_up = run.report["scores"] if run.report else run.progress.scores if run.progress else {}
+        scores.display = bool(summed_up)
+        self.set_class(bool(summed_up), "scored")
+        scores.show(list(summed_up.items()))
         self.query_one("#answers", AnswerTable).show(run.answers[::-1])
         failures = self.query_one("#failures", AnswerTable)
         failures.display = bool(run.failures)

@@ -19,6 +19,8 @@ from gpuplan.units import GIB
 HOT_CELSIUS = 85
 CHART_WIDTH = 12
 MAX_NAME_WIDTH = 24
+HEAD_LINES = 2  # the heading, and the columns' titles
+_TITLES = {"name": "NAME", "bar": "MEMORY", "free": "FREE", "load": "LOAD", "temperature": "TEMP", "power": "POWER"}
 # What a device shows depends on its width.
 MIN_WIDTH = 20
 MIN_WIDTH_FOR_WORDS = 36
@@ -55,7 +57,7 @@ class DeviceOverview(Pane):
 
     def wanted_height(self, width: int) -> int:
         grid = self._grid(width)
-        return 1 + grid.lines_per_device * min(grid.max_rows, math.ceil(len(self.devices) / grid.across))
+        return HEAD_LINES + grid.lines_per_device * min(grid.max_rows, math.ceil(len(self.devices) / grid.across))
 
     def draw(self, width: int, height: int) -> Sequence[Text]:
         grid = self._grid(width)
@@ -65,7 +67,12 @@ class DeviceOverview(Pane):
         shown = range(first, min(len(self.devices), first + page_size))
         lines = [self._heading(shown, width, device_width)]
         columns = self._columns(device_width) if shown else ()
+        widths = column_widths(columns, device_width)
+        labels = Text.assemble(
+            " ", table_row(columns, widths, {name: Text(_TITLES.get(name, ""), FAINT) for name in widths})
+        )
         num_rows = math.ceil(len(shown) / grid.across)
+        lines.append(Text.assemble(*[fitted(labels, device_width)] * math.ceil(len(shown) / max(1, num_rows))))
         for row in range(num_rows):
             blocks = [
                 self._device_lines(index, columns, device_width, is_leftmost=index == first + row)

@@ -9,7 +9,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.table.decoding import TextFile, open_text
 from gpuplan.job.table.formats.delimited import read_delimited
 from gpuplan.job.table.formats.jsonrows import read_json
-from gpuplan.job.table.source import Source, open_source, read_errors, split_name
+from gpuplan.job.table.source import Source, open_source, read_errors
 from gpuplan.job.table.table import ReadOptions, Row, Table, check_width
 
 _MAX_HEADER_ROW = 1_000_000
@@ -18,12 +18,8 @@ _TAG = re.compile(r"\s*(<|MIME-Version:)")
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype|!--|html|head|meta|style|body|table)\b", re.IGNORECASE)
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as plain .xlsx or .csv",
-    b"ARROW1": "an Arrow file. Save it as Parquet",
     b"%PDF-": "a PDF. Export its table as CSV",
     b"SQLite format 3\0": "an SQLite database. Export its table as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or pipe it in",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or pipe it in",
-    b"BZh91AY": "compressed with bzip2. Unpack it, or pipe it in",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
@@ -36,14 +32,14 @@ def open_table(source: str, options: ReadOptions, wanted: Sequence[str]) -> Iter
     with ExitStack() as stack:
         opened = open_source(source, stack)
         with read_errors(opened.name):
-            _, extension = split_name(source)
-            table = _read(opened, extension, options, tuple(dict.fromkeys(wanted)))
+            table = _read(opened, options, tuple(dict.fromkeys(wanted)))
         check_width(opened.name, len(table.columns))
         yield replace(table, rows=_with_read_errors(opened.name, _without_repeated_headers(table)))
 
 
-def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence[str]) -> Table:
+def _read(source: Source, options: ReadOptions, wanted: Sequence[str]) -> Table:
     """Pick the reader, by content before extension, since files get renamed and stdin has no name."""
+    extension = source.extension
     if not source.head:
         raise BadInput(f"{source.name} is empty. Check the file, or the command that made it.")
     for magic, what in _UNREADABLE.items():
@@ -58,6 +54,10 @@ def _read(source: Source, extension: str, options: ReadOptions, wanted: Sequence
         from gpuplan.job.table.formats.parquet import read_parquet
 
         return read_parquet(source)
+    if source.head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")) or extension in (".arrow", ".feather"):
+        from gpuplan.job.table.formats.parquet import read_arrow
+
+        return read_arrow(source)
     if extension in (".xlsx", ".xlsm"):
         raise BadInput(f"{source.name} is not an xlsx workbook. If it is text, rename it to end in .csv.")
     text = open_text(source, options.encoding)

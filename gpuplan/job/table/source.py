@@ -1,11 +1,13 @@
-"""The bytes of a table, from a file, a pipe or gzip, as a stream that can be rewound."""
+"""The bytes of a table, from a file or a pipe, unpacked, as a stream that can be rewound."""
 
 import gzip
 import os
+import re
 import shutil
 import stat
 import sys
 import tempfile
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +18,14 @@ from typing import BinaryIO, cast
 from gpuplan.errors import BadInput, GpuplanError, first_line, nearest
 
 _HEAD_BYTES = 4096
-_GZIP_MAGIC = b"\x1f\x8b"
+_PACKED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
+_CODECS = {
+    rb"\x1f\x8b": "gzip",
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": "bz2",
+    rb"\xfd7zXZ": "xz",
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": "zstd",
+    rb"\x04\x22\x4d\x18": "lz4",
+}
 
 
 @dataclass(frozen=True)
@@ -24,25 +33,26 @@ class Source:
     """A table's bytes, unpacked and seekable."""
 
     name: str  # as messages show it
+    extension: str
     stream: BinaryIO
     head: bytes  # the first bytes, which tell the format
 
 
 def split_name(source: str) -> tuple[str, str]:
-    """The stem and the lower-case extension, looking through `.gz`."""
+    """The stem and the lower-case extension, looking through `.gz` and the like."""
     path = Path("stdin" if source == "-" else source)
-    if path.suffix.lower() in (".gz", ".gzip"):
+    if path.suffix.lower() in _PACKED:
         path = Path(path.stem)
     return path.stem, path.suffix.lower()
 
 
 @contextmanager
 def read_errors(name: str) -> Iterator[None]:
-    """Turn I/O and gzip errors into `BadInput`."""
+    """Turn I/O errors into `BadInput`."""
     try:
         yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise BadInput(f"{name} is a damaged or unfinished gzip file ({first_line(error)}). Copy it again.") from error
+        raise _damaged(name, "gzip", error) from error
     except OSError as error:
         raise BadInput(
             f"Cannot read {name}: {error.strerror or first_line(error)}. Check the path and its permissions."
@@ -52,15 +62,53 @@ def read_errors(name: str) -> Iterator[None]:
 def open_source(source: str, stack: ExitStack) -> Source:
     """Open a path, or stdin for `-`. `stack` closes it."""
     name = "stdin" if source == "-" else source
+    _, extension = split_name(source)
     with read_errors(name):
         stream = _open_stdin(stack) if source == "-" else _open_path(source, stack)
-        gzipped = stream.read(2) == _GZIP_MAGIC
-        stream.seek(0)
-        if gzipped:
+        head = _head_of(stream)
+        codec = next((codec for magic, codec in _CODECS.items() if re.match(magic, head)), None)
+        if codec == "gzip":  # quick enough to be unpacked again at each pass
             stream = cast(BinaryIO, stack.enter_context(gzip.GzipFile(fileobj=stream, mode="rb")))
-        head = stream.read(_HEAD_BYTES)
-        stream.seek(0)
-    return Source(name, stream, head)
+        elif codec:
+            stream = _unpacked(name, codec, stream, stack)
+        elif source.lower().endswith(".zip"):
+            stream, extension = _unzipped(name, stream, stack)
+        return Source(name, extension, stream, _head_of(stream))
+
+
+def _head_of(stream: BinaryIO) -> bytes:
+    head = stream.read(_HEAD_BYTES)
+    stream.seek(0)
+    return head
+
+
+def _unpacked(name: str, codec: str, stream: BinaryIO, stack: ExitStack) -> BinaryIO:
+    import lzma
+
+    import pyarrow as pa
+
+    try:
+        with lzma.open(stream) if codec == "xz" else pa.CompressedInputStream(stream, codec) as unpacked:
+            return _copy_to_tempfile(cast(BinaryIO, unpacked), stack)
+    except (OSError, EOFError, lzma.LZMAError) as error:
+        raise _damaged(name, codec, error) from error
+
+
+def _unzipped(name: str, stream: BinaryIO, stack: ExitStack) -> tuple[BinaryIO, str]:
+    """An archive's one file, and its extension."""
+    try:
+        archive = zipfile.ZipFile(stream)
+        members = [member for member in archive.namelist() if not re.search(r"/$|^__MACOSX/|\.DS_Store$", member)]
+        if len(members) != 1:
+            raise BadInput(f"{name} holds {len(members)} files, and not one table. Unpack it, and give the folder.")
+        with archive.open(members[0]) as member:
+            return _copy_to_tempfile(cast(BinaryIO, member), stack), split_name(members[0])[1]
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
+        raise _damaged(name, "zip", error) from error
+
+
+def _damaged(name: str, codec: str, error: Exception) -> BadInput:
+    return BadInput(f"{name} is a damaged or unfinished {codec} file ({first_line(error)}). Copy it again.")
 
 
 def _open_stdin(stack: ExitStack) -> BinaryIO:
@@ -88,14 +136,16 @@ def _offer_neighbour(path: Path) -> str:
 
 
 def _copy_to_tempfile(pipe: BinaryIO, stack: ExitStack) -> BinaryIO:
-    """Make a pipe seekable, since detection reads a table more than once."""
+    """Make a stream seekable, since detection reads a table more than once."""
     try:
         copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(pipe, copy)
         copy.seek(0)
     except OSError as error:
+        if error.errno is None:  # a decompressor's
+            raise
         raise GpuplanError(
-            f"Cannot copy the piped table to a temporary file: {error.strerror}. "
-            "Set TMPDIR to a folder with room, or give the table's path."
+            f"Cannot copy the table to a temporary file: {error.strerror}. "
+            "Set TMPDIR to a folder with room, or give the path of a plain file."
         ) from error
     return copy

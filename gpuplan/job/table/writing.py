@@ -12,18 +12,33 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
+from gpuplan.job.table.files import TableFiles
 from gpuplan.job.table.formats.delimited import write_delimited
 from gpuplan.job.table.formats.jsonrows import write_json_lines
 from gpuplan.job.table.source import split_name
 from gpuplan.job.table.table import Style
 
 _WRITABLE = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
-_CLOSEST = {".tab": ".tsv", ".json": ".jsonl", ".ndjson": ".jsonl", ".pq": ".parquet", ".xlsm": ".xlsx"}
+_CLOSEST = {".tab": ".tsv", ".xlsm": ".xlsx"} | dict.fromkeys((".json", ".ndjson"), ".jsonl")
+_CLOSEST |= dict.fromkeys((".pq", ".arrow", ".feather", ".ipc"), ".parquet")
 
 
-def default_output(source: str) -> Path:
-    """`<stem>.out.<ext>` in the current folder, in the input's format or the closest that is writable."""
-    stem, extension = split_name(source)
+def default_output(sources: str | Sequence[str]) -> Path:
+    """`<stem>.out.<ext>` in the current folder, in the input's format or the closest that is writable.
+
+    For several files, the stem is the start that their names share, or else their folder's name.
+    """
+    sources = [sources] if isinstance(sources, str) else sources
+    try:  # so that the name is the same once the output lies among the files
+        files = TableFiles.find(sources, own=[path for path in Path().glob("*.out.*") if path.is_file()])
+    except BadInput:  # they may all be earlier outputs
+        files = TableFiles.find(sources)
+    stem, extension = split_name(files.paths[0])
+    if not files.is_one_file:
+        stems = [split_name(path)[0] for path in files.paths]
+        shared = os.path.commonprefix(stems).rstrip("0123456789-_. ")  # noqa: RUF071
+        is_folder = len(sources) == 1 and os.path.isdir(os.path.expanduser(sources[0]))
+        stem = shared if len(shared) > 1 and not is_folder else files.folder.name or "table"
     if extension not in _WRITABLE:
         extension = _CLOSEST.get(extension, ".csv")
     return Path(f"{stem}.out{extension}")

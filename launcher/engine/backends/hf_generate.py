@@ -164,7 +164,8 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         if not self.model.config.is_encoder_decoder:
             return metadata
         # An encoder-decoder's repetition penalty does not count the prompt.
-        return replace(metadata, seen=[self.pad_token_id, *metadata.seen[len(state.request.prompt) :]])
+        seen = [self.pad_token_id, *metadata.seen[len(state.request.prompt) :]]
+        return replace(metadata, seen=seen, num_prompt_tokens=1)
 
     def _alike(self, first: DecodeRequest, other: DecodeRequest) -> bool:
         """True if `other` needs little padding, no more steps than `first`, and the same kind of inputs."""

@@ -232,12 +232,17 @@ class VllmEngine(Engine[DecodeRequest]):
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            min_p=sampling.min_p,
             seed=(sampling.seed + state.sampling_metadata.position) % 2**63 if sampling.temperature else None,
             structured_outputs=StructuredOutputsParams(grammar=call.grammar) if call.grammar else None,
             prompt_logprobs=num_top if is_scored else None,
             max_tokens=1 if candidates or is_scored else max(1, state.request.max_tokens - len(state.tokens)),
             ignore_eos=True,
-            logit_bias=dict.fromkeys(banned[:MAX_BANNED], -100.0) or None,
+            logit_bias=dict(sampling.logit_bias)
+            | dict.fromkeys(banned[: MAX_BANNED - len(sampling.logit_bias)], -100.0)
+            or None,
             logprobs=len(candidates) or num_top,  # the chosen token's comes too, and shows a NaN
             logprob_token_ids=candidates or None,
             detokenize=False,

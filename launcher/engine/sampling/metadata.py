@@ -14,12 +14,13 @@ MIN_TEMPERATURE = 1e-6
 @dataclass(slots=True)  # not frozen: that is three times as slow to make, and every row of every step makes one
 class SamplingMetadata:
     sampling: Sampling
-    seen: Sequence[int]  # for the repetition penalty
+    seen: Sequence[int]  # for the penalties
     position: int  # in the answer
     candidates: Sequence[int] = ()  # tokens whose log-probabilities are wanted too
     banned: Collection[int] = ()
     allowed: bytes | None = None  # a bit for each token, the lowest first; None allows all
     top_logprobs: int | None = None  # with a number, the sampled token's log-probability is wanted, and so many others'
+    num_prompt_tokens: int = 0  # of `seen`
 
     @property
     def noise_key(self) -> tuple[int, int]:

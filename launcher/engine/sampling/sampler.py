@@ -1,6 +1,8 @@
 """Choose each row's next token, on the device, with one wait by the host for the whole step."""
 
 import functools
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -82,15 +84,17 @@ def choose(
     for row in metadata:
         if row.sampling.temperature:
             is_sampled = True
-        if row.banned or row.allowed or row.sampling.repetition_penalty != 1:
+        if row.banned or row.allowed or row.sampling.edits_logits:
             is_edited = True
 
     def choose_rows(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
         if is_edited:
             logits = logits.to(torch.float32, copy=True)
             _penalize(logits, metadata)
+            _shift(logits, metadata)
             _ban(logits, metadata)
             _mask(logits, metadata)
+            _keep_min_p(logits, metadata)
         return draw.tokens(logits, metadata) if is_sampled else greedy(logits)
 
     bytes_per_logit = max(2 * _FLOAT32_BYTES if is_edited else 0, draw.bytes_per_logit if is_sampled else 0)
@@ -110,6 +114,28 @@ def _penalize(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> None:
     penalty = column([row.sampling.repetition_penalty for row in metadata], logits)
     scores = logits.gather(1, token_ids)
     logits.scatter_(1, token_ids, torch.where(scores < 0, scores * penalty, scores / penalty))
+
+
+def _shift(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> None:
+    """Add each row's biases, and take off its presence and frequency penalties."""
+    shifts: defaultdict[tuple[int, int], float] = defaultdict(float)
+    for i, row in enumerate(metadata):
+        sampling = row.sampling
+        for token, bias in sampling.logit_bias:
+            shifts[i, token] += bias
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in Counter(row.seen[row.num_prompt_tokens :]).items():
+                shifts[i, token] -= sampling.presence_penalty + count * sampling.frequency_penalty
+    if shifts:
+        rows, columns = upload(np.array(list(shifts)), logits.device).T
+        logits[rows, columns] += upload(np.array(list(shifts.values()), np.float32), logits.device)
+
+
+def _keep_min_p(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> None:
+    settings = [row.sampling for row in metadata]
+    if any(s.min_p for s in settings):
+        gaps = [s.temperature * math.log(s.min_p) if s.min_p else -math.inf for s in settings]
+        logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + column(gaps, logits), -torch.inf)
 
 
 def _ban(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpuplan.job.table import ReadOptions, Style, cell_text, find_column, open_table
+from gpuplan.job.table import ReadOptions, Style, TableFiles, cell_text, find_column, open_files
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,9 @@ class Whole:
         return [cell_text(row[position]) for row in self.rows]
 
 
-def read(source: Path | str, wanted: Sequence[str] = ("text",), **options: Any) -> Whole:
-    with open_table(str(source), ReadOptions(**options), wanted) as table:
+def read(source: Path | str | list[Path], wanted: Sequence[str] = ("text",), **options: Any) -> Whole:
+    files = TableFiles.find(list(map(str, source)) if isinstance(source, list) else str(source))
+    with open_files(files, ReadOptions(**options), wanted) as table:
         return Whole(table.columns, list(table.rows), " ".join(table.notes), table.style)
 
 

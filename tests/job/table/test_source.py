@@ -1,9 +1,13 @@
+import bz2
 import gzip
 import io
+import lzma
 import os
 import subprocess
 import sys
+import zipfile
 
+import pyarrow as pa
 import pytest
 
 from gpuplan.errors import BadInput
@@ -23,10 +27,39 @@ def pipe_in(monkeypatch, content):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
 
 
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pa.compress(content, "zstd", asbytes=True),
+    "lz4": lambda content: pa.compress(content, "lz4", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("packing", PACKERS)
 @pytest.mark.parametrize("extension", EXTENSIONS)
-def test_reads_through_gzip(extension, tmp_path):
-    path = save(tmp_path / f"T.{extension.upper()}.GZ", gzip.compress(table_bytes(tmp_path, extension)))
+def test_reads_through_compression(extension, packing, tmp_path):
+    path = save(tmp_path / f"t.{extension}.{packing}".upper(), PACKERS[packing](table_bytes(tmp_path, extension)))
     assert read(path).texts == ["a", "b"]
+
+
+@pytest.mark.parametrize("packing", PACKERS)
+def test_joined_archives_are_read_whole_and_a_cut_one_is_refused(packing, tmp_path):
+    first, second = (PACKERS[packing](part) for part in (b"id,text\n1,a\n", b"2,b\n"))
+    assert read(save(tmp_path / f"t.csv.{packing}", first + second)).texts == ["a", "b"]
+    with pytest.raises(BadInput, match="damaged or unfinished"):
+        read(save(tmp_path / f"t.csv.{packing}", first[:-6]))
+
+
+def test_a_zip_may_hold_one_table(tmp_path):
+    with zipfile.ZipFile(tmp_path / "t.zip", "w") as archive:
+        archive.writestr("data/t.tsv", "id\ttext\n1\ta,b\n")
+        archive.writestr("__MACOSX/._t.tsv", "")
+    assert read(tmp_path / "t.zip").texts == ["a,b"]
+    with zipfile.ZipFile(tmp_path / "t.zip", "a") as archive:
+        archive.writestr("other.csv", "text\nc\n")
+    with pytest.raises(BadInput, match="holds 2 files"):
+        read(tmp_path / "t.zip")
 
 
 @pytest.mark.parametrize("extension", EXTENSIONS)
@@ -69,11 +102,6 @@ def test_a_mistyped_path_is_offered_its_neighbour(tmp_path):
     save(tmp_path / "notes.csv", "text\n")
     with pytest.raises(BadInput, match=r"Did you mean `notes\.csv`"):
         read(tmp_path / "note.csv")
-
-
-def test_a_folder_is_not_a_table(tmp_path):
-    with pytest.raises(BadInput, match="is a folder"):
-        read(tmp_path)
 
 
 def test_importing_loads_no_heavy_library():

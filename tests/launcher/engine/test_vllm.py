@@ -22,6 +22,7 @@ from gpuplan.planner.plan import Constraints, Workload
 from tests.support.commands import ROOT, SHARED, TableJob, as_in_csv, needs_shared, read_csv, until
 from tests.support.commands import gpuplan as command
 from tests.support.engines import assignment_of, planned
+from tests.support.inline import run_inline
 from tests.support.models import FAMILIES, Plain, prompts, save_tiny, sentences
 from tests.support.servers import Server
 
@@ -186,6 +187,10 @@ def test_a_server_turns_away_what_vllm_cannot_take_and_goes_on(tiny, tmp_path):
         assert "do not fit in 2,304 tokens" in too_long["error"]["message"]  # less than the KV cache holds
         reply = server.post("/generate/", text=["x"], max_new_tokens=5, min_length=50, eos_token_id=10**6)
         assert reply["num_generated_tokens"] == [5]
+        fields = {"logit_bias": {70: 100}, "presence_penalty": 1, "min_p": 0.1, "echo": True, "logprobs": 1}
+        (choice,) = server.post("/v1/completions", prompt="ab", max_tokens=3, **fields)["choices"]
+        assert choice["text"] == "ab" + Plain(model).tokenizer.decode([70] * 3)
+        assert len(choice["logprobs"]["token_logprobs"]) == len(Plain(model).tokenizer.encode("ab")) + 3
         assert server.metric("recoveries_total") == 0
 
 
@@ -197,6 +202,21 @@ def test_a_loaded_model_refuses_one_call_and_answers_the_next(tiny):
         with pytest.warns(UserWarning, match="`temperature` is 2.5, .* leave the flag out"):
             assert model.generate("fever", temperature=2.5) is None
         assert model.generate("fever") == Plain(source).chat("fever", 6)
+
+        schema = {
+            "type": "object",
+            "required": ["a"],
+            "properties": {"a": {"type": "array", "items": {"enum": [1, None]}, "maxItems": 3}},
+        }
+        for job, column in (
+            ({"schema": schema, "max_new_tokens": 40}, "a"),
+            ({"kind": "score", "pair": "{text}"}, "logprob"),
+        ):
+            job |= {"prompt": "{text}"}
+            ours = run_inline(job | {"model": source}, sentences(3))[column]
+            theirs = [row[column] for row in model.run({"max_new_tokens": None} | job, sentences(3))]
+            assert None not in ours
+            assert theirs == (pytest.approx(ours, abs=1e-3) if column == "logprob" else ours)
 
 
 @needs_shared

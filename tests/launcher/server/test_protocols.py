@@ -108,5 +108,5 @@ def test_the_openai_client_gets_the_answers_that_run_writes(tmp_path):
         assert first[0] != first[1]
         with pytest.raises(openai.NotFoundError, match="SmolLM2"):
             client.completions.create(model="gpt-4", prompt="a")
-        with pytest.raises(openai.BadRequestError, match="`logprobs` is not supported"):
-            client.completions.create(model=SMOL, prompt="a", logprobs=3)
+        with pytest.raises(openai.BadRequestError, match="`suffix` is not supported"):
+            client.completions.create(model=SMOL, prompt="a", suffix="b")

@@ -171,3 +171,19 @@ def test_a_saved_profile_describes_the_same_machine(nvml, tmp_path):
 
     assert facts(saved) == facts(live)
     assert facts(live)[2:] == (True, False)
+
+
+def test_each_process_has_its_latest_load_or_none_where_the_driver_keeps_none(nvml):
+    held = [(os.getpid(), 2), (4_000_000, 1)]
+    nvml.set(
+        card(48, held, process_loads=f"{os.getpid()}:20 {os.getpid()}:70"),
+        card(48, held, process_loads="!6"),
+        card(48, held),
+    )
+    devices = snapshot().devices
+    assert [[process.gpu_percent for process in device.processes] for device in devices] == [
+        [70, 0],
+        [0, 0],
+        [None, None],
+    ]
+    assert [bool(process.cpu_seconds) for process in devices[0].processes] == [True, False]

@@ -1,4 +1,4 @@
-"""Reading and writing Parquet, through pyarrow."""
+"""Reading Parquet and Arrow, and writing Parquet, through pyarrow."""
 
 import pickle
 import tempfile
@@ -29,27 +29,41 @@ _Cells = Sequence[object]  # of one column, in one row group
 
 
 @contextmanager
-def _parquet_errors(name: str) -> Iterator[None]:
+def _read_errors(name: str, format: str) -> Iterator[None]:
     try:
         yield
     except (*_CONVERSION_ERRORS, OSError, LookupError) as error:
-        raise BadInput(f"{name} cannot be read as Parquet ({first_line(error)}). Copy or export it again.") from error
+        raise BadInput(f"{name} cannot be read as {format} ({first_line(error)}). Copy or export it again.") from error
 
 
 def read_parquet(source: Source) -> Table:
-    with _parquet_errors(source.name):
+    with _read_errors(source.name, "Parquet"):
         # Without a buffer size, pyarrow reads each row group whole, and a file may be one group.
         file = pq.ParquetFile(source.stream, buffer_size=MIB, pre_buffer=False)
-        schema = file.schema_arrow
-        columns = tuple(schema.names)
+        return _table(source.name, "Parquet", file.schema_arrow, file.iter_batches(_READ_ROWS, use_threads=False))
+
+
+def read_arrow(source: Source) -> Table:
+    """Read Arrow's file format, which Feather is, or its stream format, which `datasets` saves."""
+    with _read_errors(source.name, "Arrow"):
+        if not source.head.startswith(b"ARROW1"):
+            stream = pa.ipc.open_stream(source.stream)
+            return _table(source.name, "Arrow", stream.schema, stream)
+        file = pa.ipc.open_file(source.stream)
+        return _table(source.name, "Arrow", file.schema, map(file.get_batch, range(file.num_record_batches)))
+
+
+def _table(name: str, format: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Table:
+    def rows() -> Iterator[Row]:
+        with _read_errors(name, format):
+            for batch in batches:
+                batch.validate(full=True)  # an Arrow file's offsets are used as they stand
+                for start in range(0, len(batch), _READ_ROWS):
+                    yield from zip(*map(_to_python, batch.slice(start, _READ_ROWS).columns), strict=True)
+
+    columns = tuple(schema.names)
     types = {name: kind for name, kind in zip(columns, schema.types, strict=True) if columns.count(name) == 1}
-    return Table(columns, _rows(source.name, file), (), Style(arrow_types=types))
-
-
-def _rows(name: str, file: pq.ParquetFile) -> Iterator[Row]:
-    with _parquet_errors(name):
-        for batch in file.iter_batches(_READ_ROWS, use_threads=False):
-            yield from zip(*map(_to_python, batch.columns), strict=True)
+    return Table(columns, rows(), (), Style(arrow_types=types))
 
 
 def _to_python(column: pa.Array) -> list[object]:

@@ -1,5 +1,6 @@
-"""The supervisor's side of `gpuplan.load`: a model that stays loaded, and answers call after call."""
+"""A model that stays loaded, and answers call after call."""
 
+import contextlib
 import itertools
 import secrets
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 
-from gpuplan.errors import BadInput, BadPrompt
+from gpuplan.errors import INTERRUPTED, BadInput, BadPrompt, GpuplanError
 from gpuplan.job.answers import answer_value
 from gpuplan.job.inputs import RowInput
 from gpuplan.job.prompts import Prompt
@@ -15,14 +16,18 @@ from gpuplan.job.spec import Job
 from gpuplan.launcher.frontend.model_info import ModelInfo, as_its_kind
 from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.frontend.sampling_checks import check_sampling
-from gpuplan.launcher.frontend.workload import SERVED_SCORED_TOKENS, assumed_workload, job_constraints
-from gpuplan.launcher.ipc.commands import AbortCall, CallResult, GenerateCall, SessionConfig
-from gpuplan.launcher.ipc.events import Event, Notice, SessionReady
+from gpuplan.launcher.frontend.workload import SERVED_SCORED_TOKENS, assumed_workload, job_constraints, with_one_image
+from gpuplan.launcher.interactive.lending import LendingExecutor, LentPool
+from gpuplan.launcher.ipc.commands import AbortCall, Call, CallResult, GenerateCall, SessionConfig, TableCall
+from gpuplan.launcher.ipc.events import Event, Failed, Notice, SessionReady
+from gpuplan.launcher.offline.preflight import read_input
+from gpuplan.launcher.offline.runner import OfflineRunner
 from gpuplan.launcher.pool.driver import PoolDriver, RequestSource
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.request import Request, Result
-from gpuplan.launcher.signals import RunControl
+from gpuplan.launcher.run_dir import RunDir
+from gpuplan.launcher.signals import RunControl, Stopped
 
 
 @dataclass
@@ -46,7 +51,7 @@ class Session(RequestSource[Tag]):
         self,
         config: SessionConfig,
         executor: LocalExecutor,
-        inbox: SimpleQueue[GenerateCall | AbortCall],
+        inbox: SimpleQueue[Call],
         control: RunControl,
         send: Callable[[Event | CallResult], None],
     ) -> None:
@@ -61,12 +66,16 @@ class Session(RequestSource[Tag]):
         self._calls: dict[int, _GenerateCall] = {}
         self._aborted: set[int] = set()
         self._announced = False
+        self._executor = executor
+        self._table: TableCall | None = None  # that is to run next, or is running
 
         new_tokens = config.job.max_new_tokens if processor.task.generates else processor.max_new_tokens
         workload = assumed_workload(self.model.shape, config.input_tokens, new_tokens, None)
-        deployment = DeploymentSpec(
+        if config.job.images:
+            workload = with_one_image(workload, self.model.sample_image(config.job.image_args))
+        self._deployment = deployment = DeploymentSpec(
             checkpoint=self.model.checkpoint,
-            shape=self.model.shape,
+            shape=self.model.shape.with_images() if config.job.images else self.model.shape,
             workload=replace(workload, scored_tokens=SERVED_SCORED_TOKENS, has_grammar=True),
             constraints=job_constraints(config.job, config.constraints),
         )
@@ -74,19 +83,26 @@ class Session(RequestSource[Tag]):
 
     def serve(self) -> None:
         """Answer calls until the client leaves."""
-        with self.control.deferred():
-            PoolDriver(self.pool, self).run_and_close()
+        driver = PoolDriver(self.pool, self)
+        with self.control.deferred(), contextlib.closing(driver):
+            while not self.control.stop_requested:
+                driver.run()
+                if self._table:
+                    self.send(self._run_table(self._table))
+                    self._table = None
 
     @property
     def finished(self) -> bool:
-        return self.control.stop_requested
+        return self.control.stop_requested or self._table is not None
 
     def next_requests(self, room: int) -> list[tuple[Request, Tag]]:
         tagged: list[tuple[Request, Tag]] = []
-        while not self.inbox.empty():
+        while not (self.inbox.empty() or self._table):
             message = self.inbox.get()
             if isinstance(message, GenerateCall):
                 tagged += self._begin(message)
+            elif isinstance(message, TableCall):
+                self._table = message
             elif call := self._calls.pop(message.id, None):
                 self._aborted |= call.unanswered
         return tagged
@@ -108,6 +124,30 @@ class Session(RequestSource[Tag]):
         if pool.ready and not self._announced:
             self._announced = True
             self.send(SessionReady())
+
+    def _run_table(self, call: TableCall) -> Event:
+        """Run it to its last event. Whatever becomes of it, the model stays loaded."""
+        control = RunControl()
+
+        def notice_a_stop() -> None:
+            # The client waits for this call, so it can have sent nothing but its abort.
+            is_aborted = not self.inbox.empty() and self.inbox.get() == AbortCall(call.id)
+            control.stop_requested |= is_aborted or self.control.stop_requested
+
+        executor = LendingExecutor(self._executor, self._deployment, LentPool(self.pool, self._ids, notice_a_stop))
+
+        def emit(event: Event) -> None:
+            notice_a_stop()  # for steps that use another pool, or none
+            self.send(event)
+
+        try:
+            row_store = read_input(call.config)
+            with contextlib.closing(RunDir(call.config.folder)) as run_dir:
+                return OfflineRunner(call.config, row_store, run_dir, executor, control, emit).run()
+        except Stopped:
+            return Failed("stopped before any row was begun.", INTERRUPTED)
+        except GpuplanError as error:
+            return Failed(str(error), error.exit_status)
 
     def _processor(self, job: Job) -> Processor:
         return self.model.processor_for(as_its_kind(job, self.model.checkpoint))

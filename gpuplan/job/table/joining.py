@@ -1,0 +1,107 @@
+"""One table from several files: shards one after another, or a row for each text file."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from urllib.parse import unquote
+
+from gpuplan.errors import BadInput
+from gpuplan.job.table.columns import fold
+from gpuplan.job.table.decoding import open_text
+from gpuplan.job.table.files import JSON, TableFiles
+from gpuplan.job.table.reading import open_table
+from gpuplan.job.table.source import open_source, read_errors, split_name
+from gpuplan.job.table.table import MAX_CELL_CHARS, ReadOptions, Row, Style, Table
+from gpuplan.units import count
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+@contextmanager
+def open_files(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> Iterator[Table]:
+    """Open a table, however many files it is in. Only one of them is open at a time."""
+    if files.is_one_file:
+        with open_table(files.paths[0], options, wanted) as table:
+            yield table
+    else:
+        yield _texts(files, options, wanted) if files.are_texts else _shards(files, options, wanted)
+
+
+def _texts(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> Table:
+    others = [name for name in dict.fromkeys(wanted) if fold(name) != "file"]
+    column = others[0] if len(others) == 1 else "text"
+    warnings: list[str] = []
+
+    def rows() -> Iterator[Row]:
+        for path in files.paths:
+            with ExitStack() as stack, read_errors(path):
+                file = open_text(open_source(path, stack), options.encoding)
+                file.rewind()
+                text = file.stream.read(MAX_CELL_CHARS + 1)
+            if len(text) > MAX_CELL_CHARS:
+                raise BadInput(f"{path} is longer than a cell's limit of {MAX_CELL_CHARS:,} characters. Split it.")
+            warnings.extend(f"{path}: {note}" for note in file.notes)
+            yield os.path.relpath(os.path.expanduser(path), files.folder), re.sub(r"\r\n?", "\n", text).rstrip("\n")
+
+    note = f"Each of {count(len(files.paths), 'text file')} is a row, with the columns `file` and `{column}`."
+    return Table(("file", column), rows(), (*files.notes, note), Style(), warnings)
+
+
+def _shards(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> Table:
+    """Every file's header is read first, so that one that does not belong is found before any row."""
+    partitions = [_partition(path, files) for path in files.paths]
+    partition_names = list(dict.fromkeys(name for partition in partitions for name in partition))
+    wanted = [name for name in wanted if name not in partition_names]
+    heads = []
+    for path in files.paths:
+        with open_table(path, options, wanted) as table:
+            heads.append(replace(table, rows=iter(())))
+    own_columns = _common_columns(files.paths, heads)
+    added = [name for name in partition_names if name not in own_columns]
+    warnings: list[str] = []
+
+    def rows() -> Iterator[Row]:
+        for path, partition in zip(files.paths, partitions, strict=True):
+            with open_table(path, options, wanted) as table:
+                for row in table.rows:
+                    if table.columns != own_columns:
+                        row = tuple(map(dict(zip(table.columns, row, strict=True)).get, own_columns))
+                    yield (*row, *map(partition.get, added))
+                warnings.extend(f"{path}: {warning}" for warning in table.warnings)
+
+    first_with = {
+        note: path for path, head in reversed(list(zip(files.paths, heads, strict=True))) for note in head.notes
+    }
+    notes = (
+        *files.notes,
+        f"The table is in {count(len(files.paths), 'file')}, from {files.paths[0]} to {files.paths[-1]}.",
+        *(f"{path}: {note}" for note, path in first_with.items()),
+    )
+    types = heads[0].style.arrow_types
+    agreed = {name: kind for name, kind in types.items() if all(h.style.arrow_types.get(name) == kind for h in heads)}
+    return Table((*own_columns, *added), rows(), notes, replace(heads[0].style, arrow_types=agreed), warnings)
+
+
+def _partition(path: str, files: TableFiles) -> dict[str, str | None]:
+    """The cells that Hive's folder names hold, as in `lang=en/part-0.parquet`."""
+    folders = os.path.relpath(os.path.expanduser(path), files.folder).split(os.sep)[:-1]
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder[1:])
+    return {unquote(name): None if value == _HIVE_NULL else unquote(value) for name, value in pairs}
+
+
+def _common_columns(paths: Sequence[str], heads: Sequence[Table]) -> tuple[str, ...]:
+    """In JSON, any row may lack a key. Other files must have the same columns, in any order."""
+    if all(split_name(path)[1] in JSON for path in paths):
+        return tuple(dict.fromkeys(name for head in heads for name in head.columns))
+    columns = heads[0].columns
+    for path, head in zip(paths, heads, strict=True):
+        is_reordered = sorted(head.columns) == sorted(columns) and len(set(columns)) == len(columns)
+        if head.columns != columns and not is_reordered:
+            odd = min(set(head.columns) ^ set(columns), default="a repeated name")
+            raise BadInput(
+                f"{path} and {paths[0]} have different columns, such as `{odd[:60]}`. "
+                "Each file needs the same header; or leave one out."
+            )
+    return columns

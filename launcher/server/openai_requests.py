@@ -1,0 +1,216 @@
+"""The bodies of OpenAI's requests, with vLLM's further fields. One that changes the answer is honoured or refused."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, StrictInt
+
+from gpuplan.errors import first_line
+from gpuplan.job.base_model import listed
+from gpuplan.job.schema import JsonSchema, as_json_schema, json_grammar
+from gpuplan.launcher.server.errors import Body, FieldError, unsupported
+from gpuplan.launcher.server.preprocess import Extras
+
+MAX_TOP_LOGPROBS = 20
+# Each with the values at which it changes nothing.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("functions", "bad_words", "documents", "dry_sequence_breakers"), ([],)),
+    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens", "prompt_embeds"), ()),
+    **dict.fromkeys(("add_special_tokens", "chat_template", "logits_processors", "structural_tag"), ()),
+    **dict.fromkeys(("guided_whitespace_pattern", "grammar", "json_schema", "thinking_token_budget"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "reasoning", "mm_processor_kwargs"), ({},)),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "suffix": ("",),
+}
+Token = Annotated[StrictInt, Field(ge=0)]
+Tokens = Annotated[list[Token], Field(min_length=1)]
+Stops = Annotated[list[Annotated[str, Field(max_length=200)]], Field(max_length=16)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Biases = Annotated[dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]], Field(max_length=300)]
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class NamedSchema(Body):
+    content: JsonSchema = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class SamplingFields(Body):
+    """What completions and chats have in common."""
+
+    model: str | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    min_tokens: int | None = Field(None, ge=0)
+    temperature: float | None = Field(None, ge=0, le=1000)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, le=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Biases | None = None
+    stop: Annotated[Stops, BeforeValidator(listed)] | None = None
+    stop_token_ids: list[Token] | None = Field(None, max_length=300)
+    ignore_eos: bool | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    n: int | None = Field(None, ge=1, le=128)
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: JsonSchema | str | None = None
+    guided_choice: list[str] | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a job's keys. None is the server's default."""
+        return self.model_dump(include={"repetition_penalty", "seed"}) | {
+            "temperature": 0.0 if self.top_p == 0 else self.temperature,  # only the likeliest token is left
+            "top_p": self.top_p or None,
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "top_k": self.top_k and max(0, self.top_k),
+            "stop": None if self.stop is None else tuple(filter(None, self.stop)),
+        }
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        raise NotImplementedError
+
+    def extras(self) -> Extras:
+        sampling = self.model_dump(include={"presence_penalty", "frequency_penalty", "min_p"}, exclude_none=True)
+        return Extras(
+            sampling=sampling | {"logit_bias": tuple((self.logit_bias or {}).items())},
+            grammar=self._grammar(),
+            top_logprobs=self.num_top_logprobs,
+            min_tokens=self.min_tokens or 0,
+            ignore_eos=bool(self.ignore_eos),
+            stop_token_ids=tuple(self.stop_token_ids or ()),
+        )
+
+    @property
+    def response_schema(self) -> JsonSchema | None:
+        """The schema that `response_format` gives."""
+        if self.response_format is None or self.response_format.type != "json_schema":
+            return None
+        if self.response_format.json_schema is None:
+            raise FieldError("response_format", "`response_format` needs a `json_schema`, which holds a `schema`.")
+        return checked_schema(self.response_format.json_schema.content, "response_format")
+
+    def _grammar(self) -> str:
+        """llguidance's grammar for the format that one of the fields asks for, or none."""
+        asked = [(f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in _FORMATS]
+        asked += [("structured_outputs", kind, value) for kind, value in (self.structured_outputs or {}).items()]
+        if self.response_format and self.response_format.type != "text":
+            asked.append(("response_format", "json", self.response_schema or _ANY_OBJECT))
+        asked = [(field, kind, value) for field, kind, value in asked if value is not None and value is not False]
+        if len(asked) > 1:
+            raise unsupported(asked[1][0], f"cannot go with `{asked[0][0]}`. Ask for one format")
+        return _grammar_of(*asked[0]) if asked else ""
+
+
+class Completion(SamplingFields):
+    prompt: str | Tokens | Annotated[list[str | Tokens], Field(min_length=1)]
+    max_tokens: int | None = Field(None, ge=0)  # 0 with `echo` only scores the prompt
+    logprobs: NumLogprobs | Literal[False] | None = Field(None, union_mode="smart")
+    echo: bool | None = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        given: Any = self.prompt
+        return [given] if isinstance(given, str) or isinstance(given[0], int) else given
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return None if self.logprobs is False else self.logprobs
+
+
+class Function(Body):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatCompletion(SamplingFields):
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=1000)
+    chat_template_kwargs: dict[str, bool | int | str] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = Field(None, pattern=r"^[a-z]{1,12}$")
+    logprobs: bool | None = None
+    top_logprobs: NumLogprobs | None = None
+    tools: list[Tool] | None = Field(None, max_length=256)
+    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
+
+
+class Embeddings(Body):
+    model: str | None = None
+    input: str | Annotated[list[Any], Field(min_length=1)]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        texts = listed(self.input)
+        if not all(isinstance(text, str) for text in texts):
+            cure = "In LangChain, pass check_embedding_ctx_length=False"
+            raise unsupported("input", f"must be text, since clients send the tokens of OpenAI's tokenizer. {cure}")
+        return list(texts)
+
+
+_FORMATS = ("json", "choice", "regex", "grammar")
+_ANY_OBJECT = {"type": "object"}
+
+
+def checked_schema(given: Any, field: str) -> JsonSchema:
+    try:
+        return as_json_schema(given)
+    except ValueError as error:
+        raise FieldError(field, f"`{field}`: {error}") from None
+
+
+def _grammar_of(field: str, kind: str, value: Any) -> str:
+    from llguidance import grammar_from
+
+    match kind, value:
+        case "json", _:
+            return json_grammar(checked_schema(value, field))
+        case "json_object", True:
+            return json_grammar(_ANY_OBJECT)
+        case "choice", [str(), *_] if all(isinstance(choice, str) and choice for choice in value):
+            return grammar_from("regex", "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", one) for one in value))
+        case "regex", str():
+            return grammar_from("regex", value)
+        case "grammar", str():
+            try:
+                return grammar_from("grammar", value)
+            except Exception as error:  # its GBNF converter raises plain exceptions
+                raise FieldError(field, f"`{field}` is not a grammar: {first_line(error)}") from None
+    raise FieldError(field, f"`{field}` takes `json`, `regex`, `grammar`, or a list of strings as `choice`.")
