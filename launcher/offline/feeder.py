@@ -107,8 +107,9 @@ class Feeder(RequestSource[Tag]):
             if isinstance(prompt, BadPrompt):
                 self._finish(item, Answer(error=str(prompt)))
             else:
+                identity = self.items.sampling_identity(item, self._seed)
                 tagged.append(
-                    (self.processors[item.task].request(item.id, prompt, item.key, self._seed), (item, prompt))
+                    (self.processors[item.task].request(item.id, prompt, identity, self._seed), (item, prompt))
                 )
         self._in_flight += len(tagged)
         return tagged

@@ -19,7 +19,7 @@ from gpuplan.launcher.offline.row_store import Row, RowStore, disk_errors, scrat
 _PIXELS_A_BYTE = 200  # of text, that takes about as many tokens
 _TO_RUN = "q.open AND q.original IS NULL"  # a repeat never runs
 _ITEM = """
-    q.id, q.row, q.task, q.key, q.size,
+    q.id, q.row, q.task, q.slot, q.key, q.size,
     (SELECT cells FROM earlier WHERE id = q.row),
     (SELECT count(*) FROM items WHERE original = q.key AND open)
 """
@@ -33,6 +33,7 @@ class WorkItem:
     id: int
     row: int
     task: int
+    slot: int  # which of the row's answers it is
     key: bytes  # of its prompt, its settings, and how many equal ones came before
     size: int  # of its cells, in bytes
     input: RowInput
@@ -67,6 +68,8 @@ class WorkItems:
         self.has_images = False
         self.has_empty_cell = bytearray(row_store.n_rows)  # by row
         self._settings = {index: _settings(task, include) for index, task in tasks.items()}
+        self._include = include
+        self._seeded_settings: dict[int, bytes] = {}
         self._hashers = {index: BlockHasher(task) for index, task in tasks.items()}
         self._needed_slots = {index: outputs.needed_slots(index) for index in tasks}
         self._slots = [(slot, *pair) for slot, pair in enumerate(outputs.slots) if pair[0] in tasks]
@@ -98,6 +101,21 @@ class WorkItems:
         for (row,) in self.db.execute("SELECT row FROM items GROUP BY row HAVING NOT max(open)"):
             finished[row] = 1
         return finished
+
+    def sampling_identity(self, item: WorkItem, run_seed: int) -> bytes:
+        """What an item's samples depend on, besides the seed: the key that it would have if its task named the seed.
+
+        So a job with no `seed` is repeated by giving it the one in its report.
+        """
+        task = self.tasks[item.task]
+        if task.seed is not None or not task.temperature:
+            return item.key
+        if item.task not in self._seeded_settings:
+            self._seeded_settings[item.task] = _settings(task.model_copy(update={"seed": run_seed}), self._include)
+        images = [image.identity()[0] for image in self.outputs.inputs[item.task].all_images(item.input)]
+        cells = [text.encode() for text in item.input.cells.values()]
+        digest = _digest(self._seeded_settings[item.task], self.outputs.slots[item.slot][1], cells + images).encode()
+        return digest + item.key[len(digest) :]
 
     def rows_answered_by(self, item: WorkItem) -> list[int]:
         """The row of an item, and of each of its open repeats."""
@@ -215,11 +233,11 @@ class WorkItems:
     def _items(self, source: str, parameter: int) -> list[WorkItem]:
         """`source` is the query from FROM on, in which `q` is `items`."""
         items = []
-        for id, row, task, key, size, earlier, repeats in self.db.execute(
+        for id, row, task, slot, key, size, earlier, repeats in self.db.execute(
             f"SELECT {_ITEM} FROM {source}", (parameter,)
         ):
             cells = self.row_store.row(row) + (pickle.loads(earlier) if earlier else ())
-            items.append(WorkItem(id, row, task, key, size, self.outputs.inputs[task].of(cells), repeats))
+            items.append(WorkItem(id, row, task, slot, key, size, self.outputs.inputs[task].of(cells), repeats))
         return items
 
     def _position(self, item: WorkItem) -> int:

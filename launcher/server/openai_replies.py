@@ -145,9 +145,9 @@ def error_body(error: ApiError) -> Json:
     message, field, code = error.message, None, _CODES.get(error.status, error.status)
     if isinstance(error, FieldError):
         field, code = error.field, error.code
-    if isinstance(error, TooLong):  # LiteLLM knows it by these words
-        message = f"This model's maximum context length is {error.max_tokens} tokens: {message}"
+    if isinstance(error, TooLong):  # LiteLLM and LangChain know it by these words
         code = "context_length_exceeded"
+        message = f"This model's maximum context length is {error.max_tokens} tokens ({code}): {message}"
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": field, "code": code, **error.more}}
 
