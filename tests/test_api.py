@@ -119,5 +119,9 @@ def test_plan_and_inspect_return_what_their_commands_print(job):
         "options": 0,
         "expected_new_tokens": None,
         "forced_tokens": 0,
+        "scored_tokens": 0,
+        "has_grammar": False,
+        "image_values": 0,
+        "image_bytes": 0,
     }
     assert gpuplan.inspect().to_json()["devices"][0]["free_bytes"] > 0

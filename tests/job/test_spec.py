@@ -19,7 +19,7 @@ def job_from(folder, content):
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(path):
     served = path.name == "bloom.yaml"  # so its clients bring the prompts
-    assert all(bool(task.columns) != served for task in read_job(path).named_tasks.values())
+    assert all(bool(task.columns or task.images) != served for task in read_job(path).named_tasks.values())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -70,10 +70,10 @@ async def test_left_and_right_choose_a_card_and_page_through_more_than_fit():
 
 @driven
 async def test_a_process_name_is_only_text_and_opens_whole():
-    command = "[red]train[/] \x1b[2J " + "--flag " * 30 + "--last"
+    command = "[red]a[/] \x1b[2J " + "--flag " * 30 + "--last"
     async with viewing(machine_app(with_processes((0, Process(9, "[b]\x1bve", command, 40 * GIB))))) as viewer:
         assert "[b]?ve▒" in viewer.line("GPU 3  ")
-        assert "[red]train[/] ?[2J" in viewer.text
+        assert "[red]a[/] ?[2J" in viewer.text
         await viewer.press("enter")
         assert "--last" in viewer.text
         assert "\x1b" not in viewer.text

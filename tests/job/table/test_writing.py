@@ -152,8 +152,8 @@ def test_copying_a_table_holds_little_of_it(extension, tmp_path):
 
 
 def test_numbers_and_a_jobs_own_choices_get_no_apostrophe(tmp_path):
-    job = read_job({"model": "m", "prompt": "{text}", "fields": {"Sign": ["-", "+"], "Why": "text"}})
-    outputs = Outputs(job, [])
+    job = read_job({"model": "m", "prompt": "{text}", "fields": {"Sign": ["-", "+"], "Why": "text"}, "keep": "none"})
+    outputs = Outputs(job, ["text"])
     rows = [("+", 0.5, why, None) for why in ("-1", "+1.5e3", "-1,000.5%", "-1+1", "- a")]
     write_table(tmp_path / "t.csv", outputs.names, rows, None, outputs.generated, outputs.free_text)
     written = read_csv(tmp_path / "t.csv")

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput
+from gpuplan.job.inputs import RowInput
 from gpuplan.job.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE
 from gpuplan.launcher.request import GenerateResult
@@ -97,7 +98,7 @@ def test_the_chat_template_is_found_wherever_transformers_keeps_it(file, llama):
             planned(llama)[0].processor(Task(prompt="x"))
         arguments = {"chat_template": "rag"}
     processor = planned(llama)[0].processor(Task(prompt="x", template_args=arguments))
-    assert (processor.prompter.shown({}), processor.notes) == ("<s><|user|>x<|end|><|assistant|>", [])
+    assert (processor.shown(RowInput({})), processor.notes) == ("<s><|user|>x<|end|><|assistant|>", [])
 
 
 def test_the_only_tokenizer_file_may_be_a_sentencepiece_model(tiny, tmp_path):

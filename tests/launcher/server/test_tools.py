@@ -50,7 +50,7 @@ def chunks_of(reply, stream, **fields):
         (f"<tool_call>\n{XML}\n</tool_call>", "", 1),
         ('If a < b, write {"name": "Ann"} there.', None, 0),
         (CALL.replace("weather", "other"), None, 0),
-        (CALL[:-3], None, 0),
+        (CALL[:-2], None, 0),
     ],
 )
 def test_calls_are_found_and_other_text_is_kept_whole(reply, content, num_calls, stream):
