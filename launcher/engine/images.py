@@ -20,8 +20,15 @@ def model_inputs(
     processor: Any, prompts: Sequence[PromptImages], device: torch.device, dtype: torch.dtype
 ) -> dict[str, Any]:
     """All that the processor makes of prompts whose `arguments` are equal, on the device."""
+    return _on_device(_processed(processor, prompts), device, dtype)
+
+
+def _processed(processor: Any, prompts: Sequence[PromptImages]) -> dict[str, Any]:
     pictures = [list(map(decode_image, prompt.files)) for prompt in prompts]
-    inputs = process(processor, [prompt.text for prompt in prompts], pictures, prompts[0].arguments)
+    return process(processor, [prompt.text for prompt in prompts], pictures, prompts[0].arguments)
+
+
+def _on_device(inputs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     return {
         name: value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
         for name, value in inputs.items()
@@ -76,11 +83,12 @@ class ImageSplicer:
         def leave(hidden: Tensor) -> Tensor:
             raise StageOutput(hidden)
 
-        inputs = model_inputs(self._processor, [images], self._device, self._model.config.dtype)
+        inputs = _processed(self._processor, [images])
+        positions = upload((inputs["input_ids"][0] == self._image_token).nonzero()[:, 0].numpy(), self._device)
         with ExitStack() as hooks:
             change_input(self._first_block, leave, hooks)
             try:
-                self._model(**inputs, use_cache=False)
+                self._model(**_on_device(inputs, self._device, self._model.config.dtype), use_cache=False)
             except StageOutput as output:
-                return output.hidden[inputs["input_ids"] == self._image_token]
+                return output.hidden[0, positions]
         raise RuntimeError("the model's forward never reached its first layer")

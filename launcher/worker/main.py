@@ -6,6 +6,8 @@ import gc
 import os
 import signal
 import sys
+from multiprocessing.connection import Connection
+from typing import NoReturn
 
 from gpuplan.launcher.imports import import_transformers
 from gpuplan.launcher.ipc.channel import WorkerPipes
@@ -25,6 +27,8 @@ def main(rank: int, pipes: WorkerPipes, supervisor_pid: int, stands_by: bool = F
     users_own = dict(os.environ)
     if stands_by:
         _import_ahead()
+        if _cuda_has_started():  # so this process would see every card
+            _start_afresh(pipes, supervisor_pid, users_own)
     try:
         assignment = pipes.supervisor.recv()
     except EOFError:  # the run needed no worker
@@ -54,10 +58,21 @@ def _import_ahead() -> None:
     import gpuplan.launcher.worker.worker  # noqa: F401
 
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
-    with contextlib.suppress(OSError):  # the driver's library is not even loaded
+
+
+def _cuda_has_started() -> bool:
+    try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED:
-            os._exit(1)  # it would see every card; the pool starts an ordinary worker instead
+    except OSError:  # the driver's library is not even loaded
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
+
+
+def _start_afresh(pipes: WorkerPipes, supervisor_pid: int, variables: dict[str, str]) -> NoReturn:
+    """Become an ordinary worker. It keeps its pid and its pipe, so the supervisor need not know."""
+    descriptor = pipes.supervisor.fileno()
+    os.set_inheritable(descriptor, True)
+    os.execve(sys.executable, [sys.executable, "-P", "-m", __name__, str(descriptor), str(supervisor_pid)], variables)
 
 
 def die_with(supervisor_pid: int) -> None:
@@ -113,3 +128,8 @@ def _defaults(current: dict[str, str], runs_remote_code: bool) -> dict[str, str]
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & current.keys():
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     return {name: value for name, value in defaults.items() if name not in current}
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    main(0, WorkerPipes(Connection(int(sys.argv[1])), {}, {}), int(sys.argv[2]))

@@ -1,9 +1,15 @@
 """Each kind of task on the stand-in: it ends with no recovery, and peaks within 10% of its plan."""
 
-import pytest
+import json
 
+import pytest
+import transformers
+
+from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
 from tests.cuda.jobs import MIB, CudaJob
-from tests.support.pictures import picture
+from tests.support.nullcuda.hollow import MODELS
+from tests.support.nullcuda.hollow import hollow as write_hollow
+from tests.support.pictures import TEMPLATE, picture
 
 pytestmark = pytest.mark.cuda_stand_in
 exhaustive = pytest.mark.exhaustive
@@ -32,7 +38,9 @@ def test_a_decoder_that_only_reads(kind, hollow, tmp_path):
     ids=["classify", "rerank"],
 )
 def test_an_encoder(keys, tmp_path):
-    check(CudaJob(tmp_path, **keys, **READS).run_on("a100"))
+    job = CudaJob(tmp_path, **keys, **READS)
+    job.fill(f"{n} " + "fever " * (100 + n) for n in range(300))
+    check(job.run_on("a100"))
 
 
 def test_a_schema(hollow, tmp_path):
@@ -42,7 +50,25 @@ def test_a_schema(hollow, tmp_path):
 
 
 def test_images(tmp_path):
-    (tmp_path / "red.png").write_bytes(picture("red", (600, 600)))
-    job = CudaJob(tmp_path, "HuggingFaceTB/SmolVLM-256M-Instruct", images="image")
-    (tmp_path / "in.csv").write_text("image,text\n" + "".join(f"red.png,{n}\n" for n in range(8)))
-    check(job.run_on("a100"))
+    """LLaVA with CLIP's large tower, since no shape in it depends on a value."""
+    tower = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 3}
+    config = {
+        "model_type": "llava",
+        "text_config": MODELS["llama-3.1-8b"],
+        "vision_config": tower | {"model_type": "clip_vision_model", "image_size": 336, "patch_size": 14},
+        "image_token_index": VOCAB_SIZE,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = write_hollow(tmp_path / "model", tmp_path, 2)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.chat_template = template = TEMPLATE.replace("PLACE", "<image>")
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 336}, crop_size={"height": 336, "width": 336})
+    transformers.LlavaProcessor(
+        images, tokenizer, 14, "default", template, num_additional_image_tokens=1
+    ).save_pretrained(model)
+    job = CudaJob(tmp_path, model, images="image")
+    for n in range(40):
+        (tmp_path / f"{n}.png").write_bytes(picture((n, 0, 0)))
+    (tmp_path / "in.csv").write_text("image,text\n" + "".join(f"{n}.png,What?\n" for n in range(40)))
+    check(job.run_on("a100", fault={"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"}))  # which counts tokens on the device

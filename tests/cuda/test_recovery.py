@@ -109,3 +109,12 @@ print(torch.cuda.current_stream() == torch.cuda.default_stream())
     machine = nullcuda.environment(bad_captures=True)
     done = subprocess.run([sys.executable, "-c", script], env=machine, capture_output=True, text=True)
     assert done.stdout == "True\n", done.stderr
+
+
+def test_a_worker_whose_imports_start_cuda_starts_afresh(hollow, tmp_path):
+    job = CudaJob(tmp_path, hollow("llama-3.2-3b", 2), rows=4)
+    env = nullcuda.environment("t4", 2) | with_fault("starts_cuda_on_import", pid_in=tmp_path / "pid")
+    process = job.start("--devices", "1", env=env)
+    (worker,) = until(lambda: job.processes("launcher.worker.main"))
+    job.wait(process)
+    assert (worker.pid, job.recoveries) == (int((tmp_path / "pid").read_text()), [])

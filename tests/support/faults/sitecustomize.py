@@ -205,6 +205,14 @@ def nccl_setting(log):
     dist.init_process_group = noted
 
 
+def starts_cuda_on_import(pid_in):
+    """As a careless library does."""
+    import torch
+
+    torch.cuda.is_available()
+    Path(pid_in).write_text(str(os.getpid()))
+
+
 def slow_start(seconds, once_in):
     """The first worker's imports take this long, as they can from a network mount."""
     zero_patterns()
