@@ -7,6 +7,7 @@ import transformers
 
 from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
 from tests.cuda.jobs import MIB, CudaJob
+from tests.support.commands import with_fault
 from tests.support.nullcuda.hollow import MODELS
 from tests.support.nullcuda.hollow import hollow as write_hollow
 from tests.support.pictures import TEMPLATE, picture
@@ -71,4 +72,5 @@ def test_images(tmp_path):
     for n in range(40):
         (tmp_path / f"{n}.png").write_bytes(picture((n, 0, 0)))
     (tmp_path / "in.csv").write_text("image,text\n" + "".join(f"{n}.png,What?\n" for n in range(40)))
-    check(job.run_on("a100", fault={"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"}))  # which counts tokens on the device
+    unchecked = {"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"}  # the model counts its images' tokens on the device
+    check(job.run_on("a100", fault=with_fault("no_cudnn") | unchecked))

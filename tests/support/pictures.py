@@ -65,7 +65,7 @@ def save_tiny_vlm(folder, family):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     with torch.no_grad():  # so that the picture decides the answer
         for name, parameter in model.named_parameters():
-            if parameter.ndim > 1 and any(word in name for word in ("vision", "connector", "projector")):
+            if parameter.ndim > 1 and any(word in name for word in ("vision", "visual", "connector", "projector")):
                 parameter.normal_(0, 0.3)
     model.save_pretrained(folder)
     processor.chat_template = tokenizer.chat_template = TEMPLATE.replace("PLACE", place)

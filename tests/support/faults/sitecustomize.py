@@ -213,6 +213,13 @@ def starts_cuda_on_import(pid_in):
     Path(pid_in).write_text(str(os.getpid()))
 
 
+def no_cudnn():
+    """The CUDA stand-in has none."""
+    import torch
+
+    torch.backends.cudnn.enabled = False
+
+
 def slow_start(seconds, once_in):
     """The first worker's imports take this long, as they can from a network mount."""
     zero_patterns()
