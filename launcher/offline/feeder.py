@@ -54,6 +54,7 @@ class Feeder(RequestSource[Tag]):
         self.answer_lengths: dict[Processor, Counter[int]] = {one: Counter() for one in processors.values()}
 
         self._seed = resume.run_seed(context.journal)
+        self._seed_is_keyed = resume.seed_is_keyed(context.journal)
         self._unsent = items.by_prefix() if pool.plan.backend.prefix_caching else items.longest_first()
         self._left = items.count_to_run()
         self._open_by_row = items.open_by_row()
@@ -107,7 +108,7 @@ class Feeder(RequestSource[Tag]):
             if isinstance(prompt, BadPrompt):
                 self._finish(item, Answer(error=str(prompt)))
             else:
-                identity = self.items.sampling_identity(item, self._seed)
+                identity = self.items.sampling_identity(item, self._seed) if self._seed_is_keyed else item.key
                 tagged.append(
                     (self.processors[item.task].request(item.id, prompt, identity, self._seed), (item, prompt))
                 )

@@ -75,5 +75,11 @@ def pin(journal: Journal, name: str, fingerprint: RunFingerprint, date: datetime
 def run_seed(journal: Journal) -> int:
     """The seed of a job that names none. It is drawn once, so that a resumed run samples as the first would."""
     if journal.note("seed") is None:
+        journal.set_note("seed_is_keyed", True)
         journal.set_note("seed", secrets.randbits(63))
     return int(journal.note("seed"))
+
+
+def seed_is_keyed(journal: Journal) -> bool:
+    """True if the drawn seed samples as it would in the job's `seed`. An older journal lacks the note."""
+    return bool(journal.note("seed_is_keyed"))

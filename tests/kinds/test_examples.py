@@ -42,7 +42,7 @@ def test_every_dialogue_gives_a_valid_object(limit):
         ("classify", "validation.csv", "label", lambda label: label in ("POSITIVE", "NEGATIVE")),
         ("embed", "validation.csv", "embedding", lambda vector: math.hypot(*vector) == pytest.approx(1, abs=1e-5)),
         ("rerank", "validation.csv", "score", lambda score: -12 < score < 12),
-        ("perplexity", "validation.csv", "perplexity", lambda value: 1 < value < 1000),
+        ("perplexity", "validation.csv", "alone_perplexity", lambda value: 1 < value < 1000),
     ],
 )
 def test_the_examples_that_only_read(name, table, column, holds):
