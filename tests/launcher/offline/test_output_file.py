@@ -16,6 +16,7 @@ from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, folder
 from gpuplan.launcher.ipc.events import Notice, Progress
 from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.runner import OfflineRunner
+from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl
 from gpuplan.planner.plan import Constraints
@@ -35,9 +36,9 @@ def run(output, metric="rouge", limit=None, meanwhile=lambda: None, **flags):
             meanwhile()
         said.append(event.text if isinstance(event, Notice) else "")
 
-    folder = RunDir(config.folder)
+    folder, executor = RunDir(config.folder), LocalExecutor.live(config.constraints, needs_worker=False)
     try:
-        OfflineRunner(config, RowStore(job, config.data), folder, None, RunControl(), emit).run()
+        OfflineRunner(config, RowStore(job, config.data), folder, executor, RunControl(), emit).run()
     finally:
         folder.close()
     return "".join(said)
