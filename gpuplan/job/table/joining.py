@@ -54,20 +54,21 @@ def _shards(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> T
     partitions = [_partition(path, files) for path in files.paths]
     partition_names = list(dict.fromkeys(name for partition in partitions for name in partition))
     wanted = [name for name in wanted if name not in partition_names]
-    heads = []
+    heads: list[Table] = []
+    spellings: dict[str, str] = {}
     for path in files.paths:
         with open_table(path, options, wanted) as table:
-            heads.append(replace(table, rows=iter(())))
+            heads.append(replace(table, columns=_respelt(table.columns, spellings), rows=iter(())))
     own_columns = _common_columns(files.paths, heads)
     added = [name for name in partition_names if name not in own_columns]
     warnings: list[str] = []
 
     def rows() -> Iterator[Row]:
-        for path, partition in zip(files.paths, partitions, strict=True):
+        for path, head, partition in zip(files.paths, heads, partitions, strict=True):
             with open_table(path, options, wanted) as table:
                 for row in table.rows:
-                    if table.columns != own_columns:
-                        row = tuple(map(dict(zip(table.columns, row, strict=True)).get, own_columns))
+                    if head.columns != own_columns:
+                        row = tuple(map(dict(zip(head.columns, row, strict=True)).get, own_columns))
                     yield (*row, *map(partition.get, added))
                 warnings.extend(f"{path}: {warning}" for warning in table.warnings)
 
@@ -82,6 +83,14 @@ def _shards(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> T
     types = heads[0].style.arrow_types
     agreed = {name: kind for name, kind in types.items() if all(h.style.arrow_types.get(name) == kind for h in heads)}
     return Table((*own_columns, *added), rows(), notes, replace(heads[0].style, arrow_types=agreed), warnings)
+
+
+def _respelt(columns: Sequence[str], spellings: dict[str, str]) -> tuple[str, ...]:
+    """A file's columns as the first file to have each spells it, whatever its case and stray spaces here."""
+    folded = list(map(fold, columns))
+    if len(set(folded)) < len(folded):  # then their spelling tells them apart
+        return tuple(columns)
+    return tuple(map(spellings.setdefault, folded, columns))
 
 
 def _partition(path: str, files: TableFiles) -> dict[str, str | None]:
@@ -100,8 +109,9 @@ def _common_columns(paths: Sequence[str], heads: Sequence[Table]) -> tuple[str, 
         is_reordered = sorted(head.columns) == sorted(columns) and len(set(columns)) == len(columns)
         if head.columns != columns and not is_reordered:
             odd = min(set(head.columns) ^ set(columns), default="a repeated name")
+            shown = f"`{odd[:60]}`" if odd else "one with no name"
             raise BadInput(
-                f"{path} and {paths[0]} have different columns, such as `{odd[:60]}`. "
+                f"{path} and {paths[0]} have different columns, such as {shown}. "
                 "Each file needs the same header; or leave one out."
             )
     return columns

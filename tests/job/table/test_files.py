@@ -21,7 +21,7 @@ def folder_of(folder, files):
 
 
 def test_shards_are_joined_by_column_name_in_their_numbers_order(tmp_path):
-    files = {"part-10.csv": "id,text\n3,c\n", "part-2.csv": "text;id\r\nb;2\r\n", "part-1.csv": "id,text\n1,a\n"}
+    files = {"part-10.csv": "id,text\n3,c\n", "part-2.csv": "Text;ID\r\nb;2\r\n", "part-1.csv": "id,text\n1,a\n"}
     beside = {"README.md": "#", "_SUCCESS": "", ".part-1.csv.crc": "x", "o.csv.gpuplan/watch.json": "{}", "a.png": "x"}
     folder_of(tmp_path, files | beside)
     for source in (tmp_path, f"{tmp_path}/part-*.csv", [tmp_path / f"part-{n}.csv" for n in (1, 2, 10)]):
