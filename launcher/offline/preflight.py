@@ -24,8 +24,10 @@ def _check_paths(config: RunConfig, inputs: Sequence[str]) -> None:
     if config.output:
         check_output(config.output)
     for path, what in ((config.output, "output"), (config.report, "report")):
-        for source in inputs if path and path.exists() else ():
-            if path and os.path.exists(source) and path.samefile(source):
+        if not (path and path.exists()):
+            continue
+        for source in filter(os.path.exists, inputs):
+            if path.samefile(source):
                 raise BadInput(f"the {what} would overwrite the input, {source}. Give it another name.")
     if report := config.report:
         if not os.access(report.parent, os.W_OK) or report.is_dir():

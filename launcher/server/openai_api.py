@@ -63,7 +63,9 @@ class OpenAI:
         self.client.require_ready()
         body = await parsed(http, Completion)
         self._admit(body, len(body.prompts))
-        body.refuse_unsupported({"tools": ([],), "top_logprobs": (0,), "reasoning_effort": ()})
+        body.refuse_unsupported(
+            {"tools": ([],), "top_logprobs": (0,), "reasoning_effort": (), "add_special_tokens": (True,)}
+        )
         if body.max_tokens == 0 and not body.echo:
             raise FieldError("max_tokens", "`max_tokens` may be 0 only with `echo`.")
         groups = await self.client.preprocessor.run(lambda: self._prepare_completions(body))
@@ -80,14 +82,14 @@ class OpenAI:
         max_bytes = MAX_BODY_BYTES_WITH_IMAGES if preprocessor.takes_images else MAX_BODY_BYTES
         body = await parsed(http, ChatCompletion, max_bytes)
         self._admit(body, 1)
-        body.refuse_unsupported({"echo": (False,)})
+        body.refuse_unsupported({"echo": (False,), "add_special_tokens": (False,)})
         return await self._answer(http, body, await preprocessor.run(lambda: self._prepare_chat(body)))
 
     async def embed(self, http: Request) -> Response:
         self.client.require_ready()
         body = await parsed(http, Embeddings)
         self._check_name(body.model)
-        body.refuse_unsupported(UNSUPPORTED | {"normalize": (), "messages": ()})
+        body.refuse_unsupported(UNSUPPORTED | {"normalize": (), "messages": (), "add_special_tokens": (True,)})
         self.client.require_room(len(body.texts))
         preprocessor = self.client.preprocessor
         prepared = await preprocessor.run(lambda: preprocessor.embeddings(body.texts, self.max_prompt_tokens))

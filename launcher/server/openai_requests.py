@@ -14,15 +14,15 @@ from gpuplan.launcher.server.preprocess import Extras
 MAX_TOP_LOGPROBS = 20
 # Each with the values at which it changes nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("functions", "bad_words", "documents", "dry_sequence_breakers"), ([],)),
-    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("functions", "bad_words", "documents"), ([],)),
+    **dict.fromkeys(("best_of", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "no_repeat_ngram_size"), (0,)),
-    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
     **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens", "prompt_embeds"), ()),
-    **dict.fromkeys(("add_special_tokens", "chat_template", "logits_processors", "structural_tag"), ()),
+    **dict.fromkeys(("chat_template", "logits_processors", "structural_tag"), ()),
     **dict.fromkeys(("guided_whitespace_pattern", "grammar", "json_schema", "thinking_token_budget"), ()),
     **dict.fromkeys(("audio", "web_search_options", "reasoning", "mm_processor_kwargs"), ({},)),
+    "skip_special_tokens": (True,),
     "function_call": ("none",),
     "modalities": (["text"],),
     "verbosity": ("medium",),

@@ -134,9 +134,10 @@ def _check_several(sources: Sequence[str], paths: Sequence[str]) -> None:
     for path in paths:
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
             raise BadInput(f"{path} is a pipe or a device, which can be read only alone. Save it to a file.")
-        if os.path.abspath(path) in seen:
+        place = os.path.realpath(os.path.dirname(path)), os.path.basename(path)  # a linked folder is the same one
+        if place in seen:
             raise BadInput(f"{path} is given twice, so its rows would be too. Give it once.")
-        seen.add(os.path.abspath(path))
+        seen.add(place)
 
 
 def _natural_order(path: str) -> list[str | int]:
