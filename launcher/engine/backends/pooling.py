@@ -47,6 +47,9 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
         self.warm_up_request = PoolRequest(-1, (sample,), "embed" if embedder else "logits")
         self._config = model.config.get_text_config()
         self._own_pad_token_id = getattr(self._config, "pad_token_id", None)
+        if self.device.type == "cpu":
+            # The table is mapped from its file. Read now, it counts at the load, and no step waits for the disk.
+            model.get_input_embeddings().weight.sum()
         self._can_pad = self._ignores_padding()
 
     def num_wanted(self) -> int:

@@ -230,6 +230,6 @@ def slow_start(seconds, once_in):
     time.sleep(float(seconds))
 
 
-if "--multiprocessing-fork" in sys.orig_argv and "FAULT" in os.environ:
+if {"--multiprocessing-fork", "gpuplan.launcher.worker.main"} & set(sys.orig_argv) and "FAULT" in os.environ:
     _name, _settings = json.loads(os.environ["FAULT"])
     globals()[_name](**_settings)
