@@ -58,10 +58,12 @@ SIZING = {
         margin_share=0.05,
     ),
 }
+# An encoder's passes differ in shape, which leaves holes in the heap. Fitted on `python -m benchmarks.kinds`.
+ENCODER_SIZING = SIZING | {"cpu": replace(SIZING["cpu"], slack_share=2.3)}
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
 WIDEN_ELEMENTS = {"cuda": 8 * 2**20, "cpu": 2**18}  # without a kernel, a packed matrix is widened in such pieces
 WIDEN_BYTES_PER_ELEMENT = 12  # of a piece: its codes, their values and their scales
-ENCODER_PASS_TOKENS = {"cuda": 16384, "cpu": 2048}  # on a CPU, more would leave the cache
+ENCODER_PASS_TOKENS = {"cuda": 16384, "cpu": 512}  # on a CPU, more would leave the cache
 FLOAT32_BYTES = 4
 INT32_BYTES = 4
 CacheKind = tuple[int, int | None, int]  # a layer's KV width, window and state width
@@ -147,6 +149,7 @@ class MemoryModel:
         self.precision = precision
         self.backend = backend
         self.tensor = tensor
+        self._sizing = ENCODER_SIZING if shape.encoder_only else SIZING
         self.weights = weight_bytes(shape, precision, tensor, backend.has_own_kernels)
         self.layer_sums = [0, *accumulate(self.weights.layers)]  # element i: the weights of the first i layers
         self.kv_shards = tensor if shape.splits_heads else 1
@@ -192,7 +195,7 @@ class MemoryModel:
 
     def footprint(self, device: Device, layers: range, batch: BatchLimits, offloaded: int = 0) -> Footprint:
         """The memory that `layers` take on `device`, when the last `offloaded` of them stay in host memory."""
-        sizing = SIZING[device.kind]
+        sizing = self._sizing[device.kind]
         first = layers.start == 0
         last = layers.stop == len(self.shape.layers)
         resident = self.layer_sums[layers.stop - offloaded] - self.layer_sums[layers.start]
@@ -241,7 +244,7 @@ class MemoryModel:
         needs = [Need(self.layer_sums, self._load_scratch_bytes(device))]
         for phase in self._phases(device, batch, first, last, offloads=False):
             sums = self._prefix_sums(phase.kv_tokens, batch).kv_and_weights
-            needs.append(Need(sums, SIZING[device.kind].with_slack(phase.activation_bytes)))
+            needs.append(Need(sums, self._sizing[device.kind].with_slack(phase.activation_bytes)))
         room.needs_by_batch[batch] = needs
         return needs
 
