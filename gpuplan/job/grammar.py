@@ -1,6 +1,7 @@
 """llguidance, which finds the tokens that a grammar allows next."""
 
 import functools
+import json
 from typing import TYPE_CHECKING
 
 from gpuplan.errors import BadInput, first_line
@@ -13,6 +14,15 @@ if TYPE_CHECKING:
 def new_matcher(grammar: str, tokenizer: Tokenizer) -> "LLMatcher":
     """A parser at the start of the grammar."""
     return _compiled(grammar, tokenizer).deep_copy()
+
+
+@functools.lru_cache(maxsize=32)
+def as_lark(grammar: str) -> str:
+    """A grammar in Lark, which vLLM takes. llguidance makes those of schemas and patterns in JSON."""
+    if not grammar.startswith("{"):
+        return grammar
+    (only,) = json.loads(grammar)["grammars"]
+    return str(only.get("lark_grammar") or f"start: %json {json.dumps(only['json_schema'])}")
 
 
 def check_grammar(grammar: str, tokenizer: Tokenizer, what: str) -> None:

@@ -63,10 +63,11 @@ def test_story_4_from_its_start(tables):
 
 def test_smolvlm_sees_what_its_own_generate_sees(tables):
     job = read_job(ROOT / "examples/images.yaml")
+    question = "What is drawn here?"
     files = [(tables / f"{name}.png").read_bytes() for name in ("red-circle", "blue-triangle")]
-    keys = {"model": job.model, "images": "image", "prompt": job.prompt, "image_args": job.image_args}
+    keys = {"model": job.model, "images": "image", "prompt": question, "image_args": job.image_args}
     plain = PlainVision(job.model)
-    expected = [plain.answer([file], job.prompt, 8, **job.image_args) for file in files]
+    expected = [plain.answer([file], question, 8, **job.image_args) for file in files]
     assert run_inline(keys | {"max_new_tokens": 8}, files)["result"] == expected
     assert expected[0] != expected[1]
 

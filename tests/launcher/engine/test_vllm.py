@@ -196,7 +196,7 @@ def test_a_server_turns_away_what_vllm_cannot_take_and_goes_on(tiny, tmp_path):
 
 @pytest.mark.vllm
 @needs_vllm
-def test_a_loaded_model_refuses_one_call_and_answers_the_next(tiny):
+def test_a_loaded_model_refuses_one_call_and_answers_text_schemas_and_scores(tiny):
     source = tiny("llama", head_dim=HEAD_DIM)
     with gpuplan.load(source, devices="cpu:1x3GiB", engine="vllm", dtype="float32", max_new_tokens=6) as model:
         with pytest.warns(UserWarning, match="`temperature` is 2.5, .* leave the flag out"):
