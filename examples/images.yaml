@@ -5,7 +5,7 @@ image_args: {do_image_splitting: false} # one tile a picture; by default this pr
 max_new_tokens: 4
 # `fields` work with images too, but a model this small mostly takes the first choice.
 tasks:
-  colour: {prompt: What color is the shape? Answer in one word.}
+  colour: {prompt: "What color is the shape? Answer in one word."}
   shape: {prompt: "Is this a circle, a square or a triangle? Answer in one word."}
 keep: [image, true_colour, true_shape]
 metrics:
