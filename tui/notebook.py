@@ -42,8 +42,8 @@ def hardware_html(hardware: Hardware) -> str:
 
 def _placement_cells(placement: Placement) -> Sequence[str]:
     footprint = placement.footprint
-    rest_bytes = footprint.peak_bytes - footprint.weights_bytes - footprint.kv_bytes
-    sizes = (footprint.weights_bytes, footprint.kv_bytes, rest_bytes, footprint.peak_bytes, footprint.margin_bytes)
+    shares = (share.amount for share in plan_content.peak_shares(placement))
+    sizes = (*shares, footprint.peak_bytes, footprint.margin_bytes)
     layers = f"{placement.layers.start}-{placement.layers.stop - 1}"
     return placement.device.label, layers, *map(size, sizes), size(placement.device.free_bytes)
 

@@ -45,7 +45,7 @@ def memory_shares(placement: Placement) -> list[Share]:
     device = placement.device
     return [
         Share(device.total_bytes - device.free_bytes, "x", styles.NEIGHBOURS[0]),
-        *_peak_shares(placement),
+        *peak_shares(placement),
         Share(placement.footprint.margin_bytes, "m"),
     ]
 
@@ -60,7 +60,7 @@ def memory_total(plan: Plan, placement: Placement) -> str:
 
 def memory_terms(placement: Placement) -> str:
     """The words below a device's bar."""
-    terms = " + ".join(f"{share.mark} {size(share.amount)}" for share in _peak_shares(placement))
+    terms = " + ".join(f"{share.mark} {size(share.amount)}" for share in peak_shares(placement))
     return f"{terms}; margin {size(placement.footprint.margin_bytes)}"
 
 
@@ -118,7 +118,7 @@ def _savings(plan: Plan) -> str:
     return "; ".join(savings)
 
 
-def _peak_shares(placement: Placement) -> list[Share]:
+def peak_shares(placement: Placement) -> list[Share]:
     footprint = placement.footprint
     return [
         Share(footprint.weights_bytes, "W", styles.OURS),

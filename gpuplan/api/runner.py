@@ -14,7 +14,7 @@ from gpuplan.api.options import Options
 from gpuplan.api.tables import Records, as_records, to_data, with_answers
 from gpuplan.errors import GpuplanError
 from gpuplan.job.spec import Job, JobSource, read_job_or_model
-from gpuplan.job.task import ModelTask, Task
+from gpuplan.job.task import MODEL_KEYS, ModelTask, Task
 from gpuplan.launcher.client import SupervisorClient, error_of
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, folder_for
 from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned, Waiting
@@ -100,9 +100,7 @@ def _unused_new_keys(job: Job) -> dict[str, Any]:
         return {key: True for key in ModelTask.model_fields if key not in known and key not in task.model_fields_set}
 
     tasks = {name: unused(task, _VERSION_1_TASK_KEYS) for name, task in job.tasks.items()}
-    return unused(job, (*_VERSION_1_TASK_KEYS, *(ModelTask.model_fields.keys() - Task.model_fields.keys()))) | {
-        "tasks": tasks
-    }
+    return unused(job, (*_VERSION_1_TASK_KEYS, *MODEL_KEYS)) | {"tasks": tasks}
 
 
 def refuse_extra_ranks(work: Sequence[object] | None = None) -> None:

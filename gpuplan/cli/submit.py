@@ -123,7 +123,10 @@ def _not_downloaded(command: str, inner: Namespace) -> list[str]:
     from gpuplan.launcher.offline.metric_steps import bertscore_encoders
     from gpuplan.planner.model.checkpoint import is_downloaded
 
-    job = {"run": job_flags.job_of, "serve": serve.job_of}.get(command, lambda _: read_job_or_model(inner.job))(inner)
+    if command == "bench":
+        job = read_job_or_model(inner.job)
+    else:
+        job = serve.job_of(inner) if command == "serve" else job_flags.job_of(inner)
     tasks = job.named_tasks.values()
     others = [*(task.adapter for task in tasks), *(name for name, _ in bertscore_encoders(job))]
     models = dict.fromkeys([*((task.model, task.revision) for task in tasks), *((name, "main") for name in others)])

@@ -82,8 +82,8 @@ class ModelInfo:
     shape: ModelShape
 
     @classmethod
-    def of(cls, task: ModelTask, revision: str | None = None) -> "ModelInfo":
-        checkpoint = find_task_model(task, revision)
+    def of(cls, task: ModelTask) -> "ModelInfo":
+        checkpoint = find_task_model(task)
         return cls.with_head(checkpoint, head_for(kind_of(task, checkpoint), checkpoint))
 
     @classmethod

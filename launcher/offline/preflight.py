@@ -16,8 +16,9 @@ def read_input(config: RunConfig) -> RowStore:
     own = [config.output] if config.output and has_run else []
     own += [config.report] if config.report and is_report(config.report) else []
     source = config.data.source
-    _check_paths(config, () if isinstance(source, InMemoryTable) else TableFiles.find(source, own).paths)
-    return RowStore(config.job, config.data, own)
+    files = None if isinstance(source, InMemoryTable) else TableFiles.find(source, own)
+    _check_paths(config, files.paths if files else ())
+    return RowStore(config.job, config.data, files)
 
 
 def _check_paths(config: RunConfig, inputs: Sequence[str]) -> None:

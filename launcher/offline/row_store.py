@@ -7,9 +7,8 @@ import contextlib
 import hashlib
 import pickle
 import sqlite3
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError
@@ -39,14 +38,14 @@ _REQUEST_SETTINGS = {
 class RowStore:
     """Holds the input's rows. It refuses a table that does not suit the job."""
 
-    def __init__(self, job: Job, data: Data, own: Collection[Path] = ()) -> None:
-        """`own` are files that this run has written before, and that are no part of a table in several files."""
+    def __init__(self, job: Job, data: Data, files: TableFiles | None = None) -> None:
+        """`files` are the data's, if they have been found already."""
         tasks = job.named_tasks.values()
         if not all(task.turns and (task.columns or task.images) for task in tasks):
             raise BadInput("the job needs a `prompt` that names a column, such as --prompt 'Summarise: {text}'")
         self.db = scratch_database()
         self.n_rows = 0
-        source = data.source if isinstance(data.source, InMemoryTable) else TableFiles.find(data.source, own)
+        source = data.source if isinstance(data.source, InMemoryTable) else files or TableFiles.find(data.source)
         self.folder = source.folder if isinstance(source, TableFiles) else data.folder.absolute()  # of image paths
         wanted = job.input_columns or [metric.reference for metric in job.metrics]
         with _opened(source, data.options, wanted) as table, disk_errors():

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuplan.job.chats import with_parsed_arguments
+from gpuplan.job.response_template import PREFIX_TOKENS
 from gpuplan.job.schema import JsonSchema, json_grammar
 from gpuplan.job.tokenizer import Tokenizer, decode
 from gpuplan.launcher.server.errors import FieldError, unsupported
@@ -128,7 +129,7 @@ def _find_calls(
 ) -> tuple[str, list[ToolCall]]:
     if getattr(tokenizer, "response_template", None):  # the model's own files say how it writes a call
         with contextlib.suppress(Exception):  # its parsers each fail in their own way
-            message: Any = tokenizer.parse_response(list(reply), prefix=list(prompt[-64:]))
+            message: Any = tokenizer.parse_response(list(reply), prefix=list(prompt[-PREFIX_TOKENS:]))
             calls = [_as_call(call.get("function", call), functions) for call in message.get("tool_calls") or ()]
             if calls and all(calls):
                 return str(message.get("content") or "").strip(), list(filter(None, calls))
