@@ -38,9 +38,10 @@ class Slurm:
     def show(self, id, field="JobState"):
         return re.search(rf"\b{field}=(\S*)", self("scontrol", "show", "job", id))[1]
 
-    def start_again(self, id):
+    def wait_until_requeued(self, id):
+        """Slurm starts it again after `cred_expire`. Hurried into the second of its requeue, the job would fail."""
         until(lambda: self.show(id) == "PENDING")
-        self("scontrol", "update", f"job={id}", "StartTime=now", "TimeLimit=10")
+        self("scontrol", "update", f"job={id}", "TimeLimit=10")
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +75,12 @@ def test_a_downloaded_job_is_requeued_timed_out_and_cancelled_and_loses_no_row(s
     id = slurm.submit(job, env=env)
     until_more_are_answered()
     slurm("scontrol", "requeue", id)
-    slurm.start_again(id)
+    slurm.wait_until_requeued(id)
     assert any(job.answers)
     until_more_are_answered()
 
     slurm("scontrol", "update", f"job={id}", "TimeLimit=1")  # the warning comes at Slurm's next check
-    slurm.start_again(id)
+    slurm.wait_until_requeued(id)
     assert slurm.show(id, "Restarts") == "2"
     until_more_are_answered()
     slurm("scancel", id)
