@@ -10,10 +10,9 @@ from typing import Literal, NamedTuple
 
 from gpuplan.job.answer_format import AnswerFormat
 from gpuplan.job.detokenizer import Detokenizer
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.tokenizer import Tokenizer, Tokens
 from gpuplan.job.vision import PromptImages
 
-Tokens = tuple[int, ...]
 Pooler = Literal["bertscore", "embed", "logits"]
 
 

@@ -68,9 +68,8 @@ class DatasetFrame(ArrowFrame):
         return ArrowFrame(self.data.with_format("arrow")[:]).rows()  # undecoded, so an image stays its bytes
 
     def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
-        answers = type(self.data).from_dict(dict(new))
         if not kept:
-            return answers
+            return type(self.data).from_dict(dict(new))
         dataset = self.data.select(range(num_rows)).select_columns([self.columns[index] for index in kept])
         for name, cells in new.items():
             dataset = dataset.add_column(name, cells)

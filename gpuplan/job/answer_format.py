@@ -11,9 +11,8 @@ from gpuplan.job.grammar import check_grammar
 from gpuplan.job.reasoning import THINK, ReasoningFormat, find_reasoning_format
 from gpuplan.job.schema import json_grammar
 from gpuplan.job.task import Task
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.tokenizer import Tokenizer, Tokens, any_of
 
-Tokens = tuple[int, ...]
 DEFAULT_THINKING_BUDGET = 1024
 
 
@@ -176,12 +175,11 @@ def _thinking(task: Task, tokenizer: Tokenizer) -> Thinking | None:
 @functools.lru_cache(maxsize=4)
 def _tokenized_marks(tokenizer: Tokenizer, format: ReasoningFormat) -> Thinking:
     added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-    names = sorted((name for name in added if name in format.text), key=len, reverse=True)
-    added_pattern = "|".join(map(re.escape, names)) or "(?!)"  # which never matches
+    added_pattern = any_of(name for name in added if name in format.text)
 
     def encode(text: str) -> Tokens:
         tokens: list[int] = []
-        for piece in filter(None, re.split(f"({added_pattern})", text)):
+        for piece in filter(None, added_pattern.split(text)):
             tokens += [added[piece]] if piece in added else encode_after(tokenizer, "1", piece)
         return tuple(tokens)
 

@@ -30,6 +30,8 @@ class Answer:
     extra: dict[str, Any] = field(default_factory=dict)
 
 
+UNANSWERED = Answer(error=NOT_REACHED)
+
 CellGetter = Callable[[Answer], object]
 # How the report sums a column up: by each value, in tenths from 0 to 1, or in bins that follow its range.
 Binning = Literal["values", "tenths", "range"]

@@ -1,7 +1,6 @@
-"""llguidance, which finds the tokens that a grammar allows next."""
+"""llguidance, which finds the tokens that a grammar allows next. Grammars are in its Lark, which vLLM takes too."""
 
 import functools
-import json
 from typing import TYPE_CHECKING
 
 from gpuplan.errors import BadInput, first_line
@@ -16,13 +15,11 @@ def new_matcher(grammar: str, tokenizer: Tokenizer) -> "LLMatcher":
     return _compiled(grammar, tokenizer).deep_copy()
 
 
-@functools.lru_cache(maxsize=32)
-def as_lark(grammar: str) -> str:
-    """A grammar in Lark, which vLLM takes. llguidance makes those of schemas and patterns in JSON."""
-    if not grammar.startswith("{"):
-        return grammar
-    (only,) = json.loads(grammar)["grammars"]
-    return str(only.get("lark_grammar") or f"start: %json {json.dumps(only['json_schema'])}")
+def regex_grammar(pattern: str) -> str:
+    """The grammar of the texts that a regular expression matches."""
+    from llguidance import regex_to_lark
+
+    return f"start: /{regex_to_lark(pattern, '')}/"
 
 
 def check_grammar(grammar: str, tokenizer: Tokenizer, what: str) -> None:

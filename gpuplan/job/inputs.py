@@ -72,9 +72,10 @@ class TaskInputs:
         self.earlier_columns = sorted(column - len(inputs) for column in columns if column >= len(inputs))
 
     def of(self, row: Sequence[object]) -> RowInput:
-        cells = {name: cell_text(path.value(row)) for name, path in self.texts.items()}
+        values = {name: path.value(row) for name, path in self.texts.items()}
         if self._messages_column:
-            cells[self._messages_column] = cell_text(with_data_urls(self.texts[self._messages_column].value(row)))
+            values[self._messages_column] = with_data_urls(values[self._messages_column])
+        cells = {name: cell_text(value) for name, value in values.items()}
         images = tuple(source for path in self.images for source in image_sources(path.value(row), self.folder))
         return RowInput(cells, images, self.folder)
 

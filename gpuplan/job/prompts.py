@@ -14,7 +14,7 @@ from gpuplan.job.chat_template import IMAGE_MARK, ChatTemplate, Extras
 from gpuplan.job.fields import AnswerField
 from gpuplan.job.reasoning import TAG, find_reasoning_format
 from gpuplan.job.task import ROW_MESSAGES, Task, Turn
-from gpuplan.job.tokenizer import Tokenizer, decode, encode_all
+from gpuplan.job.tokenizer import Tokenizer, any_of, decode, encode_all
 from gpuplan.job.vision import ImageTokenizer, PromptImages
 
 Cells = Mapping[str, str]
@@ -76,8 +76,7 @@ class Prompter:
             raise BadInput("`template_args` are for a chat template, and this job applies none.")
         self.template = self._proven_template() if self.chat else None
         self._special_tokens = _special_tokens(tokenizer, self.form)
-        alternatives = "|".join(map(re.escape, self._special_tokens)) or "(?!)"  # which never matches
-        self._special_pattern = re.compile(f"({alternatives})")
+        self._special_pattern = any_of(self._special_tokens)
         self._opening, self.closing_tokens = self._added_tokens()
         self.notes = list(self._notes())
 
@@ -332,10 +331,10 @@ class Prompter:
 
 
 def _special_tokens(tokenizer: Tokenizer, form: AnswerFormat) -> list[str]:
-    """The tokens that a cell must not produce, longest first so that a pattern of them matches whole ones."""
+    """The tokens that a cell must not produce."""
     names = set(tokenizer.all_special_tokens)
     marks = TAG.findall(form.thinking.format.text) if form.thinking else []
     for token in tokenizer.added_tokens_decoder.values():
         if token.special or token.content in marks:
             names.add(token.content)
-    return sorted(filter(str.strip, names), key=lambda name: (-len(name), name))
+    return sorted(filter(str.strip, names))

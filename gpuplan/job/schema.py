@@ -65,10 +65,8 @@ def is_choice(schema: JsonSchema, name: str) -> bool:
 
 
 def json_grammar(schema: JsonSchema) -> str:
-    """llguidance's grammar for answers in this schema."""
-    from llguidance import LLMatcher
-
-    return LLMatcher.grammar_from_json_schema(_closed(schema), overrides=_LAYOUT)  # type: ignore[arg-type]
+    """The grammar of the answers that follow this schema."""
+    return f"start: %json {json.dumps(_closed(schema) | {'x-guidance': _LAYOUT})}"
 
 
 def _closed(schema: JsonSchema) -> JsonSchema:

@@ -1,5 +1,6 @@
 """Loading a model's tokenizer, and encoding and decoding with it."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
+Tokens = tuple[int, ...]
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
@@ -25,6 +27,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one from a config
         raise BadInput(f"{folder} has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
+
+
+def any_of(token_names: Iterable[str]) -> re.Pattern[str]:
+    """A pattern with one group, which matches the longest of these names that it can. With none, it never matches."""
+    alternatives = "|".join(map(re.escape, sorted(token_names, key=len, reverse=True)))
+    return re.compile(f"({alternatives or '(?!)'})")
 
 
 def encode_all(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:

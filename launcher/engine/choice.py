@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuplan.job.answer_format import FieldFormat
+from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.engine.decode_state import DecodeState, Script, SideQueries, logprobs_of
-from gpuplan.launcher.request import FieldResult, Tokens
+from gpuplan.launcher.request import FieldResult
 
 MIN_PROBABILITY = 1e-7  # a less likely fork is not worth asking
 MIN_LOGPROB = -1e30  # stands for -inf, so that differences are never NaN

@@ -5,8 +5,9 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
-from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Result, Sampling, TokenLogprob, Tokens
+from gpuplan.launcher.request import DecodeRequest, FailedResult, Partial, Result, Sampling, TokenLogprob
 
 
 @dataclass(frozen=True)

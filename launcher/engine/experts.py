@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpuplan.launcher.engine.hf import llama4
+from gpuplan.launcher.engine.hf.patches import replace_forward
 from gpuplan.launcher.engine.packed.matrix import PackedMatrix, widen
 from gpuplan.planner.model.experts import is_transposed
 
@@ -90,17 +91,12 @@ def looped_mixture(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, e
 def use_looped_experts(model: Any, path: str) -> None:
     """Make the experts module at `path` run `looped_mixture`."""
     module = model.get_submodule(path)
-    _replace_forward(module, lambda hidden, index, weights: looped_mixture(hidden, index, weights, Experts.of(module)))
+    replace_forward(module, lambda hidden, index, weights: looped_mixture(hidden, index, weights, Experts.of(module)))
 
 
 def route_llama4_experts(model: Any) -> None:
     """Make a Llama 4 run each token through its own experts only, as other families do."""
     for path, module in model.named_modules():
         if type(module).__name__ == "Llama4TextMoe":
-            _replace_forward(module, partial(llama4.routed_forward, module))
+            replace_forward(module, partial(llama4.routed_forward, module))
             use_looped_experts(model, f"{path}.experts")
-
-
-def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
-    # accelerate wraps the forward of a module that it places or offloads, and keeps the inner one under this name.
-    setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)

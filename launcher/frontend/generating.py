@@ -20,10 +20,8 @@ from gpuplan.job.response_template import parse_reply
 from gpuplan.job.row_prompts import RowPrompts
 from gpuplan.job.tokenizer import decode
 from gpuplan.launcher.frontend.generation_settings import GenerationSettings
-from gpuplan.launcher.frontend.processor import DECIMALS, Processor
+from gpuplan.launcher.frontend.processor import DECIMALS, Processor, log_probability
 from gpuplan.launcher.request import FieldResult, GenerateRequest, GenerateResult, Result, Sampling
-
-MIN_PROBABILITY = 1e-300
 
 
 class GenerateProcessor(Processor):
@@ -109,7 +107,7 @@ class GenerateProcessor(Processor):
         if "logprob" in self._extras:
             choices = [field.probabilities[field.chosen] for field in result.fields if field.probabilities]
             logprobs = [token.logprob for token in result.logprobs]
-            extra["logprob"] = math.fsum([*logprobs, *(math.log(max(p, MIN_PROBABILITY)) for p in choices)])
+            extra["logprob"] = math.fsum([*logprobs, *map(log_probability, choices)])
         return Answer(text, result.finish_reason, new_tokens=result.num_new_tokens, extra=extra)
 
     def json_text(self, tokens: Sequence[int]) -> str:

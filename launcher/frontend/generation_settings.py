@@ -6,7 +6,8 @@ from typing import Any
 
 from gpuplan.errors import BadInput
 from gpuplan.job.base_model import listed
-from gpuplan.launcher.request import NO_BANS, Bans, Tokens
+from gpuplan.job.tokenizer import Tokens
+from gpuplan.launcher.request import NO_BANS, Bans
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
 

@@ -1,7 +1,5 @@
 """The kinds that read a whole text and write none: `classify`, `embed` and `rerank`."""
 
-import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,8 +13,8 @@ from gpuplan.job.prompts import Prompt
 from gpuplan.job.row_prompts import RowPrompts
 from gpuplan.job.task import Task, Turn
 from gpuplan.job.template import Template
-from gpuplan.job.tokenizer import Tokenizer
-from gpuplan.launcher.frontend.processor import DECIMALS, Processor
+from gpuplan.job.tokenizer import Tokenizer, any_of
+from gpuplan.launcher.frontend.processor import DECIMALS, Processor, log_probability
 from gpuplan.launcher.request import GenerateRequest, GenerateResult, PoolRequest, PoolResult, Request, Result
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.sentence_modules import SentenceModules, read_sentence_modules
@@ -75,7 +73,7 @@ class _Texts:
             self.max_tokens = min(self.max_tokens, (shape.context_tokens or NO_LIMIT) - 2)
         self._templates = [Template.literal(self.prefix) + task.turns[-1].content]
         self._templates += [Template.parse(task.pair)] if task.pair else []
-        self._special = re.compile("|".join(map(re.escape, filter(str.strip, tokenizer.all_special_tokens))) or "(?!)")
+        self._special = any_of(filter(str.strip, tokenizer.all_special_tokens))
         self._spells_special = any(self._special.search(text) for t in self._templates for text in t.texts)
         is_chat = (
             task.chat or task.messages or task.system or (modules.uses_chat and task.chat is None and not task.raw)
@@ -235,7 +233,7 @@ class YesNoProcessor(RerankProcessor):
 
     def _logit(self, result: Result) -> float:
         assert isinstance(result, GenerateResult)
-        yes, no = (math.log(max(probability, 1e-300)) for probability in result.fields[0].probabilities)
+        yes, no = map(log_probability, result.fields[0].probabilities)
         return yes - no
 
 

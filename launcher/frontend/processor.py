@@ -1,5 +1,6 @@
 """What every kind of task has in the supervisor: from rows to requests, and from results to answers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +15,11 @@ from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.request import FailedResult, Request, Result
 
 DECIMALS = 6  # of a mean or a probability; float32 holds no more
+MIN_PROBABILITY = 1e-300  # stands for 0, whose logarithm JSON cannot hold
+
+
+def log_probability(probability: float) -> float:
+    return math.log(max(probability, MIN_PROBABILITY))
 
 
 class Processor(ABC):

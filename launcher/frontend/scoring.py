@@ -11,9 +11,9 @@ from gpuplan.job.prompts import Cells, Prompt, Prompter
 from gpuplan.job.row_prompts import RowPrompts
 from gpuplan.job.task import Task
 from gpuplan.job.template import Template
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.tokenizer import Tokenizer, Tokens
 from gpuplan.launcher.frontend.processor import Processor
-from gpuplan.launcher.request import Result, ScoreRequest, ScoreResult, Tokens
+from gpuplan.launcher.request import Result, ScoreRequest, ScoreResult
 from gpuplan.planner.model.spec import ModelShape
 
 

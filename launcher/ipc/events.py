@@ -8,6 +8,7 @@ from gpuplan.launcher.ipc.report import Report, ScoreSummary
 from gpuplan.planner.plan import Plan
 
 PROGRESS_SECONDS = 0.5  # between two reports of progress
+SHOWN_ROWS = 4  # of the latest answers, in each
 
 WorkerState = Literal["loading", "working", "idle"]
 RecoveryKind = Literal[

@@ -12,7 +12,7 @@ from gpuplan.errors import INTERRUPTED, ROWS_FAILED
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.commands import RunConfig, ServeConfig
 from gpuplan.launcher.ipc.events import Answered, Downloading, Failed, Progress
-from gpuplan.launcher.ipc.report import ReportSummary
+from gpuplan.launcher.ipc.report import ReportSummary, ScoreSummary
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Plan
 
@@ -143,6 +143,12 @@ class RunState:
         if self.progress:
             return RowCounts(self.progress.rows_done, self.progress.rows, self.progress.rows_failed)
         return None
+
+    @property
+    def scores(self) -> dict[str, ScoreSummary]:
+        if self.report:
+            return self.report["scores"]
+        return self.progress.scores if self.progress else {}
 
     def uses(self, device: Device) -> bool:
         """True if the run is on the device, or may yet be: with no plan, or while it waits, any device counts."""

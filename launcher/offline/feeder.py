@@ -11,7 +11,7 @@ from gpuplan.job.answers import Answer, answer_value
 from gpuplan.job.prompts import Prompt
 from gpuplan.job.table import cell_text
 from gpuplan.launcher.frontend.processor import Processor
-from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Notice, Progress
+from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, SHOWN_ROWS, Answered, Notice, Progress
 from gpuplan.launcher.offline import resume
 from gpuplan.launcher.offline.journal import JournalSection
 from gpuplan.launcher.offline.progress import LiveScores, TimeLeft
@@ -22,7 +22,6 @@ from gpuplan.launcher.pool.interface import Demand, WorkerPool
 from gpuplan.launcher.pool.throughput import ThroughputMeter
 from gpuplan.launcher.request import GenerateResult, Request, Result, ScoreResult
 
-SHOWN_ROWS = 4
 # At thousands of rows a second, a sync for each step would be the bottleneck.
 SAVING_SHARE = 0.1  # of the time
 MAX_UNSAVED_SECONDS = 1.0

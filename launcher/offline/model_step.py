@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from gpuplan.job.answers import NOT_REACHED, Answer
+from gpuplan.job.answers import UNANSWERED, Answer
 from gpuplan.launcher.ipc.events import Notice, Recovery
 from gpuplan.launcher.ipc.report import StepReport
 from gpuplan.launcher.offline.answer_lengths import remember_lengths
@@ -16,8 +16,6 @@ from gpuplan.launcher.offline.steps import JobStep, RunContext, StartAgain
 from gpuplan.launcher.offline.work_items import Earlier, WorkItems
 from gpuplan.launcher.pool.driver import PoolDriver
 from gpuplan.launcher.pool.interface import WorkerPool
-
-_NOT_REACHED = Answer(error=NOT_REACHED)
 
 
 class ModelStep(JobStep):
@@ -61,7 +59,7 @@ class ModelStep(JobStep):
         items = self.items
         section = self.model_run.answers
         for keys in items.keys_by_row():
-            yield {slot: section.answer(key) or _NOT_REACHED for slot, key in keys.items()}
+            yield {slot: section.answer(key) or UNANSWERED for slot, key in keys.items()}
 
     def reset(self) -> None:
         self._items = None

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from gpuplan.job.answers import EMPTY, NOT_REACHED, Answer
+from gpuplan.job.answers import EMPTY, NOT_REACHED, UNANSWERED, Answer
 from gpuplan.job.metrics.agreement import LabelPairs
 from gpuplan.job.metrics.spec import COLUMNS
 from gpuplan.job.outputs import Agreement, Comparison
 from gpuplan.job.summary import Summary
 from gpuplan.job.table import cell_text
+from gpuplan.job.table.table import Row
 from gpuplan.launcher.ipc.report import RowError
 from gpuplan.launcher.offline.chain import Chain
 from gpuplan.launcher.offline.journal import METRICS, Journal
-from gpuplan.launcher.offline.row_store import Row
 from gpuplan.launcher.offline.work_items import Earlier
 
 ERRORS_SHOWN = 3
-_EMPTY, _NOT_REACHED = Answer(error=EMPTY), Answer(error=NOT_REACHED)
+_EMPTY = Answer(error=EMPTY)
 
 
 class AnswerSource(Protocol):
@@ -110,7 +110,7 @@ class OutputRows:
             for comparison, pair in zip(outputs.comparisons, self._pairs(row, cells), strict=True):
                 scores = {}
                 if pair:
-                    answers.append(self._scores.answer(pair.key) or _NOT_REACHED)
+                    answers.append(self._scores.answer(pair.key) or UNANSWERED)
                     scores = answers[-1].extra
                 new += (scores.get(name) for name in COLUMNS[comparison.name])
             tally.add(number, answers)

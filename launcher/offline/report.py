@@ -24,8 +24,9 @@ from gpuplan.launcher.offline.work_items import WorkItems
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.pool.software import package_version
 from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.units import MIB
 
-MAX_REPORT_BYTES = 64 * 2**20  # far beyond any real one
+MAX_REPORT_BYTES = 64 * MIB  # far beyond any real one
 
 
 class StepFigures(Protocol):

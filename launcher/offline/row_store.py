@@ -19,9 +19,9 @@ from gpuplan.job.spec import Job
 from gpuplan.job.table import ReadOptions, TableFiles, open_files
 from gpuplan.job.table.cells import is_media
 from gpuplan.job.table.columns import NoSuchColumn
+from gpuplan.job.table.table import Row
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable
 
-Row = tuple[object, ...]
 # The keys beside the messages of an OpenAI batch request that would change its answer.
 _REQUEST_SETTINGS = {
     "max_tokens",

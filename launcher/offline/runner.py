@@ -12,6 +12,7 @@ from gpuplan.errors import GpuplanError
 from gpuplan.job.metrics.agreement import require_packages
 from gpuplan.job.outputs import Outputs
 from gpuplan.job.table import remove_draft, write_table
+from gpuplan.job.table.table import Row
 from gpuplan.job.task import ModelTask
 from gpuplan.launcher.ipc.commands import RunConfig
 from gpuplan.launcher.ipc.events import Emit, Event, Finished, Notice, Recovery
@@ -25,7 +26,7 @@ from gpuplan.launcher.offline.model_step import ModelStep
 from gpuplan.launcher.offline.output_file import OutputFile
 from gpuplan.launcher.offline.output_rows import OutputRows, Tally
 from gpuplan.launcher.offline.report import new_report, write_report
-from gpuplan.launcher.offline.row_store import Row, RowStore
+from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.steps import JobStep, RunContext, StartAgain
 from gpuplan.launcher.pool.executor import Executor
 from gpuplan.launcher.run_dir import RunDir
@@ -146,7 +147,7 @@ class OfflineRunner:
         if date.date() != now.date() and any("strftime_now" in str(m.info.tokenizer.chat_template) for m in models):
             self.emit(Notice(f"The chat template's date stays {date.date()} for this output; --fresh starts again."))
         chain = Chain(job, context.row_store, models)
-        chain.share_deadline(lambda deployment: context.executor.preview(deployment))
+        chain.share_deadline(context.executor.preview)
         self._model_runs = [ModelRun(context, model, date) for model in models]
         return chain
 

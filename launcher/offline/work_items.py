@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from gpuplan.job.answers import stored_extras
 from gpuplan.job.inputs import RowInput
 from gpuplan.job.outputs import Outputs
+from gpuplan.job.table.table import Row
 from gpuplan.job.task import Task
 from gpuplan.launcher.offline.prefix_order import BlockHasher, write_prefix_order
-from gpuplan.launcher.offline.row_store import Row, RowStore, disk_errors, scratch_database
+from gpuplan.launcher.offline.row_store import RowStore, disk_errors, scratch_database
 
 _PIXELS_A_BYTE = 200  # of text, that takes about as many tokens
 _TO_RUN = "q.open AND q.original IS NULL"  # a repeat never runs

@@ -10,11 +10,12 @@ from statistics import fmean
 from gpuplan.errors import BadPrompt
 from gpuplan.job.answer_format import shared_length
 from gpuplan.job.prompts import Prompt
+from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.ipc.events import Emit, Notice
 from gpuplan.launcher.offline.answer_lengths import expected_new_tokens
 from gpuplan.launcher.offline.work_items import WorkItem, WorkItems
-from gpuplan.launcher.request import PoolRequest, Tokens
+from gpuplan.launcher.request import PoolRequest
 from gpuplan.planner.plan import Workload
 
 QUIET_SECONDS = 2

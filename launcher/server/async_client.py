@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 from starlette.requests import Request as Http
 
 from gpuplan.launcher.ipc.commands import ServerLimits
+from gpuplan.launcher.ipc.events import SHOWN_ROWS
 from gpuplan.launcher.ipc.messages import Cancel, Work
 from gpuplan.launcher.request import FailedResult, GenerateResult, Partial, Result
 from gpuplan.launcher.server.errors import CLIENT_LEFT, ApiError
@@ -17,7 +18,6 @@ from gpuplan.launcher.server.preprocess import Prepared, Preprocessor
 from gpuplan.units import size
 
 RETRY_SECONDS = 5
-SHOWN_ROWS = 4
 State = Literal["planning", "waiting", "downloading", "loading", "ready", "paused", "stopping"]
 Kind = TypeVar("Kind", bound=Result)
 

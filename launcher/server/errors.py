@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-MAX_BODY_BYTES = 4 * 2**20
-MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
+from gpuplan.units import MIB
+
+MAX_BODY_BYTES = 4 * MIB
+MAX_BODY_BYTES_WITH_IMAGES = 32 * MIB
 BODY_SECONDS = 60
 CLIENT_LEFT = 499  # nginx's status; it shows only in the metrics
 
@@ -61,7 +63,7 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 async def parsed(http: Request, kind: type[Parsed], max_bytes: int = MAX_BODY_BYTES) -> Parsed:
     """Parse the body as JSON, whatever type it declares: `curl -d` declares a form."""
-    too_large = ApiError(413, f"the request is larger than {max_bytes >> 20} MiB. Send fewer or shorter prompts.")
+    too_large = ApiError(413, f"the request is larger than {max_bytes // MIB} MiB. Send fewer or shorter prompts.")
     if int(http.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()

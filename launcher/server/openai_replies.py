@@ -90,7 +90,7 @@ class ChatChoice(Choice):
         if self._toolbox.functions:
             said["content"] = self._before_any_call(said["content"], output)
         if self._toolbox.functions and isinstance(output, GenerateResult):
-            said |= self._ending(said["content"], output)
+            said |= self._ending(output)
             reason = "tool_calls" if "tool_calls" in said and reason == "stop" else reason
         entries = [entry for entry in self._new_logprobs(output) if entry.token not in self.prepared.processor.ends]
         if not (any(said.values()) or entries or reason):
@@ -116,12 +116,12 @@ class ChatChoice(Choice):
         self._sent += text
         return text
 
-    def _ending(self, new_text: str, result: GenerateResult) -> Json:
+    def _ending(self, result: GenerateResult) -> Json:
         """The calls, if there are any, and the text that has been held and is none."""
         request = self.prepared.request
         reply = [*result.preamble.tokens, *takewhile(lambda token: token not in request.stop_token_ids, result.tokens)]
         content, calls = self._toolbox.calls_in(self._sent + (self._held or ""), request.prompt, reply)
-        unsent = new_text + content[len(self._sent) :]
+        unsent = content[len(self._sent) :]
         if not calls:
             return {"content": unsent}
         numbered = ({"index": index} if request.stream else {} for index in range(len(calls)))

@@ -1,12 +1,14 @@
 """The bodies of OpenAI's requests, with vLLM's further fields. One that changes the answer is honoured or refused."""
 
 import re
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
 
 from gpuplan.errors import first_line
 from gpuplan.job.base_model import listed
+from gpuplan.job.grammar import regex_grammar
 from gpuplan.job.schema import JsonSchema, as_json_schema, json_grammar
 from gpuplan.launcher.server.errors import Body, FieldError, unsupported
 from gpuplan.launcher.server.preprocess import Extras
@@ -104,7 +106,7 @@ class SamplingFields(Body):
             stop_token_ids=tuple(self.stop_token_ids or ()),
         )
 
-    @property
+    @cached_property
     def response_schema(self) -> JsonSchema | None:
         """The schema that `response_format` gives."""
         if self.response_format is None or self.response_format.type != "json_schema":
@@ -197,7 +199,7 @@ def checked_schema(given: Any, field: str) -> JsonSchema:
 
 
 def _grammar_of(field: str, kind: str, value: Any) -> str:
-    from llguidance import grammar_from
+    from llguidance.gbnf_to_lark import any_to_lark
 
     match kind, value:
         case "json", _:
@@ -205,12 +207,12 @@ def _grammar_of(field: str, kind: str, value: Any) -> str:
         case "json_object", True:
             return json_grammar(_ANY_OBJECT)
         case "choice", [str(), *_] if all(isinstance(choice, str) and choice for choice in value):
-            return grammar_from("regex", "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", one) for one in value))
+            return regex_grammar("|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", one) for one in value))
         case "regex", str():
-            return grammar_from("regex", value)
+            return regex_grammar(value)
         case "grammar", str():
             try:
-                return grammar_from("grammar", value)
+                return any_to_lark(value)
             except Exception as error:  # its GBNF converter raises plain exceptions
                 raise FieldError(field, f"`{field}` is not a grammar: {first_line(error)}") from None
     raise FieldError(field, f"`{field}` takes `json`, `regex`, `grammar`, or a list of strings as `choice`.")

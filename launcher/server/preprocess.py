@@ -146,6 +146,11 @@ class Preprocessor:
             raise ApiError(400, f"{self.model.shape.name} embeds texts, and writes none. Use POST /v1/embeddings.")
         return self._completer
 
+    @property
+    def uses_template(self) -> bool:
+        """False if a chat's turns are only joined."""
+        return bool(self.raw.tokenizer.chat_template) and self.job.chat is not False
+
     def tokens(self, text: str | list[int], max_tokens: int, framed: bool = True) -> list[int]:
         """Tokenize a raw prompt. Special tokens that the text spells count as such."""
         prompter = self.raw.prompter
@@ -212,7 +217,7 @@ class Preprocessor:
 
     def _new_chat_processor(self, arguments: str) -> GenerateProcessor:
         template_args = json.loads(arguments)
-        if not (self.raw.tokenizer.chat_template and self.job.chat is not False):  # then turns are only joined
+        if not self.uses_template:
             template_args = {key: value for key, value in template_args.items() if key not in _TURN_ARGUMENTS}
         keys = {"chat": self.job.chat, "template_args": template_args, "image_args": self.job.image_args}
         return self.model.processor(Task.model_construct(None, messages="{messages}", **keys))

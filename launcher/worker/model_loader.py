@@ -20,6 +20,7 @@ from gpuplan.launcher.worker.load_report import conversion_errors_raised
 from gpuplan.launcher.worker.packed_loader import PackedLoader
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensors
 from gpuplan.planner.model.adapter import needs_peft_forward, resize_vocabulary
+from gpuplan.planner.model.architectures import is_remote_code
 from gpuplan.planner.model.attention_arguments import UnknownAttention
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.encoder import encoder_architecture
@@ -120,8 +121,7 @@ class Loader:
     def _is_read_by_transformers(self) -> bool:
         """True for remote code and for the packings that we do not read, which have their own ways with their files."""
         stored = self.assignment.shape.stored_quantization
-        is_remote_code = not type(self.meta_model).__module__.startswith("transformers.")
-        return is_remote_code or (stored is not None and stored.loader != "gpuplan")
+        return is_remote_code(self.meta_model) or (stored is not None and stored.loader != "gpuplan")
 
     def _options(self, devices: Sequence[torch.device]) -> dict[str, Any]:
         options = {

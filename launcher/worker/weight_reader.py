@@ -138,7 +138,7 @@ class LazyTensor:
             rows = self.file.read(self.stored.offset + (first + start) * row_bytes, n * row_bytes, ahead)
             rows = rows.view(self.dtype).view(n, *rest)
             if self.shard and self.shard.dimension:
-                rows = rows.chunk(self.shard.num_ranks, 1)[self.shard.rank]
+                rows = self.shard.of(rows)
             yield start, rows
 
     def _mapped(self) -> Tensor:

@@ -100,6 +100,11 @@ def text_config(config: Any) -> Any:
     return config if config.is_encoder_decoder else config.get_text_config()
 
 
+def is_remote_code(model: Any) -> bool:
+    """True if the model's class comes with its checkpoint, and not from transformers."""
+    return not type(model).__module__.startswith("transformers.")
+
+
 def untuned_because(config: Any, remote_code: bool) -> str | None:
     """What in the config keeps the native engine from running the model. If nothing does, a trace may yet."""
     text = text_config(config)

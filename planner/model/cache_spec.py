@@ -33,7 +33,7 @@ class Caches:
 
 def read_caches(model: Any, layer_names: Sequence[str], untuned_because: str | None = None) -> Caches:
     """`untuned_because` is a reason for taking `generate` that the model itself does not show."""
-    remote_code = not type(model).__module__.startswith("transformers.")
+    remote_code = architectures.is_remote_code(model)
     untuned_because = untuned_because or architectures.untuned_because(model.config, remote_code)
     if not untuned_because:
         if architectures.is_among(model.config, architectures.PLAIN_FAMILIES):

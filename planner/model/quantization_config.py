@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from gpuplan.planner.model.architectures import setting, text_config
+from gpuplan.planner.model.architectures import is_remote_code, setting, text_config
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import INT8, Quantization, WeightLoader
 
@@ -142,7 +142,7 @@ def read_quantization_config(checkpoint: Checkpoint, config: Any, model: Any) ->
         return None
     if expert_dtype := setting(text, "expert_dtype"):  # DeepSeek V4's experts are narrower than the rest
         settings["expert_dtype"] = expert_dtype
-    return QuantizationConfig(settings, remote_code=not type(model).__module__.startswith("transformers."))
+    return QuantizationConfig(settings, remote_code=is_remote_code(model))
 
 
 def _modelopt_format(algorithm: str) -> Quantization:

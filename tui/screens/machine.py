@@ -37,7 +37,6 @@ class MachineScreen(LiveScreen):
         super().__init__()
         self.machine = machine
         self._selected = 0  # modulo the number of devices
-        self._is_filtering = False
 
     def compose(self) -> ComposeResult:
         yield Static(id="host", markup=False)
@@ -71,7 +70,7 @@ class MachineScreen(LiveScreen):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "clear_filter":
-            return self._is_filtering
+            return self.query_one(Input).display
         return super().check_action(action, parameters)
 
     def action_filter(self) -> None:
@@ -92,7 +91,7 @@ class MachineScreen(LiveScreen):
         self.query_one(ProcessTable).focus()
 
     def _set_filtering(self, is_filtering: bool) -> None:
-        self._is_filtering = self.query_one(Input).display = is_filtering
+        self.query_one(Input).display = is_filtering
         self.refresh_bindings()
 
     def action_sort(self) -> None:

@@ -82,7 +82,7 @@ class RunScreen(LiveScreen):
         workers.display = not run.ended
         workers.show(run.progress.workers if run.progress else ())
         scores = self.query_one(ScoreTable)
-        summed_up = run.report["scores"] if run.report else run.progress.scores if run.progress else {}
+        summed_up = run.scores
         scores.display = bool(summed_up)
         self.set_class(bool(summed_up), "scored")
         scores.show(list(summed_up.items()))

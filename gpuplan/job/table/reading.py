@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gpuplan.errors import BadInput
 from gpuplan.job.table.decoding import TextFile, open_text
+from gpuplan.job.table.files import JSON
 from gpuplan.job.table.formats.delimited import read_delimited
 from gpuplan.job.table.formats.jsonrows import read_json
 from gpuplan.job.table.source import Source, open_source, read_errors
@@ -71,7 +72,7 @@ def _read(source: Source, options: ReadOptions, wanted: Sequence[str]) -> Table:
 
 
 def _is_json(text: TextFile, extension: str) -> bool:
-    if extension in (".json", ".jsonl", ".ndjson"):
+    if extension in JSON:
         return True
     text.rewind()
     return extension != ".txt" and bool(_JSON_START.match(text.stream.read(4096)))

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
 from gpuplan.launcher.engine.fast_paths.compare import TOLERANCE, row_errors
 from gpuplan.launcher.engine.poolers import Embedder, bertscore
 from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import FailedResult, PoolRequest, PoolResult, Result, Tokens
+from gpuplan.launcher.request import FailedResult, PoolRequest, PoolResult, Result
 from gpuplan.planner.cost.memory import encoder_pass_tokens
 from gpuplan.planner.cost.step_time import Step
 from gpuplan.planner.plan import BatchLimits

@@ -8,7 +8,6 @@ from itertools import count
 from typing import Any
 
 from gpuplan.errors import GpuplanError, first_line
-from gpuplan.job.grammar import as_lark
 from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_obstacle
 from gpuplan.launcher.engine.base import Engine, is_out_of_memory
@@ -237,7 +236,7 @@ class VllmEngine(Engine[DecodeRequest]):
             frequency_penalty=sampling.frequency_penalty,
             min_p=sampling.min_p,
             seed=(sampling.seed + state.sampling_metadata.position) % 2**63 if sampling.temperature else None,
-            structured_outputs=StructuredOutputsParams(grammar=as_lark(call.grammar)) if call.grammar else None,
+            structured_outputs=StructuredOutputsParams(grammar=call.grammar) if call.grammar else None,
             prompt_logprobs=num_top if is_scored else None,
             max_tokens=1 if candidates or is_scored else max(1, state.request.max_tokens - len(state.tokens)),
             ignore_eos=True,

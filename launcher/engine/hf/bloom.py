@@ -9,6 +9,7 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 from gpuplan.launcher.engine.attention.base import AttentionParams
 from gpuplan.launcher.engine.hf import attention_interface
+from gpuplan.launcher.engine.hf.patches import replace_forward
 
 
 def use_engine_attention(model: Any, layers: range, device: torch.device) -> None:
@@ -16,10 +17,8 @@ def use_engine_attention(model: Any, layers: range, device: torch.device) -> Non
     slopes = build_alibi_tensor(torch.ones(1, 2), model.config.n_head, torch.float32)[:, 0, 1].contiguous().to(device)
     for block in model.transformer.h[layers.start : layers.stop]:
         attention = block.self_attention
-        # accelerate wraps an offloaded module's forward, and keeps the inner one under this name.
-        name = "_old_forward" if hasattr(attention, "_old_forward") else "forward"
         params = AttentionParams(attention.inv_norm_factor, slopes=slopes)
-        setattr(attention, name, partial(_forward, attention, params))
+        replace_forward(attention, partial(_forward, attention, params))
 
 
 def _forward(

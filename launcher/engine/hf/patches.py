@@ -36,6 +36,11 @@ def use_engine_attention(model: Any, blocks: Sequence[nn.Module], layers: range,
     model.set_attn_implementation(attention_interface.NAME)
 
 
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Give a module another forward, inside any wrapper with which accelerate places or offloads it."""
+    setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)
+
+
 def skip_padding_check(model: Any) -> None:
     """Turn off the warning about padding. It reads the tokens on the host, which rules out a CUDA graph."""
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None

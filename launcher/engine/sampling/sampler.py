@@ -14,8 +14,7 @@ from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw, column, g
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.transfers import Download, upload
 from gpuplan.launcher.request import TokenLogprob
-
-_FLOAT32_BYTES = 4
+from gpuplan.planner.cost.memory import FLOAT32_BYTES
 
 
 class Sampled(NamedTuple):
@@ -47,7 +46,7 @@ class Samples:
             top_tokens = logits.topk(min(max(asked), logits.shape[1])).indices
             self._top_tokens = Download(top_tokens)
             token_ids = torch.cat((token_ids, tokens.clamp(min=0)[:, None], top_tokens), dim=1)
-        max_rows = max(1, scratch_bytes // (2 * _FLOAT32_BYTES * logits.shape[1]))
+        max_rows = max(1, scratch_bytes // (2 * FLOAT32_BYTES * logits.shape[1]))
         totals = torch.cat([piece.float().logsumexp(-1, keepdim=True) for piece in logits.split(max_rows)])
         self._logprobs = Download(logits.gather(1, token_ids).float() - totals)
 
@@ -97,7 +96,7 @@ def choose(
             _keep_min_p(logits, metadata)
         return draw.tokens(logits, metadata) if is_sampled else greedy(logits)
 
-    bytes_per_logit = max(2 * _FLOAT32_BYTES if is_edited else 0, draw.bytes_per_logit if is_sampled else 0)
+    bytes_per_logit = max(2 * FLOAT32_BYTES if is_edited else 0, draw.bytes_per_logit if is_sampled else 0)
     if not bytes_per_logit:
         return choose_rows(logits, metadata)
     max_rows = max(1, scratch_bytes // (logits.shape[1] * bytes_per_logit))
@@ -151,7 +150,7 @@ def _mask(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> None:
     if not any(row.allowed for row in metadata):
         return
     vocabulary = logits.shape[1]
-    width = -(-vocabulary // 8)
+    width = math.ceil(vocabulary / 8)
     # The model may have more tokens than its tokenizer, or fewer.
     rows = (row.allowed[:width].ljust(width, b"\0") if row.allowed else b"\xff" * width for row in metadata)
     masks = upload(np.frombuffer(bytearray().join(rows), np.uint8), logits.device)

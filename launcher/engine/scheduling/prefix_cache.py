@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.engine.forward_batch import ZERO_STATE, Indices
 from gpuplan.launcher.engine.kv_cache import SlotAllocator
 from gpuplan.launcher.engine.scheduling.sequence import Sequence, no_slots
-from gpuplan.launcher.request import Tokens
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuplan.job.tokenizer import Tokens
 from gpuplan.job.vision import PromptImages
 from gpuplan.launcher.engine.decode_state import SideQueries
 from gpuplan.launcher.engine.forward_batch import ZERO_STATE, Indices
-from gpuplan.launcher.request import DecodeRequest, ScoreRequest, Tokens
+from gpuplan.launcher.request import DecodeRequest, ScoreRequest
 
 
 def no_slots() -> Indices:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.engine.decode_state import SideQueries
 from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, Indices
 from gpuplan.launcher.engine.kv_cache import SlotAllocator
 from gpuplan.launcher.engine.scheduling.sequence import Scheduled, Sequence
 from gpuplan.launcher.engine.scheduling.windows import WindowPool
-from gpuplan.launcher.request import Tokens
 
 
 def side_sequences(

@@ -7,11 +7,11 @@ Prompts come in prefix order, so a few snapshots are enough.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.engine.kv_cache import SlotAllocator
 from gpuplan.launcher.engine.scheduling.prefix_cache import Prefix, PrefixCache, shareable_length
 from gpuplan.launcher.engine.scheduling.sequence import Sequence, no_slots
 from gpuplan.launcher.engine.scheduling.windows import WindowPool
-from gpuplan.launcher.request import Tokens
 
 MIN_SNAPSHOT_TOKENS = 8  # that it must save, beyond the one before it
 
