@@ -25,7 +25,11 @@ def assumed_workload(shape: ModelShape, input_tokens: int | None, new_tokens: in
 def served_workload(shape: ModelShape, input_tokens: int | None, new_tokens: int) -> Workload:
     """A server's workload: prompts of the usual length, with room for one of the longest that is let in."""
     longest = min(input_tokens or SERVED_PROMPT_TOKENS, shape.context_tokens or 2**31)
-    workload = Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens)
+    return for_any_request(Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens), shape)
+
+
+def for_any_request(workload: Workload, shape: ModelShape) -> Workload:
+    """With room for whatever a model that stays loaded may be asked: scores and schemas too."""
     if shape.encoder_only:
         return replace(workload, new_tokens=0)
     return replace(workload, scored_tokens=SERVED_SCORED_TOKENS, has_grammar=True)

@@ -5,7 +5,7 @@ import itertools
 import secrets
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from gpuplan.errors import INTERRUPTED, BadInput, BadPrompt, GpuplanError
@@ -16,7 +16,7 @@ from gpuplan.job.spec import Job
 from gpuplan.launcher.frontend.model_info import ModelInfo, as_its_kind
 from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.frontend.sampling_checks import check_sampling
-from gpuplan.launcher.frontend.workload import SERVED_SCORED_TOKENS, assumed_workload, job_constraints, with_one_image
+from gpuplan.launcher.frontend.workload import assumed_workload, for_any_request, job_constraints, with_one_image
 from gpuplan.launcher.interactive.lending import LendingExecutor, LentPool
 from gpuplan.launcher.ipc.commands import AbortCall, Call, CallResult, GenerateCall, SessionConfig, TableCall
 from gpuplan.launcher.ipc.events import Event, Failed, Notice, SessionReady
@@ -76,7 +76,7 @@ class Session(RequestSource[Tag]):
         self._deployment = deployment = DeploymentSpec(
             checkpoint=self.model.checkpoint,
             shape=self.model.shape.with_images() if config.job.images else self.model.shape,
-            workload=replace(workload, scored_tokens=SERVED_SCORED_TOKENS, has_grammar=True),
+            workload=for_any_request(workload, self.model.shape),
             constraints=job_constraints(config.job, config.constraints),
         )
         self.pool = executor.prepare(deployment, config.pool_config.wait, send).start(config.pool_config, send)

@@ -15,9 +15,9 @@ from gpuplan.job.answers import packed_vector
 from gpuplan.job.chats import Chat
 from gpuplan.job.grammar import vocabulary
 from gpuplan.job.schema import schema_request
-from gpuplan.job.tokenizer import decode
+from gpuplan.job.tokenizer import Tokens, decode
 from gpuplan.launcher.frontend.workload import SERVED_PROMPT_TOKENS
-from gpuplan.launcher.request import GenerateResult, Partial, PoolResult, ScoreResult, TokenLogprob, Tokens
+from gpuplan.launcher.request import GenerateResult, Partial, PoolResult, ScoreResult, TokenLogprob
 from gpuplan.launcher.server.async_client import AsyncPoolClient
 from gpuplan.launcher.server.errors import (
     MAX_BODY_BYTES,
@@ -117,7 +117,9 @@ class OpenAI:
             try:
                 vocabulary(self.client.preprocessor.model.tokenizer)  # built now, and not on the event loop
             except ValueError:
-                raise unsupported("logprobs", "needs a fast tokenizer, which this model lacks") from None
+                raise unsupported(
+                    "logprobs", "needs each token's bytes, which this model's tokenizer does not give"
+                ) from None
         return body.extras()
 
     def _prepare_completions(self, body: Completion) -> list[list[PreparedRequest]]:
@@ -145,8 +147,7 @@ class OpenAI:
     def _prepare_chat(self, body: ChatCompletion) -> list[ChatChoice]:
         preprocessor = self.client.preprocessor
         prompter = preprocessor.raw.prompter
-        uses_template = bool(prompter.tokenizer.chat_template) and preprocessor.job.chat is not False
-        toolbox, extras = Toolbox(body, prompter.tokenizer, uses_template), self._extras(body)
+        toolbox, extras = Toolbox(body, prompter.tokenizer, preprocessor.uses_template), self._extras(body)
         if toolbox.functions and extras.grammar and not toolbox.must_call:
             raise unsupported(
                 "tools", "could never be called in a fixed format. Send `tool_choice`: `none` or `required`"

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 import traceback
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
@@ -106,7 +106,8 @@ class Worker:
         if self.is_driver:
             self.tokenizer = load_tokenizer(checkpoint.tokenizer_folder, checkpoint.trust_remote_code)
             if assignment.workload.has_grammar:
-                vocabulary(self.tokenizer)
+                with suppress(ValueError):  # llguidance cannot read this tokenizer, so `check_grammar` lets none in
+                    vocabulary(self.tokenizer)
         self.processor: Any = None
         if assignment.shape.reads_images:
             self.processor = load_processor(checkpoint.folder, checkpoint.trust_remote_code)

@@ -1,6 +1,7 @@
 """Schemas, numbers and a row's own choices."""
 
 import json
+import shutil
 from typing import Literal
 
 import jsonschema
@@ -10,6 +11,7 @@ import pytest
 import torch
 from pydantic import BaseModel, Field
 
+import gpuplan
 from gpuplan.errors import BadInput
 from gpuplan.job.grammar import new_matcher
 from gpuplan.job.schema import json_grammar
@@ -173,3 +175,14 @@ def test_a_rows_own_choices_are_weighed_as_fixed_ones_are(tiny):
     assert own["pick_probabilities"] == pytest.approx(fixed["pick_probabilities"], abs=1e-5)
     assert (single["pick"], single["pick_prob"]) == ("=1", 1.0)
     assert "every choice of `pick` is empty" in none["error"]
+
+
+def test_a_loaded_model_whose_tokenizer_llguidance_cannot_read_writes_free_text_and_refuses_a_schema(tiny, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    stored = json.loads((model / "tokenizer.json").read_text())
+    stored["decoder"] = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    (model / "tokenizer.json").write_text(json.dumps(stored))
+    with gpuplan.load(model, devices="cpu", dtype="float32", max_new_tokens=4, quiet=True) as llm:
+        assert llm.generate("Hello") == Plain(model).chat("Hello", 4)
+        with pytest.raises(BadInput, match="cannot be enforced with this model's tokenizer"):
+            llm.run("{text}", [{"text": "Hello"}], schema=SCHEMA)

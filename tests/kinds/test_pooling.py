@@ -132,6 +132,13 @@ def test_real_workers_give_the_same_vectors(layout):
     assert_close([row["embedding"] for row in rows], SentenceTransformer(MINILM).encode(TEXTS))
 
 
+def test_a_loaded_encoder_embeds_texts_and_tables():
+    expected = SentenceTransformer(MINILM).encode(TEXTS)
+    with gpuplan.load(MINILM, devices="cpu", quiet=True) as model:
+        assert_close(model.generate(TEXTS), expected)
+        assert_close([row["embedding"] for row in model.run("{text}", PAIRS)], expected)
+
+
 def test_a_cell_that_spells_a_special_token_is_text():
     ran = run_inline({"model": MINILM, "prompt": "{text}"}, ["a [SEP] b", "a [ sep ] b"])
     assert ran["embedding"][0] == pytest.approx(ran["embedding"][1], abs=1e-6)
