@@ -89,14 +89,18 @@ class CudaBudget:
 class CpuBudget:
     """Counts what the process holds beyond what it held when this was made, mapped weights included."""
 
-    def __init__(self, placements: Sequence[Placement], budgets_bytes: Sequence[int], constraints: Constraints) -> None:
+    def __init__(
+        self, placements: Sequence[Placement], budgets_bytes: Sequence[int], constraints: Constraints, is_encoder: bool
+    ) -> None:
         self.devices = [torch.device("cpu")] * len(placements)
         self._offered_bytes = sum(constraints.offered_bytes(placement.device) for placement in placements)
         self._reserve_bytes = constraints.reserve_bytes
         self._data_limit: int | None = None  # the address-space limit, where this has set it
         self.budget_bytes = sum(budgets_bytes)
         peaks = [placement.footprint.peak_bytes for placement in placements]
-        self.predicted_bytes = sum(peaks)
+        self._trim_above_bytes = sum(peaks)
+        if is_encoder:  # each step's shapes are new, so it would not fit into the holes that the last one left
+            self._trim_above_bytes -= sum(placement.footprint.overhead_bytes for placement in placements)
         self.shares = [peak / sum(peaks) for peak in peaks]  # one process cannot tell its devices apart
         _mallopt(_M_MMAP_THRESHOLD, MIB // 4)  # whatever loading frees goes straight back to the system
         _trim()
@@ -123,7 +127,7 @@ class CpuBudget:
 
     def check(self) -> None:
         """Raise `MemoryError` if over budget. Linux cannot cap resident memory, so this is called between steps."""
-        if self._held_bytes() > self.predicted_bytes:
+        if self._held_bytes() > self._trim_above_bytes:
             _trim()
             held = self._held_bytes()
             if held > self.budget_bytes:
@@ -200,7 +204,7 @@ def open_budget(assignment: Assignment, rank: int) -> CudaBudget | CpuBudget | V
         return VllmBudget(placements)
     budgets = assignment.budgets_bytes[rank : rank + len(placements)]
     if placements[0].device.kind == "cpu":
-        return CpuBudget(placements, budgets, assignment.constraints)
+        return CpuBudget(placements, budgets, assignment.constraints, assignment.shape.encoder_only)
     visible = list(dict.fromkeys(device.uuid for device in assignment.replica.devices))
     ordinals = [visible.index(placement.device.uuid) for placement in placements]
     return CudaBudget(ordinals, placements, budgets, assignment.constraints)

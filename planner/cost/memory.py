@@ -59,7 +59,7 @@ SIZING = {
     ),
 }
 # An encoder's passes differ in shape, which leaves holes in the heap. Fitted on `python -m benchmarks.kinds`.
-ENCODER_SIZING = SIZING | {"cpu": replace(SIZING["cpu"], slack_share=2.3)}
+ENCODER_SIZING = SIZING | {"cpu": replace(SIZING["cpu"], slack_share=2.7)}
 LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
 WIDEN_ELEMENTS = {"cuda": 8 * 2**20, "cpu": 2**18}  # without a kernel, a packed matrix is widened in such pieces
 WIDEN_BYTES_PER_ELEMENT = 12  # of a piece: its codes, their values and their scales

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from sentence_transformers.sentence_transformer import modules
 import gpuplan
 from gpuplan.errors import BadInput
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
+from gpuplan.planner.cost.memory import ENCODER_PASS_TOKENS
 from tests.support.commands import read_csv
 from tests.support.inline import run_inline
 from tests.support.models import GROUPED, IDS, SIZES, sentences
@@ -56,6 +58,28 @@ def test_a_classifier_equals_the_pipeline(batch):
 def test_embeddings_equal_sentence_transformers(batch):
     ran = run_inline({"model": MINILM, "prompt": "{text}"}, TEXTS, batch=batch)
     assert_close(ran["embedding"], SentenceTransformer(MINILM).encode(TEXTS))
+
+
+def test_short_texts_run_in_two_lanes_of_half_the_cores_and_half_the_tokens():
+    texts = [f"{number} {text}" for number, text in enumerate(sentences(120))]
+    passes = []
+
+    def record(module, inputs):
+        if isinstance(module, torch.nn.LayerNorm) and threading.current_thread() is not threading.main_thread():
+            passes.append((threading.get_ident(), torch.get_num_threads(), inputs[0].shape[:2].numel()))
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with torch.nn.modules.module.register_module_forward_pre_hook(record):
+            ran = run_inline({"model": MINILM, "prompt": "{text}"}, texts)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    lanes, threads, tokens = map(set, zip(*passes, strict=True))
+    assert (len(lanes), threads) == (2, {1})
+    assert max(tokens) <= ENCODER_PASS_TOKENS["cpu"] // 2
+    assert_close(ran["embedding"], SentenceTransformer(MINILM).encode(texts))
 
 
 @pytest.mark.parametrize("batch", [1, 64])

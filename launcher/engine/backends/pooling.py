@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
 from gpuplan.launcher.engine.fast_paths.compare import TOLERANCE, row_errors
+from gpuplan.launcher.engine.lanes import NUM_LANES, Lanes, suits_lanes
 from gpuplan.launcher.engine.poolers import Embedder, bertscore
 from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import Resized
@@ -52,6 +54,8 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
             # The table is mapped from its file. Read now, it counts at the load, and no step waits for the disk.
             model.get_input_embeddings().weight.sum()
         self._can_pad = self._ignores_padding()
+        # Without a pad token of its own, each pass writes one into the model's config.
+        self._lanes = Lanes() if self._own_pad_token_id is not None and suits_lanes(model) else None
 
     def num_wanted(self) -> int:
         """Twice a batch, so that the next is here when this one ends."""
@@ -61,10 +65,7 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
     def step(self) -> list[Result]:
         requests = self.next_batch(lambda first, other: first.pooler == other.pooler)
         texts = [_Text(tokens, request) for request in requests for tokens in request.texts]
-        outputs: dict[int, Tensor] = {}
-        for indices in self._passes([len(text.tokens) for text in texts]):
-            outputs.update(zip(indices, self._run([texts[index] for index in indices]), strict=True))
-        vectors = [outputs[index] for index in range(len(texts))]
+        vectors = self._outputs(texts)
         if requests[0].pooler == "bertscore":
             vectors = list(map(bertscore, vectors[::2], vectors[1::2]))
         on_host = torch.stack(vectors).float().cpu().numpy()
@@ -75,9 +76,25 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
             del self.waiting[request.id]
         return list(map(_result, requests, on_host))
 
-    def _passes(self, lengths: Sequence[int]) -> Iterator[list[int]]:
-        """The indices of the texts that share each forward pass."""
+    def _outputs(self, texts: Sequence[_Text]) -> list[Tensor]:
+        """Each text's output. The passes that run at one time have no more tokens than the plan's one pass."""
+
+        def run(indices: list[int]) -> Sequence[Tensor]:
+            return self._run([texts[index] for index in indices])
+
+        lengths = [len(text.tokens) for text in texts]
         max_tokens = encoder_pass_tokens(self.device.type, self.limits.step_tokens)
+        if self._lanes and max(lengths) * NUM_LANES <= max_tokens < sum(lengths):
+            passes = list(self._passes(lengths, max_tokens // NUM_LANES))
+            outputs = self._lanes.map(run, passes)
+        else:
+            passes = list(self._passes(lengths, max_tokens))
+            outputs = list(map(run, passes))
+        by_index = dict(zip(chain(*passes), chain(*outputs), strict=True))
+        return [by_index[index] for index in range(len(texts))]
+
+    def _passes(self, lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
+        """The indices of the texts that share each forward pass."""
         max_saving = PASS_COST_TOKENS[self.device.type] if self._can_pad else 0
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         while order:

@@ -3,13 +3,16 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from gpuplan.launcher.monitor.registry import list_runs
 from tests.support.clusters import ADDRESS, Cluster
 from tests.support.commands import TableJob, until, with_fault
+from tests.support.inline import run_inline
 from tests.support.models import sentences
 from tests.support.nvml import card, uuid
+from tests.support.pictures import picture, save_tiny_vlm
 
 SURVEY = f"""
 import json, ray
@@ -57,6 +60,26 @@ def test_a_node_joins_another_is_killed_and_the_output_is_a_local_runs(tiny, tmp
 
 def working():
     return sum(worker.state == "working" for run in list_runs() if run.progress for worker in run.progress.workers)
+
+
+def test_a_chain_of_images_a_schema_a_score_and_an_embedding_gives_a_local_runs_cells(tiny, tmp_path):
+    (image := tmp_path / "red.png").write_bytes(picture("red"))
+    tasks = {
+        "look": {"prompt": "What is it?", "images": "text", "schema": {"maxLength": 5, "type": "string"}},
+        "odds": {"kind": "score", "prompt": "{id} is {look_result}"},
+        "place": {"kind": "embed", "model": str(tiny("llama")), "prompt": "{id} is {look_result}"},
+    }
+    model = save_tiny_vlm(tmp_path / "vlm", "idefics3")
+    job = TableJob(tmp_path, model, [image] * 2, "out.jsonl", prompt=None, max_new_tokens=40, tasks=tasks)
+    with Cluster() as cluster:
+        cluster.add_node()
+        job.run("--ray", ADDRESS, launcher=cluster.gpuplan, env=cluster.env)
+    local = run_inline(job.keys, tmp_path / "in.csv")
+    rows = [json.loads(line) for line in job.output.read_bytes().splitlines()]
+    assert all(step["devices"][0]["node"] for step in job.report["steps"])
+    assert [row["look_result"] for row in rows] == local["look_result"]
+    for column in ("odds_logprob", "place_embedding"):
+        np.testing.assert_allclose([row[column] for row in rows], local[column], atol=1e-4)
 
 
 def test_a_node_offers_only_the_gpus_that_ray_grants(nvml):
