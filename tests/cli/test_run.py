@@ -43,7 +43,8 @@ def expected(tiny):
 
 
 @needs_shared
-def test_real_dialogues_get_plain_generates_answers_on_two_replicas(tmp_path):
+def test_real_dialogues_get_plain_generates_answers_on_two_replicas(fault, tmp_path, tmp_path_factory):
+    fault("together", workers=2, folder=tmp_path_factory.mktemp("loaded"))
     data = SHARED / "data/mts-dialog/validation.csv"
     flags = [
         "--limit",

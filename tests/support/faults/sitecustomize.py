@@ -24,6 +24,17 @@ def slow(seconds, while_exists="/"):
     _on_embedding(lambda _: time.sleep(float(seconds) * Path(while_exists).exists()))
 
 
+def together(workers, folder):
+    """No worker gets past its warm-up until all have loaded, so that none can finish the table alone."""
+
+    def act(_):
+        Path(folder, str(os.getpid())).touch()
+        while len(os.listdir(folder)) < int(workers):
+            time.sleep(0.02)
+
+    _on_embedding(act)
+
+
 def poison(how):
     def act(text):
         if "POISON" in text:
