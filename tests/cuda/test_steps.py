@@ -17,9 +17,9 @@ pytestmark = pytest.mark.cuda_stand_in
 
 def script(name, card, *arguments):
     command = [sys.executable, "-m", f"tests.cuda.{name}", *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | nullcuda.environment(card), capture_output=True, text=True
-    )
+    as_a_worker = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # the plan's slack assumes it
+    environment = os.environ | nullcuda.environment(card) | as_a_worker
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     print(done.stdout)  # for `pytest -rP`
     return json.loads(done.stdout)
