@@ -20,7 +20,6 @@ def suits_lanes(model: Any) -> bool:
     return (
         model.device.type == "cpu"
         and torch.get_num_threads() % NUM_LANES == 0
-        and type(model).__module__.startswith("transformers.models.")
         and model.config._attn_implementation == "sdpa"
         and all(type(module).__module__.startswith(("torch.", "transformers.")) for module in model.modules())
     )
