@@ -97,6 +97,7 @@ class CpuBudget:
         self._reserve_bytes = constraints.reserve_bytes
         self._data_limit: int | None = None  # the address-space limit, where this has set it
         self.budget_bytes = sum(budgets_bytes)
+        self._offloads = any(placement.offloaded for placement in placements)
         peaks = [placement.footprint.peak_bytes for placement in placements]
         self._trim_above_bytes = sum(peaks)
         if is_encoder:  # each step's shapes are new, so it would not fit into the holes that the last one left
@@ -115,8 +116,11 @@ class CpuBudget:
         if peak > self.budget_bytes:
             raise MemoryError(f"loading took {size(peak)} of a budget of {size(self.budget_bytes)}")
         # From here on, freed activations are kept: faulting their pages in again costs a fifth of a step.
-        _mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
-        _mallopt(_M_TRIM_THRESHOLD, 512 * MIB)
+        # Not with offloading. accelerate makes new parameters in the middle of each layer, and they split the holes
+        # that its activations leave. The heap would grow by a few of those for every layer of a step.
+        if not self._offloads:
+            _mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+            _mallopt(_M_TRIM_THRESHOLD, 512 * MIB)
         if data_bytes := _proc_status_bytes("VmData"):
             limit = data_bytes + self.budget_bytes - self._held_bytes() + _UNTOUCHED_BYTES
             limit += torch.get_num_threads() * _UNTOUCHED_BYTES_PER_THREAD
