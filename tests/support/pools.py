@@ -12,6 +12,7 @@ from gpuplan.launcher.pool.placement import Placer
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints, Workload
+from tests.support.forked import forked_workers
 
 
 class Driven:
@@ -35,14 +36,14 @@ class Driven:
 
 
 @contextlib.contextmanager
-def pool_of(source, look=None, pool_config=None, workload=None, **constraints):
+def pool_of(source, look=None, pool_config=None, workload=None, spawn=False, **constraints):
+    """Workers are forked, unless `spawn` has them started as the product starts them."""
     model = ModelInfo.of(read_job({"model": source}))
     constraints = Constraints(**{"dtype": "float32", "devices": None if look else "cpu"} | constraints)
     events = []
     look = look or partial(snapshot, constraints.devices, constraints.min_devices)
     placer = Placer(model.shape, workload or Workload(60, 200, 20), constraints, look, events.append)
-    pool = Pool(model.checkpoint, placer.first(wait=False), placer, pool_config or PoolConfig(), events.append)
-    try:
-        yield Driven(pool, events)
-    finally:
-        pool.close()
+    with contextlib.nullcontext() if spawn else forked_workers():
+        pool = Pool(model.checkpoint, placer.first(wait=False), placer, pool_config or PoolConfig(), events.append)
+        with contextlib.closing(pool):
+            yield Driven(pool, events)

@@ -1,5 +1,6 @@
 """Resuming and pinning, with real workers and the test's process as the supervisor."""
 
+import contextlib
 import json
 import random
 import shutil
@@ -24,6 +25,7 @@ from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints
+from tests.support.forked import forked_workers
 from tests.support.models import Plain, sentences
 from tests.support.tables import work_items
 
@@ -48,12 +50,12 @@ class Runs:
         hardware = snapshot("cpu", constraints.min_devices)
         hardware = replace(hardware, devices=tuple(replace(d, **device or {}) for d in hardware.devices))
         folder, events = RunDir(self.folder), []
-        try:
+        # Remote code is found through the environment that a worker has as it imports transformers.
+        workers = contextlib.nullcontext() if job.trust_remote_code else forked_workers()
+        with contextlib.closing(folder), workers:
             finished = OfflineRunner(
                 order, RowStore(job, order.data), folder, LocalExecutor(lambda: hardware), RunControl(), events.append
             ).run()
-        finally:
-            folder.close()
         self.report, self.errors = finished.report, [row[-1] for row in finished.rows]
         self.rows_done = [event.rows_done for event in events if isinstance(event, Progress)]
         self.said = " ".join(event.text for event in events if isinstance(event, Notice))

@@ -137,7 +137,7 @@ def test_the_last_device_failing_at_every_start_ends_the_run_with_the_cause(tiny
 
 def test_a_real_allocator_failure_is_survived():
     requests = requests_for(prompts(24, longest=150), 3)
-    with pool_of(SMOL, workload=Workload(100, 170, 3, rows=24)) as driven:
+    with pool_of(SMOL, workload=Workload(100, 170, 3, rows=24), spawn=True) as driven:
         driven.until(lambda: driven.pool.ready)
         worker = psutil.Process(driven.pool.replicas[0].pids[0])
         worker.rlimit(resource.RLIMIT_DATA, (worker.memory_info().data, resource.RLIM_INFINITY))
@@ -187,13 +187,18 @@ def test_a_card_that_falls_off_the_bus_mid_run_leaves_the_rest_working(tiny, exp
         assert [replica.label for replica in driven.pool.replicas] == ["CPU 1"]
 
 
-def test_a_neighbour_between_plan_and_load_makes_it_wait_and_never_changes_the_precision(tiny, expected, nvml):
+def test_a_neighbour_between_plan_and_load_makes_it_wait_and_never_changes_the_precision(
+    tiny, expected, nvml, fault, tmp_path
+):
     nvml.set(card())
+    (tmp_path / "loading").touch()
+    fault("slow", seconds=600, while_exists=tmp_path / "loading")  # the first worker never ends its warm-up
     with pool_of(tiny("llama"), look=cards_run_by_the_cpu) as driven:
         nvml.set(card(processes=[(ALICE, 47.499)]))
         driven.until(lambda: driven.told("waiting"))
         assert not driven.pool.replicas
         assert f"pid {ALICE}" in driven.told("waiting")[0].text
+        (tmp_path / "loading").unlink()
         nvml.set(card())
         assert driven.answer(REQUESTS) == expected
 
