@@ -43,7 +43,7 @@ def load_adapter(model: Any, adapter: Checkpoint, shape: ModelShape, layers: ran
     # Text never reaches a vision tower, and other stages check their own parts.
     elsewhere = [*absent_modules(shape, layers), *(name for name in shape.front if name != shape.embedding)]
     missing = _outside(_unset_keys(adapted, set(outcome.missing_keys)), elsewhere)
-    unexpected = _outside((key for key in outcome.unexpected_keys if not _SAVED_TWICE.search(key)), elsewhere)
+    unexpected = _outside(_unused_keys(adapted, outcome.unexpected_keys), elsewhere)
     if missing or unexpected:
         fault = f"no weights for {missing[0]}" if missing else f"weights that fit no layer, such as {unexpected[0]}"
         raise BadInput(f"the adapter {adapter.name} has {fault}. Was it trained on another model?")
@@ -114,6 +114,16 @@ def _unset_keys(adapted: peft.PeftModel, missing: set[str]) -> list[str]:
     loaded = {id(parameter) for key, parameter in parameters.items() if key not in missing}
     own = (key for key in parameters if ".default" in key and ".ranknum." not in key)  # AdaLoRA's is never saved
     return [key for key in own if id(parameters[key]) not in loaded]
+
+
+def _unused_keys(adapted: peft.PeftModel, unexpected: Iterable[str]) -> list[str]:
+    """The stored weights that set nothing, less the copies that peft saves with a resized embedding.
+
+    One such copy is a tied head's trainable tokens, which are the embedding's.
+    """
+    tied = (name for name, module in adapted.named_modules() if getattr(module, "tied_adapter", None))
+    copies = {f"{name}.trainable_tokens_delta" for name in tied}
+    return [key for key in unexpected if key not in copies and not _SAVED_TWICE.search(key)]
 
 
 def _outside(keys: Iterable[str], modules: Sequence[str]) -> list[str]:

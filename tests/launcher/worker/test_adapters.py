@@ -110,7 +110,16 @@ def with_two_tokens(folder, base, **settings):
 @pytest.mark.parametrize("family", ["llama", "qwen3"])  # the second ties its head
 @pytest.mark.parametrize(
     "settings",
-    [{"modules_to_save": ["embed_tokens", "lm_head"]}, {}, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}],
+    [
+        {},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head", "q_proj"]},
+        {"trainable_token_indices": [264, 265]},
+        pytest.param(  # peft 0.18, the lower bound, cannot itself run this on a tied head
+            {"trainable_token_indices": {"embed_tokens": [264, 265], "lm_head": [264, 265]}},
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
 )
 def test_a_lora_with_added_tokens_and_its_own_tokenizer(family, settings, tiny, tmp_path):
     folder = with_two_tokens(tmp_path, tiny(family), **settings)
@@ -131,6 +140,15 @@ def test_a_lora_with_added_tokens_and_its_own_tokenizer(family, settings, tiny, 
 def test_a_lora_runs_in_a_pipeline(family, settings, tiny, tmp_path):
     folder = with_two_tokens(tmp_path, tiny(family), **settings)
     assert pooled(folder, pipeline=2) == (pefts_answers(folder, tiny(family)), [])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_heads_trainable_tokens_are_refused_where_it_has_no_layer_for_them(tiny, tmp_path):
+    indices = {"embed_tokens": [3, 4], "lm_head": [3, 4]}
+    folder = save_adapter(tmp_path, tiny("llama"), peft.LoraConfig(**QV, trainable_token_indices=indices))
+    edit(folder / "adapter_config.json", trainable_token_indices=[3, 4])
+    with pytest.raises(BadInput, match="fit no layer, such as lm_head"):
+        load(*planned(folder))
 
 
 def test_dora_on_a_bfloat16_base_in_float32(tiny, tmp_path):
