@@ -64,6 +64,7 @@ class Constraints:
     reserve_bytes: int = 0
     offload: bool | None = None  # None: as the last resort, on GPUs
     finish_within_seconds: float | None = None
+    without: frozenset[str] = frozenset()  # fast paths
     suits_vllm: bool = True  # the job's sampling settings do
 
     def offered_bytes(self, device: Device) -> int:

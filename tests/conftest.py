@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from gpuplan.planner.hardware.host import cache_folder
+from tests.support import forking
 from tests.support.nvml import Scenario
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,9 +18,12 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # `pytest &` in a script starts with SIGINT ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.environ["HF_HUB_CACHE"] = str(cache_folder())  # models stay shared, though each test has a cache of its own
+forking.install()
 
 
 def pytest_runtest_setup(item):
+    forking.enabled = not item.get_closest_marker("real_start")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -34,14 +39,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path_factory, monkeypatch):
     """No test sees the user's calibration, or another test's claims. Models and compiled kernels stay shared."""
-    from gpuplan.planner.hardware.host import cache_folder
-
     folder = tmp_path_factory.mktemp("home")
     kernels = tmp_path_factory.getbasetemp() / "kernels"
     kernels.mkdir(exist_ok=True)
     (folder / "gpuplan").mkdir()
     (folder / "gpuplan" / "kernels").symlink_to(kernels)
-    monkeypatch.setenv("HF_HUB_CACHE", str(cache_folder()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     monkeypatch.setenv("GPUPLAN_CLAIMS_DIR", str(folder / "claims"))
 

@@ -8,7 +8,7 @@ import torch
 from tests.support.commands import TableJob, as_in_csv, gpuplan
 from tests.support.models import Plain, sentences
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real_start]
 TEXTS = sentences(24)
 
 

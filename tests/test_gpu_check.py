@@ -1,17 +1,18 @@
 """The check of a real card, tried on the CPU, where its values are real."""
 
-import subprocess
-import sys
-
 import psutil
 import pytest
 
-from benchmarks.gpu_check.engine import judge_error
+from benchmarks.gpu_check.engine import judge_errors
+from benchmarks.gpu_check.family_models import FAMILIES
+from benchmarks.gpu_check.reference import Errors, score_errors
+from benchmarks.gpu_check.sections import SELECTABLE, plan_sections
 from benchmarks.gpu_check.sizes import largest_fitting
-from benchmarks.gpu_check.suites import read_junit
+from benchmarks.gpu_check.suites import pytest_findings
 from gpuplan.errors import DoesNotFit
 from gpuplan.units import GIB
-from tests.support.gpu_check import findings_of, gpu_check
+from tests.support.commands import until
+from tests.support.gpu_check import findings_of, gpu_check, report_in, start_gpu_check
 
 LOGITS = ("logits: prefill", "logits: decode", "logits: decode, small batch")
 
@@ -27,9 +28,34 @@ def test_the_tuned_path_agrees_with_transformers_and_a_missing_package_is_untest
     assert "says nothing of a GPU" in (tmp_path / "report.txt").read_text()
 
 
+def test_every_family_and_packing_agrees_with_transformers(tmp_path):
+    done, report = gpu_check(tmp_path, "--devices", "cpu", "--only", "families")
+    assert (done.returncode, report["passed"]) == (0, True), done.stdout
+    findings = findings_of(report, "families")
+    for name in (f"{family}: {step}" for family in FAMILIES for step in LOGITS):
+        assert (findings[name]["status"], findings[name]["figures"]["worst_error"] < 1e-3) == ("ok", True)
+
+
+def test_a_check_that_is_killed_keeps_what_its_section_had_found(tmp_path):
+    """Its first section stalls after its first finding."""
+    startup = """
+if "--multiprocessing-fork" in sys.orig_argv:
+    import threading
+    from benchmarks.gpu_check import setup
+    setup.claim_device = lambda _: threading.Event().wait()
+"""
+    process = start_gpu_check(tmp_path, "--devices", "cpu", startup=startup)
+    report = until(lambda: (saved := report_in(tmp_path)) and saved["sections"] and saved)
+    process.kill()
+    process.communicate()
+    assert report_in(tmp_path) == report
+    assert (report["passed"], report["unfinished"][0]) == (False, "setup")
+    assert findings_of(report, "setup")["device"]["status"] == "ok"
+
+
 @pytest.mark.exhaustive
 def test_workers_whose_positions_are_wrong_fail_the_check(tmp_path):
-    """Only a worker imports `worker.life`, so transformers' own answers stay right."""
+    """Only a worker imports `worker.worker`, so transformers' own answers stay right."""
     startup = """
 if "--multiprocessing-fork" in sys.orig_argv:
     from transformers.models.llama import modeling_llama
@@ -75,7 +101,21 @@ def test_a_report_that_cannot_be_written_is_refused_at_the_start(tmp_path):
     [(0.1, 0.5, "ok"), (0.6, 0.5, "FAILED"), (float("nan"), 0.5, "FAILED"), (1, 9, "untested"), (10, 9, "FAILED")],
 )
 def test_an_error_passes_only_under_a_tolerance_that_could_catch_a_fault(error, tolerance, status):
-    assert judge_error("logits", error, tolerance).status == status
+    assert judge_errors("logits", Errors(error, error), Errors(tolerance, 2 * tolerance)).status == status
+
+
+def test_one_wrong_row_among_64_fails():
+    errors = score_errors([0.0] * 63 + [3.0], [[0.0]] * 64, n_tokens=1)
+    assert errors == (3 / 8, 3)
+    assert judge_errors("logits", errors, Errors(0.5, 1.0)).status == "FAILED"
+
+
+def test_the_kernels_come_first_and_only_what_follows_the_native_engine_may_run_out_of_time():
+    sections = plan_sections(list(SELECTABLE), devices=1)
+    needed = ["setup", "kernels", "large-tensors", "family models", "families", "model", "transformers", "tuned"]
+    assert [section.name for section in sections if not section.is_optional] == needed
+    assert [section.name for section in sections[: len(needed)]] == needed
+    assert not any(section.is_optional for section in plan_sections(["doctor", "nf4"], devices=1))
 
 
 def test_the_model_is_the_largest_that_fits():
@@ -88,9 +128,8 @@ def test_each_of_pytests_outcomes_becomes_a_finding(tmp_path):
     (tmp_path / "test_three.py").write_text(
         "import pytest\ndef test_a(): pass\ndef test_b(): assert 1 == 2\ndef test_c(): pytest.skip('no card')\n"
     )
-    subprocess.run([sys.executable, "-m", "pytest", "--junitxml=junit.xml"], cwd=tmp_path, capture_output=True)
-    findings = [(finding.name, finding.status, finding.detail) for finding in read_junit(tmp_path / "junit.xml")]
-    assert findings == [
+    findings = pytest_findings([str(tmp_path / "test_three.py"), "-n", "1"], {})
+    assert [(finding.name.rpartition(":")[2], finding.status, finding.detail) for finding in findings] == [
         ("test_a", "ok", "passed"),
         ("test_b", "FAILED", "assert 1 == 2"),
         ("test_c", "untested", "no card"),

@@ -1,4 +1,4 @@
-"""Check this machine's GPU: the engine against transformers on a random model, `doctor`, and the GPU tests."""
+"""Check this machine's GPU: the kernels' tests, each family against transformers, a whole model, and `doctor`."""
 
 import argparse
 import os
@@ -6,11 +6,12 @@ import signal
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.gpu_check.findings import Setting
 from benchmarks.gpu_check.report import Report, section_text, summary_path, versions
-from benchmarks.gpu_check.runner import run_section
+from benchmarks.gpu_check.runner import SectionResult, run_section
 from benchmarks.gpu_check.sections import SELECTABLE, plan_sections
 from benchmarks.gpu_check.sizes import SIZES
 from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, require_all
@@ -46,6 +47,10 @@ def check(arguments: argparse.Namespace) -> int:
     except (OSError, ValueError) as error:
         raise BadInput(f"cannot write the report ({error}). Give --report a file in a folder that exists.") from error
     print(report.heading(), flush=True)
+
+    def save_progress(under_way: SectionResult) -> None:
+        replace(report, under_way=under_way).write(arguments.report)
+
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
         os.environ.update(
             HF_HUB_OFFLINE="1",
@@ -54,7 +59,7 @@ def check(arguments: argparse.Namespace) -> int:
         )
         setting = Setting(Path(folder), arguments.devices, arguments.size)
         for section in sections:
-            report.sections.append(run_section(section, setting, deadline - time.monotonic()))
+            report.sections.append(run_section(section, setting, deadline - time.monotonic(), save_progress))
             report.write(arguments.report)
             print(f"\n{section_text(report.sections[-1])}", flush=True)
     print(f"\n{report.verdict()}\nWrote {arguments.report} and {summary_path(arguments.report)}.")

@@ -1,5 +1,6 @@
 """Run the job through real workers on one path, and hold it to transformers and to its plan."""
 
+import json
 import statistics
 import time
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from dataclasses import asdict, replace
 
 from benchmarks.gpu_check.findings import NO_VALUES, Finding, Setting
 from benchmarks.gpu_check.paths import EnginePath
-from benchmarks.gpu_check.reference import MAX_TOLERANCE, Reference, score_error
+from benchmarks.gpu_check.reference import MAX_TOLERANCE, Errors, Reference, score_errors
 from benchmarks.gpu_check.setup import Setup
 from benchmarks.gpu_check.sizes import SCORED_TOKENS
 from gpuplan.errors import GpuplanError
@@ -34,18 +35,43 @@ def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
     with closing(Trial(model, setup.hardware(setting, constraints.min_devices), workload, constraints)) as trial:
         plan = trial.plan
         yield Finding("plan", "ok", f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}", plan.to_json())
-        yield _speed(trial, setup, reference)
-        if len(plan.replicas[0].placements) == 1:
+        speed = _speed(trial, setup, reference)
+        yield speed
+        setting.speed_file(path.name).write_text(json.dumps(speed.figures))
+        if path.name == "vllm":
+            yield _beside_vllm(setting, speed)
+        elif len(plan.replicas[0].placements) == 1:
             yield _bandwidth(trial, setup, reference)
-        yield _logits(trial, setup, reference, "prefill", len(lengths), n_tokens=1)
-        yield _logits(trial, setup, reference, "decode", len(lengths), SCORED_TOKENS)
-        yield _logits(trial, setup, reference, "decode, small batch", FEW_ROWS, SCORED_TOKENS)
-        yield from map(_memory, trial.memory())
+        yield from logits_findings(trial, setup, reference)
+        if not plan.backend.manages_memory:
+            yield from map(_memory, trial.memory())
+    yield from worker_findings(trial, setup)
+
+
+def logits_findings(trial: Trial, setup: Setup, reference: Reference) -> Iterator[Finding]:
+    rows = len(reference.prompts)
+    yield _logits(trial, setup, reference, "prefill", rows, n_tokens=1)
+    yield _logits(trial, setup, reference, "decode", rows, SCORED_TOKENS)
+    yield _logits(trial, setup, reference, "decode, small batch", FEW_ROWS, SCORED_TOKENS)
+
+
+def worker_findings(trial: Trial, setup: Setup) -> Iterator[Finding]:
+    """Report on each fast path, and on any recovery."""
     for fast_path in trial.pool.fast_paths.values():
         yield _fast_path(fast_path, setup)
     recoveries = [recovery for recovery in trial.recoveries if recovery.kind != "neighbour"]
     detail = "; ".join(recovery.text for recovery in recoveries) or "none"
     yield Finding("recoveries", status_of(not recoveries), detail, {"recoveries": list(map(asdict, recoveries))})
+
+
+def _beside_vllm(setting: Setting, vllm_speed: Finding) -> Finding:
+    name = "native engine over vLLM"
+    file = setting.speed_file("tuned")
+    native = json.loads(file.read_text()) if file.exists() else {}
+    if not (native and vllm_speed.figures):
+        return Finding(name, "untested", "it needs the speeds of both `tuned` and `vllm`")
+    ratio = native["tokens_per_second"] / vllm_speed.figures["tokens_per_second"]
+    return Finding(name, "ok", f"{ratio:.2f} times vLLM's speed", {"ratio": ratio})
 
 
 def _logits(trial: Trial, setup: Setup, reference: Reference, step: str, rows: int, n_tokens: int) -> Finding:
@@ -57,28 +83,37 @@ def _logits(trial: Trial, setup: Setup, reference: Reference, step: str, rows: i
     requests = [
         ScoreRequest(row, tuple(reference.prompts[row]), tuple(reference.tokens[row][:n_tokens])) for row in range(rows)
     ]
-    results = _answers(trial, requests)
+    results = answers(trial, requests)
     if not setup.computes:
         return Finding(name, "untested", NO_VALUES)
-    error = score_error([result.logprob for result in results], reference.log_probabilities[:rows], n_tokens)
-    return judge_error(name, error, reference.tolerance(setup.dtype))
+    errors = score_errors([result.logprob for result in results], reference.log_probabilities[:rows], n_tokens)
+    return judge_errors(name, errors, reference.tolerance)
 
 
-def judge_error(name: str, error: float, tolerance: float) -> Finding:
-    detail = f"{error:.1e} nats from transformers' (at most {tolerance:.1e})"
-    figures = {"error": error, "tolerance": tolerance}
-    if error <= tolerance and tolerance > MAX_TOLERANCE:
+def judge_errors(name: str, errors: Errors, tolerance: Errors) -> Finding:
+    detail = (
+        f"{errors.rms:.1e} nats from transformers' (at most {tolerance.rms:.1e}), "
+        f"and {errors.worst:.1e} in the worst row (at most {tolerance.worst:.1e})"
+    )
+    figures = {
+        "error": errors.rms,
+        "tolerance": tolerance.rms,
+        "worst_error": errors.worst,
+        "worst_tolerance": tolerance.worst,
+    }
+    passed = errors.rms <= tolerance.rms and errors.worst <= tolerance.worst
+    if passed and tolerance.rms > MAX_TOLERANCE:
         return Finding(name, "untested", f"{detail}; transformers varies too much here to tell", figures)
-    return Finding(name, status_of(error <= tolerance), detail, figures)
+    return Finding(name, status_of(passed), detail, figures)
 
 
 def _speed(trial: Trial, setup: Setup, reference: Reference) -> Finding:
     """Time the whole job, prompts included. Other prompts warm it up, so that it finds none in its prefix cache."""
     new_tokens = setup.size.new_tokens
     warm_up = setup.size.prompts(seed=1)
-    _answers(trial, [GenerateRequest(row, tuple(prompt), SCORED_TOKENS) for row, prompt in enumerate(warm_up)])
+    answers(trial, [GenerateRequest(row, tuple(prompt), SCORED_TOKENS) for row, prompt in enumerate(warm_up)])
     started = time.perf_counter()
-    results = _answers(
+    results = answers(
         trial, [GenerateRequest(row, tuple(prompt), new_tokens) for row, prompt in enumerate(reference.prompts)]
     )
     measured = len(results) * new_tokens / (time.perf_counter() - started)
@@ -109,7 +144,7 @@ def _bandwidth(trial: Trial, setup: Setup, reference: Reference) -> Finding:
 
     def seconds(new_tokens: int) -> float:
         started = time.perf_counter()
-        _answers(trial, [GenerateRequest(row, tuple(p), new_tokens) for row, p in enumerate(reference.prompts)])
+        answers(trial, [GenerateRequest(row, tuple(p), new_tokens) for row, p in enumerate(reference.prompts)])
         return time.perf_counter() - started
 
     new_tokens = setup.size.new_tokens
@@ -145,7 +180,7 @@ def _fast_path(fast_path: FastPathStatus, setup: Setup) -> Finding:
     return Finding(fast_path.name, status_of(fast_path.used), fast_path.detail, {"used": fast_path.used})
 
 
-def _answers(trial: Trial, requests: list[Request]) -> list[Result]:
+def answers(trial: Trial, requests: list[Request]) -> list[Result]:
     results = trial.answer(requests)
     if errors := [result.error for result in results if isinstance(result, FailedResult)]:
         raise GpuplanError(f"{len(errors)} of {len(results)} rows failed: {errors[0]}")

@@ -7,6 +7,8 @@ from typing import Any
 from gpuplan.launcher.doctor.check import Status
 
 ARITHMETIC = "arithmetic"  # the finding on which every value and time depends
+TEST_PASSED = "passed"
+FINDING_MARK = "finding: "  # starts a line of pytest's output that holds one
 NO_VALUES = "it ran, on a device that does not compute"
 
 
@@ -32,5 +34,12 @@ class Setting:
     def setup_file(self) -> Path:
         return self.folder / "setup.json"
 
-    def reference_file(self, quantize: str) -> Path:
-        return self.folder / f"reference-{quantize}.json"
+    def family_folder(self, family: str) -> Path:
+        return self.folder / f"family-{family}"
+
+    def reference_file(self, name: str) -> Path:
+        """`name` is a family's, or a quantization's of the whole model."""
+        return self.folder / f"reference-{name}.json"
+
+    def speed_file(self, path: str) -> Path:
+        return self.folder / f"speed-{path}.json"

@@ -11,6 +11,7 @@ class EnginePath:
     name: str
     constraints: Constraints  # the flags that make the planner choose it
     needs: tuple[str, ...] = ()  # modules; it is untested without them
+    max_seconds: float = 120
 
     @property
     def quantize(self) -> str:
@@ -27,6 +28,7 @@ class EnginePath:
 
 PATHS = (
     EnginePath("tuned", Constraints(engine="tuned")),
+    EnginePath("vllm", Constraints(engine="vllm"), needs=("vllm",), max_seconds=200),
     EnginePath("generate", Constraints(engine="generate")),
     EnginePath("nf4", Constraints(engine="tuned", quantize="nf4"), needs=("bitsandbytes",)),
     EnginePath("int8", Constraints(engine="tuned", quantize="int8"), needs=("bitsandbytes",)),

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -21,6 +21,7 @@ from gpuplan.errors import GpuplanError
 MIN_TOLERANCE = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.5}
 MAX_TOLERANCE = 2.0  # beyond this, a wrong path could pass
 NOISE_FACTOR = 3
+WORST_ROW_FACTOR = 2  # the least by which the worst row may pass the tolerance of the mean
 
 
 class _LastStep(Exception):
@@ -32,23 +33,40 @@ class Reference:
     prompts: list[list[int]]
     tokens: list[list[int]]  # the start of each greedy answer
     log_probabilities: list[list[float]]  # of those tokens
-    noise: float  # the error of transformers' own unbatched forward against these
-    tokens_per_second: float
+    noise: float  # how far transformers differs from itself by rounding, as an RMS
+    worst_noise: float
+    min_tolerance: float
+    tokens_per_second: float | None = None
 
     @classmethod
-    def read(cls, setting: Setting, quantize: str) -> "Reference":
-        if not setting.reference_file(quantize).exists():
+    def read(cls, setting: Setting, name: str) -> "Reference":
+        if not setting.reference_file(name).exists():
             raise GpuplanError("it needs transformers' answers, which their section did not write.")
-        return cls(**json.loads(setting.reference_file(quantize).read_text()))
+        return cls(**json.loads(setting.reference_file(name).read_text()))
 
-    def tolerance(self, dtype: str) -> float:
-        return max(MIN_TOLERANCE[dtype], NOISE_FACTOR * self.noise)
+    def write(self, setting: Setting, name: str) -> None:
+        setting.reference_file(name).write_text(json.dumps(asdict(self)))
+
+    @property
+    def tolerance(self) -> "Errors":
+        return Errors(
+            rms=max(self.min_tolerance, NOISE_FACTOR * self.noise),
+            worst=max(WORST_ROW_FACTOR * self.min_tolerance, NOISE_FACTOR * self.worst_noise),
+        )
 
 
-def score_error(scores: Sequence[float], log_probabilities: Sequence[Sequence[float]], n_tokens: int) -> float:
-    """The RMS error of the rows' summed log-probabilities, scaled to one token as independent errors would be."""
-    squares = [(score - sum(row[:n_tokens])) ** 2 for score, row in zip(scores, log_probabilities, strict=True)]
-    return math.sqrt(sum(squares) / len(squares) / n_tokens)
+class Errors(NamedTuple):
+    """In nats, over the rows."""
+
+    rms: float
+    worst: float
+
+
+def score_errors(scores: Sequence[float], log_probabilities: Sequence[Sequence[float]], n_tokens: int) -> Errors:
+    """The errors of the rows' summed log-probabilities, scaled to one token as independent errors would be."""
+    differences = [score - sum(row[:n_tokens]) for score, row in zip(scores, log_probabilities, strict=True)]
+    errors = torch.tensor(differences, dtype=torch.float64).abs() / math.sqrt(n_tokens)
+    return Errors(rms=float(errors.square().mean().sqrt()), worst=float(errors.max()))
 
 
 def run(setting: Setting, quantize: str) -> Iterator[Finding]:
@@ -61,12 +79,19 @@ def run(setting: Setting, quantize: str) -> Iterator[Finding]:
     started = time.perf_counter()
     _greedy(model, prompts, setup.size.new_tokens)
     tokens_per_second = len(prompts) * setup.size.new_tokens / (time.perf_counter() - started)
-    alone = [_score(model, prompt, answer) for prompt, answer in zip(prompts, tokens, strict=True)]
-    noise = score_error(alone, log_probabilities, SCORED_TOKENS)
+    alone = [sum(token_log_probabilities(model, *row)) for row in zip(prompts, tokens, strict=True)]
+    noise, worst_noise = score_errors(alone, log_probabilities, SCORED_TOKENS)
     if setup.computes and not math.isfinite(noise):
         raise GpuplanError(f"transformers' own logits are not finite in {setup.dtype}.")
-    reference = Reference(prompts, tokens, log_probabilities, noise, tokens_per_second)
-    setting.reference_file(quantize).write_text(json.dumps(asdict(reference)))
+    Reference(
+        prompts=prompts,
+        tokens=tokens,
+        log_probabilities=log_probabilities,
+        noise=noise,
+        worst_noise=worst_noise,
+        min_tolerance=MIN_TOLERANCE[setup.dtype],
+        tokens_per_second=tokens_per_second,
+    ).write(setting, quantize)
     if not setup.computes:
         yield Finding("generate", "untested", NO_VALUES)
         return
@@ -116,8 +141,8 @@ def _greedy(model: Any, prompts: list[list[int]], new_tokens: int) -> tuple[list
 
 
 @torch.inference_mode()
-def _score(model: Any, prompt: list[int], answer: list[int]) -> float:
-    """The answer's log-probability, from one forward pass with no cache and no padding."""
+def token_log_probabilities(model: Any, prompt: list[int], answer: list[int]) -> list[float]:
+    """Score each token of the answer, in one forward pass with no cache and no padding."""
     tokens = torch.tensor([prompt + answer], device=model.device)
     logits = model(tokens[:, :-1], use_cache=False, logits_to_keep=len(answer)).logits[0]
-    return float(logits.float().log_softmax(-1).gather(1, tokens[0, -len(answer) :, None]).sum())
+    return logits.float().log_softmax(-1).gather(1, tokens[0, -len(answer) :, None]).flatten().tolist()

@@ -1,10 +1,11 @@
-"""The first section: choose the devices, see whether they compute, and write the random model."""
+"""Choose the devices, see whether they compute, and write the whole random model."""
 
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import torch
 import transformers
@@ -36,7 +37,7 @@ class Setup:
     @classmethod
     def read(cls, setting: Setting) -> "Setup":
         if not setting.setup_file.exists():
-            raise GpuplanError("it needs the model, which `setup` did not write.")
+            raise GpuplanError("it needs a device, which `setup` did not choose.")
         return cls(**json.loads(setting.setup_file.read_text()))
 
     def hardware(self, setting: Setting, devices: int = 1) -> Hardware:
@@ -66,8 +67,13 @@ def run(setting: Setting) -> Iterator[Finding]:
     else:
         yield Finding(ARITHMETIC, "FAILED", "a matrix product is wrong: the card is faulty, or it is the stand-in")
     setup = Setup(name, _dtype(first), [device.uuid for device in devices], computes)
-    parameters = _write_model(setting, setup, place)
     setting.setup_file.write_text(json.dumps(asdict(setup)))
+
+
+def write_model(setting: Setting) -> Iterator[Finding]:
+    setup = Setup.read(setting)
+    name = setup.size_name
+    parameters = _write_model(setting, setup, claim_device(setup.hardware(setting).devices[0]))
     figures = {"size": name, "dtype": setup.dtype, "parameters": parameters} | asdict(setup.size)
     yield Finding("model", "ok", f"{name}, {parameters:,} random parameters in {setup.dtype}", figures)
 
@@ -101,13 +107,17 @@ def _write_model(setting: Setting, setup: Setup, place: torch.device) -> int:
     torch.manual_seed(0)
     with place:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, setup.dtype))
-    needed_bytes, free_bytes = model.get_memory_footprint(), shutil.disk_usage(setting.folder).free
-    if needed_bytes > free_bytes:
-        raise GpuplanError(
-            f"the model needs {size(needed_bytes)} of disk, and {setting.folder} has {size(free_bytes)}. "
-            "Set TMPDIR, or pass a smaller --size."
-        )
+    check_disk(setting.folder, model.get_memory_footprint())
     transformers.logging.disable_progress_bar()
     model.save_pretrained(setting.model_folder, max_shard_size="2GB")  # a shard passes through host memory whole
     byte_tokenizer().save_pretrained(setting.model_folder)
     return int(model.num_parameters())
+
+
+def check_disk(folder: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes:
+        raise GpuplanError(
+            f"the model needs {size(needed_bytes)} of disk, and {folder} has {size(free_bytes)}. "
+            "Set TMPDIR, or pass a smaller --size."
+        )

@@ -9,6 +9,7 @@ from gpuplan.errors import BadInput, nearest
 from gpuplan.job.spec import Job
 from gpuplan.job.table import ReadOptions
 from gpuplan.launcher.ipc.commands import PoolConfig
+from gpuplan.planner.fast_paths import paths_named
 from gpuplan.planner.plan import Constraints
 from gpuplan.units import parse_bytes, parse_duration
 from gpuplan.yamlfile import validate
@@ -19,6 +20,10 @@ Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 
 def _joined(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+
+
+def _fast_paths(value: Any) -> frozenset[str]:
+    return paths_named(_joined(sorted(value) if isinstance(value, set | frozenset) else value).split(","))
 
 
 class Options(BaseModel):
@@ -39,6 +44,7 @@ class Options(BaseModel):
     reserve: Bytes = 0
     offload: bool | None = None
     finish_within: Annotated[float, BeforeValidator(parse_duration), Field(gt=0)] | None = None
+    without: Annotated[frozenset[str], BeforeValidator(_fast_paths)] = frozenset()
     wait: bool = False
     grow: bool = False
     hang_seconds: float = Field(PoolConfig.hang_seconds, gt=0)
@@ -78,6 +84,7 @@ class Options(BaseModel):
             reserve_bytes=self.reserve,
             offload=self.offload,
             finish_within_seconds=self.finish_within,
+            without=self.without,
         )
 
     @property

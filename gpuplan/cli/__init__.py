@@ -81,7 +81,7 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments == ["--version"]:
-        from gpuplan.launcher.pool.software import package_version
+        from gpuplan.planner.hardware.packages import package_version
 
         print(f"gpuplan {package_version('gpuplan')}")
         return 0

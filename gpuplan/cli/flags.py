@@ -58,6 +58,16 @@ def add_layout(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="layers in host memory, as the last resort (default: on GPUs)",
     )
+    add_without(parser)
+
+
+def add_without(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--without",
+        metavar="NAME,...",
+        action="append",
+        help="do without these fast paths: graphs, triton, or any that `gpuplan doctor` lists",
+    )
 
 
 def add_deadline(parser: ArgumentParser) -> None:

@@ -13,9 +13,10 @@ from gpuplan.launcher.doctor.link_checks import copy_checks, link_checks
 from gpuplan.launcher.doctor.probe import Findings, probe
 from gpuplan.launcher.doctor.smoke_tests import Trials
 from gpuplan.launcher.pool.live_hardware import live_hardware
-from gpuplan.launcher.pool.software import installed_torch, package_version
+from gpuplan.launcher.pool.software import installed_torch
 from gpuplan.planner.hardware.calibration import load_calibrations, save_calibrations
 from gpuplan.planner.hardware.detect import snapshot
+from gpuplan.planner.hardware.packages import package_version
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.plan import Constraints
 from gpuplan.planner.search.options import offered_devices
@@ -25,7 +26,7 @@ MIN_FREE_BYTES = 3 * GIB
 PACKAGES = ("gpuplan", "torch", "transformers", "accelerate")
 
 
-def run_checks(setting: str | None) -> Iterator[Check]:
+def run_checks(setting: str | None, without: frozenset[str] = frozenset()) -> Iterator[Check]:
     """Run every check on the devices that `setting`, the `--devices` flag, names."""
     versions = ", ".join(f"{name} {package_version(name)}" for name in PACKAGES)
     yield Check("software", "ok", f"Python {platform.python_version()}, {versions}")
@@ -52,7 +53,7 @@ def run_checks(setting: str | None) -> Iterator[Check]:
     yield from link_checks(devices, findings)
     yield from copy_checks(devices)
     with tempfile.TemporaryDirectory() as folder:
-        jobs = JobChecks(Trials(Path(folder), hardware), devices)
+        jobs = JobChecks(Trials(Path(folder), hardware, without), devices)
         yield from jobs
     yield store_calibration(devices, findings, jobs.contexts_bytes)
 

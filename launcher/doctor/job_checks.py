@@ -1,12 +1,15 @@
-"""The checks that run a job: each layout's answers, recovery, the memory prediction and the fast paths."""
+"""The checks that run a job: each layout's answers, recovery, and the memory prediction."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.doctor.check import Check, status_of
-from gpuplan.launcher.doctor.smoke_tests import LAYERS, Alter, Outcome, Trials, unaltered
-from gpuplan.launcher.ipc.messages import FUSED_LAYERS, FUSED_SAMPLING, GRAPHS, OVERLAP, PAGED, VARLEN
+from gpuplan.launcher.doctor.path_checks import path_checks
+from gpuplan.launcher.doctor.smoke_tests import Alter, Trials, unaltered
+from gpuplan.launcher.doctor.tiny_models import LAYERS
+from gpuplan.planner.hardware.failed_paths import with_failed_paths
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Constraints, Placement
 from gpuplan.units import size
@@ -14,7 +17,6 @@ from gpuplan.units import size
 EXACT = Constraints(dtype="float32", replicas=1)
 STARVED_PROMPT_TOKENS = 2000  # a KV cache of 0.5 GiB
 TWIN = "twin"
-AMPERE_PATHS = (VARLEN, PAGED, FUSED_LAYERS, FUSED_SAMPLING)
 
 
 class JobChecks:
@@ -24,9 +26,12 @@ class JobChecks:
         self._expected = trials.plain_tokens()
 
     def __iter__(self) -> Iterator[Check]:
+        yield from self._on_each_model_of_card(partial(path_checks, self.trials))
+        # So that a path that has just stopped a worker does not stop every later one.
+        self.devices = with_failed_paths(replace(self.trials.hardware, devices=tuple(self.devices))).devices
         yield from self.layouts()
         yield from self.recovery()
-        yield from self.memory_and_fast_paths()
+        yield from self._on_each_model_of_card(self._memory)
 
     def layouts(self) -> Iterator[Check]:
         yield self._answers("one device", self.devices[:1], EXACT)
@@ -60,44 +65,34 @@ class JobChecks:
         else:
             yield Check(name, "untested", "it needs a GPU")
 
-    def memory_and_fast_paths(self) -> Iterator[Check]:
-        """One job in the device's own dtype, on the first card of each model."""
+    def _on_each_model_of_card(self, checks_of: Callable[[Device], Iterator[Check]]) -> Iterator[Check]:
         by_name: dict[str, Device] = {}
         for device in self.devices:
             by_name.setdefault(device.name, device)
         for device in by_name.values():
-            for check in self._usual_job(device):
+            for check in checks_of(device):
                 if device is self.devices[0]:
                     yield check
                 else:
                     yield replace(check, name=f"{check.name}, {device.label}")
 
-    def _usual_job(self, device: Device) -> Iterator[Check]:
+    def _memory(self, device: Device) -> Iterator[Check]:
+        """Run one job in the device's own dtype, and hold it to its plan."""
         try:
             outcome = self.trials.run([device], Constraints(replicas=1), prompt_tokens=1000)
         except GpuplanError as error:
-            for name in ("memory prediction", OVERLAP, GRAPHS, *AMPERE_PATHS):
-                yield Check(name, "FAILED", str(error))
+            yield Check("memory prediction", "FAILED", str(error))
             return
         use = outcome.memory[0]
         if use.context_bytes is not None:
             self.contexts_bytes[device.name] = use.context_bytes
         yield _context(device, use.context_bytes)
-        passed = use.within_budget and not outcome.recoveries and all(outcome.tokens)
-        details = [str(use), *(recovery.text for recovery in outcome.recoveries[:1])]
+        recoveries = [one for one in outcome.recoveries if one.kind != "path_dropped"]  # those have their own checks
+        passed = use.within_budget and not recoveries and all(outcome.tokens)
+        details = [str(use), *(recovery.text for recovery in recoveries[:1])]
         if not all(outcome.tokens):
             details.append("some rows got no answer")
         yield Check("memory prediction", status_of(passed), "; ".join(details))
-        yield _fast_path(OVERLAP, outcome)
-        if device.kind == "cuda":
-            yield _fast_path(GRAPHS, outcome)
-        else:
-            yield Check(GRAPHS, "untested", "it needs a GPU")
-        for name in AMPERE_PATHS:
-            if (device.capability or (0, 0)) >= (8, 0):
-                yield _fast_path(name, outcome)
-            else:
-                yield Check(name, "untested", "it needs a GPU of compute capability 8.0 or later")
 
     def _answers(
         self,
@@ -145,11 +140,3 @@ def _context(device: Device, context_bytes: int | None) -> Check:
     if context_bytes is None:
         return Check(name, "untested", "NVML has no figure for the worker, as in a container; try on an idle card")
     return Check(name, "ok", f"{size(context_bytes)} after warm-up; the plan allowed {size(device.context_bytes)}")
-
-
-def _fast_path(name: str, outcome: Outcome) -> Check:
-    verdict = outcome.fast_paths.get(name)
-    if verdict and verdict.used:
-        return Check(name, "ok", verdict.detail)
-    cause = verdict.detail if verdict else "it was not tried"
-    return Check(name, "FAILED", f"{cause}; runs do without it, more slowly")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.doctor.memory import MemoryUse, measure_context
-from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
+from gpuplan.launcher.doctor.tiny_models import write_dense
+from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE
 from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
@@ -22,10 +23,10 @@ from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.plan import Constraints, Placement, Plan, Workload
 
-LAYERS = 16  # a stage on each card of the largest servers
 NEW_TOKENS = 8
 SETTLE_SECONDS = 0.3  # for the heartbeat that follows a worker's last answer
 Alter = Callable[[Placement], Placement]
+WriteModel = Callable[[Path], Path]
 
 
 def unaltered(placement: Placement) -> Placement:
@@ -91,39 +92,37 @@ class Outcome:
 
 
 class Trials:
-    """The doctor's random model and its prompts."""
+    """The doctor's random models and their prompts. No job uses the fast paths in `without`."""
 
-    def __init__(self, folder: Path, hardware: Hardware) -> None:
-        import torch
-        import transformers
-
+    def __init__(self, folder: Path, hardware: Hardware, without: frozenset[str] = frozenset()) -> None:
         self.hardware = hardware
-        transformers.logging.disable_progress_bar()
-        config = transformers.LlamaConfig(
-            vocab_size=VOCAB_SIZE,
-            hidden_size=256,
-            intermediate_size=1024,
-            num_hidden_layers=LAYERS,
-            num_attention_heads=8,
-            num_key_value_heads=4,
-            initializer_range=0.05,
-        )
-        torch.manual_seed(0)
-        transformers.LlamaForCausalLM(config).save_pretrained(folder)
-        byte_tokenizer().save_pretrained(folder)
-        self.model = ModelInfo.of(read_job({"model": folder}))
+        self.without = without
+        self._folder = folder
+        self._models: dict[WriteModel, ModelInfo] = {}
+        self.model = self.model_from(write_dense)
         rng = random.Random(0)
         prompts = (tuple(rng.choices(range(8, VOCAB_SIZE), k=rng.randint(20, 200))) for _ in range(16))
         self.requests = [GenerateRequest(id, prompt, NEW_TOKENS) for id, prompt in enumerate(prompts)]
 
+    def model_from(self, write: WriteModel) -> ModelInfo:
+        if write not in self._models:
+            folder = write(self._folder / f"model-{len(self._models)}")
+            self._models[write] = ModelInfo.of(read_job({"model": folder}))
+        return self._models[write]
+
     def run(
-        self, devices: Sequence[Device], constraints: Constraints, prompt_tokens: int = 200, alter: Alter = unaltered
+        self,
+        devices: Sequence[Device],
+        constraints: Constraints,
+        prompt_tokens: int = 200,
+        alter: Alter = unaltered,
+        model: ModelInfo | None = None,
     ) -> Outcome:
         """Answer the prompts. `prompt_tokens` is what the plan is told, and so sets the size of the KV cache."""
         workload = Workload(prompt_tokens, prompt_tokens, NEW_TOKENS, rows=len(self.requests))
         hardware = replace(self.hardware, devices=tuple(devices))
-        constraints = replace(constraints, quantize="never", offload=False)
-        with closing(Trial(self.model, hardware, workload, constraints, alter)) as trial:
+        constraints = replace(constraints, quantize="never", offload=False, without=constraints.without | self.without)
+        with closing(Trial(model or self.model, hardware, workload, constraints, alter)) as trial:
             tokens = [r.tokens if isinstance(r, GenerateResult) else () for r in trial.answer(self.requests)]
             memory = trial.memory()
         return Outcome(tokens, trial.recoveries, memory, trial.pool.fast_paths)

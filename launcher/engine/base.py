@@ -1,16 +1,14 @@
 """What a worker needs of an engine, and how an engine backs off when memory runs out."""
 
 import logging
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import Generic, TypeVar
 
-import torch
-
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.decode_state import DecodeState
+from gpuplan.launcher.engine.faults import is_out_of_memory
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import GenerateRequest, Partial, Request, Result
 from gpuplan.planner.cost.step_log import StepLog
@@ -20,20 +18,6 @@ logger = logging.getLogger(__name__)
 
 MIN_STEP_TOKENS = 16
 GROW_AFTER_SECONDS = 5.0  # doubled each time that growing proves too much
-
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory"  # torch's allocator, the CUDA runtime and driver, NCCL's log line
-    r"|CUBLAS_STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_ALLOC_FAILED"
-    r"|Failed to CUDA (calloc|malloc)"  # NCCL
-    r"|can't allocate memory|Cannot allocate memory|not enough memory|bad_alloc"
-    r"|could not (create|execute) a primitive$",  # all that oneDNN says when it cannot map memory
-    re.IGNORECASE | re.MULTILINE,
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
-
 
 RequestKind = TypeVar("RequestKind", bound=Request)
 

@@ -13,4 +13,4 @@ class EngineConfig:
     workload: Workload
     placements: tuple[Placement, ...]  # this process's
     tensor_parallel: int
-    oom_backoff: int
+    fast_paths: frozenset[str]  # that it may try

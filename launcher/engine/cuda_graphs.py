@@ -18,7 +18,8 @@ from gpuplan.launcher.engine.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
-MAX_GRAPHS = 24  # each holds a few MiB of the driver's; the least recently used is evicted
+MAX_GRAPHS = 24  # each holds a few MiB of the driver's. Further shapes run eagerly
+MAX_MISSES = 256  # such eager steps, after which all graphs make way for the shapes that are now in use
 # Captures a function's work on the device, without doing it, and returns what replays that.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
@@ -29,7 +30,11 @@ class _Graph(NamedTuple):
 
 
 class DecodeGraphs:
-    """Owns one runner's graphs, captured on first use for each shape, and the buffers that they all share."""
+    """Owns one runner's graphs, captured on first use for each shape, and the buffers that they all share.
+
+    Graphs are only ever dropped all together. Destroying one frees its stream's cuBLAS workspace, whose address every
+    other graph from that stream has recorded.
+    """
 
     def __init__(self, runner: ModelRunner, max_num_seqs: int, new_capture: Callable[[], Capture]) -> None:
         self.runner = runner
@@ -39,7 +44,8 @@ class DecodeGraphs:
     def reset(self, max_num_seqs: int) -> None:
         """Drop every graph. They hold the KV cache's addresses, so this must come with each new allocation."""
         self.max_num_seqs = max_num_seqs
-        self._graphs: dict[tuple[int, int], _Graph] = {}  # by rows and keys; the most recently used last
+        self._graphs: dict[tuple[int, int], _Graph] = {}  # by rows and keys
+        self._num_misses = 0
         self._table: Tensor | None = None  # the slot table that they read
         self._hidden = self._output = torch.empty(0)  # a stage's input and result, [rows, size]
         self._padding = torch.empty(0)
@@ -56,25 +62,26 @@ class DecodeGraphs:
         num_keys = runner.attention.graph_keys(batch, padded_rows, runner.kv_cache)
         if num_keys is None:
             return None
-        if self._table is not runner.slot_table.tensor:
+        if self._table is not runner.slot_table.tensor or self._num_misses >= MAX_MISSES:
             self._start_over()
 
-        graph = self._graphs.pop((padded_rows, num_keys), None)
+        graph = self._graphs.get((padded_rows, num_keys))
+        if graph is None and len(self._graphs) >= MAX_GRAPHS:
+            self._num_misses += 1
+            return None
         padded = graph.packed if graph else packed.new_empty((len(packed), padded_rows))
         padded[:, :num_seqs] = packed
         if num_seqs < padded_rows:
             padded[:, num_seqs:] = self._padding[:, None]
         if hidden is not None:
             self._hidden[:num_seqs] = hidden[0]
-        graph = graph or self._capture_graph(padded, num_keys)
-        self._graphs[padded_rows, num_keys] = graph
-        if len(self._graphs) > MAX_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
+        if graph is None:
+            graph = self._graphs[padded_rows, num_keys] = self._capture_graph(padded, num_keys)
         graph.replay()
         return self._output[:num_seqs] if runner.is_last_stage else self._output[None, :num_seqs]
 
     def _start_over(self) -> None:
-        """Get ready to capture, at first use or after the slot table has moved."""
+        """Get ready to capture: at first use, after the slot table has moved, or when other shapes are in use."""
         self.reset(self.max_num_seqs)
         runner = self.runner
         shape = runner.shape
@@ -98,7 +105,11 @@ class DecodeGraphs:
         # A capture first runs the step for real, which must not advance any sequence's recurrent state.
         inputs = packed.clone()
         packed[:] = self._padding[:, None]
-        replay = self._capture(forward)
+        try:
+            replay = self._capture(forward)
+        except BaseException:
+            self.reset(self.max_num_seqs)  # the failed graph's end frees the workspace too
+            raise
         packed.copy_(inputs)
         return _Graph(packed, replay)
 
@@ -117,16 +128,12 @@ def cuda_capture() -> Capture:
 
     def capture(forward: Callable[[], None]) -> Callable[[], None]:
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            forward()  # libraries set themselves up on first use, which cannot be captured
-            # Find any host sync now, since a failed capture costs more.
-            with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
-                torch.cuda.set_sync_debug_mode("error")
-            try:
-                forward()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.current_stream().wait_stream(stream)
+        try:
+            with torch.cuda.stream(stream):
+                forward()  # libraries set themselves up on first use, which cannot be captured
+                _without_host_syncs(forward)  # find any now, since a failed capture costs more
+        finally:  # or else the caller could free inputs that this stream still reads
+            torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
         # The outer context restores the stream, which `torch.cuda.graph` does not do if a capture fails at either end.
         # Only this thread's calls may spoil the capture: in a pipeline, NCCL's watchdog polls its events meanwhile.
@@ -135,3 +142,13 @@ def cuda_capture() -> Capture:
         return graph.replay
 
     return capture
+
+
+def _without_host_syncs(forward: Callable[[], None]) -> None:
+    """Call `forward`, and have torch raise if it waits for the device."""
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        forward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

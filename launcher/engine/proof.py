@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from gpuplan.errors import first_line
-from gpuplan.launcher.engine.fast_paths.compare import TOLERANCE, row_errors
+from gpuplan.launcher.engine.fast_paths.compare import MODEL_TOLERANCE, row_errors
+from gpuplan.launcher.engine.fast_paths.model_calls import ModelCalls, observe_calls
+from gpuplan.launcher.engine.faults import is_kernel_fault
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.hf import attention_interface
 from gpuplan.launcher.engine.kv_cache import CacheSize
@@ -41,6 +43,11 @@ class Proof:
             self.expected = torch.stack([self._plain(index) for index in range(SEQUENCES)])
         runner.model.set_attn_implementation(attention_interface.NAME)
 
+    def observe_calls(self) -> ModelCalls:
+        """Make the model's first pass through the engine, which may show already that it cannot run there."""
+        with _failure_as_obstacle():
+            return observe_calls(self.runner)
+
     def check(self) -> None:
         """Raise `UnknownAttention` unless the same sequences give the same results when packed and cut into steps."""
         self.runner.allocate_kv_cache(CacheSize(SEQUENCES * LENGTH, SEQUENCES, LENGTH))
@@ -48,7 +55,7 @@ class Proof:
             steps = [self._step(start, stop) for start, stop in pairwise((0, *accumulate(CHUNKS)))]
             error = float(row_errors(torch.cat(steps, dim=1), self.expected).quantile(MIN_AGREEING))
         self.runner.kv_cache.free()
-        if not error <= TOLERANCE[self.runner.dtype]:
+        if not error <= MODEL_TOLERANCE[self.runner.dtype]:
             raise UnknownAttention(f"its results differ from those of its own plain forward by {error:.1e}")
 
     def _plain(self, index: int) -> Tensor:
@@ -69,4 +76,6 @@ def _failure_as_obstacle() -> Iterator[None]:
     except UnknownAttention:
         raise
     except Exception as error:  # an unknown model's forward, which `generate` may yet run
+        if is_kernel_fault(error):
+            raise
         raise UnknownAttention(f"its forward pass fails in the engine ({first_line(error)})") from None

@@ -30,13 +30,20 @@ class Channel(Generic[Sent, Received]):
 
     def __init__(self, connection: Connection, deliver: Callable[[Received | Closed], None]) -> None:
         self._connection = connection
-        self._outbox: SimpleQueue[Sent | Closed] = SimpleQueue()
+        self._outbox: SimpleQueue[Sent | threading.Event | Closed] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
         threading.Thread(target=self._read, args=(deliver,), daemon=True).start()
 
     def send(self, message: Sent) -> None:
         self._outbox.put(message)
+
+    def send_and_wait(self, message: Sent, timeout_seconds: float = 60) -> None:
+        """Return only once the message is in the pipe, where it outlasts this process."""
+        written = threading.Event()
+        self._outbox.put(message)
+        self._outbox.put(written)
+        written.wait(timeout_seconds)
 
     def flush(self, timeout_seconds: float = 5) -> None:
         """Send what is queued, and nothing after it."""
@@ -46,7 +53,10 @@ class Channel(Generic[Sent, Received]):
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while not isinstance(message := self._outbox.get(), Closed):
-                self._connection.send(message)
+                if isinstance(message, threading.Event):
+                    message.set()
+                else:
+                    self._connection.send(message)
 
     def _read(self, deliver: Callable[[Received | Closed], None]) -> None:
         try:

@@ -21,6 +21,7 @@ RecoveryKind = Literal[
     "grown",
     "worker_died",
     "worker_hung",
+    "path_dropped",
     "row_isolated",
     "device_dropped",
     "link",

@@ -6,28 +6,24 @@ from typing import Literal
 from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.backends import Backend
 from gpuplan.planner.cost.step_log import StepTotals
+from gpuplan.planner.fast_paths import usable_paths
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.plan import BatchLimits, Constraints, Placement, Replica, Workload
 
-# The fast paths.
-GRAPHS = "CUDA graphs"
-VARLEN = "variable-length attention"
-PAGED = "paged attention"
-FUSED_LAYERS = "fused layers"
-FUSED_EXPERTS = "fused experts"
-FUSED_WIDENING = "fused widening"
-FUSED_SCAN = "fused scan"
-COMPILED_SCAN = "compiled scan"
-FUSED_SAMPLING = "fused sampling"
-OVERLAP = "overlapped scheduling"
-COMPILED = "compiled attention"
-IN_PLACE = "attention in place"
-PACKED = "packed matrix products"
-
 # How tensors cross between a replica's devices. A failed link test moves a pool on to the next.
 Route = Literal["direct", "nccl_without_p2p", "host"]
-FaultKind = Literal["memory", "link", "attention", "crash", "hang", "neighbour", "fatal"]
+FaultKind = Literal[
+    "memory",
+    "link",
+    "attention",  # the native engine cannot run the model
+    "kernel",  # a CUDA error, an abort, a segmentation fault, or an error in a fast path's code
+    "hang",
+    "suspended",  # from outside
+    "crash",  # any other error, or a signal from outside
+    "neighbour",
+    "fatal",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +41,8 @@ class Assignment:
     route: Route = "direct"
     oom_backoff: int = 0  # of the batch, after running out of memory
     link_seconds: float = 60.0  # for the test of the links
-    constraints: Constraints = field(
-        default_factory=Constraints
-    )  # what the worker may take, should its budget prove too small
+    # What the worker may take should its budget prove too small, and the fast paths that it must do without.
+    constraints: Constraints = field(default_factory=Constraints)
 
     @property
     def ranks(self) -> int:
@@ -59,6 +54,12 @@ class Assignment:
         """True if the ranks are on cards of their own. NCCL refuses two ranks on one card."""
         cards = {device.uuid for device in self.replica.devices if device.kind == "cuda"}
         return self.ranks > 1 and len(cards) == self.ranks
+
+    @property
+    def fast_paths(self) -> frozenset[str]:
+        """The paths that its workers may try."""
+        usable = (usable_paths(device, self.precision, self.constraints.without) for device in self.replica.devices)
+        return frozenset.intersection(*usable)
 
     def placements(self, rank: int) -> tuple[Placement, ...]:
         return self.replica.placements[rank : rank + 1] if self.ranks > 1 else self.replica.placements
@@ -95,6 +96,13 @@ class Stop:
 class Loaded:
     done_bytes: int
     total_bytes: int
+
+
+@dataclass(frozen=True)
+class Trying:
+    """A worker is about to run this fast path's trial, or with None has come through it."""
+
+    path: str | None
 
 
 @dataclass(frozen=True)
@@ -173,11 +181,13 @@ class Fault:
     kind: FaultKind
     message: str
     exit_status: int = 1
+    trial: str | None = None  # the fast path that the worker was trying
 
 
 ToWorker = Assignment | Work | Cancel | Rebatch | Stop
 FromWorker = (
     Loaded
+    | Trying
     | FastPathStatus
     | UnusedTensors
     | IdleAdapter

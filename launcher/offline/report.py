@@ -22,7 +22,7 @@ from gpuplan.launcher.offline.output_rows import Tally
 from gpuplan.launcher.offline.steps import RunContext
 from gpuplan.launcher.offline.work_items import WorkItems
 from gpuplan.launcher.pool.interface import WorkerPool
-from gpuplan.launcher.pool.software import package_version
+from gpuplan.planner.hardware.packages import package_version
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.units import MIB
 

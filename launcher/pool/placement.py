@@ -51,6 +51,7 @@ class Placer:
         self.emit = emit
         self._take_snapshot = take_snapshot
         self._offered_uuids = {device.uuid for device in offered_devices(take_snapshot(), constraints.devices)}
+        self._failed_paths: dict[str, frozenset[str]] = {}  # in this run, by UUID
         self.reservations = Reservations()
 
     def hardware(self) -> Hardware:
@@ -67,6 +68,11 @@ class Placer:
             generate_because=generate_because or self.overrides.generate_because,
             links_through_host=links_through_host or self.overrides.links_through_host,
         )
+
+    def leave_out(self, paths: frozenset[str], devices: Iterable[Device]) -> None:
+        """Plan these devices without these fast paths from now on."""
+        for device in devices:
+            self._failed_paths[device.uuid] = paths.union(self._failed_paths.get(device.uuid, ()))
 
     def first(self, wait: bool, why: str = "") -> Plan:
         """Make the first plan, reserve its memory, and pin its precision. Raises `DoesNotFit`.
@@ -145,10 +151,15 @@ class Placer:
         return "\n  ".join([first_line, *holders(self._offered(hardware))])
 
     def _plan(self, hardware: Hardware, workload: Workload, constraints: Constraints) -> Plan:
+        hardware = replace(hardware, devices=tuple(map(self._with_failed_paths, hardware.devices)))
         plan = make_plan(self.shape, hardware, workload, constraints, self.overrides)
         free = ", ".join(f"{size(device.free_bytes)} on {device.label}" for device in hardware.devices)
         logger.debug("planned %s for %s, with %s free and %s", plan.layout, workload, free, self.overrides)
         return plan
+
+    def _with_failed_paths(self, device: Device) -> Device:
+        paths = {*device.failed_paths, *self._failed_paths.get(device.uuid, ())}
+        return replace(device, failed_paths=tuple(sorted(paths)))
 
     def _plan_if_empty(self, without: Collection[str] = ()) -> Plan:
         hardware = self.hardware()

@@ -16,6 +16,7 @@ from gpuplan.launcher.pool.autoscaler import Autoscaler
 from gpuplan.launcher.pool.contention import Neighbours
 from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.learning import learn_speed
+from gpuplan.launcher.pool.path_faults import DroppedPaths, paths_to_drop
 from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS, Placer
 from gpuplan.launcher.pool.recovery import RecoveryPolicy
 from gpuplan.launcher.pool.replica import ReplicaHandle
@@ -23,6 +24,8 @@ from gpuplan.launcher.pool.request_queue import RequestQueue, max_extra_requests
 from gpuplan.launcher.pool.standby import Standby
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import FailedResult, Partial, Request, Result
+from gpuplan.planner.fast_paths import listed
+from gpuplan.planner.hardware.failed_paths import remember_failure
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.plan import Placement, Plan, Replica
@@ -227,10 +230,12 @@ class Pool:
                 self._report("budget_raised", replica.devices, f"{replica.label}: {text}")
             case messages.FastPathStatus(name, used, detail):
                 logger.debug("%s: fast path %r, used: %s (%s)", replica.label, name, used, detail)
-                if self.fast_paths.get(name, message).used:  # one rank's failure is not hidden by another's success
-                    self.fast_paths[name] = message
-                if not used:
-                    self.emit(Notice(f"{replica.label}: running without {name} ({detail})."))
+                if name not in self.fast_paths or self.fast_paths[name].used:
+                    self.fast_paths[name] = message  # one rank's failure is not hidden by another's success
+                    if not used:
+                        self._report(
+                            "path_dropped", replica.devices, f"{replica.label}: running without {name} ({detail})"
+                        )
             case messages.UnusedTensors(names):
                 self._warn(f"The config has no place for {count(len(names), 'stored tensor')}, such as {names[0]}.")
             case messages.IdleAdapter() if len(replica.idle_adapter_ranks) == replica.assignment.ranks:
@@ -256,6 +261,9 @@ class Pool:
             raise error(fault.message)
         self._snapshot_at = 0  # at once
 
+        if dropped := paths_to_drop(fault, replica.paths_in_use):
+            self._drop_paths(replica, fault, dropped)
+            return
         lone_row = self.queue.quarantined(replica.in_flight)
         response = self._recovery.respond(replica.assignment, fault, self._neighbours.culprit(replica.devices))
         self.placer.learn(response.generate_because, response.links_through_host)
@@ -273,6 +281,21 @@ class Pool:
             self._report("row_isolated", replica.devices, text)
         if response.blames and not poisoned:
             self._count_failure(replica, fault, lone_row)
+
+    def _drop_paths(self, replica: ReplicaHandle, fault: Fault, dropped: DroppedPaths) -> None:
+        """Have a replica come back without some fast paths. Neither its rows nor its devices are blamed."""
+        self.placer.leave_out(dropped.paths, replica.devices)
+        self.queue.requeue(replica.in_flight.values(), fault=None)
+        self.fast_paths |= {path: messages.FastPathStatus(path, False, fault.message) for path in dropped.paths}
+        text = f"{replica.label}: {fault.message}; running without {listed(dropped.paths)}"
+        if dropped.in_own_trial:
+            (path,) = dropped.paths
+            text += ", whose trial that was"
+            if remember_failure(replica.device_trying(path), self.placer.hardware().driver, path, fault.message):
+                text += ". Later runs do too, until it passes `gpuplan doctor`"
+        elif replica.in_flight:
+            text += f", and redoing {count(len(replica.in_flight), 'row')}"
+        self._report("path_dropped", replica.devices, text)
 
     def _count_failure(self, replica: ReplicaHandle, fault: Fault, lone_row: int | None) -> None:
         """Drop a device that keeps failing, if the job can go on without it."""

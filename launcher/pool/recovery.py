@@ -80,7 +80,7 @@ class RecoveryPolicy:
                 return self._fall_back(fault)
             case "neighbour":
                 return Response("replanned", f"{fault.message} while the model was loading; planning again")
-            case "hang":
+            case "hang" | "suspended":
                 return Response("worker_hung", f"{fault.message}; replacing it", blames=True)
         return Response("worker_died", f"{fault.message}; replacing it", blames=True)
 

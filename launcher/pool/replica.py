@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from multiprocessing.connection import Connection
@@ -27,6 +28,7 @@ from gpuplan.planner.plan import devices_label
 LOAD_PATIENCE = 5  # times the hang limit: imports from a network mount say nothing for minutes
 STEP_PATIENCE = 10  # times the longest step so far
 SLOW_LOAD_BYTES_PER_SECOND = 50e6
+FAULT_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # a process earns these
 Deliver = Callable[["ReplicaHandle", int, FromWorker | Closed], None]  # a message, and the rank that sent it
 
 
@@ -42,6 +44,8 @@ class ReplicaHandle:
         self.credit = 0  # how many requests the driver rank has asked for
         self.in_flight: dict[int, Request] = {}
         self.idle_adapter_ranks: set[int] = set()
+        self.paths_in_use: set[str] = set()  # the fast paths that some rank has turned on
+        self._trials: dict[int, str | None] = {}  # the path that each rank is trying
         self.faults: dict[int, Fault] = {}  # by rank
         self.closed: list[int] = []  # ranks whose processes have gone, first to last
         self.heartbeat = Heartbeat(())  # the driver rank's latest
@@ -85,6 +89,10 @@ class ReplicaHandle:
         match message:
             case messages.Loaded():
                 self._loaded[rank] = message
+            case messages.Trying(path):
+                self._trials[rank] = path
+            case messages.FastPathStatus(name, used=True):
+                self.paths_in_use.add(name)
             case messages.IdleAdapter():
                 self.idle_adapter_ranks.add(rank)
             case messages.Ready():
@@ -97,7 +105,7 @@ class ReplicaHandle:
                 if rank == self.assignment.driver:
                     self.heartbeat = message
             case Fault():
-                self.faults[rank] = message
+                self.faults[rank] = replace(message, trial=self._trials.get(rank))
             case Closed():
                 self.closed.append(rank)
 
@@ -112,25 +120,44 @@ class ReplicaHandle:
             limit = LOAD_PATIENCE * hang_seconds
             if not self._loaded:  # a quantized or remote-code checkpoint loads without reporting progress
                 limit += self.assignment.checkpoint.weight_file_bytes / SLOW_LOAD_BYTES_PER_SECOND
-        if silent_seconds > limit:
-            return Fault("hang", f"the worker said nothing for {limit:.0f} s")
-        return None
+        if silent_seconds <= limit:
+            return None
+        text = f"the worker said nothing for {limit:.0f} s"
+        if any(map(_is_suspended, self.pids)):
+            return Fault("suspended", text)
+        return Fault("hang", text, trial=next(filter(None, self._trials.values()), None))
 
     def cause_of_death(self) -> Fault:
         """The most telling of the ranks' faults. When one rank fails, the others crash for want of it."""
         for fault in self.faults.values():
-            if fault.kind != "crash":
+            if fault.kind not in ("crash", "kernel"):
                 return fault
         silent = [rank for rank in self.closed if rank not in self.faults]
-        if not silent:
-            return next(iter(self.faults.values()))
-        process = self._processes[silent[0]]
+        for fault in map(self._exit_fault, silent):
+            if fault:
+                return fault
+        ordinary = Fault("crash", "the worker ended by itself")
+        return min(self.faults.values(), key=lambda fault: fault.kind != "kernel", default=ordinary)
+
+    def _exit_fault(self, rank: int) -> Fault | None:
+        """Say how a rank ended that sent no fault. None for a follower, which leaves quietly when its driver has."""
+        process = self._processes[rank]
         process.join(2)
-        return Fault("crash", f"the worker (pid {process.pid}) {_exit_text(process.exitcode or 0)}")
+        exit_code = process.exitcode or 0
+        if exit_code == 0:
+            return None
+        is_own_doing = exit_code > 0 or -exit_code in FAULT_SIGNALS
+        text = f"the worker (pid {process.pid}) {_exit_text(exit_code)}"
+        return Fault("kernel" if is_own_doing else "crash", text, trial=self._trials.get(rank))
 
     def first_to_fail(self) -> Device:
         """The device whose process went first."""
         return self.devices[next(iter(self.closed or self.faults), 0)]
+
+    def device_trying(self, path: str) -> Device:
+        """The device of a rank that is in this path's trial: one that has failed, if any has."""
+        ranks = (*self.faults, *self.closed, *self._trials)
+        return self.devices[next(rank for rank in ranks if self._trials.get(rank) == path)]
 
     def unallocated_bytes(self) -> list[int]:
         """For each device, what the replica will take but has not yet, so that NVML does not show it."""
@@ -216,6 +243,12 @@ class ReplicaHandle:
             for end in (theirs, *commands[rank].values(), *tensors[rank].values()):
                 end.close()  # or the other end would never see this process go
             yield process, ours
+
+
+def _is_suspended(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
 
 
 def _exit_text(exit_code: int) -> str:

@@ -1,18 +1,9 @@
-"""Read what is installed: package versions, and what torch was built for. No CUDA context is opened."""
+"""Read what the installed torch was built for. No CUDA context is opened."""
 
 import functools
-import importlib.metadata
 import platform
 
 from gpuplan.planner.hardware.torch_build import TorchBuild
-
-
-def package_version(name: str) -> str:
-    """The version, or "(not installed)", which is also what a bare checkout of gpuplan gives."""
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 @functools.cache

@@ -42,7 +42,7 @@ def engine_config(assignment: Assignment, rank: int) -> EngineConfig:
         workload=assignment.workload,
         placements=assignment.placements(rank),
         tensor_parallel=assignment.replica.tensor,
-        oom_backoff=assignment.oom_backoff,
+        fast_paths=assignment.fast_paths,
     )
 
 

@@ -8,9 +8,9 @@ from itertools import permutations
 import torch
 
 from gpuplan.errors import first_line
-from gpuplan.launcher.engine.base import is_out_of_memory
 from gpuplan.launcher.engine.distributed.communicator import Communicator, DistCommunicator, HostCommunicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import check_copy
+from gpuplan.launcher.engine.faults import is_out_of_memory
 from gpuplan.launcher.ipc.channel import WorkerPipes
 from gpuplan.launcher.ipc.messages import Assignment
 

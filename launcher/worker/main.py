@@ -44,8 +44,7 @@ def main(rank: int, pipes: WorkerPipes, supervisor_pid: int, stands_by: bool = F
 
     from gpuplan.launcher.worker.worker import run_worker
 
-    if stands_by:
-        torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
+    torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))  # torch may have been imported before that was set
     run_worker(assignment, rank, pipes)
     os._exit(0)  # nothing is left to save, and NCCL's teardown waits for ranks that may be gone
 

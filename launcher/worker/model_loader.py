@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
-from gpuplan.launcher.engine.base import is_out_of_memory
 from gpuplan.launcher.engine.experts import route_llama4_experts
+from gpuplan.launcher.engine.faults import is_out_of_memory
 from gpuplan.launcher.engine.hf.sharding import shard_class
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.worker.colocation import colocate_projections

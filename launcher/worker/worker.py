@@ -16,11 +16,14 @@ from gpuplan.errors import GpuplanError, first_line
 from gpuplan.job.grammar import vocabulary
 from gpuplan.job.tokenizer import load_tokenizer
 from gpuplan.job.vision import load_processor
-from gpuplan.launcher.engine.base import Engine, is_out_of_memory
+from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import CopiesThroughHost
 from gpuplan.launcher.engine.distributed.pipeline import Rank, RankCommand
+from gpuplan.launcher.engine.fast_paths.model_calls import observe_calls
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lean_kernels
+from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
+from gpuplan.launcher.engine.faults import is_kernel_fault, is_out_of_memory
 from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.hf.sharding import add_collectives
 from gpuplan.launcher.engine.kv_cache import CacheSize
@@ -53,7 +56,7 @@ def run_worker(assignment: Assignment, rank: int, pipes: WorkerPipes) -> None:
         Worker(assignment, rank, pipes, supervisor, inbox).run()
     except Exception as error:
         fault = fault_of(error)
-        if fault.kind in ("crash", "fatal"):
+        if fault.kind in ("crash", "kernel", "fatal"):
             traceback.print_exc()  # into the run's log
         supervisor.send(fault)
     supervisor.flush()
@@ -68,7 +71,7 @@ def fault_of(error: Exception) -> Fault:
         return Fault("memory", first_line(error))
     if isinstance(error, LinkFault):
         return Fault("link", str(error))
-    return Fault("crash", f"{type(error).__name__}: {first_line(error)}")
+    return Fault("kernel" if is_kernel_fault(error) else "crash", f"{type(error).__name__}: {first_line(error)}")
 
 
 class Worker:
@@ -118,6 +121,9 @@ class Worker:
         gc.enable()
         self.budget = open_budget(assignment, rank)
         self.scratch_bytes = SIZING[self.budget.devices[0].type].scratch_bytes
+        self.trials = TrialRunner(
+            self.budget.devices[0], self.config.fast_paths, supervisor.send_and_wait, self._raise_budget
+        )
 
     def run(self) -> None:
         if self.loader is None:  # the backend loads the model by itself
@@ -132,7 +138,7 @@ class Worker:
             logger.debug(
                 "rank %d loaded layers %s in %.1f s", self.rank, self.loader.layers, time.monotonic() - started
             )
-            use_lean_kernels(model, self.config, self.supervisor.send)
+            use_lean_kernels(model, self.config, self.trials)
             if self.loader.unused_tensors:
                 self.supervisor.send(messages.UnusedTensors(tuple(self.loader.unused_tensors)))
             if not self.assignment.backend.process_per_device:
@@ -159,7 +165,8 @@ class Worker:
         )
         self._check_adapter(rank.runner)
         proof = Proof(rank.runner) if shape.needs_proof else None
-        enable_fast_paths(rank, self.config)
+        calls = proof.observe_calls() if proof else observe_calls(rank.runner)
+        enable_fast_paths(rank, self.config, calls, self.trials)
         if proof:
             proof.check()
         if self.processor:

@@ -10,6 +10,7 @@ from operator import add
 from typing import NamedTuple
 
 from gpuplan.planner.backends import Backend
+from gpuplan.planner.fast_paths import FUSED_EXPERTS, FUSED_WIDENING, GRAPHS, PAGED, suits_graphs, usable_paths
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Layer, ModelShape, Precision, Weight
 from gpuplan.planner.model.weights import BITSANDBYTES, is_packed, loaded_bytes, splits, weight_bytes
@@ -79,17 +80,6 @@ def activation_bytes(shape: ModelShape, precision: Precision, tokens: int, mlp_s
 def encoder_pass_tokens(kind: str, step_tokens: int) -> int:
     """The most padded tokens in one forward pass of an encoder. A step's texts are divided into several such."""
     return min(step_tokens, ENCODER_PASS_TOKENS[kind])
-
-
-def suits_graphs(precision: Precision) -> bool:
-    """True if a CUDA graph can record the model's matmuls. Of transformers' quantized ones, only nf4 and fp4."""
-    is_ours = precision.quantization is not None and precision.quantization.loader == "gpuplan"
-    return is_ours or precision.method in (None, "nf4", "fp4")
-
-
-def has_triton_paths(device: Device, precision: Precision) -> bool:
-    """True in 16 bits on Ampere or later, where the flash kernel runs and Triton uses tensor cores."""
-    return precision.dtype != "float32" and (device.capability or (0, 0)) >= (8, 0)
 
 
 def _group_padding(kinds: Sequence[CacheKind]) -> dict[CacheKind, float]:
@@ -188,6 +178,9 @@ class MemoryModel:
     def rank_bytes(self, weight: Weight) -> int:
         return loaded_bytes(weight, self.precision) // (self.tensor if self.is_split(weight) else 1)
 
+    def fast_paths(self, device: Device) -> frozenset[str]:
+        return usable_paths(device, self.precision, self.constraints.without)
+
     def max_peak_bytes(self, device: Device) -> int:
         """The largest peak that leaves its margin free on the device."""
         sizing = SIZING[device.kind]
@@ -236,7 +229,7 @@ class MemoryModel:
 
     def _room(self, device: Device, first: bool, last: bool) -> Room:
         fixed_bytes = self._non_layer_bytes(first, last) + self._runtime_bytes(device, first, last)
-        alike = self._needs_by_kind.setdefault((device.kind, has_triton_paths(device, self.precision), first, last), {})
+        alike = self._needs_by_kind.setdefault((device.kind, self.fast_paths(device), first, last), {})
         self._rooms[device.uuid, first, last] = room = Room(self.max_peak_bytes(device) - fixed_bytes, alike)
         return room
 
@@ -301,6 +294,7 @@ class MemoryModel:
     def _phases(self, device: Device, batch: BatchLimits, first: bool, last: bool, *, offloads: bool) -> list[Phase]:
         """The moments at which a stage's memory may peak."""
         streamed = self._streamed_bytes(device) if offloads else 0
+        streamed += self._unfused_widening_bytes(device)
         tower = self._tower_bytes(device) if first else 0
         if self.shape.encoder_only:
             return [Phase(0, self._static_prefill_bytes(self._encoder_pass(device, batch)) + streamed)]
@@ -312,10 +306,10 @@ class MemoryModel:
                 Phase(batch.kv_tokens, self._static_decode_bytes(device, batch, first, last) + streamed),
             ]
         activations = max(self._continuous_step_bytes(device, batch, last), tower) + streamed
-        # Experts have graphs only with their Triton kernel.
-        is_capturable = not self._has_experts or has_triton_paths(device, self.precision)
-        if self._has_graph_buffers and device.kind == "cuda" and is_capturable and not offloads:
-            activations += self._graph_bytes(batch, first, last)
+        paths = self.fast_paths(device)
+        is_capturable = not self._has_experts or FUSED_EXPERTS in paths  # transformers' experts sync with the host
+        if self._has_graph_buffers and GRAPHS in paths and is_capturable and not offloads:
+            activations += self._graph_bytes(batch, first, last, is_paged=PAGED in paths)
         return [Phase(batch.kv_tokens, activations)]
 
     def _encoder_pass(self, device: Device, batch: BatchLimits) -> BatchLimits:
@@ -332,7 +326,7 @@ class MemoryModel:
         # Its tensors are so large that each goes back to the system, and the heap's slack does not apply.
         return int(live / (1 + SIZING["cpu"].slack_share)) if device.kind == "cpu" else live
 
-    def _graph_bytes(self, batch: BatchLimits, first: bool, last: bool) -> int:
+    def _graph_bytes(self, batch: BatchLimits, first: bool, last: bool, *, is_paged: bool) -> int:
         """What the decode graphs keep for themselves: a pool for their activations, and their logits twice."""
         sizing = SIZING["cuda"]
         rows = batch.max_sequences
@@ -340,7 +334,7 @@ class MemoryModel:
             rows = min(math.ceil(rows / 2), self.constraints.batch or sizing.sequences)
         pool = rows * self.activation_bytes_per_token + self._dequant_bytes(batch)
         logits = 2 * rows * self.shape.vocab_size * self.precision.itemsize if last else 0
-        if self._has_experts:  # their graphs come with paged attention, which leaves the step's scratch free
+        if self._has_experts and is_paged:  # paged attention leaves the step's scratch free
             return max(0, pool + logits - sizing.scratch_bytes)
         # The portable attention gathers keys within the graph, and works on a few copies of them.
         all_keys = rows * self.workload.max_sequence_tokens * self._max_kv_width * self.precision.itemsize
@@ -408,6 +402,13 @@ class MemoryModel:
         # accelerate brings in one module at a time: a matrix, or all of a layer's experts.
         experts = max(sum(w.numel for w in layer.weights if w.kind == "experts") for layer in self.shape.layers)
         return max(self._max_linear_numel, experts) * self.precision.itemsize
+
+    def _unfused_widening_bytes(self, device: Device) -> int:
+        """The temporaries with which a card widens a packed matrix, if it does without the kernel for that."""
+        stored = self.shape.stored_quantization
+        if device.kind != "cuda" or stored is None or stored.loader != "gpuplan" or self.backend.has_own_kernels:
+            return 0
+        return 0 if FUSED_WIDENING in self.fast_paths(device) else WIDEN_ELEMENTS["cuda"] * WIDEN_BYTES_PER_ELEMENT
 
     def _dequant_bytes(self, batch: BatchLimits) -> int:
         """The temporaries of a quantized matmul: the dequantized matrix and, for int8, 32-bit accumulators."""

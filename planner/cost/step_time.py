@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuplan.planner import fast_paths
 from gpuplan.planner.cost import rates as constants
-from gpuplan.planner.cost.memory import FLOAT32_BYTES, MemoryModel, has_triton_paths, suits_graphs
+from gpuplan.planner.cost.memory import FLOAT32_BYTES, WIDEN_BYTES_PER_ELEMENT, MemoryModel
 from gpuplan.planner.cost.rates import Rates
 from gpuplan.planner.hardware.gpu_specs import find_card
 from gpuplan.planner.hardware.types import Device
@@ -98,11 +99,17 @@ class GpuSteps:
         self.bandwidth = min(device.speed.bytes_per_second for device in stage)
         self.flops = min(device.speed.flops for device in stage) / (8 if precision.dtype == "float32" else 1)
         self.host = _host_slowness(stage[0], rates)
-        has_kernels = all(has_triton_paths(device, precision) for device in stage)
-        self.is_paged = backend.has_own_kernels or (backend.continuous_batching and has_kernels)
-        self.loops_experts = bool(layer.routed_share) and not self.is_paged and not has_kernels
-        can_capture = memory.tensor == 1 and suits_graphs(precision) and not self.loops_experts
-        self.has_graphs = backend.continuous_batching and can_capture
+        self.paths = frozenset.intersection(*map(memory.fast_paths, stage))
+        is_native = backend.continuous_batching and not backend.has_own_kernels
+        self.is_paged = backend.has_own_kernels or (is_native and fast_paths.PAGED in self.paths)
+        self.is_fused = backend.has_own_kernels or (is_native and fast_paths.FUSED_LAYERS in self.paths)
+        if is_native:
+            groups_experts = fast_paths.FUSED_EXPERTS in self.paths
+        else:
+            groups_experts = backend.has_own_kernels or all(fast_paths.has_tensor_cores(d, precision) for d in stage)
+        self.loops_experts = bool(layer.routed_share) and not groups_experts
+        can_capture = memory.tensor == 1 and fast_paths.suits_graphs(precision) and not self.loops_experts
+        self.has_graphs = is_native and can_capture and fast_paths.GRAPHS in self.paths
         has_fp8_cores = all((device.capability or (0, 0)) >= (8, 9) for device in stage)
         is_fp8 = precision.quantization is not None and precision.quantization.bits == 8
         self.gain = rates.fp8_gain if backend.has_own_kernels and is_fp8 and has_fp8_cores else 1.0
@@ -115,7 +122,9 @@ class GpuSteps:
             kernels_seconds + self._matmuls(step) + self._pointwise(step) + self._attention(step) + self._reduces(step)
         )
         head = self._head(step)
-        if backend.has_own_kernels:  # all of its steps run as graphs, whole or in pieces
+        if backend.has_own_kernels:  # with graphs, it replays every step, whole or in pieces
+            if fast_paths.GRAPHS in self.memory.constraints.without:
+                card = self._overlapped(card, self._launching(step) * self.host)
             return StepSeconds(card, head + rates.vllm_step_seconds + rates.vllm_sequence_seconds * step.rows)
 
         launching = 0.0 if self.has_graphs and step.is_decode else self._launching(step) * self.host
@@ -123,8 +132,10 @@ class GpuSteps:
         layer = self._overlapped(card, launching + stalls)
         if not backend.continuous_batching:
             return StepSeconds(layer, head + rates.generate_layer_seconds * self.host)
-        # The native engine schedules a step while the card runs the one before.
         scheduling = (constants.NATIVE_STEP_SECONDS + constants.NATIVE_SEQUENCE_SECONDS * step.rows) * self.host
+        if fast_paths.OVERLAP not in self.paths:
+            return StepSeconds(layer, head + scheduling)
+        # The native engine schedules a step while the card runs the one before.
         return StepSeconds(layer, max(head, scheduling - card * len(self.memory.shape.layers)))
 
     def _launching(self, step: Step) -> float:
@@ -162,6 +173,8 @@ class GpuSteps:
         # The matrix is written out wide, and read again.
         wide = layer.packed_parameters * precision.itemsize / self.bandwidth
         widening = rates.nf4_bandwidth if precision.method in BITSANDBYTES else rates.weight_bandwidth
+        if precision.method not in BITSANDBYTES and fast_paths.FUSED_WIDENING not in self.paths:
+            packed += 2 * WIDEN_BYTES_PER_ELEMENT * layer.packed_parameters / self.bandwidth  # its temporaries
         return (packed + wide) / widening + wide / rates.weight_bandwidth
 
     def _experts_touched(self, step: Step) -> float:
@@ -170,7 +183,7 @@ class GpuSteps:
         return 1 - (1 - self.layer.routed_share) ** draws
 
     def _pointwise(self, step: Step) -> float:
-        passes = self.rates.activation_passes * (1 if self.is_paged else 2)  # unfused, there are twice the kernels
+        passes = self.rates.activation_passes * (1 if self.is_fused else 2)  # unfused, there are twice the kernels
         return passes * step.tokens * self.memory.activation_bytes_per_token / self.bandwidth
 
     def _attention(self, step: Step) -> float:
@@ -212,6 +225,10 @@ class CpuSteps:
         dtype = memory.precision.dtype
         is_native = all(device.bfloat16 if dtype == "bfloat16" else device.float16 for device in stage)
         self.flops = self.float32_flops * (1 if dtype == "float32" else 2 if is_native else 0.1)
+        turned_off = memory.constraints.without.union(*(device.failed_paths for device in stage))
+        self.gathers_keys = (
+            not memory.backend.continuous_batching or {fast_paths.COMPILED, fast_paths.IN_PLACE} <= turned_off
+        )
 
     def seconds(self, step: Step) -> StepSeconds:
         layer, memory = self.layer, self.memory
@@ -220,7 +237,7 @@ class CpuSteps:
         n_bytes += 2 * layer.packed_parameters * itemsize
         cache_bytes, attention_flops = layer.attention(step.context)
         if step.is_decode:
-            passes = 1 if memory.backend.continuous_batching else 3
+            passes = 3 if self.gathers_keys else 1
             n_bytes += step.tokens * (passes * cache_bytes + 2 * layer.state_bytes)
         seconds = constants.CPU_LAYER_SECONDS + n_bytes / self.bandwidth
         seconds += 2 * (layer.dense_parameters + layer.expert_parameters) * step.tokens / self.flops

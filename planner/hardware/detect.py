@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpuplan.errors import BadInput
 from gpuplan.planner.hardware.calibration import load_calibrations, load_speeds
+from gpuplan.planner.hardware.failed_paths import with_failed_paths
 from gpuplan.planner.hardware.host import CORE_SPEED, cpu_devices, cpu_model, read_host
 from gpuplan.planner.hardware.nvml import read_gpus
 from gpuplan.planner.hardware.types import Hardware
@@ -15,7 +16,7 @@ MAX_CPU_DEVICES = 256
 
 
 def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
-    """Read this machine's devices, with the user's calibrations applied.
+    """Read this machine's devices, with the user's calibrations and failed fast paths.
 
     `devices` is the flag of that name. `cpu_count` splits the CPU where the flag does not say how.
     """
@@ -29,12 +30,12 @@ def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
         hardware = read_gpus(host)
         if hardware.devices:
             gpus = (calibrations[d.name].applied_to(d) if d.name in calibrations else d for d in hardware.devices)
-            return replace(hardware, devices=tuple(gpus), measured=load_speeds())
+            return with_failed_paths(replace(hardware, devices=tuple(gpus), measured=load_speeds()))
         if not hardware.fault:
             hardware = replace(hardware, notes=(*hardware.notes, "No GPU found: using the CPU."))
     core = calibrations.get(cpu_model()[0])
     cpus = cpu_devices(host, cpu_count, budget_bytes, core.speed if core else CORE_SPEED)
-    return replace(hardware, devices=cpus, measured=load_speeds())
+    return with_failed_paths(replace(hardware, devices=cpus, measured=load_speeds()))
 
 
 def _cpu_setting(devices: str, default_count: int) -> tuple[int, int | None]:

@@ -70,6 +70,7 @@ class Device:
     mig_slice: int | None = None
     cores: tuple[int, ...] = ()
     node: str | None = None  # of a cluster
+    failed_paths: tuple[str, ...] = ()  # fast paths that have stopped a worker here, and are left out
 
     @property
     def number(self) -> str:
@@ -160,8 +161,7 @@ class Hardware:
         }
 
     def _device_json(self, device: Device) -> dict[str, Any]:
-        shown = {
-            k: v for k, v in asdict(device).items() if k not in ("speed", "context_bytes", "claimed_bytes", "node")
-        }
+        internal = ("speed", "context_bytes", "claimed_bytes", "node", "failed_paths")
+        shown = {name: value for name, value in asdict(device).items() if name not in internal}
         links = [{"index": o.index} | asdict(link) for o in self.devices if (link := self.link(device, o))]
         return shown | {"unaccounted_bytes": device.unaccounted_bytes, "links": links}

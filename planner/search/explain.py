@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpuplan.planner.backends import NATIVE
 from gpuplan.planner.cost.throughput import HOST_BYTES_PER_SECOND
+from gpuplan.planner.fast_paths import listed
 from gpuplan.planner.hardware.types import MAX_MORE_CARDS, Device
 from gpuplan.planner.model.spec import Precision
 from gpuplan.planner.model.weights import weight_bytes
@@ -65,6 +66,15 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
         yield f"It runs through transformers' `generate`, in length-sorted batches, because {_fallback_cause(search)}."
     if search.overrides.links_through_host and len(offered) > 1:
         yield "The direct links between devices have failed in this run, so a split goes through host memory."
+    yield from _missing_fast_paths(search, best)
+
+
+def _missing_fast_paths(search: Search, best: Candidate) -> Iterator[str]:
+    if search.constraints.without:
+        yield f"It runs without {listed(search.constraints.without)}, as --without asks."
+    for paths in dict.fromkeys(device.failed_paths for device in best.devices if device.failed_paths):
+        where = devices_label([device for device in best.devices if device.failed_paths == paths])
+        yield f"{where}: without {listed(paths)}, which stopped a worker before. `gpuplan doctor` tries that again."
 
 
 def _fallback_cause(search: Search) -> str:

@@ -10,7 +10,6 @@ MIB = 2**20
 # Those of a dense model on Ampere or later.
 FAST_PATHS = {
     "overlapped scheduling",
-    "variable-length attention",
     "paged attention",
     "fused layers",
     "fused sampling",

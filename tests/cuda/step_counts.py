@@ -15,8 +15,11 @@ import transformers
 
 from gpuplan.launcher.engine.backends.native import NativeEngine
 from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.fast_paths.model_calls import observe_calls
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lean_kernels
+from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
 from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import GenerateRequest, Sampling
 from gpuplan.launcher.worker.engine_factory import engine_config
 from gpuplan.launcher.worker.memory_budget import open_budget
@@ -56,12 +59,14 @@ class Steps:
         config = engine_config(assignment, 0)
         (card,) = open_budget(assignment, 0).devices
         module = Loader(assignment, 0).load([card], lambda *_: None)
-        use_lean_kernels(module, config, print)
+        sent = []
+        trials = TrialRunner(card, config.fast_paths, sent.append)
+        use_lean_kernels(module, config, trials)
         layers = range(len(self.plan.shape.layers))
-        self.statuses = []
         runner = ModelRunner(module, self.plan.shape, layers, card, SIZING["cuda"].scratch_bytes)
-        self.rank = Rank(runner, report=self.statuses.append)
-        enable_fast_paths(self.rank, config)
+        self.rank = Rank(runner)
+        enable_fast_paths(self.rank, config, observe_calls(runner), trials)
+        self.statuses = [message for message in sent if isinstance(message, FastPathStatus)]
         assert all(status.used for status in self.statuses), self.statuses
         self.graphs = []  # what each recorded
         new_capture = self.rank.graphs.new_capture

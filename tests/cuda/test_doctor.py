@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from gpuplan.launcher.doctor.link_checks import copy_checks
+from gpuplan.planner.fast_paths import FAST_PATHS
 from gpuplan.planner.hardware.calibration import load_calibrations
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.units import MIB
-from tests.cuda.jobs import FAST_PATHS
 from tests.support.commands import gpuplan
 from tests.support.nullcuda import CARDS, environment
 
@@ -21,7 +21,9 @@ def test_on_one_card_the_doctor_recovers_measures_the_context_and_takes_the_fast
     done = gpuplan("doctor", "--json", env=os.environ | environment("h100", context_mib=530) | {"HF_HUB_OFFLINE": "1"})
     checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
     assert all(check.keys() == {"name", "status", "detail"} for check in checks.values())
-    for name in ("driver and torch", "CUDA context", "memory prediction", *FAST_PATHS):
+    on_a_card = [path for path, needs in FAST_PATHS.items() if needs.kind != "cpu"]
+    assert {checks[path]["status"] for path in FAST_PATHS.keys() - on_a_card} == {"untested"}
+    for name in ("driver and torch", "CUDA context", "memory prediction", *on_a_card):
         assert checks[name]["status"] == "ok", checks[name]
     assert "batch 16 -> 8" in checks["out-of-memory recovery"]["detail"]
     assert "it may now use" in checks["underestimate recovery"]["detail"]

@@ -27,14 +27,15 @@ def layout(pipeline=1, tensor=1):
 
 
 @needs_shared
-def test_story_1_runs_on_a_whole_llama_8b(tmp_path):
+@pytest.mark.parametrize(("card", "dtype"), [("a100", "bfloat16"), ("t4", "float16")])
+def test_story_1_runs_on_a_whole_llama_8b(card, dtype, tmp_path):
     model = write_hollow(tmp_path / "model", "llama-3.1-8b", tokenizer=SMOL)
     job = TableJob(tmp_path, model, [])
     (tmp_path / "job.yaml").write_text((ROOT / "examples/summarise.yaml").read_text().replace(SMOL, str(model)))
     (tmp_path / "in.csv").write_bytes((SHARED / "data/mts-dialog/validation.csv").read_bytes())
-    machine = nullcuda.environment("a100")
+    machine = nullcuda.environment(card)
     job.said = job.run("--devices", "0", env=machine)
-    check(job, path="tuned", dtype="bfloat16")
+    check(job, path="tuned", dtype=dtype)
     assert job.report["plan"]["model"]["parameters"] == 8_030_261_248
     assert len(read_csv(job.output)) == 100
     assert nullcuda.counts(machine).replays > 2  # the warm-up's check makes two
@@ -91,10 +92,20 @@ def test_the_generate_path_with_no_mask_and_no_flash_kernel(hollow, tmp_path):
 def test_a_node_with_no_c_compiler_keeps_flash_attention_and_graphs(hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.2-3b", 2))
     job.run_on("a100", fault={"CC": "/no/such/compiler", "TRITON_CACHE_DIR": str(tmp_path / "triton")})
-    assert re.findall(r"running without ([\w ]+) \(", job.said) == ["paged attention"]
-    assert (job.report["rows_failed"], job.report["rows_not_reached"], job.recoveries) == (0, 0, [])
+    assert re.findall(r"running without ([\w ]+) \(", job.said) == ["paged attention", "fused layers", "fused sampling"]
+    assert (job.report["rows_failed"], job.report["rows_not_reached"], set(job.recoveries)) == (0, 0, {"path_dropped"})
     assert job.counts.replays > 10
     assert_peaks_as_planned(job.report)
+
+
+@pytest.mark.parametrize(
+    ("model", "without", "replays"),
+    [("llama-3.2-3b", "graphs", False), ("llama-3.2-3b", "triton", True), ("qwen3-30b-a3b", "paged-attention", True)],
+)
+def test_without_some_fast_paths(model, without, replays, hollow, tmp_path):
+    job = CudaJob(tmp_path, hollow(model, 2)).run_on("a100", "--without", without)
+    check(job, path="tuned")
+    assert (job.counts.replays > 0) == replays
 
 
 def test_offload(hollow, tmp_path):

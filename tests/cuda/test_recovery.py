@@ -93,8 +93,22 @@ def test_another_error_while_weights_are_converted_is_named(job, tmp_path):
 def test_a_run_does_without_graphs_whose_capture_fails(job):
     job.run_on("h100", machine=nullcuda.environment("h100", bad_captures=True))
     assert "running without CUDA graphs" in job.said
-    assert (job.recoveries, job.counts.replays) == ([], 0)
+    assert (job.recoveries, job.counts.replays) == (["path_dropped"], 0)
     assert_whole(job)
+
+
+def test_a_forward_that_fails_before_its_capture_is_waited_for():
+    script = """
+import pytest, torch
+from gpuplan.launcher.engine.cuda_graphs import cuda_capture
+waits = []
+torch.cuda.Stream.wait_stream = lambda waiter, _: waits.append(waiter == torch.cuda.default_stream())
+with pytest.raises(ZeroDivisionError):
+    cuda_capture()(lambda: 1 / 0)
+print(waits)
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=nullcuda.environment(), capture_output=True, text=True)
+    assert done.stdout == "[False, True]\n", done.stderr
 
 
 def test_a_failed_capture_leaves_the_stream_as_it_was():
@@ -111,6 +125,7 @@ print(torch.cuda.current_stream() == torch.cuda.default_stream())
     assert done.stdout == "True\n", done.stderr
 
 
+@pytest.mark.real_start
 def test_a_worker_whose_imports_start_cuda_starts_afresh(hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.2-3b", 2), rows=4)
     env = nullcuda.environment("t4", 2) | with_fault("starts_cuda_on_import", pid_in=tmp_path / "pid")

@@ -1,4 +1,4 @@
-"""Where the kernels run: in Triton's interpreter, or on a card."""
+"""Where the kernels run: in Triton's interpreter, as Triton's compiled IR under ttsem, or on a card."""
 
 import importlib.util
 import os
@@ -6,16 +6,21 @@ import os
 import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
-# The interpreter has no bfloat16, and on a card the kernels are used in 16 bits alone.
-DTYPES = [torch.float32, torch.float16] if INTERPRETED else [torch.bfloat16, torch.float16]
+ON_TTSEM = os.environ.get("TTSEM") == "1" and not INTERPRETED
+DEVICE = torch.device("cpu" if INTERPRETED or ON_TTSEM else "cuda")
+if INTERPRETED:  # it has no bfloat16
+    DTYPES = [torch.float32, torch.float16]
+elif ON_TTSEM:
+    DTYPES = [torch.bfloat16, torch.bfloat16]
+else:  # on a card the kernels are used in 16 bits alone
+    DTYPES = [torch.bfloat16, torch.float16]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 OBSTACLE = None
 if importlib.util.find_spec("triton") is None:
     OBSTACLE = "it needs Triton, which comes with a CUDA build of torch"
-elif not INTERPRETED and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
-    OBSTACLE = "it needs TRITON_INTERPRET=1, or a GPU of compute capability 8.0"
+elif DEVICE.type == "cuda" and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
+    OBSTACLE = "it needs TRITON_INTERPRET=1, TTSEM=1, or a GPU of compute capability 8.0"
 
 
 def normal(*size, dtype):

@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from gpuplan.launcher.engine.fast_paths import trials
-from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, fused_scan
+from gpuplan.launcher.engine.fast_paths import attention_trial
+from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.kv_cache import CacheSize
-from gpuplan.launcher.ipc.messages import FUSED_EXPERTS, FUSED_LAYERS, FUSED_SAMPLING, FUSED_SCAN, PAGED
+from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import Sampling
 from gpuplan.launcher.worker.model_loader import Loader
+from gpuplan.planner.fast_paths import FUSED_EXPERTS, FUSED_LAYERS, FUSED_SAMPLING, PAGED, TRITON_PATHS
 from gpuplan.planner.model.architectures import TESTED_FAMILIES
 from tests.kernels.setting import INTERPRETED
-from tests.support.engines import Local, colocating, requests_for
+from tests.support.engines import CPU, Local, colocating, requests_for
 from tests.support.models import Plain, prompts
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="on a card, the GPU check compares whole models")
@@ -28,7 +30,7 @@ def few_programs(monkeypatch):
     from gpuplan.launcher.engine.kernels import attention
 
     monkeypatch.setattr(attention, "MIN_PROGRAMS", 1)
-    monkeypatch.setattr(trials, "MANY_SEQUENCES", 2)
+    monkeypatch.setattr(attention_trial, "MANY_SEQUENCES", 6)
 
 
 @pytest.fixture(autouse=True)
@@ -36,15 +38,20 @@ def as_on_a_card(monkeypatch):
     monkeypatch.setattr(Loader, "_tensors", colocating(Loader._tensors))
 
 
-def fused(local):
-    scan = trials.try_scan(FUSED_SCAN, fused_scan, local.runner)
-    assert scan is None or scan.used
-    return local.rank, {status.name: status for status in enable_triton_paths(local.rank, samples=False)}
+@pytest.fixture
+def untried_attention(monkeypatch):
+    """Its trial is slow here, and has tests of its own."""
+    monkeypatch.setattr(attention_trial, "_compare_steps", lambda *_: [])
+
+
+def fused(local, paths=TRITON_PATHS - {FUSED_SAMPLING}):
+    sent = []
+    enable_triton_paths(local.rank, local.calls, TrialRunner(CPU, paths, sent.append))
+    return local.rank, {status.name: status for status in sent if isinstance(status, FastPathStatus)}
 
 
 @pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
-def test_logits_equal_transformers_own(family, tiny, monkeypatch):
-    monkeypatch.setattr(trials, "_attention_kinds", lambda _: [])  # its trial is slow here, and is tested below
+def test_logits_equal_transformers_own(family, tiny, untried_attention):
     model = Plain(tiny(family)).model
     tokens = np.random.default_rng(0).integers(8, 200, 12)
     with torch.no_grad():
@@ -52,6 +59,7 @@ def test_logits_equal_transformers_own(family, tiny, monkeypatch):
     rank, statuses = fused(Local(tiny(family), fast_paths=False))
     assert all(status.used for status in statuses.values()), statuses
     assert (FUSED_EXPERTS in statuses) == rank.runner.shape.has_experts
+    assert PAGED in statuses
     rank.allocate(CacheSize(num_slots=12, max_num_seqs=1, max_seq_len=12))
     slots = np.arange(12)[::-1].copy()
     prefill = rank.run(ForwardBatch.of([Segment(11, slots[:11])], tokens[:11]))
@@ -63,16 +71,14 @@ def test_logits_equal_transformers_own(family, tiny, monkeypatch):
     ("family", "norms", "mlps", "linears"),
     [("llama", 2, 1, 5), ("qwen3", 4, 1, 5), ("gemma3_text", 6, 1, 5), ("phi3", 2, 1, 0), ("gpt2", 0, 0, 0)],
 )
-def test_what_is_fused_in_each_layer(family, norms, mlps, linears, tiny, monkeypatch):
-    monkeypatch.setattr(trials, "_attention_kinds", lambda _: [])
+def test_what_is_fused_in_each_layer(family, norms, mlps, linears, tiny, untried_attention):
     rank, _ = fused(Local(tiny(family), fast_paths=False))
     modules = [module for module in rank.runner.blocks[0].modules() if "forward" in vars(module)]
     found = Counter(kind for module in modules for kind in ("Norm", "MLP", "Linear") if kind in type(module).__name__)
     assert (found["Norm"], found["MLP"], found["Linear"]) == (norms, mlps, linears)
 
 
-def test_a_module_that_only_looks_familiar_is_left_alone(tiny, monkeypatch):
-    monkeypatch.setattr(trials, "_attention_kinds", lambda _: [])
+def test_a_module_that_only_looks_familiar_is_left_alone(tiny, untried_attention):
     local = Local(tiny("llama"), fast_paths=False)
     block = local.runner.blocks[0]
     for module in (block.input_layernorm, block.mlp):
@@ -92,8 +98,8 @@ def test_a_job_gives_the_portable_paths_answers(tiny):
     requests = requests_for(prompts(4, longest=8), 4)
     requests[::2] = [replace(request, sampling=Sampling(1.0, 0.9, seed=request.id)) for request in requests[::2]]
     expected = local.run(requests)
-    statuses = enable_triton_paths(local.rank, samples=True)
-    assert [status.name for status in statuses if status.used] == [PAGED, FUSED_LAYERS, FUSED_SAMPLING]
+    _, statuses = fused(local, TRITON_PATHS)
+    assert [status.name for status in statuses.values() if status.used] == [PAGED, FUSED_LAYERS, FUSED_SAMPLING]
     assert local.run(requests, sequences=3, step_tokens=16) == expected
 
 
@@ -110,12 +116,10 @@ def test_a_kernel_that_is_wrong_steps_aside(file, function, name, tiny, monkeypa
     module = pytest.importorskip(f"gpuplan.launcher.engine.{file}")
     right = getattr(module, function)
     monkeypatch.setattr(module, function, lambda first, *args, **kwargs: right(first + 1, *args, **kwargs))
-    if name != PAGED:
-        monkeypatch.setattr(trials, "_attention_kinds", lambda _: [])
     local = Local(tiny("qwen3_moe", num_hidden_layers=1), fast_paths=False)
     requests = requests_for(prompts(2, longest=4), 2, sampling=Sampling(1.0, 0.9))
     expected = local.run(requests)
-    statuses = enable_triton_paths(local.rank, samples=True)
-    (failed,) = (status for status in statuses if not status.used)
+    (failed,) = fused(local, {name})[1].values()
+    assert not failed.used
     assert (failed.name, "differs from the portable path" in failed.detail) == (name, True)
     assert local.run(requests) == expected

@@ -10,7 +10,9 @@ from gpuplan.job.spec import read_job
 from gpuplan.job.task import Task
 from gpuplan.job.vision import load_processor
 from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.fast_paths.model_calls import observe_calls
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
+from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.packed.linear import PackedLinear
 from gpuplan.launcher.engine.proof import Proof
@@ -92,8 +94,10 @@ class Local:
             self.runner = ModelRunner(self.module, shape, range(len(shape.layers)), CPU, scratch_bytes)
             self.rank = Rank(self.runner)
             proof = Proof(self.runner) if shape.needs_proof else None
+            self.calls = proof.observe_calls() if proof else observe_calls(self.runner)
             if fast_paths:
-                enable_fast_paths(self.rank, engine_config(self.assignment, 0))
+                trials = TrialRunner(CPU, self.assignment.fast_paths, lambda _: None)
+                enable_fast_paths(self.rank, engine_config(self.assignment, 0), self.calls, trials)
             if proof:
                 proof.check()
             if self.processor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from dataclasses import replace
 from functools import partial
 
 from gpuplan.job.spec import read_job
@@ -12,7 +13,6 @@ from gpuplan.launcher.pool.placement import Placer
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints, Workload
-from tests.support.forked import forked_workers
 
 
 class Driven:
@@ -31,19 +31,33 @@ class Driven:
         self.until(lambda: len(self.results) >= len(requests))
         return sorted(self.results, key=lambda result: result.id)
 
+    def answer_through_hangs(self, requests, flag):
+        """The pool loses patience at once when a worker makes the file `flag` before it hangs, and at no other time."""
+        self.results = []
+        self.pool.submit(requests)
+        usual = self.pool.config
+        while True:
+            self.until(lambda: flag.exists() or len(self.results) >= len(requests))
+            if not flag.exists():
+                break
+            self.pool.config = replace(usual, hang_seconds=0.05)
+            num_told = len(self.told())
+            self.until(lambda: len(self.told()) > num_told)  # noqa: B023
+            self.pool.config = usual
+            flag.unlink()
+        return sorted(self.results, key=lambda result: result.id)
+
     def told(self, kind=None):
         return [event for event in self.events if isinstance(event, Recovery) and kind in (None, event.kind)]
 
 
 @contextlib.contextmanager
-def pool_of(source, look=None, pool_config=None, workload=None, spawn=False, **constraints):
-    """Workers are forked, unless `spawn` has them started as the product starts them."""
+def pool_of(source, look=None, pool_config=None, workload=None, **constraints):
     model = ModelInfo.of(read_job({"model": source}))
     constraints = Constraints(**{"dtype": "float32", "devices": None if look else "cpu"} | constraints)
     events = []
     look = look or partial(snapshot, constraints.devices, constraints.min_devices)
     placer = Placer(model.shape, workload or Workload(60, 200, 20), constraints, look, events.append)
-    with contextlib.nullcontext() if spawn else forked_workers():
-        pool = Pool(model.checkpoint, placer.first(wait=False), placer, pool_config or PoolConfig(), events.append)
-        with contextlib.closing(pool):
-            yield Driven(pool, events)
+    pool = Pool(model.checkpoint, placer.first(wait=False), placer, pool_config or PoolConfig(), events.append)
+    with contextlib.closing(pool):
+        yield Driven(pool, events)

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpuplan.launcher.engine.attention.base import AttentionParams
 from gpuplan.launcher.engine.attention.sdpa import EagerMetadata, SdpaBackend, SdpaMetadata
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs
-from gpuplan.launcher.engine.kv_cache import LayerCache
+from gpuplan.launcher.engine.kv_cache import LayerCache, LayerSpec
 from gpuplan.launcher.engine.slot_table import SlotTable
 
 MAX_HEAD_DIM = 256  # of the flash kernel
@@ -69,14 +69,20 @@ class FlashMetadata(EagerMetadata):
 class FlashBackend(SdpaBackend):
     """Has SDPA's layout, and leaves to SDPA the CUDA graphs and the layers that are more than plainly causal."""
 
+    @staticmethod
+    def takes(spec: LayerSpec) -> bool:
+        """False for MLA, and for heads that are too wide for the kernel."""
+        return spec.head_dim <= MAX_HEAD_DIM and not spec.latent_dim
+
     def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> FlashMetadata:
         return FlashMetadata(batch, inputs, table)
 
     def _attend(self, cache: LayerCache, query: Tensor, params: AttentionParams, metadata: SdpaMetadata) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
-        is_too_wide = cache.spec.head_dim > MAX_HEAD_DIM or cache.spec.latent_dim
-        if is_too_wide or not isinstance(metadata, FlashMetadata) or not params.is_plain(metadata.batch.max_seq_len):
+        if not isinstance(metadata, FlashMetadata) or not self.takes(cache.spec):
+            return super()._attend(cache, query, params, metadata)
+        if not params.is_plain(metadata.batch.max_seq_len):
             return super()._attend(cache, query, params, metadata)
         # The kernel aligns its causal mask with each sequence's last key, as a cache needs.
         options: dict[str, Any] = {"scale": params.scale, "window_size": (-1, 0)}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpuplan.job.tokenizer import Tokens
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
-from gpuplan.launcher.engine.fast_paths.compare import TOLERANCE, row_errors
+from gpuplan.launcher.engine.fast_paths.compare import MODEL_TOLERANCE, row_errors
 from gpuplan.launcher.engine.lanes import NUM_LANES, Lanes, suits_lanes
 from gpuplan.launcher.engine.poolers import Embedder, bertscore
 from gpuplan.launcher.engine.transfers import upload
@@ -138,7 +138,7 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
         (tokens,) = request.texts
         text, longer = _Text(tokens, request), _Text((*tokens[:-1] * 3, tokens[-1]), request)
         alone, beside = (self._run(texts)[0][None] for texts in ([text], [text, longer]))
-        return float(row_errors(beside, alone).max()) <= TOLERANCE[self.model.dtype]
+        return float(row_errors(beside, alone).max()) <= MODEL_TOLERANCE[self.model.dtype]
 
 
 def _result(request: PoolRequest, vector: np.ndarray) -> Result:

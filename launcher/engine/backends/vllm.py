@@ -10,13 +10,15 @@ from typing import Any
 from gpuplan.errors import GpuplanError, first_line
 from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_obstacle
-from gpuplan.launcher.engine.base import Engine, is_out_of_memory
+from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.decode_state import DecodeState
 from gpuplan.launcher.engine.decoding import ScoreState, new_decode_state
+from gpuplan.launcher.engine.faults import is_out_of_memory
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Result, ScoreRequest, TokenLogprob
 from gpuplan.planner.cost.step_time import Step
+from gpuplan.planner.fast_paths import GRAPHS
 from gpuplan.planner.hardware.host import read_host
 from gpuplan.planner.search.options import cuts_a_group
 
@@ -52,7 +54,8 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
         "kv_cache_memory_bytes": max(placement.footprint.kv_bytes for placement in replica.placements),
         "enable_expert_parallel": whole_experts,
         "gpu_memory_utilization": min(shares),
-        "enforce_eager": assignment.oom_backoff > 0,  # its graphs take memory that the plan can only guess
+        # Its graphs take memory that the plan can only guess.
+        "enforce_eager": assignment.oom_backoff > 0 or GRAPHS in assignment.constraints.without,
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # not the model's own sampling defaults
         "skip_tokenizer_init": not assignment.workload.has_grammar,

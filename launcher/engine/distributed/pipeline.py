@@ -10,11 +10,13 @@ from torch import Tensor
 from gpuplan.errors import first_line
 from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
 from gpuplan.launcher.engine.distributed.communicator import Communicator
+from gpuplan.launcher.engine.faults import check_device, is_out_of_memory
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, fill_placeholders
 from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
-from gpuplan.launcher.ipc.messages import GRAPHS, FastPathStatus
+from gpuplan.launcher.ipc.messages import FastPathStatus
+from gpuplan.planner.fast_paths import GRAPHS
 
 RankCommand = CacheSize | ForwardBatch  # from the driver rank to its followers
 
@@ -78,10 +80,13 @@ class Rank:
             tokens.copy_(self.communicator.all_reduce(tokens))
 
     def _replay(self, batch: ForwardBatch, packed: Tensor, hidden: Tensor | None) -> Tensor | None:
-        """The result of a CUDA graph, if one takes the batch. A failure turns graphs off for good."""
+        """The result of a CUDA graph, if one takes the batch. A capture that fails turns graphs off for good."""
         try:
             return self.graphs.run(batch, packed, hidden) if self.graphs else None
-        except RuntimeError as error:  # such as no memory for a larger graph
+        except RuntimeError as error:
+            if is_out_of_memory(error):  # the engine makes room, and graphs go on
+                raise
+            check_device(self.runner.device)  # after an illegal address, running eagerly cannot save this process
             self.graphs = None
             self.report(FastPathStatus(GRAPHS, False, first_line(error)))
             return None

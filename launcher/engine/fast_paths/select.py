@@ -1,9 +1,6 @@
-"""Choose a rank's fast paths by its device and dtype. Each must agree with the portable path before it is used."""
+"""Turn on a rank's fast paths. Each must pass its trial before it is used."""
 
-from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
@@ -12,23 +9,31 @@ from gpuplan.launcher.engine.config import EngineConfig
 from gpuplan.launcher.engine.cpu_kernels.scan import compiled_scan
 from gpuplan.launcher.engine.cuda_graphs import cuda_capture
 from gpuplan.launcher.engine.distributed.pipeline import Rank
+from gpuplan.launcher.engine.fast_paths.attention_trial import try_attention
 from gpuplan.launcher.engine.fast_paths.cpu_linear import can_prepack, prepack_linears
-from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_overlap, try_prepacking, try_scan
-from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, fused_scan, try_fused_widening
+from gpuplan.launcher.engine.fast_paths.graph_trial import GraphTrial
+from gpuplan.launcher.engine.fast_paths.model_calls import ModelCalls
+from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
+from gpuplan.launcher.engine.fast_paths.trials import try_overlap, try_prepacking, try_scan
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, try_fused_widening
 from gpuplan.launcher.engine.hf import lean_kernels
-from gpuplan.launcher.ipc.messages import (
+from gpuplan.planner.fast_paths import (
     COMPILED,
     COMPILED_SCAN,
     FUSED_EXPERTS,
-    FUSED_SCAN,
+    FUSED_WIDENING,
+    GRAPHS,
     IN_PLACE,
+    OVERLAP,
+    PACKED,
+    PAGED,
     VARLEN,
-    FastPathStatus,
+    has_tensor_cores,
+    suits_graphs,
 )
-from gpuplan.planner.cost.memory import has_triton_paths, suits_graphs
 
 
-def use_lean_kernels(model: Any, config: EngineConfig, report: Callable[[FastPathStatus], None]) -> None:
+def use_lean_kernels(model: Any, config: EngineConfig, trials: TrialRunner) -> None:
     """On CUDA, hold transformers to the kernels whose memory the plan counts. This is for `generate` too."""
     if config.placements[0].device.kind != "cuda":
         return
@@ -36,70 +41,49 @@ def use_lean_kernels(model: Any, config: EngineConfig, report: Callable[[FastPat
     if stored is None or stored.loader == "gpuplan":  # transformers' packed experts have implementations of their own
         lean_kernels.use_grouped_experts(model)
     is_on_one_card = len(config.placements) == 1  # Triton launches on the current one
-    if stored and stored.loader == "gpuplan" and is_on_one_card and (status := try_fused_widening(model)):
-        report(status)
-    if not _has_flash(config):
+    if stored and stored.loader == "gpuplan" and is_on_one_card:
+        trials.passes(FUSED_WIDENING, lambda: try_fused_widening(model))
+    if not all(has_tensor_cores(placement.device, config.precision) for placement in config.placements):
         lean_kernels.use_ungrouped_sdpa()
 
 
-def enable_fast_paths(rank: Rank, config: EngineConfig) -> None:
-    """Try each fast path that could suit this rank, turn on those that pass, and report on each."""
-    runner = rank.runner
+def enable_fast_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, trials: TrialRunner) -> None:
+    """Try each fast path that could suit this rank, and turn on those that pass."""
     if rank.num_stages == 1:
-        overlap = try_overlap(runner)
-        rank.can_overlap = overlap.used
-        rank.report(overlap)
-    is_cuda = runner.device.type == "cuda"
-    # A scan is in float32 whatever the model's dtype, and needs no tensor cores.
-    scan = (
-        try_scan(FUSED_SCAN, fused_scan, runner) if is_cuda else try_scan(COMPILED_SCAN, lambda: compiled_scan, runner)
-    )
-    if scan:
-        rank.report(scan)
-    if is_cuda:
-        _enable_cuda_paths(rank, config)
-    elif runner.dtype == torch.float32:
-        _prepack_weights(rank, config)
-        compiled = try_attention(COMPILED, lambda: CompiledBackend, runner)
-        rank.report(compiled)
-        if not compiled.used:
-            rank.report(try_attention(IN_PLACE, lambda: CpuBackend, runner))
+        rank.can_overlap = trials.passes(OVERLAP, lambda: try_overlap(rank.runner))
+    if rank.runner.device.type == "cuda":
+        _enable_cuda_paths(rank, config, calls, trials)
+    else:
+        _enable_cpu_paths(rank, config, calls, trials)
 
 
-def _enable_cuda_paths(rank: Rank, config: EngineConfig) -> None:
+def _enable_cuda_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, trials: TrialRunner) -> None:
     runner = rank.runner
-    statuses = []
-    if _has_flash(config):
-        statuses.append(try_attention(VARLEN, lambda: FlashBackend, runner))  # for a node with no C compiler
-        statuses += enable_triton_paths(rank, samples=runner.is_last_stage)
-    for status in statuses:
-        rank.report(status)
-    has_fused_experts = any(status.used and status.name == FUSED_EXPERTS for status in statuses)
+    in_use = enable_triton_paths(rank, calls, trials)
+    if PAGED not in in_use:
+        plain_calls = [call for call in calls.attention if FlashBackend.takes(call.spec) and call.is_fusable]
+        trials.passes(VARLEN, lambda: try_attention(VARLEN, lambda: FlashBackend, runner, plain_calls))
     if (
-        config.tensor_parallel == 1
+        GRAPHS in trials.allowed
+        and config.tensor_parallel == 1
         and suits_graphs(config.precision)
-        and (has_fused_experts or not config.shape.has_experts)  # transformers' own sync with the host
+        and (FUSED_EXPERTS in in_use or not config.shape.has_experts)  # transformers' own sync with the host
         and not config.placements[0].offloaded
-        and not config.oom_backoff  # a replica that has run out of memory has none to spare for graphs
     ):
-        status, rank.graphs = try_graphs(runner, cuda_capture)
-        rank.report(status)
+        trial = GraphTrial(runner)
+        trials.passes(GRAPHS, lambda: trial.run(cuda_capture))
+        rank.graphs = trial.graphs
 
 
-def _has_flash(config: EngineConfig) -> bool:
-    return all(has_triton_paths(placement.device, config.precision) for placement in config.placements)
-
-
-def _prepack_weights(rank: Rank, config: EngineConfig) -> None:
-    if not can_prepack():
-        return
-    status = try_prepacking()
-    rank.report(status)
-    if status.used:
-        workload = config.workload
+def _enable_cpu_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, trials: TrialRunner) -> None:
+    runner = rank.runner
+    trials.passes(COMPILED_SCAN, lambda: try_scan(COMPILED_SCAN, lambda: compiled_scan, runner, calls.scans))
+    if can_prepack() and trials.passes(PACKED, try_prepacking):
         prepack_linears(
-            rank.runner.model,
-            rank.runner.blocks,
+            runner.model,
+            runner.blocks,
             may_repack=config.shape.stored_dtype in ("bfloat16", "float16"),
-            mostly_decoding=workload.new_tokens > workload.prefill_tokens,
+            mostly_decoding=config.workload.new_tokens > config.workload.prefill_tokens,
         )
+    if not trials.passes(COMPILED, lambda: try_attention(COMPILED, lambda: CompiledBackend, runner, calls.attention)):
+        trials.passes(IN_PLACE, lambda: try_attention(IN_PLACE, lambda: CpuBackend, runner, calls.attention))

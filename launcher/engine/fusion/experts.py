@@ -1,46 +1,39 @@
-"""Experts that run with no host sync, and packed matrices that widen in one kernel."""
+"""Experts that run with no host sync."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpuplan.launcher.engine.experts import Experts
+from gpuplan.launcher.engine.experts import Experts, Stack
+from gpuplan.launcher.engine.fast_paths.compare import Pairs
+from gpuplan.launcher.engine.fast_paths.fence import fenced
+from gpuplan.launcher.engine.fast_paths.model_calls import ExpertsCall
 from gpuplan.launcher.engine.fusion.mlp import ACTIVATIONS, PROBE_SIZE
 from gpuplan.launcher.engine.fusion.replacement import TRIAL_TOKENS, Replacement, is_same, random
-from gpuplan.launcher.engine.kernels.experts import SMALL_TILE, mixture
-from gpuplan.launcher.engine.kernels.packed import fused_widen
+from gpuplan.launcher.engine.kernels.experts import LARGE_TILE, SMALL_TILE, mixture
 from gpuplan.launcher.engine.kernels.pointwise import gated_activation
-from gpuplan.launcher.engine.packed.linear import PackedLinear
-from gpuplan.launcher.engine.packed.matrix import widen
-from gpuplan.planner.model.experts import is_routed_experts
-
-TRIAL_TOP_K = 2
+from gpuplan.launcher.engine.packed.matrix import PackedMatrix, widened_pieces
+from gpuplan.planner.cost.memory import WIDEN_ELEMENTS
 
 
-def widen_replacements(model: nn.Module) -> Iterator[Replacement]:
-    for module in model.modules():
-        if isinstance(module, PackedLinear):
-            yield Replacement(module, "widen", fused_widen, partial(_widen_trial, module))
-
-
-def _widen_trial(linear: PackedLinear) -> tuple[Tensor, Tensor]:
-    """The first rows are enough, and the plan has room for one wide matrix only."""
-    rows = 2 * max(64, linear.matrix.block_rows)
-    ours = fused_widen(linear.matrix, linear.dtype)[:rows].clone()
-    return ours, widen(replace(linear.matrix, codes=linear.matrix.codes[:, :rows]), linear.dtype)
-
-
-def expert_replacements(blocks: Sequence[nn.Module], like: Tensor) -> Iterator[Replacement]:
-    """`like` is any tensor on the device and in the dtype of the activations."""
-    for module in (module for block in blocks for module in block.modules()):
+def expert_replacements(calls: Mapping[nn.Module, ExpertsCall], device: torch.device) -> Iterator[Replacement]:
+    for module, call in calls.items():
         is_offloaded = hasattr(module, "_old_forward")
-        if is_routed_experts(module) and not is_offloaded:
+        if not is_offloaded:
             fused = partial(_experts_forward, module, _fused_activation(module))
-            yield Replacement(module, "forward", fused, partial(_experts_trial, module, fused, like))
+            trial = partial(_trial, module, fused, call, device)
+            yield Replacement(module, "forward", fused, trial, variant=_variant(module, call))
+
+
+def _variant(module: nn.Module, call: ExpertsCall) -> Hashable:
+    experts = Experts.of(module)
+    stacks = (*experts.up, experts.down)
+    return type(module), call, tuple(one.layout if isinstance(one, PackedMatrix) else one.shape for one in stacks)
 
 
 def _experts_forward(
@@ -65,16 +58,55 @@ def _gated(activation: str, gate_up: Tensor) -> Tensor:
     return gated_activation(gate, up, activation)
 
 
-def _experts_trial(module: Any, fused: Callable[..., Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
-    """Few tokens and then many, which take the kernel's two sizes of tile."""
+def _trial(module: nn.Module, fused: Callable[..., Tensor], call: ExpertsCall, device: torch.device) -> Pairs:
+    """Try few tokens and then many, which take the kernel's two sizes of tile. Each fills more than one tile."""
     experts = Experts.of(module)
     num_experts, hidden_size, _ = experts.down.shape
-    top_k = min(TRIAL_TOP_K, num_experts)
-    num_tokens = SMALL_TILE * num_experts // top_k + 1
-    weights, index = random(num_tokens, num_experts).softmax(-1).topk(top_k)
-    if experts.first is not None:  # some go to the next rank's first expert
-        index += experts.first + 1
-    inputs = (random(num_tokens, hidden_size, like=like), index.to(like.device), weights.to(like))
-    ours = torch.cat([fused(*(tensor[:TRIAL_TOKENS] for tensor in inputs)), fused(*inputs)])
-    theirs = module.forward(*inputs)
-    return ours, torch.cat([theirs[:TRIAL_TOKENS], theirs])
+    top_k = call.top_k_index.shape[-1]
+    max_few_tokens = max(1, SMALL_TILE * num_experts // top_k)
+    num_tokens = max(max_few_tokens, LARGE_TILE) + 1
+    index, weights = _routing(experts, num_tokens, top_k)
+    hidden = random(num_tokens, hidden_size, seed=1).to(device, call.hidden.dtype)
+    weights = weights.to(device, call.top_k_weights.dtype)
+    expected = _float32_mixture(hidden, index, weights, experts)
+    index = index.to(device, call.top_k_index.dtype)
+    for tokens in (slice(min(SMALL_TILE + 1, max_few_tokens)), slice(None)):
+        yield fenced(fused, hidden[tokens], index[tokens], weights[tokens]), expected[tokens]
+
+
+def _routing(experts: Experts, num_tokens: int, top_k: int) -> tuple[Tensor, Tensor]:
+    """Choose each token's experts and their weights. The last expert gets more than a tile, and one gets nothing."""
+    num_experts = experts.down.shape[0]
+    num_choices = num_experts if experts.first is None else num_experts + top_k  # some are the next rank's
+    scores = random(num_tokens, num_choices)
+    if num_choices > top_k:
+        scores[:, num_experts // 2] = -torch.inf
+    scores[: LARGE_TILE + 1, num_experts - 1] = torch.inf
+    index = scores.topk(top_k).indices + (experts.first or 0)
+    return index, random(num_tokens, top_k, seed=2).softmax(-1)
+
+
+def _float32_mixture(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, experts: Experts) -> Tensor:
+    """The reference, for an index on the host. No whole matrix is widened, since the plan has no room for that."""
+    output = hidden.new_zeros(hidden.shape, dtype=torch.float32)
+    local_index = experts.local_index(top_k_index)
+    for expert in range(experts.down.shape[0]):
+        tokens, places = (local_index == expert).nonzero().to(hidden.device).unbind(1)
+        inputs = hidden[tokens].float()
+        inner = torch.cat([_float32_linear(inputs, stack, expert) for stack in experts.up], dim=-1)
+        if experts.up_bias is not None:
+            inner += experts.up_bias[expert]
+        outputs = _float32_linear(experts.activate(inner), experts.down, expert)
+        if experts.down_bias is not None:
+            outputs += experts.down_bias[expert]
+        output.index_add_(0, tokens, outputs * top_k_weights[tokens, places, None])
+    return output
+
+
+def _float32_linear(inputs: Tensor, stack: Stack, expert: int) -> Tensor:
+    if isinstance(stack, PackedMatrix):
+        pieces = (piece for _, piece in widened_pieces(stack, expert))
+    else:
+        piece_rows = max(1, WIDEN_ELEMENTS[inputs.device.type] // stack.shape[2])
+        pieces = (piece.float() for piece in stack[expert].split(piece_rows))
+    return torch.cat([F.linear(inputs, piece) for piece in pieces], dim=-1)

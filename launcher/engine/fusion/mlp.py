@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpuplan.launcher.engine.fast_paths.compare import Pairs
+from gpuplan.launcher.engine.fast_paths.fence import fenced
 from gpuplan.launcher.engine.fusion.replacement import (
     TRIAL_TOKENS,
     Replacement,
@@ -30,7 +32,9 @@ def mlp_replacements(blocks: Sequence[nn.Module], like: Tensor) -> Iterator[Repl
         activation = _mlp_activation(module, projections)
         if activation:
             fused = partial(_mlp_forward, module, activation)
-            yield Replacement(module, "forward", fused, partial(_activation_trial, activation, like))
+            width = cast(nn.Linear, module.down_proj).in_features
+            trial = partial(_activation_trial, activation, width, like)
+            yield Replacement(module, "forward", fused, trial, variant=(activation, width))
 
 
 def _mlp_forward(module: Any, activation: str, hidden: Tensor) -> Tensor:
@@ -56,6 +60,6 @@ def _mlp_activation(module: nn.Module, projections: set[str]) -> str | None:
     return next((name for name, f in ACTIVATIONS.items() if is_same(probe.down_proj(f(gate) * up), theirs)), None)
 
 
-def _activation_trial(activation: str, like: Tensor) -> tuple[Tensor, Tensor]:
-    gate, up = random(TRIAL_TOKENS, 4096, like=like).chunk(2, dim=-1)
-    return gated_activation(gate, up, activation), ACTIVATIONS[activation](gate) * up
+def _activation_trial(activation: str, width: int, like: Tensor) -> Pairs:
+    gate, up = random(TRIAL_TOKENS, 2 * width, like=like).chunk(2, dim=-1)
+    yield fenced(gated_activation, gate, up, activation), ACTIVATIONS[activation](gate.float()) * up.float()

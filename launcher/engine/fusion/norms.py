@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpuplan.launcher.engine.fast_paths.compare import Pairs
+from gpuplan.launcher.engine.fast_paths.fence import fenced
 from gpuplan.launcher.engine.fusion.replacement import (
     TRIAL_TOKENS,
     Replacement,
@@ -32,7 +34,8 @@ def norm_replacements(blocks: Sequence[nn.Module], dtype: torch.dtype) -> Iterat
         weight_offset = _weight_offset(module, len(weight), eps)
         if weight_offset is not None:
             fused = partial(rms_norm, weight=weight, eps=eps, weight_offset=weight_offset)
-            yield Replacement(module, "forward", fused, partial(_trial, module, fused, weight))
+            trial = partial(_trial, weight, eps, weight_offset)
+            yield Replacement(module, "forward", fused, trial, variant=("norm", len(weight), eps, weight_offset))
 
 
 def _weight_offset(module: nn.Module, width: int, eps: float) -> float | None:
@@ -44,6 +47,13 @@ def _weight_offset(module: nn.Module, width: int, eps: float) -> float | None:
     return next(matches, None)
 
 
-def _trial(module: nn.Module, fused: partial[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = random(1, TRIAL_TOKENS, len(weight), like=weight)
-    return fused(inputs)[0], module(inputs)[0]
+def _trial(own_weight: Tensor, eps: float, weight_offset: float) -> Pairs:
+    """Try a layer's whole input, and heads that are a slice of a merged projection. In the first token, eps matters."""
+    width = len(own_weight)
+    weight = random(width, like=own_weight, seed=1)
+    merged = random(1, TRIAL_TOKENS, 4, width)
+    merged[:, 0] *= eps**0.5
+    merged = merged.to(weight)
+    for inputs in (merged[:, :, 0].contiguous(), merged[:, :, 1:]):
+        expected = F.rms_norm(inputs.float(), [width], weight.float() + weight_offset, eps)
+        yield fenced(rms_norm, inputs, weight, eps, weight_offset), expected

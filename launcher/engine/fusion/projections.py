@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpuplan.launcher.engine.fast_paths.compare import Pairs
 from gpuplan.launcher.engine.fusion.replacement import TRIAL_TOKENS, Replacement, random
 
 GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -46,11 +47,12 @@ def projection_replacements(blocks: Sequence[nn.Module]) -> Iterator[Replacement
         inputs = random(TRIAL_TOKENS, merged.weight.shape[1], like=merged.weight)
         for index, linear in enumerate(linears):
             fused = partial(merged.forward, index)
-            yield Replacement(linear, "forward", fused, partial(_trial, fused, linear, inputs))
+            yield Replacement(linear, "forward", fused, partial(_trial, fused, linear, inputs), variant=linear)
 
 
-def _trial(fused: partial[Tensor], linear: nn.Linear, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    return fused(inputs), linear.forward(inputs)
+def _trial(fused: partial[Tensor], linear: nn.Linear, inputs: Tensor) -> Pairs:
+    """Both products are torch's own. What is tried is where each layer's weights lie, so every layer has its turn."""
+    yield fused(inputs), linear.forward(inputs)
 
 
 def _follows(second: Tensor, first: Tensor) -> bool:

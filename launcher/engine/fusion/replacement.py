@@ -1,11 +1,13 @@
 """A fused function that is ready to take the place of one of a model's own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from gpuplan.launcher.engine.fast_paths.compare import Pairs
 
 TRIAL_TOKENS = 5
 
@@ -15,8 +17,8 @@ class Replacement:
     owner: Any  # a torch module, or the Python module that holds a function
     attribute: str
     fused: Callable[..., Any]
-    # On the device, on random inputs: the kernel's result, and then the model's own.
-    trial: Callable[[], tuple[Tensor, Tensor]]
+    trial: Callable[[], Pairs]  # on the device, on random inputs
+    variant: Hashable  # of several that are equal in this, and so run the same binary, only one is tried
 
     def apply(self) -> None:
         setattr(self.owner, self.attribute, self.fused)

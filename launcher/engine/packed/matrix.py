@@ -1,6 +1,7 @@
 """The one layout into which every packed format is read."""
 
 import functools
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
@@ -41,6 +42,12 @@ class PackedMatrix:
         members = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: member for name, member in members.items() if isinstance(member, Tensor)}
 
+    @property
+    def layout(self) -> Hashable:
+        """All but the values. Matrices of one layout take the same compiled kernels."""
+        tensors = tuple((name, tensor.shape, tensor.dtype) for name, tensor in self.tensors.items())
+        return self.encoding, self.bits, self.columns, self.block_rows, self.group_size, tensors
+
     def empty_stack(self, size: int) -> "PackedMatrix":
         """Room for this many matrices like these."""
         tensors = {name: tensor.new_empty((size, *tensor.shape[1:])) for name, tensor in self.tensors.items()}
@@ -48,10 +55,17 @@ class PackedMatrix:
 
 
 def widen(matrix: PackedMatrix, dtype: torch.dtype, index: int = 0) -> Tensor:
-    """One matrix of the stack, as [rows, columns]. It works in float32, a few rows at a time."""
+    """One matrix of the stack, as [rows, columns]."""
+    output = torch.empty(matrix.shape[1:], dtype=dtype, device=matrix.codes.device)
+    for rows, piece in widened_pieces(matrix, index):
+        output[rows] = piece
+    return output
+
+
+def widened_pieces(matrix: PackedMatrix, index: int = 0) -> Iterator[tuple[slice, Tensor]]:
+    """Give one matrix of the stack in float32, a few rows at a time."""
     _, num_rows, columns = matrix.shape
     device = matrix.codes.device
-    output = torch.empty((num_rows, columns), dtype=dtype, device=device)
     groups = torch.arange(columns, device=device) // matrix.group_size
     if matrix.group_index is not None:
         groups = matrix.group_index[index]
@@ -67,8 +81,7 @@ def widen(matrix: PackedMatrix, dtype: torch.dtype, index: int = 0) -> Tensor:
         scales = matrix.scales[index][row_blocks[rows]]
         if scales.dtype == torch.uint8:
             scales = (scales.float() - E8M0_BIAS).exp2()
-        torch.mul(weights, scales.float().index_select(1, groups), out=output[rows])
-    return output
+        yield rows, weights.mul_(scales.float().index_select(1, groups))
 
 
 def _decoded(matrix: PackedMatrix, codes: Tensor) -> Tensor:

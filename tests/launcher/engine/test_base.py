@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gpuplan.launcher.engine import base
-from gpuplan.launcher.engine.base import is_out_of_memory
+from gpuplan.launcher.engine.faults import is_out_of_memory
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
 

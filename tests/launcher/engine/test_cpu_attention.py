@@ -11,11 +11,11 @@ from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.cpu_kernels.build import kernel_folder, load_library
-from gpuplan.launcher.engine.fast_paths.trials import try_attention
+from gpuplan.launcher.engine.fast_paths.attention_trial import try_attention
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs
 from gpuplan.launcher.engine.kv_cache import LayerCache, LayerSpec
 from gpuplan.launcher.engine.slot_table import SlotTable
-from gpuplan.launcher.ipc.messages import COMPILED
+from gpuplan.planner.fast_paths import COMPILED
 from tests.support.engines import CPU, Local, requests_for
 from tests.support.models import prompts
 
@@ -108,5 +108,5 @@ def test_a_node_that_cannot_compile_says_so_and_gives_the_same_tokens(compiler, 
     local = Local(tiny("llama"))
     assert type(local.runner.attention) is CpuBackend
     assert local.run(requests) == expected
-    assert words in try_attention(COMPILED, lambda: CompiledBackend, local.runner).detail
+    assert words in try_attention(COMPILED, lambda: CompiledBackend, local.runner, local.calls.attention).detail
     assert not list(kernel_folder().iterdir())

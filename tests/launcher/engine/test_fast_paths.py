@@ -1,5 +1,7 @@
 """CUDA's fast paths on a CPU, with stand-ins for the two things that only CUDA has."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -7,16 +9,19 @@ import torch.nn.attention.varlen
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from gpuplan.launcher.engine import cuda_graphs
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.distributed.pipeline import Rank
-from gpuplan.launcher.engine.fast_paths.trials import try_attention, try_graphs, try_replacements
-from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
+from gpuplan.launcher.engine.fast_paths.attention_trial import try_attention
+from gpuplan.launcher.engine.fast_paths.graph_trial import GraphTrial
+from gpuplan.launcher.engine.fast_paths.trials import try_replacements
+from gpuplan.launcher.engine.forward_batch import FIRST_STATE, ForwardBatch, Segment
 from gpuplan.launcher.engine.fusion.projections import projection_replacements
 from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
-from gpuplan.launcher.ipc.messages import VARLEN
 from gpuplan.launcher.worker.model_loader import Loader
+from gpuplan.planner.fast_paths import VARLEN
 from tests.support.engines import CPU, Local, colocating, requests_for
 from tests.support.models import prompts
 
@@ -38,6 +43,15 @@ class Recorder:
             graph()
 
         return replay
+
+
+def try_graphs(runner, new_capture):
+    trial = GraphTrial(runner)
+    return trial.run(new_capture), trial.graphs
+
+
+def try_flash(local):
+    return try_attention(VARLEN, lambda: FlashBackend, local.runner, local.calls.attention)
 
 
 def flash(query, key, value, starts, key_starts, most, max_keys, *, scale, window_size, enable_gqa, from_top=False):
@@ -104,7 +118,7 @@ def test_projections_that_were_read_into_one_buffer_take_one_product(family, tin
     assert not list(projection_replacements(apart.runner.blocks))
     monkeypatch.setattr(Loader, "_tensors", colocating(Loader._tensors))
     local = Local(tiny(family), fast_paths=False)
-    assert try_replacements("merged", torch.float32, lambda: projection_replacements(local.runner.blocks)).used
+    assert try_replacements("merged", 1e-3, lambda: projection_replacements(local.runner.blocks)).used
     assert local.run(REQUESTS) == expected
 
     products, linear = [], F.linear
@@ -119,12 +133,12 @@ def test_graphs_that_are_wrong_or_cannot_be_made_step_aside(tiny):
         return lambda: None
 
     def fails(_):
-        raise RuntimeError("CUDA error: out of memory")
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
     local, told = Local(tiny("llama"), fast_paths=False, scratch_bytes=2**24), []
     expected = local.run(REQUESTS)
     local.rank.report = told.append
-    for capture, words in ((stale, "differs from the portable path"), (fails, "out of memory")):
+    for capture, words in ((stale, "differs from the portable path"), (fails, "not permitted")):
         status, graphs = try_graphs(local.runner, lambda capture=capture: capture)
         assert (status.used, graphs, words in status.detail) == (False, None, True)
 
@@ -134,25 +148,90 @@ def test_graphs_that_are_wrong_or_cannot_be_made_step_aside(tiny):
     assert [status.used for status in told] == [False]
 
 
+def test_no_room_for_a_graph_shrinks_the_batch_and_keeps_graphs(tiny):
+    local, recorder = Local(tiny("llama"), fast_paths=False, scratch_bytes=2**24), Recorder()
+    expected = local.run(REQUESTS)
+    _, local.rank.graphs = try_graphs(local.runner, Recorder)
+    errors = [RuntimeError("CUDA error: out of memory")]
+
+    def short_once(forward):
+        if errors:
+            raise errors.pop()
+        return recorder(forward)
+
+    local.rank.graphs.new_capture = lambda: short_once
+    assert local.run(REQUESTS) == expected
+    assert (len(local.resizes), recorder.replayed > 5) == (1, True)
+
+
+def test_at_their_limit_graphs_are_kept_or_dropped_all_together(tiny, monkeypatch):
+    """Destroying one alone would free the workspace that the others of its stream have recorded."""
+    monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(cuda_graphs, "MAX_MISSES", 3)
+    runner = Local(tiny("llama"), fast_paths=False, scratch_bytes=2**24).runner
+    runner.allocate_kv_cache(CacheSize(num_slots=8, max_num_seqs=4, max_seq_len=2))
+    streams = []  # for each, weak references to its graphs
+
+    def new_capture():
+        streams.append(graphs_of_stream := [])
+
+        def capture(forward):
+            replay = lambda: forward()  # noqa: E731
+            graphs_of_stream.append(weakref.ref(replay))
+            return replay
+
+        return capture
+
+    graphs = cuda_graphs.DecodeGraphs(runner, 4, new_capture)
+    replayed = []
+    for rows in (1, 2, 4, 1, 4, 2, 4, 4, 4):
+        batch = ForwardBatch.of([Segment(1, np.array([row])) for row in range(rows)], np.full(rows, 9))
+        replayed.append(graphs.run(batch, runner.upload(batch)) is not None)
+        assert all(len({graph() is None for graph in stream}) <= 1 for stream in streams)
+    assert replayed == [True, True, False, True, False, True, False, True, True]
+
+
+def padding_writes_a_slot_in_use(runner, monkeypatch):
+    padding = runner.padding
+    monkeypatch.setattr(runner, "padding", lambda: padding().index_fill(0, torch.tensor([3]), 1))
+
+
+def padding_writes_a_state_in_use(runner, monkeypatch):
+    padding = runner.padding
+    monkeypatch.setattr(runner, "padding", lambda: padding().index_fill(0, torch.tensor([5]), FIRST_STATE))
+
+
+def only_64_keys_are_read(runner, monkeypatch):
+    monkeypatch.setattr(runner.attention, "graph_keys", lambda *_: 64)
+
+
+@pytest.mark.parametrize("plant", [padding_writes_a_slot_in_use, padding_writes_a_state_in_use, only_64_keys_are_read])
+def test_the_trial_rejects_graphs_with_a_planted_bug(plant, tiny, monkeypatch):
+    runner = Local(tiny("qwen3_5_text"), fast_paths=False, scratch_bytes=2**24).runner
+    plant(runner, monkeypatch)
+    status, _ = try_graphs(runner, Recorder)
+    assert (status.used, "differs" in status.detail) == (False, True)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_bigcode", "gpt2"])
 def test_variable_length_attention_gives_the_same_tokens(family, tiny, monkeypatch):
     local = Local(tiny(family), fast_paths=False)
     expected = local.run(REQUESTS)
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", flash)
-    assert try_attention(VARLEN, lambda: FlashBackend, local.runner).used
+    assert try_flash(local).used
     assert type(local.runner.attention) is FlashBackend
     assert local.run(REQUESTS, step_tokens=100) == expected
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_kernel_that_is_missing_or_masks_otherwise_steps_aside(dtype, tiny, monkeypatch):
-    runner = Local(tiny("llama"), fast_paths=False, dtype=dtype).runner
-    assert "NotImplementedError" in try_attention(VARLEN, lambda: FlashBackend, runner).detail  # torch's own, on a CPU
+    local = Local(tiny("llama"), fast_paths=False, dtype=dtype)
+    assert "NotImplementedError" in try_flash(local).detail  # torch's own, on a CPU
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", lambda *a, **k: flash(*a, **k, from_top=True))
-    assert not try_attention(VARLEN, lambda: FlashBackend, runner).used
-    assert type(runner.attention) is SdpaBackend
+    assert not try_flash(local).used
+    assert type(local.runner.attention) is SdpaBackend
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", flash)
-    assert try_attention(VARLEN, lambda: FlashBackend, runner).used
+    assert try_flash(local).used
 
 
 def test_a_varlen_attn_without_enable_gqa_is_used_too(tiny, monkeypatch):
@@ -162,5 +241,5 @@ def test_a_varlen_attn_without_enable_gqa_is_used_too(tiny, monkeypatch):
         return flash(*tensors, scale=scale, window_size=window_size, enable_gqa=True)
 
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", older)
-    status = try_attention(VARLEN, lambda: FlashBackend, Local(tiny("llama"), fast_paths=False).runner)
+    status = try_flash(Local(tiny("llama"), fast_paths=False))
     assert status.used, status.detail

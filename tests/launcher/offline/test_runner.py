@@ -25,7 +25,6 @@ from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints
-from tests.support.forked import forked_workers
 from tests.support.models import Plain, sentences
 from tests.support.tables import work_items
 
@@ -50,9 +49,7 @@ class Runs:
         hardware = snapshot("cpu", constraints.min_devices)
         hardware = replace(hardware, devices=tuple(replace(d, **device or {}) for d in hardware.devices))
         folder, events = RunDir(self.folder), []
-        # Remote code is found through the environment that a worker has as it imports transformers.
-        workers = contextlib.nullcontext() if job.trust_remote_code else forked_workers()
-        with contextlib.closing(folder), workers:
+        with contextlib.closing(folder):
             finished = OfflineRunner(
                 order, RowStore(job, order.data), folder, LocalExecutor(lambda: hardware), RunControl(), events.append
             ).run()

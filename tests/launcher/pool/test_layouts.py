@@ -26,9 +26,9 @@ def on_one_device(source, **constraints):
     return Local(source, **constraints).run(REQUESTS)
 
 
-def check_layout(source, replicas, pipeline, tensor, spawn=False, **constraints):
+def check_layout(source, replicas, pipeline, tensor, **constraints):
     layout = {"replicas": replicas, "pipeline": pipeline, "tensor": tensor}
-    with pool_of(source, spawn=spawn, batch=5, **layout, **constraints) as driven:
+    with pool_of(source, batch=5, **layout, **constraints) as driven:
         assert driven.pool.plan.layout == Layout(replicas, pipeline, tensor)
         driven.until(lambda: all(replica.ready for replica in driven.pool.replicas))
         assert driven.answer(REQUESTS) == on_one_device(source, **constraints)
@@ -66,7 +66,7 @@ def test_a_sharded_model_gives_the_single_device_tokens(family, layout, rules, t
 
 @pytest.mark.parametrize(("pipeline", "tensor"), [(2, 1), pytest.param(1, 3, marks=pytest.mark.exhaustive)])
 def test_a_real_model_gives_the_single_device_tokens(pipeline, tensor):
-    assert check_layout(SMOL, 1, pipeline, tensor, spawn=True).told() == []
+    assert check_layout(SMOL, 1, pipeline, tensor).told() == []
 
 
 @pytest.mark.exhaustive
@@ -131,9 +131,10 @@ def test_a_model_that_cannot_be_staged_is_spread_by_accelerate(tiny):
         assert driven.answer(REQUESTS) == on_one_device(tiny("t5"))
 
 
+@pytest.mark.real_start
 def test_offloaded_layers_give_the_same_tokens_within_the_planned_peak():
     constraints = {"devices": "cpu:1x420MiB", "quantize": "never", "offload": True}
-    with pool_of(SMOL, workload=Workload(60, 80, 10, rows=12), spawn=True, **constraints) as driven:
+    with pool_of(SMOL, workload=Workload(60, 80, 10, rows=12), **constraints) as driven:
         (placement,) = driven.pool.plan.placements
         assert 0 < placement.offloaded < 30
         assert driven.answer(REQUESTS) == on_one_device(SMOL)

@@ -1,7 +1,10 @@
-"""Faults put into workers from outside: Python imports this at start, and it alters torch, not gpuplan."""
+"""Faults put into workers from outside: Python imports this at start, and it alters what they call."""
 
+import ctypes
 import json
 import os
+import pkgutil
+import resource
 import signal
 import sys
 import threading
@@ -239,6 +242,67 @@ def slow_start(seconds, once_in):
     except FileExistsError:
         return
     time.sleep(float(seconds))
+
+
+# For each fast path, a function that only it calls, or else the name of one of its Triton kernels.
+ENTRY_POINTS = {
+    "overlapped scheduling": "torch:Tensor.bitwise_not",
+    "CUDA graphs": "torch.cuda:CUDAGraph.replay",
+    "variable-length attention": "torch.nn.attention.varlen:varlen_attn",
+    "paged attention": "_attention_kernel",
+    "fused layers": "_rms_norm_kernel",
+    "fused experts": "_expert_matmul_kernel",
+    "fused widening": "_widen_kernel",
+    "fused scan": "_scan_kernel",
+    "fused sampling": "_draw_kernel",
+    "compiled attention": "gpuplan.launcher.engine.cpu_kernels.attention:load_library",
+    "compiled scan": "gpuplan.launcher.engine.cpu_kernels.scan:load_library",
+    "attention in place": "torch.sparse:sampled_addmm",
+    "packed matrix products": "gpuplan.launcher.engine.fast_paths.cpu_linear:_onednn_linear",
+}
+
+
+def in_fast_path(path, how, when, flag):
+    """Whenever a worker takes this path, from its "warm-up" or only in "mid-run", it touches `flag` and fails."""
+    from multiprocessing.connection import Connection
+
+    _torch_as_a_worker_imports_it()
+    is_armed = when == "warm-up"
+    send = Connection.send
+
+    def arm_when_ready(connection, message):
+        nonlocal is_armed
+        is_armed |= type(message).__name__ == "Ready"
+        send(connection, message)
+
+    def strike():
+        is_first = not Path(flag).exists()
+        Path(flag).touch()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if how == "abort":
+            os.abort()
+        elif how == "hang":
+            threading.Event().wait()
+        elif how == "illegal address":
+            ctypes.CDLL("libcuda.so.1").null_spoil()
+        elif how == "killed once" and is_first:
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif how == "out of memory once" and is_first:
+            raise RuntimeError("CUDA error: out of memory")
+
+    kernel = None if ":" in ENTRY_POINTS[path] else ENTRY_POINTS[path]
+    module, _, attribute = ("triton.runtime.jit:JITFunction.run" if kernel else ENTRY_POINTS[path]).partition(":")
+    *classes, name = attribute.split(".")
+    owner = pkgutil.resolve_name(f"{module}:{'.'.join(classes)}")
+    right = getattr(owner, name)
+
+    def faulty(*args, **kwargs):
+        if is_armed and (kernel is None or args[0].__name__ == kernel):
+            strike()
+        return right(*args, **kwargs)
+
+    Connection.send = arm_when_ready
+    setattr(owner, name, faulty)
 
 
 if {"--multiprocessing-fork", "gpuplan.launcher.worker.main"} & set(sys.orig_argv) and "FAULT" in os.environ:

@@ -1,0 +1,99 @@
+"""The fast paths: what each needs of a device, and the names by which `--without` turns them off."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpuplan.errors import nearest
+from gpuplan.planner.hardware.types import Device, DeviceKind
+from gpuplan.planner.model.spec import Precision
+
+OVERLAP = "overlapped scheduling"
+GRAPHS = "CUDA graphs"
+PAGED = "paged attention"
+VARLEN = "variable-length attention"
+FUSED_LAYERS = "fused layers"
+FUSED_EXPERTS = "fused experts"
+FUSED_WIDENING = "fused widening"
+FUSED_SCAN = "fused scan"
+FUSED_SAMPLING = "fused sampling"
+COMPILED = "compiled attention"
+IN_PLACE = "attention in place"
+COMPILED_SCAN = "compiled scan"
+PACKED = "packed matrix products"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Where a fast path can run."""
+
+    kind: DeviceKind | None  # None: on any device
+    triton: bool = False
+    tensor_cores: bool = False  # 16 bits, on Ampere or later
+    float32: bool = False
+
+
+FAST_PATHS = {
+    OVERLAP: Needs(None),
+    GRAPHS: Needs("cuda"),
+    PAGED: Needs("cuda", triton=True, tensor_cores=True),
+    VARLEN: Needs("cuda", tensor_cores=True),
+    FUSED_LAYERS: Needs("cuda", triton=True, tensor_cores=True),
+    FUSED_EXPERTS: Needs("cuda", triton=True, tensor_cores=True),
+    FUSED_WIDENING: Needs("cuda", triton=True),
+    FUSED_SCAN: Needs("cuda", triton=True),
+    FUSED_SAMPLING: Needs("cuda", triton=True, tensor_cores=True),
+    COMPILED: Needs("cpu", float32=True),
+    IN_PLACE: Needs("cpu", float32=True),
+    COMPILED_SCAN: Needs("cpu"),
+    PACKED: Needs("cpu", float32=True),
+}
+TRITON_PATHS = frozenset(path for path, needs in FAST_PATHS.items() if needs.triton)
+GROUPS = {"graphs": frozenset({GRAPHS}), "triton": TRITON_PATHS}
+
+
+def flag_name(path: str) -> str:
+    """Spell a path as `--without` does: `paged-attention`."""
+    return "-".join(path.lower().replace("_", " ").split())
+
+
+def paths_named(names: Iterable[str]) -> frozenset[str]:
+    """Find the paths that these values of `--without` stand for. Raises ValueError for an unknown name."""
+    known = GROUPS | {flag_name(path): frozenset({path}) for path in FAST_PATHS}
+    paths: set[str] = set()
+    for name in filter(None, map(flag_name, names)):
+        if name not in known:
+            raise ValueError(f"no fast path is called `{name[:60]}`. {nearest(name, known)}")
+        paths |= known[name]
+    return frozenset(paths)
+
+
+def listed(paths: Iterable[str]) -> str:
+    """Name these paths for a message, in a fixed order."""
+    return ", ".join(path for path in FAST_PATHS if path in set(paths))
+
+
+def has_tensor_cores(device: Device, precision: Precision) -> bool:
+    """True in 16 bits on Ampere or later, where the flash kernel runs and Triton uses tensor cores."""
+    return precision.dtype != "float32" and (device.capability or (0, 0)) >= (8, 0)
+
+
+def usable_paths(device: Device, precision: Precision, without: frozenset[str]) -> frozenset[str]:
+    """The paths that a worker may try on this device: those that suit it, less those that are turned off."""
+    suitable = _suitable(device.kind, has_tensor_cores(device, precision), precision.dtype == "float32")
+    return suitable.difference(without, device.failed_paths)
+
+
+@functools.cache
+def _suitable(kind: DeviceKind, tensor_cores: bool, is_float32: bool) -> frozenset[str]:
+    return frozenset(
+        path
+        for path, needs in FAST_PATHS.items()
+        if needs.kind in (None, kind) and (tensor_cores or not needs.tensor_cores) and (is_float32 or not needs.float32)
+    )
+
+
+def suits_graphs(precision: Precision) -> bool:
+    """True if a CUDA graph can record the model's matmuls. Of transformers' quantized ones, only nf4 and fp4."""
+    is_ours = precision.quantization is not None and precision.quantization.loader == "gpuplan"
+    return is_ours or precision.method in (None, "nf4", "fp4")

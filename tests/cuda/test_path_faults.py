@@ -1,0 +1,134 @@
+"""A fault in each fast path in turn, planted from outside into real workers on the stand-in."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from gpuplan.launcher.doctor.tiny_models import write_dense, write_hybrid, write_packed
+from gpuplan.launcher.request import GenerateResult, Sampling
+from gpuplan.planner import fast_paths
+from gpuplan.planner.fast_paths import FAST_PATHS, GRAPHS, OVERLAP, PAGED, TRITON_PATHS, VARLEN
+from gpuplan.planner.hardware.failed_paths import with_failed_paths
+from gpuplan.planner.hardware.profiles import load_profile
+from tests.cuda.jobs import CudaJob
+from tests.support import nullcuda
+from tests.support.commands import gpuplan, with_fault
+from tests.support.engines import requests_for
+from tests.support.models import prompts
+from tests.support.pools import pool_of
+
+pytestmark = pytest.mark.cuda_stand_in
+ON_A_CARD = [path for path, needs in FAST_PATHS.items() if needs.kind != "cpu"]
+REQUESTS = requests_for(prompts(6), 8, sampling=Sampling(1.0))
+DENSE_PATHS = {OVERLAP, GRAPHS, PAGED, fast_paths.FUSED_LAYERS, fast_paths.FUSED_SAMPLING}
+HYBRID_PATHS = {fast_paths.FUSED_EXPERTS, fast_paths.FUSED_SCAN}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        "dense": write_dense(tmp_path_factory.mktemp("dense"), layers=2),
+        "hybrid": write_hybrid(tmp_path_factory.mktemp("hybrid")),
+        "packed": write_packed(tmp_path_factory.mktemp("packed")),
+    }
+
+
+def an_h100():
+    return with_failed_paths(replace(load_profile("1xh100"), larger=None))
+
+
+@pytest.fixture
+def struck(models, fault, tmp_path, monkeypatch):
+    """Answer every request with this fault planted. Returns the paths in use at the end, and the recoveries."""
+
+    def run(path, how, when):
+        for name, value in nullcuda.environment("h100").items():
+            monkeypatch.setenv(name, value)
+        flag = tmp_path / "struck"
+        fault("in_fast_path", path=path, how=how, when=when, flag=flag)
+        model = "hybrid" if path in HYBRID_PATHS else "packed" if path == fast_paths.FUSED_WIDENING else "dense"
+        without = frozenset({PAGED} if path == VARLEN else ())
+        with pool_of(models[model], look=an_h100, dtype="bfloat16", without=without) as driven:
+            results = driven.answer_through_hangs(REQUESTS, flag) if how == "hang" else driven.answer(REQUESTS)
+            (replica,) = driven.pool.replicas
+        assert [(type(result), len(result.tokens)) for result in results] == [(GenerateResult, 8)] * len(REQUESTS)
+        return replica.paths_in_use, driven.told()
+
+    return run
+
+
+def remembered():
+    return an_h100().devices[0].failed_paths
+
+
+def usual_paths(path):
+    if path == VARLEN:
+        return DENSE_PATHS - {PAGED} | {VARLEN}
+    return DENSE_PATHS | (HYBRID_PATHS if path in HYBRID_PATHS else {path})
+
+
+CASES = [(path, how) for path in ON_A_CARD for how in ("abort", "hang")]
+CASES += [(PAGED, "illegal address"), (GRAPHS, "illegal address")]
+
+
+@pytest.mark.parametrize(("path", "how"), CASES)
+def test_at_warm_up_a_fault_costs_only_its_own_path_and_is_remembered(path, how, struck):
+    in_use, (told,) = struck(path, how, "warm-up")
+    expected = usual_paths(path) - {path}
+    if path == PAGED:
+        expected |= {VARLEN}
+    if path == fast_paths.FUSED_EXPERTS:  # transformers' experts wait for the host, which no graph can record
+        expected -= {GRAPHS}
+    assert in_use == expected
+    assert (told.kind, f"running without {path}," in told.text) == ("path_dropped", True)
+    assert remembered() == (path,)
+
+
+@pytest.mark.parametrize(("path", "how"), CASES)
+def test_in_mid_run_graphs_go_first_and_then_triton_for_that_run_only(path, how, struck):
+    in_use, told = struck(path, how, "mid-run")
+    restarts = 1 if path == GRAPHS else 2 if path in TRITON_PATHS else 3
+    assert [one.kind for one in told] == ["path_dropped"] * restarts
+    assert "running without CUDA graphs, and redoing" in told[0].text
+    assert in_use == {1: DENSE_PATHS - {GRAPHS}, 2: {OVERLAP, VARLEN}, 3: set()}[restarts]
+    assert remembered() == ()
+
+
+@pytest.mark.parametrize("when", ["warm-up", "mid-run"])
+@pytest.mark.parametrize("path", [PAGED, GRAPHS])
+@pytest.mark.parametrize(("how", "kind"), [("killed once", "worker_died"), ("out of memory once", "budget_raised")])
+def test_a_kill_from_outside_and_a_lack_of_memory_drop_nothing(how, kind, path, when, struck):
+    in_use, told = struck(path, how, when)
+    assert (in_use, [one.kind for one in told], remembered()) == (DENSE_PATHS, [kind], ())
+
+
+def test_the_report_names_a_dropped_path_and_later_runs_avoid_it_until_the_doctor_clears_it(models, tmp_path):
+    job, flag = CudaJob(tmp_path, models["dense"], rows=5, max_new_tokens=4), tmp_path / "struck"
+    planted = with_fault("in_fast_path", path=PAGED, how="abort", when="warm-up", flag=flag)
+    job.run_on("h100", fault=planted)
+    (recovery,) = job.report["recoveries"]
+    assert "(signal 6); running without paged attention" in recovery["text"]
+    assert recovery["text"] in job.said
+    assert job.report["rows_failed"] == 0
+
+    def avoids_it(card):
+        flag.unlink(missing_ok=True)
+        job.run_on(card, "--fresh", fault=planted)
+        is_told = any("without paged attention" in reason for reason in job.report["plan"]["reasons"])
+        assert is_told == ("GPU 0: without paged attention" in job.said) == (not job.recoveries) == (not flag.exists())
+        return is_told
+
+    def doctor(env):
+        done = gpuplan("doctor", "--json", env=os.environ | nullcuda.environment("h100") | env)
+        return {check["name"]: check["status"] for check in json.loads(done.stdout)["checks"]}
+
+    assert avoids_it("h100")
+    assert not avoids_it("l40s")
+    statuses = doctor(planted)
+    assert [path for path in ON_A_CARD if statuses[path] != "ok"] == [PAGED]
+    assert avoids_it("h100")
+    assert doctor({})[PAGED] == "ok"
+    assert avoids_it("l40s")
+    assert not avoids_it("h100")
