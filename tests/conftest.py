@@ -1,8 +1,10 @@
 import ctypes
+import gc
 import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,6 +38,13 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA 13 build of torch, though no GPU")
 
 
+def pytest_collection_finish():
+    """Give this process one thread, as its forks have, and keep the garbage collector off all that it has imported."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path_factory, monkeypatch):
     """No test sees the user's calibration, or another test's claims. Models and compiled kernels stay shared."""
@@ -46,6 +55,17 @@ def own_folders(tmp_path_factory, monkeypatch):
     (folder / "gpuplan" / "kernels").symlink_to(kernels)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     monkeypatch.setenv("GPUPLAN_CLAIMS_DIR", str(folder / "claims"))
+
+
+@pytest.fixture
+def two_threads():
+    """For the tests of code that divides its work among threads."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ KEYS = {
     "metrics": [{"reference": "text", "prediction": ["drawn_result"], "use": ["rouge"]}],
 }
 ANSWERS = 2 * len(TEXTS) - 3
-SEEDS = range(int(os.environ.get("CHAOS_FIRST", 0)), int(os.environ.get("CHAOS_RUNS", 1)))
+SEEDS = range(int(os.environ.get("CHAOS_FIRST", 0)), int(os.environ.get("CHAOS_RUNS", 3)))
 HANG_SECONDS, DISK_BYTES = 8, 2**21
 LAYOUTS = [[], [], [], ["--replicas", 2], ["--pipeline", 2]]
 
@@ -37,12 +37,28 @@ def undisturbed(tiny, tmp_path_factory):
     return job.output.read_bytes()
 
 
+class Missed(Exception):
+    """The process that a fault was meant for is not there, or not yet."""
+
+
+def a_worker(job, rng):
+    if workers := job.workers():
+        return rng.choice(workers)
+    raise Missed
+
+
+def the_supervisor(job):
+    if supervisor := job.supervisor():
+        return supervisor
+    raise Missed
+
+
 def kill_a_worker(job, process, rng):
-    rng.choice(job.workers()).kill()
+    a_worker(job, rng).kill()
 
 
 def kill_the_supervisor(job, process, rng):
-    job.supervisor().kill()
+    the_supervisor(job).kill()
 
 
 def kill_the_command(job, process, rng):
@@ -55,7 +71,7 @@ def interrupt(job, process, rng):
 
 def take_the_memory(job, process, rng):
     """Below what the worker already holds, so that its next request to the system really fails."""
-    rng.choice(job.workers()).rlimit(resource.RLIMIT_DATA, (2**20, resource.RLIM_INFINITY))
+    a_worker(job, rng).rlimit(resource.RLIMIT_DATA, (2**20, resource.RLIM_INFINITY))
 
 
 def squeeze_for_a_while(job, process, rng):
@@ -91,7 +107,7 @@ def fill_the_disk(job, process, rng):
         with contextlib.suppress(OSError):
             filler.write_bytes(bytes(DISK_BYTES))
     else:
-        job.supervisor().rlimit(resource.RLIMIT_FSIZE, (0, 0))
+        the_supervisor(job).rlimit(resource.RLIMIT_FSIZE, (0, 0))
     process.wait(120)
     filler.unlink(missing_ok=True)
 
@@ -128,7 +144,8 @@ def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny
     job = TableJob(tmp_path, tiny("llama"), TEXTS, to="disk/results/out.csv", **KEYS)
     env = with_fault("short_of_memory", while_exists=tmp_path / "squeeze", tokens=20)
     # A fault strikes once so many answers are in the journal: at 0 while the workers start, at the last in the metrics.
-    moments = sorted(rng.choice([0, ANSWERS, *(rng.randrange(1, 60) for _ in range(4))]) for _ in range(2))
+    # One of the two is always in mid-run, which the run cannot outpace.
+    moments = sorted([rng.randrange(1, 40), rng.choice([0, ANSWERS, *(rng.randrange(1, 60) for _ in range(2))])])
 
     def start():
         job.output.parent.mkdir(exist_ok=True)
@@ -141,12 +158,12 @@ def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny
         until(lambda: process.poll() is not None or job.workers())  # noqa: B023
         until(lambda: process.poll() is not None or job.journalled() >= moment)  # noqa: B023
         saved = max(saved, job.journalled())
-        time.sleep(rng.uniform(0, 0.1 if moment else 6))
+        time.sleep(rng.uniform(0, 0.1 if moment else 0.5))
         if process.poll() is not None:
             break
         strike = rng.choice(FAULTS)
         took_the_table = False
-        with contextlib.suppress(psutil.NoSuchProcess, IndexError, AttributeError):  # it had just ended
+        with contextlib.suppress(psutil.NoSuchProcess, Missed):
             took_the_table = strike(job, process, rng)
             struck.append(strike)
         if strike in ENDING or took_the_table or (strike is remove_the_folders and moment == ANSWERS):
@@ -158,6 +175,7 @@ def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny
             process = start()
     job.wait(process)
     print("struck:", *(strike.__name__ for strike in struck))
+    assert struck, "no fault landed, so this run shows nothing"
     assert job.output.read_bytes() == undisturbed
     assert sorted(os.listdir(job.output.parent)) == ["out.csv", "out.csv.gpuplan"]
     until(lambda: not job.processes(), 15)

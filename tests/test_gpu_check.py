@@ -28,6 +28,7 @@ def test_the_tuned_path_agrees_with_transformers_and_a_missing_package_is_untest
     assert "says nothing of a GPU" in (tmp_path / "report.txt").read_text()
 
 
+@pytest.mark.exhaustive
 def test_every_family_and_packing_agrees_with_transformers(tmp_path):
     done, report = gpu_check(tmp_path, "--devices", "cpu", "--only", "families")
     assert (done.returncode, report["passed"]) == (0, True), done.stdout

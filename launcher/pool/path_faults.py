@@ -12,7 +12,8 @@ DROP_ORDER = (GROUPS["graphs"], GROUPS["triton"], frozenset(FAST_PATHS))
 
 @dataclass(frozen=True)
 class DroppedPaths:
-    paths: frozenset[str]
+    paths: frozenset[str]  # with those that would take their place
+    suspects: frozenset[str]  # those of them that the worker was using, or trying
     in_own_trial: bool  # so they are known to be at fault, and later runs leave them out too
 
 
@@ -24,8 +25,9 @@ def paths_to_drop(fault: Fault, in_use: Collection[str]) -> DroppedPaths | None:
     if fault.kind not in ("kernel", "hang"):
         return None
     if fault.trial:
-        return DroppedPaths(frozenset({fault.trial}), in_own_trial=True)
+        tried = frozenset({fault.trial})
+        return DroppedPaths(paths=tried, suspects=tried, in_own_trial=True)
     for group in DROP_ORDER:
         if suspects := group.intersection(in_use):
-            return DroppedPaths(suspects, in_own_trial=False)
+            return DroppedPaths(paths=group, suspects=suspects, in_own_trial=False)
     return None

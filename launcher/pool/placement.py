@@ -51,7 +51,7 @@ class Placer:
         self.emit = emit
         self._take_snapshot = take_snapshot
         self._offered_uuids = {device.uuid for device in offered_devices(take_snapshot(), constraints.devices)}
-        self._failed_paths: dict[str, frozenset[str]] = {}  # in this run, by UUID
+        self._failed_paths: set[str] = set()  # in this run
         self.reservations = Reservations()
 
     def hardware(self) -> Hardware:
@@ -69,10 +69,9 @@ class Placer:
             links_through_host=links_through_host or self.overrides.links_through_host,
         )
 
-    def leave_out(self, paths: frozenset[str], devices: Iterable[Device]) -> None:
-        """Plan these devices without these fast paths from now on."""
-        for device in devices:
-            self._failed_paths[device.uuid] = paths.union(self._failed_paths.get(device.uuid, ()))
+    def leave_out(self, paths: Iterable[str]) -> None:
+        """Plan without these fast paths from now on, on every device: a replica may come back on another."""
+        self._failed_paths.update(paths)
 
     def first(self, wait: bool, why: str = "") -> Plan:
         """Make the first plan, reserve its memory, and pin its precision. Raises `DoesNotFit`.
@@ -158,8 +157,7 @@ class Placer:
         return plan
 
     def _with_failed_paths(self, device: Device) -> Device:
-        paths = {*device.failed_paths, *self._failed_paths.get(device.uuid, ())}
-        return replace(device, failed_paths=tuple(sorted(paths)))
+        return replace(device, failed_paths=tuple(sorted(self._failed_paths.union(device.failed_paths))))
 
     def _plan_if_empty(self, without: Collection[str] = ()) -> Plan:
         hardware = self.hardware()

@@ -284,10 +284,10 @@ class Pool:
 
     def _drop_paths(self, replica: ReplicaHandle, fault: Fault, dropped: DroppedPaths) -> None:
         """Have a replica come back without some fast paths. Neither its rows nor its devices are blamed."""
-        self.placer.leave_out(dropped.paths, replica.devices)
+        self.placer.leave_out(dropped.paths)
         self.queue.requeue(replica.in_flight.values(), fault=None)
-        self.fast_paths |= {path: messages.FastPathStatus(path, False, fault.message) for path in dropped.paths}
-        text = f"{replica.label}: {fault.message}; running without {listed(dropped.paths)}"
+        self.fast_paths |= {path: messages.FastPathStatus(path, False, fault.message) for path in dropped.suspects}
+        text = f"{replica.label}: {fault.message}; running without {listed(dropped.suspects)}"
         if dropped.in_own_trial:
             (path,) = dropped.paths
             text += ", whose trial that was"

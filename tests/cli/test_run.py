@@ -43,6 +43,7 @@ def expected(tiny):
 
 
 @needs_shared
+@pytest.mark.real_start
 def test_real_dialogues_get_plain_generates_answers_on_two_replicas(fault, tmp_path, tmp_path_factory):
     fault("together", workers=2, folder=tmp_path_factory.mktemp("loaded"))
     data = SHARED / "data/mts-dialog/validation.csv"
@@ -238,8 +239,9 @@ def test_a_rank_stops_only_if_rank_0_has_its_job(monkeypatch):
     assert ExternalLaunch("srun", 3, 2).is_extra(["job.yaml", "0.csv"])
 
 
-def test_a_run_that_is_suspended_or_loses_its_folder_carries_on(job, expected):
-    process = job.start("--hang-seconds", 2, "--batch", 4, env=SLOW)
+def test_a_run_that_is_suspended_or_loses_its_folder_carries_on(job, expected, tmp_path):
+    (brake := tmp_path / "brake").touch()  # it goes with the folder
+    process = job.start("--hang-seconds", 2, "--batch", 4, env=with_fault("slow", seconds=0.1, while_exists=brake))
     until(job.journalled)
     suspended = job.processes()
     for one in suspended:
@@ -272,7 +274,7 @@ def test_a_model_too_large_for_a_device_is_sharded_or_else_quantized(tmp_path, d
 
 
 @pytest.mark.parametrize("new_tokens", ["12", pytest.param("300", marks=pytest.mark.exhaustive)])
-def test_story_2_runs_on_bin_weights(new_tokens, tmp_path):
+def test_the_four_bit_example_runs_on_bin_weights(new_tokens, tmp_path):
     plain = Plain(SMOL)
     plain.model.config.save_pretrained(tmp_path / "m")
     plain.tokenizer.save_pretrained(tmp_path / "m")

@@ -1,4 +1,4 @@
-"""Stories 3 and 4: fields, tasks and metrics through the command."""
+"""Fields, tasks and metrics through the command."""
 
 import csv
 import json
@@ -117,7 +117,7 @@ def test_preview_shows_exact_prompts_and_writes_nothing(tiny, tmp_path):
 
 
 @needs_shared
-def test_story_3_gets_every_score_in_range(tmp_path):
+def test_the_judge_example_gets_every_score_in_range(tmp_path):
     done = gpuplan("run", ROOT / "examples/judge.yaml", SUMMARIES, "--limit", 3, "--devices", "cpu", cwd=tmp_path)
     assert done.returncode == 0
     for row in read_csv(tmp_path / "summaries.out.csv"):
@@ -128,7 +128,7 @@ def test_story_3_gets_every_score_in_range(tmp_path):
 
 
 @needs_shared
-def test_story_4_gets_every_metric_and_score_in_one_table(tmp_path, wordnet):
+def test_the_score_example_gets_every_metric_and_score_in_one_table(tmp_path, wordnet):
     subprocess.run([sys.executable, ROOT / "examples/tables.py", SUMMARIES.parent, tmp_path], check=True)
     job = (ROOT / "examples/score.yaml").read_text().replace("bertscore]", f"bertscore], bertscore_model: {ENCODER}")
     (tmp_path / "job.yaml").write_text(job)

@@ -77,7 +77,7 @@ def test_the_body_runs_from_anywhere_whatever_the_names_and_resumes(submit, tiny
     assert not (folder / "x").exists()
 
 
-def test_story_5s_script_is_handed_to_qsub(submit, tmp_path, monkeypatch):
+def test_the_bloom_examples_script_is_handed_to_qsub(submit, tmp_path, monkeypatch):
     transformers.BloomConfig(hidden_size=14336, n_layer=70, n_head=112, dtype="bfloat16").save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     qsub = tmp_path / "qsub"

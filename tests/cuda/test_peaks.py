@@ -28,7 +28,7 @@ def layout(pipeline=1, tensor=1):
 
 @needs_shared
 @pytest.mark.parametrize(("card", "dtype"), [("a100", "bfloat16"), ("t4", "float16")])
-def test_story_1_runs_on_a_whole_llama_8b(card, dtype, tmp_path):
+def test_the_summarise_example_runs_on_a_whole_llama_8b(card, dtype, tmp_path):
     model = write_hollow(tmp_path / "model", "llama-3.1-8b", tokenizer=SMOL)
     job = TableJob(tmp_path, model, [])
     (tmp_path / "job.yaml").write_text((ROOT / "examples/summarise.yaml").read_text().replace(SMOL, str(model)))

@@ -6,6 +6,8 @@ import sys
 
 import jsonschema
 import pytest
+import scipy.stats
+import transformers
 
 from gpuplan.job.spec import read_job
 from tests.support.commands import ROOT, SHARED, needs_shared
@@ -39,7 +41,6 @@ def test_every_dialogue_gives_a_valid_object(limit):
 @pytest.mark.parametrize(
     ("name", "table", "column", "holds"),
     [
-        ("classify", "validation.csv", "label", lambda label: label in ("POSITIVE", "NEGATIVE")),
         ("embed", "validation.csv", "embedding", lambda vector: math.hypot(*vector) == pytest.approx(1, abs=1e-5)),
         ("rerank", "validation.csv", "score", lambda score: -12 < score < 12),
         ("perplexity", "validation.csv", "alone_perplexity", lambda value: 1 < value < 1000),
@@ -49,16 +50,27 @@ def test_the_examples_that_only_read(name, table, column, holds):
     assert all(map(holds, run(name, MTS / table, 2)[column]))
 
 
+def test_the_classifying_example_gives_the_pipelines_labels():
+    job = read_job(ROOT / "examples/classify.yaml")
+    ran = run("classify", MTS / "validation.csv", 4)
+    texts = [job.prompt.format_map(row) for row in ran.rows]
+    expected = transformers.pipeline("text-classification", job.model, device="cpu")(texts, truncation=True)
+    assert ran["label"] == [one["label"] for one in expected]
+    assert ran["label_prob"] == pytest.approx([one["score"] for one in expected], abs=1e-3)
+
+
 def test_an_openai_batch_file(tables):
     assert all(run("chats", tables / "chats.jsonl", 2)["result"])
 
 
 @pytest.mark.exhaustive
-def test_story_4_from_its_start(tables):
+def test_the_chain_example_summarises_judges_and_correlates(tables):
     ran = run("chain", tables / "rated.csv", 8)
     assert len(ran.loads) == len(set(ran.loads)) == 3
     assert all(1 <= row[f"judge_{name}_score"] <= 5 for row in ran.rows for name in ("first", "second", "rated"))
-    assert -1 <= ran.report["agreement"]["judge_rated_score_mean"]["spearman"] <= 1
+    (reference,) = (one.reference for one in read_job(ROOT / "examples/chain.yaml").metrics if "spearman" in one.use)
+    expected = scipy.stats.spearmanr(list(map(float, ran[reference])), ran["judge_rated_score_mean"]).statistic
+    assert ran.report["agreement"]["judge_rated_score_mean"]["spearman"] == pytest.approx(expected)
 
 
 def test_smolvlm_sees_what_its_own_generate_sees(tables):

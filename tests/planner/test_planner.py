@@ -39,7 +39,7 @@ def indices(decided):
     return sorted(placement.device.index for placement in decided.placements)
 
 
-def test_story_1_is_unquantized_and_names_the_neighbour():
+def test_a_70b_on_five_shared_cards_is_unquantized_and_names_the_neighbour():
     decided = plan(BIG, "shared-a6000", Workload(300, 900, 40, rows=5000), dtype="float16")
     assert decided.precision.quantization is None
     assert 4 not in indices(decided)
@@ -57,14 +57,14 @@ def test_a_generous_token_limit_leaves_places_for_the_rows_that_short_answers_ma
     assert plan(THREE, "1x3090", workload, engine="vllm").batch.extra_sequences == 0
 
 
-def test_story_1_on_three_cards_is_int8_and_says_so():
+def test_a_70b_on_three_cards_is_int8_and_says_so():
     decided = plan(BIG, "shared-a6000", devices="3,4,5", dtype="float16")
     assert decided.precision.quantization == INT8
     assert "Quantized to int8" in plan_text(decided)
     assert decided.rejected[0].layout == "any layout, float16"
 
 
-def test_story_1_refused_gives_the_shortfall_the_holder_and_what_would_fit():
+def test_a_refused_70b_gives_the_shortfall_the_holder_and_what_would_fit():
     decided = plan(BIG, "shared-a6000", devices="3,4,5", quantize="never")
     assert not decided.fits
     for words in ("120.3 GiB free", "GiB short", "pid 1068220", "--quantize int8", "--devices 3,5,6", "--wait"):
@@ -80,21 +80,21 @@ def test_a_busy_card_is_used_when_that_avoids_quantizing_and_gets_fewer_layers()
     assert 0 < layers[1] < min(layers[0], layers[2], layers[3]) / 3
 
 
-def test_story_2_gets_four_nf4_replicas():
+def test_the_four_bit_example_gets_four_nf4_replicas():
     decided = plan(SEVEN, "workstation-3090", Workload(200, 400, 300), quantize="nf4")
     assert (decided.layout, decided.precision.quantization) == (Layout(4, 1, 1), NF4)
 
 
 @pytest.mark.parametrize("hardware", ["judge-pair", "2xrtx-3090", "2xa100-40gb", "2xv100"])
-def test_story_3_gets_two_replicas(hardware):
+def test_a_3b_judge_gets_two_replicas(hardware):
     assert plan(THREE, hardware, Workload(700, 1200, 100, 300), dtype="float16").layout == Layout(2, 1, 1)
 
 
-def test_story_4_gets_four_replicas():
+def test_a_3b_scorer_gets_four_replicas():
     assert plan(THREE, "scoring-quad").layout == Layout(4, 1, 1)
 
 
-def test_story_5_gets_an_int8_pipeline_and_its_largest_safe_batch():
+def test_bloom_176b_gets_an_int8_pipeline_and_its_largest_safe_batch():
     decided = plan("bigscience/bloom", "cluster-a100")
     assert (decided.layout, decided.precision.quantization) == (Layout(1, 8, 1), INT8)
     assert any("largest batch that memory allows" in reason for reason in decided.reasons)

@@ -1,16 +1,18 @@
 """Real Ray nodes, in a network namespace with only loopback, since Ray's head looks for a cloud provider."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import psutil
 import pytest
 
-from tests.support.commands import GPUPLAN, until
+from tests.support.commands import until
 
 ADDRESS = "127.0.0.1:6379"
 _HOLD = """
@@ -19,6 +21,14 @@ fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSI
 print(flush=True)
 sys.stdin.read()
 """
+
+
+def _enter(pid):
+    """Join this process's user and network namespaces, as nsenter does."""
+    for kind in ("user", "net"):
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"cannot enter the {kind} namespace")
 
 
 class Cluster:
@@ -30,12 +40,13 @@ class Cluster:
         if not self._holder.stdout.readline():
             pytest.skip("cannot make a network namespace")
         self.inside = ["nsenter", "-t", str(self._holder.pid), "-U", "-n", "--preserve-credentials"]
-        self.gpuplan = [*self.inside, *GPUPLAN]
+        self.enter = partial(_enter, self._holder.pid)  # as a `preexec_fn`
         self.folder = tempfile.mkdtemp()  # a socket's path must be short
         self.env = {
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": "for-a-test",
+            "RAY_worker_niceness": "0",  # or the other test's processes starve its workers
             "RAY_TMPDIR": self.folder,
         }
         self.nodes = []

@@ -31,10 +31,12 @@ def gpuplan(*arguments, **options):
 
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        started = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return value
+        time.sleep(0.02 + 4 * (time.thread_time() - started))  # so that asking leaves the cores to what is awaited
 
 
 def read_csv(path):

@@ -1,5 +1,6 @@
 """An engine in the test's own process, loaded as a worker loads it."""
 
+import functools
 import tempfile
 from dataclasses import replace
 from unittest import mock
@@ -94,14 +95,19 @@ class Local:
             self.runner = ModelRunner(self.module, shape, range(len(shape.layers)), CPU, scratch_bytes)
             self.rank = Rank(self.runner)
             proof = Proof(self.runner) if shape.needs_proof else None
-            self.calls = proof.observe_calls() if proof else observe_calls(self.runner)
             if fast_paths:
+                if proof:
+                    self.calls = proof.observe_calls()
                 trials = TrialRunner(CPU, self.assignment.fast_paths, lambda _: None)
                 enable_fast_paths(self.rank, engine_config(self.assignment, 0), self.calls, trials)
             if proof:
                 proof.check()
             if self.processor:
                 self.runner.use_images(self.processor)
+
+    @functools.cached_property
+    def calls(self):
+        return observe_calls(self.runner)
 
     def ask(self, texts, batch=None, **keys):
         """Each text's answer to a task with these keys."""

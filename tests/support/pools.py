@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from dataclasses import replace
 from functools import partial
 
 from gpuplan.job.spec import read_job
@@ -32,18 +31,17 @@ class Driven:
         return sorted(self.results, key=lambda result: result.id)
 
     def answer_through_hangs(self, requests, flag):
-        """The pool loses patience at once when a worker makes the file `flag` before it hangs, and at no other time."""
+        """When a worker makes the file `flag` before it hangs, a day passes for its replica at once."""
         self.results = []
         self.pool.submit(requests)
-        usual = self.pool.config
         while True:
             self.until(lambda: flag.exists() or len(self.results) >= len(requests))
             if not flag.exists():
                 break
-            self.pool.config = replace(usual, hang_seconds=0.05)
-            num_told = len(self.told())
-            self.until(lambda: len(self.told()) > num_told)  # noqa: B023
-            self.pool.config = usual
+            (replica,) = self.pool.replicas
+            while replica in self.pool.replicas:
+                self.results += self.pool.poll(0.05)
+                replica._heard_at -= 86400
             flag.unlink()
         return sorted(self.results, key=lambda result: result.id)
 

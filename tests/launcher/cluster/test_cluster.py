@@ -15,7 +15,7 @@ from tests.support.nvml import card, uuid
 from tests.support.pictures import picture, save_tiny_vlm
 
 SURVEY = f"""
-import json, ray
+import json, time, ray
 from gpuplan.launcher.cluster.membership import Membership
 from gpuplan.launcher.cluster.ray_executor import survey
 from gpuplan.planner.plan import Constraints
@@ -29,7 +29,7 @@ ray.init("{ADDRESS}")
 neighbour = Neighbour.remote()
 theirs = ray.get(neighbour.cards.remote())
 while ray.available_resources()["GPU"] > 2:
-    pass
+    time.sleep(0.05)
 (machine,) = survey(Membership(Constraints(), wait=False), Constraints(), print).values()
 print(json.dumps([theirs, [[device.uuid, device.free_bytes >> 30] for device in machine.devices]]))
 """
@@ -45,7 +45,7 @@ def test_a_node_joins_another_is_killed_and_the_output_is_a_local_runs(tiny, tmp
         (brake := tmp_path / "brake").touch()
         slow = with_fault("slow", seconds=0.2, while_exists=brake)
         cluster.add_node(env=slow)
-        run = job.start("--ray", ADDRESS, "--batch", 4, launcher=cluster.gpuplan, env=cluster.env)
+        run = job.start("--ray", ADDRESS, "--batch", 4, preexec_fn=cluster.enter, env=cluster.env)
         until(lambda: job.journalled() or run.poll() is not None)
         second = cluster.add_node(env=slow)
         until(lambda: run.poll() is not None or working() == 2)
@@ -73,7 +73,7 @@ def test_a_chain_of_images_a_schema_a_score_and_an_embedding_gives_a_local_runs_
     job = TableJob(tmp_path, model, [image] * 2, "out.jsonl", prompt=None, max_new_tokens=40, tasks=tasks)
     with Cluster() as cluster:
         cluster.add_node()
-        job.run("--ray", ADDRESS, launcher=cluster.gpuplan, env=cluster.env)
+        job.run("--ray", ADDRESS, preexec_fn=cluster.enter, env=cluster.env)
     local = run_inline(job.keys, tmp_path / "in.csv")
     rows = [json.loads(line) for line in job.output.read_bytes().splitlines()]
     assert all(step["devices"][0]["node"] for step in job.report["steps"])
@@ -97,7 +97,7 @@ def test_a_node_offers_only_the_gpus_that_ray_grants(nvml):
 def test_ray_local_starts_a_cluster_and_leaves_nothing_running(tiny, tmp_path):
     job = TableJob(tmp_path, tiny("llama"), sentences(6))
     with Cluster() as namespace:
-        job.run("--ray", "local", launcher=namespace.gpuplan, env={"RAY_TMPDIR": namespace.folder})
+        job.run("--ray", "local", preexec_fn=namespace.enter, env={"RAY_TMPDIR": namespace.folder})
         until(lambda: not job.processes())
     assert (job.report["rows"], job.report["rows_failed"], job.recoveries) == (6, 0, [])
     assert job.report["devices"][0]["node"]
@@ -114,4 +114,4 @@ def test_ray_local_starts_a_cluster_and_leaves_nothing_running(tiny, tmp_path):
 )
 def test_a_cluster_that_cannot_be_used_gets_a_clear_message(flags, status, words, tmp_path):
     with Cluster() as namespace:
-        assert words in TableJob(tmp_path, "a/model", ["x"]).run(*flags, status=status, launcher=namespace.gpuplan)
+        assert words in TableJob(tmp_path, "a/model", ["x"]).run(*flags, status=status, preexec_fn=namespace.enter)

@@ -23,7 +23,7 @@ CAPABILITIES = ["DEFAULT", "AVX2", "AVX512"]
 
 
 @pytest.fixture(autouse=True)
-def no_library_loaded():
+def no_library_loaded(two_threads):
     load_library.cache_clear()
     yield
     load_library.cache_clear()

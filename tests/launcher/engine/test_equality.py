@@ -1,6 +1,6 @@
 """In float32 the engine gives what plain, one-row-at-a-time `generate` gives."""
 
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 
 import numpy as np
 import pytest
@@ -33,8 +33,9 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny):
     assert (local.plan.path, local.plan.shape.needs_proof) == ("tuned", False)
     assert type(local.runner.attention) is CompiledBackend
     assert local.rank.can_overlap
-    # Each backend gets two of the batches, and each batch one backend or two.
-    runs = zip([SdpaBackend, CpuBackend, CompiledBackend] * 2, [*BATCHES, *BATCHES[2:]], strict=True)
+    # Each family gets every backend and every batch. Which meets which turns from one family to the next.
+    backends = islice(cycle([SdpaBackend, CpuBackend, CompiledBackend]), sorted(TESTED_FAMILIES).index(family), None)
+    runs = zip(backends, BATCHES, strict=False)
     assert_equals_plain(local, Plain(tiny(family)), rows, NEW_TOKENS, runs)
 
 

@@ -1,13 +1,15 @@
 """CUDA's fast paths on a CPU, with stand-ins for the two things that only CUDA has."""
 
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.attention.varlen
 import torch.nn.functional as F
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from gpuplan.launcher.engine import cuda_graphs
 from gpuplan.launcher.engine.attention.flash import FlashBackend
@@ -28,19 +30,44 @@ from tests.support.models import prompts
 REQUESTS = requests_for(prompts(7, longest=130), 12)
 
 
-class Recorder:
-    """Like a CUDA graph, a trace keeps the operations and their tensors, and none of the Python around them."""
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it keeps the operations and their tensors, and none of the Python around them."""
 
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        assert not isinstance(result, int | float), f"{operation} reads a tensor on the host"
+        if not (operation.is_view and all(map(partial(shares_memory, args[0]), tree_leaves(result)))):
+            self.calls.append((operation, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        """Write each result anew into the memory that it had."""
+        for operation, args, kwargs, recorded in self.calls:
+            for old, new in zip(tree_leaves(recorded), tree_leaves(operation(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and not shares_memory(old, new):
+                    old.copy_(new)
+
+
+def shares_memory(one, other):
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
+class Recorder:
     def __init__(self):
         self.recorded = self.replayed = 0
 
     def __call__(self, forward):
-        graph = make_fx(forward)()
+        with Tape() as tape:
+            forward()
         self.recorded += 1
 
         def replay():
             self.replayed += 1
-            graph()
+            tape.replay()
 
         return replay
 

@@ -16,7 +16,7 @@ from tests.support.scans import assert_scan_follows_its_formula
 @pytest.mark.parametrize(
     "run_scan", [partial(portable_scan, scratch_bytes=1), compiled_scan], ids=["portable", "compiled"]
 )
-def test_a_scan_follows_its_formula(run_scan):
+def test_a_scan_follows_its_formula(run_scan, two_threads):
     for seed in range(24):
         torch.manual_seed(seed)
         assert_scan_follows_its_formula(run_scan, random.Random(seed), CPU)

@@ -63,6 +63,7 @@ def test_no_network_gets_a_clear_message(hub, tmp_path):
     assert "Check the network" in TableJob(tmp_path, "lab/tiny", ["x"]).run(status=1)
 
 
+@pytest.mark.real_start
 def test_disk_space_is_checked_before_the_download(hub, tmp_path):
     hub.claimed = 2**55
     assert "Point HF_HOME at a larger disk" in TableJob(tmp_path, "lab/tiny", ["x"]).run(status=1)

@@ -123,6 +123,7 @@ def test_a_device_that_keeps_failing_is_dropped(tiny, expected, fault, monkeypat
     fault("bad_core", core=snapshot("cpu:2").devices[0].cores[0])
     with pool_of(tiny("llama"), devices="cpu:2", max_gpus=1, batch=4) as driven:
         assert driven.answer(REQUESTS) == expected
+    assert [told.kind for told in driven.told()][:2] == ["path_dropped", "worker_died"]
     assert [told.devices for told in driven.told("device_dropped")] == [(0,)]
 
 

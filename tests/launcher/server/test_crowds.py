@@ -1,6 +1,7 @@
 import contextlib
 import resource
 import socket
+from functools import partial
 
 import httpx
 
@@ -9,8 +10,7 @@ from tests.support.servers import Server
 
 
 def test_idle_connections_and_foreign_pages_do_not_get_the_better_of_it(tiny, tmp_path):
-    def few_descriptors():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    few_descriptors = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
 
     def is_healthy():
         with contextlib.suppress(httpx.TransportError):

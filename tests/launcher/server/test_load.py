@@ -89,7 +89,9 @@ def test_64_clients_get_their_own_answers_though_the_worker_is_killed(tiny, tmp_
             return server.openai.chat.completions.create(**asked).choices[0].message.content
         return "".join(c.choices[0].delta.content for c in server.openai.chat.completions.create(**asked, stream=True))
 
-    with Server(tmp_path, tiny("llama"), "--batch", 16, env=with_fault("slow", seconds=0.1)) as server:
+    (brake := tmp_path / "brake").touch()
+    slow = with_fault("slow", seconds=0.1, while_exists=brake)
+    with Server(tmp_path, tiny("llama"), "--batch", 16, env=slow) as server:
         server.ready()
         with ThreadPoolExecutor(64) as clients:
             answers = clients.map(ask, range(64))
@@ -101,6 +103,7 @@ def test_64_clients_get_their_own_answers_though_the_worker_is_killed(tiny, tmp_
                 )
             )
             server.processes("spawn_main")[0].kill()
+            brake.unlink()
             assert list(answers) == [plain.chat(text, 12) for text in texts]
         assert server.metric('recoveries_total{kind="worker_died"}') == 1
 

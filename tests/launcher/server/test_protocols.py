@@ -21,8 +21,8 @@ def curl(url, body):
     return head.lower(), json.loads(reply)
 
 
-def test_story_5s_client_before_and_after_loading(tiny, tmp_path):
-    plain, story = Plain(tiny("bloom")), {"text": TEXTS, "max_new_tokens": 40}
+def test_the_bloom_client_before_and_after_loading(tiny, tmp_path):
+    plain, request = Plain(tiny("bloom")), {"text": TEXTS, "max_new_tokens": 40}
     environment = {"MODEL_NAME": str(tiny("bloom")), "MAX_INPUT_LENGTH": "64", "ALLOWED_MAX_NEW_TOKENS": "50"}
 
     def expected(text, new_tokens, whole=True, **settings):
@@ -31,12 +31,12 @@ def test_story_5s_client_before_and_after_loading(tiny, tmp_path):
         return plain.tokenizer.decode(prompt * whole + list(tokens), skip_special_tokens=True)
 
     with Server(tmp_path, env=environment | {"SGE_O_HOST": "login1"}) as server:
-        head, reply = curl(server.url, story)
+        head, reply = curl(server.url, request)
         assert head.startswith("http/1.1 503")
         assert "retry-after: 5" in head
         assert {"error", "message", "method", "query_id", "state", "progress"} == reply.keys()
 
-        head, reply = curl(server.ready().url, story)
+        head, reply = curl(server.ready().url, request)
         assert reply["text"] == [expected(text, 40) for text in TEXTS]
         assert reply["num_generated_tokens"] == [len(plain.generate(plain.tokenizer.encode(t), 40)[0]) for t in TEXTS]
         assert (reply["query_id"], reply["is_encoder_decoder"]) == (1, False)

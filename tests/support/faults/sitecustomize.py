@@ -167,7 +167,7 @@ def underestimate(mib, over_tokens):
 
     def hook(module, inputs):
         if isinstance(module, torch.nn.Linear) and inputs[0].shape[:-1].numel() > int(over_tokens):
-            torch.ones(int(mib) * 2**20, dtype=torch.uint8, device=inputs[0].device)
+            torch.empty(int(mib) * 2**20, dtype=torch.uint8, device=inputs[0].device)
 
     torch.nn.modules.module.register_module_forward_pre_hook(hook)
 

@@ -25,8 +25,8 @@ SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
 FORKED_MODULES = ("gpuplan", "tests.cuda", "benchmarks.gpu_check")
 # These are read while a process starts or imports, so a fork cannot take other values than its server had.
 READ_BY_THE_LINKER = ("LD_",)  # each setting of them gets a server of its own
-READ_ON_IMPORT = ("HF_", "TRANSFORMERS_", "PYTHON", "PYTORCH_", "OMP_WAIT", "LANG", "LC_", "TRITON_INTERPRET")
-APPLIED_IN_THE_FORK = ("PYTHONPATH", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_PROGRESS_BARS")
+READ_ON_IMPORT = ("TRANSFORMERS_", "PYTHON", "PYTORCH_", "OMP_WAIT", "LANG", "LC_", "TRITON_INTERPRET")
+APPLIED_IN_THE_FORK = ("PYTHONPATH", "HF_", "TRANSFORMERS_CACHE")
 
 _fork_exec = _posixsubprocess.fork_exec
 _lock = threading.Lock()
@@ -111,7 +111,7 @@ def _server_for(environment):
         subprocess.Popen(
             [sys.executable, "-m", f"{__name__}.server", str(theirs.fileno()), room[:1024]],
             cwd=ROOT,
-            env={name: value for name, value in environment.items() if name not in APPLIED_IN_THE_FORK}
+            env={name: value for name, value in environment.items() if not name.startswith(APPLIED_IN_THE_FORK)}
             | {"ROOM": room},
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
@@ -127,5 +127,5 @@ def _linker_setting(environment):
 
 
 def _variables(environment, prefixes):
-    names = (name for name in environment if name.startswith(prefixes) and name not in APPLIED_IN_THE_FORK)
+    names = (name for name in environment if name.startswith(prefixes) and not name.startswith(APPLIED_IN_THE_FORK))
     return {name: environment[name] for name in names}

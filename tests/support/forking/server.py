@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import gc
 import importlib
+import multiprocessing.process
 import os
 import pickle
 import runpy
@@ -18,6 +19,7 @@ import time
 import traceback
 from pathlib import Path
 
+from gpuplan.launcher import run_dir
 from gpuplan.launcher.worker.main import _import_ahead
 from tests.support import forking
 
@@ -31,6 +33,7 @@ PRELOADED = (
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "torch.multiprocessing",
+    "rouge_score.rouge_scorer",
 )
 LIBRARY_PATH = sys.path[1:]
 
@@ -39,10 +42,16 @@ def preload():
     gc.disable()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     _import_ahead()
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
     for name in PRELOADED:
         with contextlib.suppress(ModuleNotFoundError):  # an extra
             importlib.import_module(name)
     del sys.modules["gpuplan.launcher.supervisor"]  # it is run as a program
+    get_checkpoint_conversion_mapping("llama")  # it compiles hundreds of patterns
+    atexit._clear()  # torch's handlers only tidy its own memory
+    # Two tests run at a time. With a second thread each, most of a tiny model's step would go on waking it.
+    sys.modules["torch"].set_num_threads = lambda _: None
     gc.freeze()
 
 
@@ -103,12 +112,11 @@ def show_in_proc(start):
 
 def become(start):
     """Take on all that a new interpreter would have had at its start."""
-    import huggingface_hub.constants
-
     os.environ.clear()
     os.environ.update(start.environment)
     show_in_proc(start)
     os.chdir(start.cwd)
+    multiprocessing.process.ORIGINAL_DIR = run_dir.ORIGINAL_DIR = start.cwd
     os.umask(start.umask)
     os.sched_setaffinity(0, start.cores)
     for number in set(forking.SIGNALS) - set(start.ignored_signals):
@@ -117,13 +125,21 @@ def become(start):
     sys.stdout = sys.__stdout__ = open(1, "w", closefd=False)  # noqa: SIM115
     sys.stdout.reconfigure(line_buffering=os.isatty(1) or "PYTHONUNBUFFERED" in os.environ)
     tempfile.tempdir = None
-    huggingface_hub.constants.HF_HUB_OFFLINE = is_worker(start) or "HF_HUB_OFFLINE" in os.environ
+    read_hub_settings(start)
     sys.orig_argv = start.argv
     python_path = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     sys.path[:] = [*([] if "-P" in start.argv else [start.cwd]), *python_path, *LIBRARY_PATH]
     gc.enable()
     if hooks := [path for folder in python_path if (path := Path(folder, "sitecustomize.py")).exists()]:
         runpy.run_path(hooks[0])
+
+
+def read_hub_settings(start):
+    from huggingface_hub import constants, hf_api
+
+    importlib.reload(constants)
+    hf_api.api.endpoint = constants.ENDPOINT
+    constants.HF_HUB_OFFLINE |= is_worker(start)  # a worker sets that before its imports
 
 
 def is_worker(start):
