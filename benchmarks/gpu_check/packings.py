@@ -68,7 +68,7 @@ def _mxfp4(like: Tensor, spread: float) -> Packed:
     values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=like.device)
     weights = torch.empty((experts, rows, columns), device=like.device)
     for expert in range(experts):
-        scales = exponents[expert].to(like.device).exp2().repeat_interleave(MX_GROUP_SIZE, 1)
+        scales = exponents[expert].exp2().to(like.device).repeat_interleave(MX_GROUP_SIZE, 1)
         weights[expert] = values[_nibbles(words[expert], like).int()] * scales
     blocks = words.view(torch.uint8).unflatten(-1, (-1, MX_GROUP_SIZE // 2))
     return {"_blocks": blocks, "_scales": (exponents + 127).byte()}, weights.mT

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.gpu_check.family_models import FAMILIES
 from gpuplan.units import MIB
 from tests.cuda.jobs import FAST_PATHS
 from tests.support.gpu_check import findings_of, gpu_check
@@ -26,3 +27,15 @@ def test_the_paths_run_and_the_report_says_that_values_and_times_mean_nothing(tm
             assert (findings[name]["status"], findings[name]["figures"]) == ("untested", {})
     for name in FAST_PATHS:
         assert findings_of(report, "tuned")[name]["figures"] == {"used": True}
+
+
+@pytest.mark.exhaustive
+def test_every_family_takes_its_fast_paths(tmp_path):
+    done, report = gpu_check(tmp_path, "--only", "families", env=environment("a100"))
+    failed = [f["name"] for section in report["sections"] for f in section["findings"] if f["status"] == "FAILED"]
+    assert failed == ["arithmetic"], done.stdout
+    findings = findings_of(report, "families")
+    own_paths = {"experts": "fused experts", "hybrid": "fused scan", "AWQ": "fused widening", "MXFP4": "fused experts"}
+    for family in FAMILIES:
+        for name in {*FAST_PATHS, own_paths.get(family, "CUDA graphs")}:
+            assert findings[f"{family}: {name}"]["figures"] == {"used": True}

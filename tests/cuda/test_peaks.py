@@ -27,18 +27,18 @@ def layout(pipeline=1, tensor=1):
 
 
 @needs_shared
-@pytest.mark.parametrize(("card", "dtype"), [("a100", "bfloat16"), ("t4", "float16")])
-def test_the_summarise_example_runs_on_a_whole_llama_8b(card, dtype, tmp_path):
+@pytest.mark.parametrize(("card", "dtype", "quantization"), [("a100", "bfloat16", None), ("t4", "float16", "int8")])
+def test_the_summarise_example_runs_on_a_whole_llama_8b(card, dtype, quantization, tmp_path):
     model = write_hollow(tmp_path / "model", "llama-3.1-8b", tokenizer=SMOL)
     job = TableJob(tmp_path, model, [])
     (tmp_path / "job.yaml").write_text((ROOT / "examples/summarise.yaml").read_text().replace(SMOL, str(model)))
     (tmp_path / "in.csv").write_bytes((SHARED / "data/mts-dialog/validation.csv").read_bytes())
     machine = nullcuda.environment(card)
     job.said = job.run("--devices", "0", env=machine)
-    check(job, path="tuned", dtype=dtype)
+    check(job, path="tuned", dtype=dtype, quantization=quantization)
     assert job.report["plan"]["model"]["parameters"] == 8_030_261_248
     assert len(read_csv(job.output)) == 100
-    assert nullcuda.counts(machine).replays > 2  # the warm-up's check makes two
+    assert (nullcuda.counts(machine).replays > 2) == (not quantization)  # the trial makes two, and int8 has none
 
 
 @pytest.mark.parametrize(

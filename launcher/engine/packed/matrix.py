@@ -13,7 +13,7 @@ from gpuplan.planner.cost.memory import WIDEN_ELEMENTS
 from gpuplan.planner.model.spec import NF4, Quantization
 
 Encoding = Literal["integer", "e4m3", "e2m1", "nf4"]
-E8M0_BIAS = 127
+FLOAT32_MANTISSA_BITS = 23
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ def widened_pieces(matrix: PackedMatrix, index: int = 0) -> Iterator[tuple[slice
             weights -= 2 ** (matrix.bits - 1)
         scales = matrix.scales[index][row_blocks[rows]]
         if scales.dtype == torch.uint8:
-            scales = (scales.float() - E8M0_BIAS).exp2()
+            scales = (scales.int() << FLOAT32_MANTISSA_BITS).view(torch.float32)  # `exp2` would start a compiler
         yield rows, weights.mul_(scales.float().index_select(1, groups))
 
 

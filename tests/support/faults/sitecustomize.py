@@ -197,7 +197,7 @@ def first_rows_wait(flag):
     torch = _torch_as_a_worker_imports_it()
 
     def hook(module, inputs):
-        if isinstance(module, torch.nn.Embedding) and inputs[0].numel() > 64:
+        if isinstance(module, torch.nn.Embedding) and inputs[0].numel() > 128:  # more than any warm-up has
             handle.remove()
             Path(flag).touch()
             while Path(flag).exists():

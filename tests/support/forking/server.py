@@ -131,7 +131,7 @@ def become(start):
     sys.path[:] = [*([] if "-P" in start.argv else [start.cwd]), *python_path, *LIBRARY_PATH]
     gc.enable()
     if hooks := [path for folder in python_path if (path := Path(folder, "sitecustomize.py")).exists()]:
-        runpy.run_path(hooks[0])
+        runpy.run_path(str(hooks[0]))
 
 
 def read_hub_settings(start):
