@@ -1,6 +1,7 @@
 """Faults put into workers from outside: Python imports this at start, and it alters what they call."""
 
 import ctypes
+import functools
 import json
 import os
 import pkgutil
@@ -296,6 +297,7 @@ def in_fast_path(path, how, when, flag):
     owner = pkgutil.resolve_name(f"{module}:{'.'.join(classes)}")
     right = getattr(owner, name)
 
+    @functools.wraps(right)
     def faulty(*args, **kwargs):
         if is_armed and (kernel is None or args[0].__name__ == kernel):
             strike()
