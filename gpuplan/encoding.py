@@ -1,16 +1,10 @@
 """The encoding of a table or a job file, detected by chardet in constant memory."""
 
 import codecs
-import logging
 from typing import BinaryIO
-
-logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 2**18
 _SAMPLE_BYTES = 2**16
-# With few accents, chardet's scores are all near zero and their order is chance: "café" can come out as Greek.
-# Windows-1252 is by far the commonest legacy encoding, so another must beat its score by this much.
-_WINDOWS_1252_MARGIN = 0.05
 # Legacy text is valid UTF-8 only by rare chance, so a file with more such lines than this is damaged UTF-8.
 _MAX_UTF8_LINE_SHARE = 0.2
 
@@ -43,19 +37,8 @@ def encoding_label(encoding: str) -> str:
 def _best_guess(sample: bytes) -> str:
     import chardet  # takes 0.1 s, which UTF-8 files are spared
 
-    guesses = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        prefer_superset=True,
-        compat_names=False,
-    )
-    scores = {guess["encoding"]: guess["confidence"] for guess in reversed(guesses)}
-    best = guesses[0]["encoding"]
-    logger.debug("chardet scores %s at %.3f, and cp1252 at %s", best, scores[best], scores.get("cp1252"))
-    if "cp1252" in scores and scores[best] - scores["cp1252"] <= _WINDOWS_1252_MARGIN:
-        return "cp1252"
-    return best or "utf-8"
+    era = chardet.EncodingEra.MODERN_WEB
+    return chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)["encoding"] or "utf-8"
 
 
 def _is_utf8(stream: BinaryIO) -> bool:

@@ -28,11 +28,15 @@ class DoesNotFit(GpuplanError):
 class BadPrompt(Exception):
     """One row's prompt cannot be run. The row fails, and the run goes on."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message.encode(errors="replace").decode())  # it may quote half of a surrogate pair
+
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest of `choices`, or lists them if none is close."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    close = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.55)
+    is_flag = word.startswith("--")  # the dashes alone make any two flags look alike
+    close = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7 if is_flag else 0.55)
     if close:
         return f"Did you mean `{by_folded[close[0]]}`?"
     names = [name[:60] for name in by_folded.values()]

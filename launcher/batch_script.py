@@ -16,6 +16,8 @@ SUPERVISOR_BYTES = 4 * GIB
 WORKER_BYTES = 4 * GIB  # Python, torch and CUDA's libraries, and the matrix that is being read
 CORES_A_WORKER = 2
 TIME_FACTOR, SPARE_SECONDS = 2, 600  # predicted times are rough, and a shared disk can be slow
+# The scheduler makes the log with the umask's mode, and an error there may quote a cell.
+_CLOSE_THE_LOG = 'for log in /dev/stdout /dev/stderr; do if [ -f "$log" ]; then chmod go= "$log"; fi; done'
 
 
 def resources_of(plan: Plan, seconds: float, omitted: Collection[str]) -> Resources:
@@ -58,6 +60,7 @@ def batch_script(
         *(f"{scheduler.prefix} {line.removeprefix(scheduler.prefix).strip()}" for line in directives),
         "# Written by gpuplan submit. A run that is requeued or submitted again resumes.",
         "# shellcheck disable=SC1090,SC1091,SC2016",
+        _CLOSE_THE_LOG,
         "set -e",
         f"cd {shlex.quote(folder)}",
         *(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),

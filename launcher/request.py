@@ -75,14 +75,16 @@ class GenerateRequest:
     top_logprobs: int | None = None  # with a number, the result has each token's, and this many others'
     images: PromptImages | None = None
     image_token: int = -1
+    rope_tokens: int = 0  # the length by which its prompt's RoPE is scaled, if that is. The engine sets it
 
     @cached_property
     def cache_key(self) -> Tokens:
         """The prompt as prefix sharing compares it: each of its images' tokens stands for their content."""
         if self.images is None:
-            return self.prompt
+            return _with_scale(self.prompt, self.rope_tokens)
         content = -1 - int.from_bytes(self.images.digest[:7])
-        return tuple(content if token == self.image_token else token for token in self.prompt)
+        key = tuple(content if token == self.image_token else token for token in self.prompt)
+        return _with_scale(key, self.rope_tokens)
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -109,10 +111,11 @@ class ScoreRequest:
     prompt: Tokens
     continuation: Tokens
     top_logprobs: int | None = None
+    rope_tokens: int = 0  # as in `GenerateRequest`
 
     @property
     def cache_key(self) -> Tokens:
-        return self.prompt
+        return _with_scale(self.prompt, self.rope_tokens)
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -125,6 +128,13 @@ class ScoreRequest:
     @property
     def max_tokens(self) -> int:
         return len(self.prompt) + len(self.continuation)
+
+
+def _with_scale(key: Tokens, rope_tokens: int) -> Tokens:
+    """Prompts whose RoPE is scaled differently share no keys, so their first tokens are made to differ."""
+    if not rope_tokens:
+        return key
+    return (key[0] + (rope_tokens << 32) * (1 if key[0] >= 0 else -1), *key[1:])
 
 
 @dataclass(frozen=True)
@@ -167,6 +177,7 @@ class Preamble:
     thinking: str = ""
     num_thinking_tokens: int = 0
     overlap_chars: int = 0  # of the answer's first token, which end the mark before it
+    is_cut: bool = False  # the thinking was closed by force
 
 
 NO_PREAMBLE = Preamble()

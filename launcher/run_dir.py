@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpuplan.errors import BadInput
 from gpuplan.launcher.run_lock import RunLock
+from gpuplan.privacy import make_private_folder
 
 LOG = "log.txt"
 
@@ -44,7 +45,7 @@ class RunDir:
         return True
 
     def _make(self) -> RunLock:
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # answers are for their owner only
+        make_private_folder(self.path)
         return RunLock(self.path / "lock")
 
 

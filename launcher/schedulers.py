@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from gpuplan.errors import BadInput
+
 RESOURCES = ("gpus", "cpus", "memory", "time")
 WARNING_SECONDS = 120  # before its time limit, a run is told to write its table and go back into the queue
 
@@ -45,10 +47,16 @@ class BatchSystem:
     prefix: ClassVar[str]
     program: ClassVar[str]
     asks: ClassVar[dict[str, str]]  # for each of RESOURCES, how a site's own directive or flag is seen to ask for it
+    array: ClassVar[str]  # how they are seen to ask for an array of jobs
     hides_other_gpus: ClassVar[bool] = False
+    passes_variables_on: ClassVar[bool] = False  # all of them, and where other users cannot read them
 
     def directives(self, submission: Submission) -> list[str]:
         """All of the script's directives. What the site asks for itself is taken out of `submission.wanted`."""
+        if submission.resumes and re.search(self.array, submission.site_text):
+            raise BadInput(
+                "the jobs of an array would all write one output. Leave the array out; one job does every row."
+            )
         asked = {name: None for name, pattern in self.asks.items() if re.search(pattern, submission.site_text)}
         submission.wanted = replace(submission.wanted, **asked)
         own = self._own(submission)
@@ -67,7 +75,9 @@ class Slurm(BatchSystem):
         "memory": r"--mem(-per-.pu)?[= ]",
         "time": r"--time[= ]|(^| )-t",
     }
+    array = r"--array\b|(^| )-a"
     hides_other_gpus = True
+    passes_variables_on = True
     _GRES = r"--gres[= ]+['\"]?([^\s'\"]+)['\"]?"
 
     def _own(self, submission: Submission) -> list[str]:
@@ -93,6 +103,7 @@ class GridEngine(BatchSystem):
 
     prefix = "#$"
     program = "qsub"
+    array = r"(^| )-t[ \d]"
     asks: ClassVar = {
         "gpus": r"[ ,'\"]n?gpus?=",
         "cpus": r"-pe ",
@@ -119,6 +130,7 @@ class GridEngine(BatchSystem):
 class Pbs(BatchSystem):
     prefix = "#PBS"
     program = "qsub"
+    array = r"(^| )-[Jt][ \d]"
     asks: ClassVar = {
         "gpus": r"\bn?gpus=",
         "cpus": r"\b(ncpus|ppn|nodes|select)=",

@@ -44,6 +44,7 @@ from gpuplan.launcher.pool.executor import Executor, LocalExecutor
 from gpuplan.launcher.run_dir import LOG, RunDir
 from gpuplan.launcher.signals import RunControl, Stopped
 from gpuplan.log import configure_logging
+from gpuplan.privacy import create
 
 LOG_PROGRESS_SECONDS = 30
 GC_THRESHOLD = 100_000  # importing transformers makes millions of objects and no garbage
@@ -147,6 +148,8 @@ class Supervisor:
         return run_dir
 
     def _log_to(self, path: Path) -> None:
+        with contextlib.suppress(OSError):  # an earlier run has made it
+            create(path).close()
         with contextlib.suppress(OSError), path.open("a") as log:
             os.dup2(log.fileno(), 1)  # workers inherit these, so libraries' noise never reaches the screen
             os.dup2(log.fileno(), 2)

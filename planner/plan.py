@@ -65,6 +65,7 @@ class Constraints:
     offload: bool | None = None  # None: as the last resort, on GPUs
     finish_within_seconds: float | None = None
     without: frozenset[str] = frozenset()  # fast paths
+    quantizes_unasked: bool = True  # False where results get compared with earlier ones, as scores do
     suits_vllm: bool = True  # the job's sampling settings do
 
     def offered_bytes(self, device: Device) -> int:

@@ -16,7 +16,7 @@ from tests.support.nvml import Scenario
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# Tests run two at a time, and threads that spin while they wait would starve the other one.
+# Tests run side by side, and threads that spin while they wait would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # `pytest &` in a script starts with SIGINT ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

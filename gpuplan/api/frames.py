@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gpuplan.errors import BadInput
+from gpuplan.job.table.cells import unpadded
 
 NewColumns = Mapping[str, list[Any]]
 
@@ -28,7 +29,7 @@ class Frame:
 
 class PandasFrame(Frame):
     def rows(self) -> Iterable[Sequence[Any]]:
-        return self.data.itertuples(index=False, name=None)
+        return map(_unpadded, self.data.itertuples(index=False, name=None))
 
     def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
         frame = self.data.iloc[:num_rows, kept].copy()
@@ -39,7 +40,7 @@ class PandasFrame(Frame):
 
 class PolarsFrame(Frame):
     def rows(self) -> Iterable[Sequence[Any]]:
-        return self.data.iter_rows()
+        return map(_unpadded, self.data.iter_rows())
 
     def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
         answers = type(self.data)(dict(new), strict=False)
@@ -52,7 +53,9 @@ class ArrowFrame(Frame):
         return list(self.data.column_names)
 
     def rows(self) -> Iterable[Sequence[Any]]:
-        return zip(*(column.to_pylist() for column in self.data.columns), strict=True)
+        from gpuplan.job.table.arrow_cells import to_python
+
+        return map(_unpadded, zip(*map(to_python, self.data.columns), strict=True))
 
     def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
         import pyarrow as pa
@@ -74,6 +77,18 @@ class DatasetFrame(ArrowFrame):
         for name, cells in new.items():
             dataset = dataset.add_column(name, cells)
         return dataset
+
+
+def _unpadded(row: Sequence[Any]) -> Sequence[Any]:
+    """A frame's objects mostly come from Arrow, which gives each the keys of all the others."""
+    return [cell if type(cell) is str else unpadded(_as_mapping(cell), dict) for cell in row]
+
+
+def _as_mapping(cell: Any) -> Any:
+    """pandas holds an Arrow map as a list of pairs."""
+    if not (type(cell) is list and cell and all(type(x) is tuple and len(x) == 2 and type(x[0]) is str for x in cell)):
+        return cell
+    return dict(cell) if len(dict(cell)) == len(cell) else cell
 
 
 def as_frame(data: Any) -> Frame | None:

@@ -28,6 +28,7 @@ from gpuplan.launcher.ipc.commands import (
     RunConfig,
     SessionConfig,
     TableCall,
+    file_of,
     source_of,
 )
 from gpuplan.launcher.ipc.events import Failed, Finished, Planned, SessionReady
@@ -110,7 +111,9 @@ class LoadedModel:
         if spec.models and os.path.abspath(self._job.model) not in map(os.path.abspath, spec.models):
             raise BadInput(f"the job is for {spec.models[0]}, but {self._job.model} is loaded. Leave `model` out.")
         records = as_records(spec, data)
-        config = replace(run_config(spec, records, given, output, report), fresh=fresh, overwrite=overwrite)
+        config = replace(
+            run_config(spec, records, given, output, report), fresh=fresh, overwrite=overwrite, job_file=file_of(job)
+        )
         config = replace(_from_any_folder(config), constraints=self._config.constraints)
         with self._lock:
             id = next(self._ids)

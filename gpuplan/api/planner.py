@@ -9,7 +9,7 @@ from gpuplan.api.options import Options
 from gpuplan.api.tables import as_records, to_data
 from gpuplan.errors import BadInput
 from gpuplan.job.spec import Job, JobSource, read_job_or_model
-from gpuplan.job.task import ModelTask
+from gpuplan.job.task import ModelTask, Task
 from gpuplan.launcher.frontend.model_info import ModelInfo, kind_of
 from gpuplan.launcher.frontend.workload import assumed_workload, task_constraints
 from gpuplan.launcher.offline.chain import Chain
@@ -20,6 +20,7 @@ from gpuplan.launcher.offline.workload import MAX_SCORED_TOKENS
 from gpuplan.planner.hardware.detect import names_cpu, snapshot
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.hardware.types import Hardware
+from gpuplan.planner.model.spec import ModelShape
 from gpuplan.planner.plan import Constraints, Plan
 from gpuplan.planner.planner import make_plan
 from gpuplan.tui.notebook import hardware_html, plan_html
@@ -122,6 +123,7 @@ def _assumed_plan(
     shape = info.shape.with_images() if any(task.images for task in tasks.values()) else info.shape
     kinds = [kind_of(task, info.checkpoint) for task in tasks.values()]
     limits = (task.max_new_tokens for task, kind in zip(tasks.values(), kinds, strict=True) if kind == "generate")
+    _check_input_tokens(shape, input_tokens, tasks.values())
     workload = assumed_workload(shape, input_tokens, max(limits, default=0 if shape.encoder_only else 1), rows)
     if "score" in kinds:
         workload = replace(workload, scored_tokens=MAX_SCORED_TOKENS)
@@ -134,6 +136,7 @@ def _measured_plan(
 ) -> Plan:
     items = chain.foreseen_items(model.processors)
     deployment = chain.deployment(model, items)
+    _check_input_tokens(deployment.shape, input_tokens, [one.task for one in model.processors.values()])
     measured = deployment.workload
     workload = assumed_workload(deployment.shape, input_tokens, measured.new_tokens, None) if input_tokens else measured
     workload = replace(workload, rows=rows or measured.rows, repeated_rows=0 if rows else measured.repeated_rows)
@@ -141,9 +144,15 @@ def _measured_plan(
     return _noted(decided, column_order_advice(items) if decided.backend.prefix_caching else ())
 
 
+def _check_input_tokens(shape: ModelShape, input_tokens: int | None, tasks: Iterable[Task]) -> None:
+    context = shape.context_tokens
+    are_cut = shape.encoder_only or all(task.too_long == "truncate" for task in tasks)
+    if context and input_tokens and input_tokens >= context and not are_cut:
+        raise BadInput(
+            f"the model's context holds {context:,} tokens, so prompts of {input_tokens:,} would fail. "
+            "Plan for shorter ones, or set `too_long: truncate`."
+        )
+
+
 def _noted(decided: Plan, notes: Iterable[str]) -> Plan:
-    notes = list(notes)
-    context = decided.shape.context_tokens
-    if context and decided.workload.longest_prompt_tokens + min(1, decided.workload.new_tokens) > context:
-        notes.append(f"The model's context holds {context:,} tokens, so prompts of this length would fail.")
     return replace(decided, reasons=(*notes, *decided.reasons))

@@ -16,7 +16,7 @@ from gpuplan.errors import GpuplanError
 from gpuplan.job.spec import Job, JobSource, read_job_or_model
 from gpuplan.job.task import MODEL_KEYS, ModelTask, Task
 from gpuplan.launcher.client import SupervisorClient, error_of
-from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, folder_for
+from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, file_of, folder_for
 from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned, Waiting
 from gpuplan.launcher.torchrun import detect_external_launcher
 from gpuplan.planner.hardware.host import user_cache
@@ -47,7 +47,13 @@ def run(
     given, keys = Options.and_job_keys(options)
     spec = read_job_or_model(job, keys)
     records = as_records(spec, data)
-    config = replace(run_config(spec, records, given, output, report), fresh=fresh, overwrite=overwrite, ray=ray)
+    config = replace(
+        run_config(spec, records, given, output, report),
+        fresh=fresh,
+        overwrite=overwrite,
+        ray=ray,
+        job_file=file_of(job),
+    )
     refuse_extra_ranks(work=[cached_run_folder(spec, config.data), output] if detect_external_launcher() else None)
     return answered_table(config, records, follow(SupervisorClient(config), EventPrinter(quiet), Finished))
 
@@ -122,7 +128,7 @@ class EventPrinter:
             self.view.show(event)
         elif isinstance(event, Planned):
             for warning in event.plan.warnings:
-                self.view.line(warning)
+                self.view.show(Notice(warning, warning=True))
 
 
 def follow(client: SupervisorClient, printer: EventPrinter, last: type[Last]) -> Last:

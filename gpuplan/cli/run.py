@@ -80,7 +80,7 @@ def main(arguments: Namespace) -> int:
 def _config(arguments: Namespace) -> "RunConfig":
     from gpuplan.api.options import Options
     from gpuplan.job.table import default_output
-    from gpuplan.launcher.ipc.commands import Data, RunConfig, folder_for, source_of
+    from gpuplan.launcher.ipc.commands import Data, RunConfig, file_of, folder_for, source_of
 
     options = Options.of(flags.options_in(arguments))
     job = job_flags.job_of(arguments)
@@ -93,6 +93,7 @@ def _config(arguments: Namespace) -> "RunConfig":
         output=output,
         pool_config=options.pool_config,
         report=arguments.report,
+        job_file=file_of(arguments.job),
         fresh=arguments.fresh,
         overwrite=arguments.overwrite,
         formula_guard=options.formula_guard,

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuplan.cli import flags, job_flags
@@ -30,7 +31,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs an API key or --no-auth")
     parser.add_argument("--port", type=int, default=5000, help="default: 5000; 0 takes any that is free")
     parser.add_argument("--api-key", metavar="KEY", help="better set GPUPLAN_API_KEY: other users can read flags")
-    parser.add_argument("--no-auth", action="store_true", help="allow a --host beyond loopback without a key")
+    parser.add_argument("--no-auth", action="store_true", help="with no key, answer other users and other machines too")
     parser.add_argument(
         "--allow-origin", metavar="URL", action="append", default=[], help="a web page that may call it"
     )
@@ -110,7 +111,7 @@ def job_of(arguments: Namespace) -> "Job":
 def limits_of(arguments: Namespace) -> "ServerLimits":
     from gpuplan.launcher.ipc.commands import ServerLimits
 
-    key = arguments.api_key or os.environ.get("GPUPLAN_API_KEY") or None
+    key = arguments.api_key or api_key_in_environment()
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
         raise BadInput("the API key must be printable ASCII, with no space at its ends, to go in a header.")
     return ServerLimits(
@@ -122,7 +123,22 @@ def limits_of(arguments: Namespace) -> "ServerLimits":
         allowed_origins=tuple(origin.rstrip("/") for origin in arguments.allow_origin),
         allowed_hosts=(*arguments.allow_host, arguments.host),
         images=arguments.images,
+        no_auth=arguments.no_auth,
     )
+
+
+def api_key_in_environment() -> str | None:
+    """GPUPLAN_API_KEY, or else what the file GPUPLAN_API_KEY_PATH holds."""
+    key, path = os.environ.get("GPUPLAN_API_KEY"), os.environ.get("GPUPLAN_API_KEY_PATH")
+    if key or not path:
+        return key or None
+    try:
+        key = Path(path).read_text(errors="replace").strip()
+    except OSError as error:
+        raise BadInput(f"cannot read GPUPLAN_API_KEY_PATH, {path}: {error.strerror}.") from None
+    if not key:
+        raise BadInput(f"GPUPLAN_API_KEY_PATH, {path}, is empty. Put the key in it.")
+    return key
 
 
 def _count(name: str) -> int | None:

@@ -22,12 +22,6 @@ if TYPE_CHECKING:
 INNER = {"run": run, "serve": serve, "bench": bench}
 SERVING_SECONDS = 2 * 3600
 _MARK = "Written by gpuplan submit"
-# Grid Engine and PBS give a job no variable that is not named.
-_PASSED_ON = (
-    *("GPUPLAN_API_KEY", "GPUPLAN_CLAIMS_DIR", "XDG_CACHE_HOME"),
-    *("HF_TOKEN", "HF_TOKEN_PATH", "HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE"),
-    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE"),
-)
 _UNFIT = {
     "fresh": "it would discard the answers at each requeue. Delete the output's .gpuplan folder instead",
     "detach": "the scheduler would take the job for finished",
@@ -53,6 +47,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from gpuplan.launcher.batch_script import batch_script
+    from gpuplan.launcher.batch_secrets import job_variables
     from gpuplan.launcher.schedulers import RESOURCES, SCHEDULERS
     from gpuplan.tui.plain.render import plan_text
 
@@ -66,16 +61,20 @@ def main(arguments: Namespace) -> int:
     print(plan_text(plan), end="\n\n", file=sys.stderr)
 
     submission = _submission(arguments, words[0], plan, given_seconds or seconds, omitted)
+    variables = job_variables(serves=words[0] == "serve", inherits=scheduler.passes_variables_on)
+    submission.passed_on = variables.by_name
     directives = scheduler.directives(submission)
     command = [sys.executable, "-P", "-m", "gpuplan", *words]
     if submission.wanted.gpus and not scheduler.hides_other_gpus and not inner.max_gpus:
         command += ["--max-gpus", str(submission.wanted.gpus)]
     environment = _environment(words[0], plan, is_granted=scheduler.hides_other_gpus and "gpus" not in omitted)
-    script = batch_script(scheduler, directives, arguments.setup, os.getcwd(), environment, command)
+    script = batch_script(
+        scheduler, directives, [*variables.lines, *arguments.setup], os.getcwd(), environment, command
+    )
     for note in (*submission.notes, *_not_downloaded(words[0], inner)):
         print(f"warning: {note}", file=sys.stderr)
     if arguments.output:
-        _write(arguments.output, script)
+        _write(arguments.output, script, _inputs(inner))
     elif not arguments.submit:
         print(script, end="")
     return _submit(scheduler.program, submission.flags, script) if arguments.submit else 0
@@ -91,7 +90,6 @@ def _submission(arguments: Namespace, command: str, plan: "Plan", seconds: float
         wanted=resources_of(plan, seconds, omitted),
         site=arguments.directive,
         flags=arguments.submit_flags,
-        passed_on=[name for name in _PASSED_ON if os.environ.get(name)],
         resumes=command == "run",
     )
     limit = slurm_time_limit(submission.site_text) if arguments.scheduler == "slurm" else None
@@ -111,7 +109,7 @@ def _environment(command: str, plan: "Plan", is_granted: bool) -> dict[str, str]
     if plan.placements[0].device.kind == "cuda":
         environment[NEEDS_GPUS] = "granted" if is_granted else "any"
     if command == "serve":
-        if os.environ.get("GPUPLAN_API_KEY"):
+        if serve.api_key_in_environment():
             environment[NEEDS_KEY] = "1"
         environment |= {key: os.environ[key] for key in serve.BLOOM_SETTINGS if key in os.environ}
     return environment
@@ -153,9 +151,7 @@ def _parsed(words: list[str]) -> Namespace:
     if "-" in getattr(inner, "data", ()):
         raise BadInput("a batch job has no standard input. Save the table to a file.")
     if getattr(inner, "api_key", None):
-        raise BadInput(
-            "a key would stand in the script. Use --setup 'GPUPLAN_API_KEY=$(cat FILE)' and export it there."
-        )
+        raise BadInput("a key would stand in the script. Set GPUPLAN_API_KEY, which is passed on in a private file.")
     return inner
 
 
@@ -198,11 +194,21 @@ def _seconds(text: str) -> int:
     return seconds
 
 
-def _write(path: Path, script: str) -> None:
+def _inputs(inner: Namespace) -> list[str]:
+    """The files of the command's table and job. A prompt among its flags may say much about them."""
+    from gpuplan.job.table import TableFiles
+
+    tables = TableFiles.find(inner.data).paths if getattr(inner, "data", None) else ()
+    return [*tables, *filter(os.path.isfile, [inner.job or ""])]
+
+
+def _write(path: Path, script: str, inputs: list[str]) -> None:
+    from gpuplan.privacy import readers_of, write_file
+
     try:
         if path.is_file() and path.stat().st_size and _MARK.encode() not in path.read_bytes():
             raise BadInput(f"{path} exists, and gpuplan did not write it. Choose another name with -o.")
-        path.write_bytes(os.fsencode(script))
+        write_file(path, os.fsencode(script), readers_of(inputs, path))
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}. Choose another name with -o.") from None
     print(f"Wrote {path}", file=sys.stderr)

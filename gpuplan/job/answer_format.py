@@ -24,10 +24,11 @@ class FieldFormat:
     options: tuple[Tokens, ...] = ()
     text_tokens: int = 0
     grammar: str = ""  # of a number; with none, what it writes is a line of text
+    digits: Tokens = ()  # where the options are integers: the tokens that would go on with one
 
     @property
     def max_tokens(self) -> int:
-        return len(self.lead) + max(map(len, self.options), default=self.text_tokens)
+        return len(self.lead) + max(map(len, self.options), default=self.text_tokens) + bool(self.digits)
 
 
 @dataclass(frozen=True)
@@ -89,9 +90,12 @@ class AnswerFormat:
 
 
 def build_answer_format(
-    task: Task, fields: Sequence[AnswerField], tokenizer: Tokenizer, forced_start: Tokens = ()
+    task: Task, fields: Sequence[AnswerField], tokenizer: Tokenizer, forced_start: Tokens = (), thinks: bool = False
 ) -> AnswerFormat:
-    """Tokenize a task's fields and thinking marks. `forced_start` is what every answer of the model begins with."""
+    """Tokenize a task's fields and thinking marks. `forced_start` is what every answer of the model begins with.
+
+    `thinks`: the model has been seen to think, though its files do not say that it does.
+    """
     grammar = ""
     if task.schema is not None:
         if forced_start:
@@ -108,7 +112,7 @@ def build_answer_format(
     return AnswerFormat(
         answer_tokens=sum(field.max_tokens for field in formats) or task.max_new_tokens,
         blanks=formats,
-        thinking=_thinking(task, tokenizer) if task.generates else None,
+        thinking=_thinking(task, tokenizer, thinks and not (formats or grammar)) if task.generates else None,
         line_ends=line_ends,
         spaces=spaces,
         grammar=grammar,
@@ -134,7 +138,14 @@ def _field_format(tokenizer: Tokenizer, field: AnswerField, is_first: bool) -> F
     if len(set(lines)) < len(lines):
         raise BadInput(f"the model's tokenizer cannot tell the choices of `{field.name}` apart. Reword them.")
     prefix_length = shared_length(lines)
-    return FieldFormat(lines[0][:prefix_length], tuple(line[prefix_length:] for line in lines))
+    digits = _digit_tokens(tokenizer) if field.kind == "integer" else ()
+    return FieldFormat(lines[0][:prefix_length], tuple(line[prefix_length:] for line in lines), digits=digits)
+
+
+def _digit_tokens(tokenizer: Tokenizer) -> Tokens:
+    """The tokens of each digit, and of the commonest runs of them."""
+    tokens = tokenizer.convert_tokens_to_ids([*"0123456789", "00", "000", "50", "500"])
+    return tuple(sorted(set(tokens) - {None, tokenizer.unk_token_id}))
 
 
 def shared_length(sequences: Sequence[Tokens] | Sequence[bytes]) -> int:
@@ -163,9 +174,9 @@ def _line_end_and_space_tokens(tokenizer: Tokenizer) -> tuple[frozenset[int], fr
     )
 
 
-def _thinking(task: Task, tokenizer: Tokenizer) -> Thinking | None:
-    """The task's thinking, or None if neither the model's files nor a `thinking_budget` say that it has any."""
-    format = find_reasoning_format(tokenizer) or (THINK if task.thinking_budget else None)
+def _thinking(task: Task, tokenizer: Tokenizer, thinks: bool) -> Thinking | None:
+    """The task's thinking, or None if nothing says that the model has any."""
+    format = find_reasoning_format(tokenizer) or (THINK if task.thinking_budget or thinks else None)
     if format is None:
         return None
     budget = DEFAULT_THINKING_BUDGET if task.thinking_budget is None else task.thinking_budget

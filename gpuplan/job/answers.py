@@ -13,6 +13,7 @@ from gpuplan.job.task import Task
 
 EMPTY = "the prompt's cells are empty"
 NOT_REACHED = "not reached: the run was stopped"
+CUTS = ("input", "thinking", "answer")
 MAX_EXPONENT = 700  # beyond it, a float overflows
 
 
@@ -25,9 +26,21 @@ class Answer:
     prompt_tokens: int = 0
     new_tokens: int = 0
     error: str | None = None
-    # "truncated", "thinking", "logprob", "probabilities", "fields" (by name: the value, and its mean or probability),
-    # "value" (in a schema), "score", "vector" (float32, in base64), or a metric's scores
+    # "truncated", "thinking", "thinking_cut", "has_own_limit" (a request in a batch file), "logprob",
+    # "probabilities", "fields" (by name: the value, and its mean or probability), "value" (in a schema), "score",
+    # "vector" (float32, in base64), or a metric's scores
     extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def cuts(self) -> list[str]:
+        """What was cut short, of `CUTS`."""
+        flags = ("truncated" in self.extra, "thinking_cut" in self.extra, self.finish_reason == "length")
+        return [name for name, is_cut in zip(CUTS, flags, strict=True) if is_cut]
+
+    @property
+    def fills_cells(self) -> bool:
+        """False if it has failed, unless that is for its length alone: then its text is kept."""
+        return not self.error or (self.finish_reason == "length" and self.text is not None)
 
 
 UNANSWERED = Answer(error=NOT_REACHED)
@@ -96,7 +109,7 @@ def _own_columns(task: Task) -> Iterator[OutputColumn]:
             yield replace(_extra("score", float), name=f"{label}_prob")
         case "embed":
             yield OutputColumn(name=named("embedding"), type=array, getter=_vector, is_value=True)
-        case "rerank":
+        case "rerank" | "regress":
             yield replace(_extra("score", float), name=named("score"), binning="range", is_value=True)
         case "score":
             yield replace(_extra("logprob", float), name=named("logprob"), binning="range", is_value=True)

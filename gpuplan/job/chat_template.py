@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from gpuplan.errors import BadInput, first_line
+from gpuplan.job.reasoning import TAG
 from gpuplan.job.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -75,17 +76,19 @@ class ChatTemplate:
             raise BadInput(f"the model's chat template refuses these messages: {first_line(error)}") from None
 
     def turn_end(self) -> int | None:
-        """The special token with which the template ends the assistant's turn, if it has one."""
+        """The added token with which the template ends the assistant's turn, if it has one."""
         answer = _PROBE.format(1)
         messages = [self._message("user", "x"), self._message("assistant", answer)]
         try:
-            text = self._tokenizer.apply_chat_template(messages, **self._arguments | {"add_generation_prompt": False})
+            whole_turn = {"add_generation_prompt": False, "continue_final_message": False}
+            text = self._tokenizer.apply_chat_template(messages, **self._arguments | whole_turn)
         except Exception as error:
             logger.debug("the chat template raises %s at an assistant's message", type(error).__name__)
             return None
         rest = str(text).partition(answer)[2].lstrip()
         added = self._tokenizer.added_tokens_decoder.items()
-        return next((id for id, token in added if token.special and rest.startswith(token.content)), None)
+        marks = {id: token.content for id, token in added if token.special or TAG.fullmatch(token.content)}
+        return next((id for id, mark in marks.items() if rest.startswith(mark)), None)
 
     def _choose_shape(self) -> list[int]:
         """Settle on the plainest shape that loses the fewest turns, and return those."""

@@ -1,18 +1,24 @@
 """Typed answers: parsing a job's `fields`, and the instruction that asks the model for them."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Literal
 
 from gpuplan.job.template import Template
 
 DEFAULT_TEXT_TOKENS = 64
 NUMBER_TOKENS = 24
+TEXT_HINT = "one line of text"
 MAX_OPTIONS = 1001
 _INTEGER = r"-?[0-9]{1,15}"  # a float, which the grammar's bounds are, holds these exactly
 _DECIMAL = rf"{_INTEGER}(?:\.[0-9]{{1,9}})?"
+# All that belongs to a number as a model may write it. Not every such text is one.
+WRITTEN_NUMBER = r"\s*[-+\u2212]?(?:[.,]?[0-9])+(?:[eE][-+]?[0-9]+)?"
+_GROUPED_DIGITS = re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class AnswerField:
         if self.kind == "choice":
             return Template.literal(f"one of: {', '.join(self.options)}")
         if self.kind == "text":
-            return Template.literal("one line of text")
+            return Template.literal(TEXT_HINT)
         noun = "a whole number" if self.is_whole else "a number"
         return Template.literal(f"{noun} from {self.bounds[0]} to {self.bounds[1]}" if self.bounds else noun)
 
@@ -52,6 +58,26 @@ class AnswerField:
         least, greatest = map(int if self.is_whole else float, self.bounds)
         schema = {"type": "integer" if self.is_whole else "number", "minimum": least, "maximum": greatest}
         return f'start: " " value\nvalue: %json {json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})}'
+
+    def number_in(self, text: str) -> int | float:
+        """The number that the model's text begins with. Raises `ValueError` if the field cannot hold just that."""
+        match = re.match(WRITTEN_NUMBER, text)
+        written = match[0].strip() if match else text.strip()
+        digits = written.replace("\u2212", "-")
+        if _GROUPED_DIGITS.fullmatch(digits):
+            digits = digits.replace(",", "")
+        try:
+            number = Decimal(digits)
+            is_held = math.isfinite(float(number)) and bool(float(number)) == bool(number)
+        except ArithmeticError:
+            is_held = False
+        if is_held and self.is_whole:
+            is_held = number == number.to_integral_value()
+        if is_held and self.bounds:
+            is_held = Decimal(self.bounds[0]) <= number <= Decimal(self.bounds[1])
+        if not is_held:
+            raise ValueError(f"the model wrote {written[:40]} for `{self.name}`, which is to be {self.hint.texts[0]}")
+        return int(number) if self.is_whole else float(number)
 
     def for_row(self, cells: Mapping[str, str]) -> "AnswerField":
         """The field with a row's own choices, less any that is empty or repeats another."""

@@ -7,6 +7,7 @@ import io
 import json
 import re
 import stat
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,31 +22,37 @@ if TYPE_CHECKING:
 
 MAX_FILE_BYTES = 64 * MIB
 MAX_PIXELS = 50_000_000
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # some of Pillow's others run outside programs
+# Some of Pillow's others run outside programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO", "PCX", "QOI", "TGA")
+Folders = tuple[Path, ...]  # that a path may start from, the likeliest first. With none, no file may be read
 _ORIENTATION = 0x0112  # an EXIF tag; from 5 on, the picture is stored on its side
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+_BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/\s]{24,}={0,2}")  # PNG, JPEG, WebP or GIF
 
 
 @dataclass(frozen=True)
 class ImageSource:
-    """An image as a cell gives it: its file's bytes, a `data:` URL or a path."""
+    """An image as a cell gives it: its file's bytes, a `data:` URL, base64 or a path."""
 
     given: bytes | str
-    folder: Path | None = None  # that a path starts from; None if no file may be read
+    folders: Folders = ()
 
     def read(self) -> bytes:
         """The file's bytes, or `BadPrompt`."""
         if isinstance(self.given, bytes):
             return self.given
-        if self.given.startswith("data:"):
+        if self.given.startswith("data:") or _BARE_BASE64.fullmatch(self.given):
             try:
-                return base64.b64decode(self.given.partition(",")[2])
+                return base64.b64decode(self.given.rpartition(",")[2])
             except ValueError:
                 raise BadPrompt("an image's `data:` URL is not valid base64") from None
-        if self.folder is None or re.match(r"\w+://", self.given):
-            cure = "send it as a `data:` URL" if self.folder is None else "download it, and give its path"
+        if not self.folders or re.match(r"\w+://", self.given):
+            cure = "download it, and give its path" if self.folders else "send it as a `data:` URL"
             raise BadPrompt(f"the image {self.given[:200]} is not fetched: {cure}")
         try:
-            path = self.folder / Path(self.given).expanduser()
+            paths = [folder / Path(self.given).expanduser() for folder in self.folders]
+            path = next(filter(Path.exists, paths), paths[0])
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
                 raise BadPrompt(f"the image {self.given[:200]} is not a file")
@@ -54,7 +61,7 @@ class ImageSource:
         except (OSError, ValueError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or first_line(error)
             raise BadPrompt(
-                f"cannot read the image {self.given[:200]}: {cause}; paths start from the table's folder"
+                f"cannot read the image {self.given[:200]}: {cause}; paths start from the folder of the row's file"
             ) from None
 
     def identity(self) -> tuple[bytes, int]:
@@ -64,24 +71,24 @@ class ImageSource:
         except BadPrompt:
             return ascii(self.given).encode(), 0
         width = height = 0
-        with contextlib.suppress(BadPrompt):
-            width, height = image_size(data)
+        with contextlib.suppress(BadPrompt), _opened(data) as image:
+            width, height = image.size
         return hashlib.blake2b(data, digest_size=16).hexdigest().encode(), width * height
 
 
-def image_sources(cell: object, folder: Path | None) -> Iterator[ImageSource]:
+def image_sources(cell: object, folders: Folders) -> Iterator[ImageSource]:
     """The images in a cell: none, one, or a list of them."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):  # a list or an object, as CSV holds one
         with contextlib.suppress(ValueError, RecursionError):
             cell = json.loads(cell)
     if isinstance(cell, list | tuple):
-        yield from (source for item in cell for source in image_sources(item, folder))
+        yield from (source for item in cell for source in image_sources(item, folders))
     elif isinstance(cell, dict):  # as `datasets` stores one, or as OpenAI's `image_url`
-        yield from image_sources(cell.get("bytes") or cell.get("path") or cell.get("url"), folder)
+        yield from image_sources(cell.get("bytes") or cell.get("path") or cell.get("url"), folders)
     elif isinstance(cell, bytes):
         yield ImageSource(cell)
     elif not is_missing(cell) and (text := cell_text(cell).strip()):
-        yield ImageSource(text, folder)
+        yield ImageSource(text, folders)
 
 
 def with_data_urls(value: object) -> object:
@@ -94,10 +101,9 @@ def with_data_urls(value: object) -> object:
 
 
 def image_size(data: bytes) -> tuple[int, int]:
-    """Its width and height when upright, from its header."""
+    """Its width and height when upright."""
     with _opened(data) as image:
-        is_on_its_side = image.format != "PNG" and image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
-        return (image.height, image.width) if is_on_its_side else image.size
+        return (image.height, image.width) if _orientation(image) >= 5 else image.size
 
 
 def checked(data: bytes) -> bytes:
@@ -110,10 +116,10 @@ def checked(data: bytes) -> bytes:
 
 def decode_image(data: bytes) -> "Image":
     """The picture, upright and in RGB. What is transparent becomes white."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     with _opened(data) as stored:
-        image = stored if stored.format == "PNG" else ImageOps.exif_transpose(stored)
+        image = _upright(stored)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -121,13 +127,34 @@ def decode_image(data: bytes) -> "Image":
 
 def as_png(image: object) -> bytes:
     """A PIL image, or an array of pixels, as a file."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     picture = image if isinstance(image, Image.Image) else Image.fromarray(image)  # type: ignore[arg-type]
-    picture = ImageOps.exif_transpose(picture)
+    picture = _upright(picture)
     file = io.BytesIO()
-    (picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr") else picture).save(file, "PNG", compress_level=1)
+    if picture.mode in ("CMYK", "YCbCr"):
+        picture = picture.convert("RGB")
+    picture.save(file, "PNG", compress_level=1, exif=b"")
     return file.getvalue()
+
+
+def _upright(image: "Image") -> "Image":
+    """`ImageOps.exif_transpose`, which would raise at a damaged tag that is not the orientation."""
+    from PIL.Image import Transpose
+
+    turn = _TURNS.get(_orientation(image))
+    return image.transpose(Transpose[turn]) if turn else image
+
+
+def _orientation(image: "Image") -> int:
+    """The EXIF orientation that is yet to be applied. A picture with damaged EXIF counts as upright."""
+    if image.format == "TIFF":  # Pillow turns it while loading
+        image.load()
+    try:
+        orientation = image.getexif().get(_ORIENTATION)
+    except (SyntaxError, ValueError, struct.error):
+        return 1
+    return orientation if orientation in _TURNS else 1
 
 
 @contextlib.contextmanager
@@ -135,8 +162,9 @@ def _opened(data: bytes) -> Iterator["Image"]:
     from PIL import Image, UnidentifiedImageError
 
     _check_bytes(len(data))
+    Image.init()
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        with Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if image.mode.startswith(("I", "F")):  # converting would clip nearly all of it to white

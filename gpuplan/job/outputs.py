@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpuplan.errors import BadInput
-from gpuplan.job.answers import Answer, Binning, OutputColumn, task_columns
+from gpuplan.job.answers import CUTS, Answer, Binning, OutputColumn, task_columns
 from gpuplan.job.inputs import TaskInputs
 from gpuplan.job.metrics.spec import AGREEMENT, COLUMNS, Metric
 from gpuplan.job.spec import Job
-from gpuplan.job.table.columns import NoSuchColumn, find_column
+from gpuplan.job.table.columns import NoSuchColumn, find_column, fold
 from gpuplan.job.task import Task
+from gpuplan.job.template import doubled_names
 
 # Whether a job has such a column depends on its model's files.
 _DEPENDS_ON_THE_MODEL = re.compile("label|embedding|score|probabilities|thinking")
@@ -62,10 +63,12 @@ class Outputs:
         self.kept = list(range(len(inputs))) if job.keep is None else [find_column(inputs, n) for n in job.keep]
         self.kept_names = tuple(inputs[i] for i in self.kept)
         self.notes: list[str] = []
+        self._displaced: dict[str, str] = {}  # by a new column's name, the input column's that it would have had
         self._taken_names = {name.strip().casefold() for name in self.kept_names}
 
         self.slots: list[tuple[int, int]] = []  # the task index and the sample index of each of a row's answers
         self.columns: list[OutputColumn] = []
+        self.cut_columns: dict[int, list[int]] = {}  # by their index in `columns`: the slots that each is about
         self.inputs: list[TaskInputs] = []  # by task
         tasks = job.named_tasks if tasks is None else tasks
         for task_index, (task_name, task) in enumerate(tasks.items()):
@@ -77,6 +80,12 @@ class Outputs:
                     name = self._claim_name(prefix + column.name + suffix)
                     self.columns.append(replace(column, name=name, answer_index=len(self.slots)))
                 self.slots.append((task_index, sample))
+            slots = list(range(len(self.slots) - task.n, len(self.slots)))
+            self.cut_columns[len(self.columns)] = slots
+            name = self._claim_name(f"{prefix}cut")
+            self.columns.append(
+                OutputColumn(name=name, type=str, getter=_no_cell, is_choice=True, answer_index=slots[0])
+            )
 
         self.comparisons = list(self._comparisons(job, inputs))
         scores = [name for comparison in self.comparisons for name in comparison.columns]
@@ -107,9 +116,11 @@ class Outputs:
         `prompt` takes a task's index, and the cells that earlier answers have added.
         """
         cells: list[object] = []
-        for column in self.columns:
+        for index, column in enumerate(self.columns):
             answer = answers[column.answer_index]
-            if answer.error:
+            if index in self.cut_columns:
+                cells.append(", ".join(self.cuts(index, answers)) or None)
+            elif not answer.fills_cells:
                 cells.append(None)
             elif column.getter:
                 cells.append(column.getter(answer))
@@ -117,9 +128,25 @@ class Outputs:
                 cells.append(prompt(self.slots[column.answer_index][0], cells))
         return tuple(cells)
 
+    def cuts(self, column: int, answers: Sequence[Answer]) -> list[str]:
+        """What was cut short in any of the samples that a `cut` column is about."""
+        found = [cut for slot in self.cut_columns[column] for cut in answers[slot].cuts]
+        return [cut for cut in CUTS if cut in found]
+
+    def _answer_names(self, used: Collection[str]) -> list[str]:
+        """The answers' columns, for a prompt or a prediction that names the columns `used`.
+
+        Where the input has a column of an answer's name, as an earlier output does, the name means this run's answer.
+        It means the input's only beside the answer's own new name.
+        """
+        names = (column.name for column in self.columns)
+        return [name if name in used else self._displaced.get(name, name) for name in names]
+
     def _bound(self, task: Task, inputs: Sequence[str], later_tasks: Sequence[str], folder: Path) -> TaskInputs:
+        earlier = self._answer_names({name.partition(".")[0] for name in task.columns})
+        refuse_doubled_braces(task, [*inputs, *earlier])
         try:
-            return TaskInputs(task, inputs, [column.name for column in self.columns], folder)
+            return TaskInputs(task, inputs, earlier, folder)
         except NoSuchColumn as error:
             if later := next((name for name in later_tasks if name and error.name.startswith(f"{name}_")), None):
                 raise BadInput(
@@ -138,7 +165,7 @@ class Outputs:
                         name=name,
                         columns=tuple(self._claim_name(f"{prediction}_{column}") for column in COLUMNS[name]),
                         reference=_index_of(metric.reference, inputs, generated),
-                        prediction=_index_of(prediction, inputs, generated),
+                        prediction=_index_of(prediction, inputs, self._answer_names(_compared(job))),
                     )
 
     def _agreements(self, job: Job, inputs: Sequence[str]) -> Iterator[Agreement]:
@@ -148,12 +175,13 @@ class Outputs:
                 for prediction in metric.prediction:
                     measures.setdefault((prediction, metric.reference), []).extend(wanted)
         titled = set()
+        predictable = [*self._answer_names(_compared(job)), *self.names[len(self.columns) :]]
         for (prediction, reference), names in measures.items():
             yield Agreement(
                 title=f"{prediction} with {reference}" if prediction in titled else prediction,
                 measures=tuple(dict.fromkeys(names)),
                 reference=_index_of(reference, inputs, self.names),
-                prediction=_index_of(prediction, inputs, self.names),
+                prediction=_index_of(prediction, inputs, predictable),
             )
             titled.add(prediction)
 
@@ -162,6 +190,8 @@ class Outputs:
         name = wanted
         while name.strip().casefold() in self._taken_names:
             name += "_new"
+        if wanted in self.kept_names:
+            self._displaced[name] = wanted
         if name != wanted:
             self.notes.append(f"There is already a column `{wanted}`, so the new one is called `{name}`.")
         self._taken_names.add(name.strip().casefold())
@@ -176,6 +206,26 @@ def check_columns(job: Job, inputs: Sequence[str]) -> None:
         may_be_generated = job.named_tasks and (job.tasks or error.name not in job.columns)
         if not (may_be_generated and _DEPENDS_ON_THE_MODEL.search(error.name)):
             raise
+
+
+def refuse_doubled_braces(task: Task, columns: Sequence[str]) -> None:
+    """Refuse `{{column}}`, which is meant as in Jinja, and would give the model the column's name."""
+    doubled = [name for source in task.prompt_sources for name in doubled_names(source)]
+    folded = set(map(fold, columns)) if doubled else set()
+    for name in doubled:
+        if fold(name) in folded:
+            raise BadInput(
+                "the prompt has {{NAME}}, so the model would read the column's name and not its cell. "
+                "Write {NAME} for the cell, or {{NAME} for the name in braces.".replace("NAME", name)
+            )
+
+
+def _no_cell(_: Answer) -> None:
+    return None
+
+
+def _compared(job: Job) -> set[str]:
+    return {name for metric in job.metrics for name in (metric.reference, *metric.prediction)}
 
 
 def _index_of(name: str, inputs: Sequence[str], generated: Sequence[str]) -> int:

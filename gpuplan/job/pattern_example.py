@@ -34,3 +34,11 @@ def _example(items: Any) -> str:
             case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
                 text += _example(value[2]) * value[0]
     return text
+
+
+def shortest_length(pattern: str) -> int:
+    """The length of the shortest text that a pattern matches. 0 if it is not in Python's syntax."""
+    try:
+        return int(_parser.parse(pattern).getwidth()[0])
+    except (re.error, OverflowError, RecursionError):
+        return 0

@@ -12,8 +12,8 @@ from gpuplan.errors import BadInput, BadPrompt
 from gpuplan.job.answer_format import AnswerFormat, build_answer_format
 from gpuplan.job.chat_template import IMAGE_MARK, ChatTemplate, Extras
 from gpuplan.job.fields import AnswerField
-from gpuplan.job.reasoning import TAG, find_reasoning_format
-from gpuplan.job.task import ROW_MESSAGES, Task, Turn
+from gpuplan.job.reasoning import TAG
+from gpuplan.job.task import POOLING_KINDS, ROW_MESSAGES, Task, Turn
 from gpuplan.job.tokenizer import Tokenizer, any_of, decode, encode_all
 from gpuplan.job.vision import ImageTokenizer, PromptImages
 
@@ -43,7 +43,8 @@ class Prompter:
     """Renders and tokenizes one task's prompts for one model.
 
     It shares the model's tokenizer, so only one thread may encode at a time. Unless the task is `raw`, a cell is
-    always text: one that spells a special token is tokenized as ordinary characters. `notes` are for the user.
+    always text: one that spells a special token is tokenized as ordinary characters. `notes` and `warnings` are
+    for the user.
     """
 
     def __init__(
@@ -55,8 +56,12 @@ class Prompter:
         encoder_decoder: bool = False,
         forced_start: tuple[int, ...] = (),
         date: datetime | None = None,
+        thinks: bool = False,
     ) -> None:
-        """`forced_start` begins every answer of the model. `date` is what its template takes for today."""
+        """`forced_start` begins every answer of the model. `date` is what its template takes for today.
+
+        `thinks`: the model has been seen to think, though its files do not say that it does.
+        """
         self.task = task
         # A row's own turns are not known yet, so the template is first tried on a user's.
         self.turns = tuple(Turn("user", turn.content) if turn.role == ROW_MESSAGES else turn for turn in task.turns)
@@ -69,9 +74,10 @@ class Prompter:
         self.chat = not task.raw and task.chat is not False and bool(tokenizer.chat_template)
         self._forced_start = forced_start
         self._date = date
+        self._thinks = thinks
         self._row_fields: tuple[AnswerField, ...] = ()
         self._images: tuple[ImageTokenizer, Sequence[bytes]] | None = None
-        self.form = build_answer_format(task, task.answer_fields, tokenizer, forced_start)
+        self.form = build_answer_format(task, task.answer_fields, tokenizer, forced_start, thinks)
         if task.template_args and not self.chat:
             raise BadInput("`template_args` are for a chat template, and this job applies none.")
         self.template = self._proven_template() if self.chat else None
@@ -79,6 +85,7 @@ class Prompter:
         self._special_pattern = any_of(self._special_tokens)
         self._opening, self.closing_tokens = self._added_tokens()
         self.notes = list(self._notes())
+        self.warnings = list(self._warnings())
 
     def prompt(self, cells: Cells, encoded: list[int] | None = None) -> Prompt:
         """Fit a row's prompt into the context, or raise `BadPrompt`. `encoded` is its result from `encode`."""
@@ -144,11 +151,16 @@ class Prompter:
     def spells_special_token(self, text: str) -> bool:
         return bool(self._special_pattern.search(text))
 
+    def after_special_tokens(self, text: str) -> str:
+        """What follows the last special token that the text spells."""
+        return self._special_pattern.split(text)[-1]
+
     def with_settings(self, settings: Mapping[str, Any]) -> "Prompter":
         """A copy that makes the same prompts, with other sampling keys and another length of answer."""
         other = copy.copy(self)
         other.task = self.task.model_copy(update=settings)
-        other.form = build_answer_format(other.task, other.task.answer_fields, self.tokenizer, self._forced_start)
+        fields = other.task.answer_fields
+        other.form = build_answer_format(other.task, fields, self.tokenizer, self._forced_start, self._thinks)
         return other
 
     def with_context(self, context_tokens: int | None) -> "Prompter":
@@ -156,11 +168,14 @@ class Prompter:
         other.context_tokens = context_tokens
         return other
 
-    def with_turns(self, turns: Sequence[Turn], cells: Cells) -> "Prompter":
-        """A copy for other turns, such as a row's own. `cells` are those of one such row."""
+    def with_turns(self, turns: Sequence[Turn], cells: Cells, template: ChatTemplate | None = None) -> "Prompter":
+        """A copy for other turns, such as a row's own. `cells` are those of one such row.
+
+        `template` is that of an earlier such copy, which spares its trial.
+        """
         other = copy.copy(self)
         other.turns = tuple(turns)
-        other.template = other._proven_template(other._extras(cells)) if self.chat else None
+        other.template = template or (other._proven_template(other._extras(cells)) if self.chat else None)
         return other
 
     def with_fields(self, fields: tuple[AnswerField, ...]) -> "Prompter":
@@ -188,17 +203,16 @@ class Prompter:
                 "The model has no chat template, so it gets each prompt as plain text. "
                 "If that is what it was trained on, say `chat: false`."
             )
-        if task.thinking_budget and not find_reasoning_format(self.tokenizer):
-            yield "The model's files do not say that it reasons. Any thinking is taken from <think> to </think>."
+        if self.template and self.template.folds_system:
+            yield "The model's chat template has no system role, so `system` opens the user turn."
+
+    def _warnings(self) -> Iterator[str]:
+        task = self.task
         for name in task.template_args:
             if name != "chat_template" and name not in str(self.tokenizer.chat_template):
                 yield f"The model's chat template does not mention `{name}`, so that has no effect."
         if task.n > 1 and not task.temperature:
             yield f"With `temperature: 0` all {task.n} samples of a row are the same."
-        if self.template and self.template.folds_system:
-            yield "The model's chat template has no system role, so `system` opens the user turn."
-        for turn in self.template.lost_turns if self.template else ():
-            yield f"The model's chat template leaves out message {turn + 1}, the {self.turns[turn].role}'s."
         if task.raw and self._opening and self.turns:
             opening = self.tokenizer.decode(self._opening)
             if opening not in self.turns[0].content.texts[0]:
@@ -212,7 +226,7 @@ class Prompter:
         return framed[:start], framed[start + len(bare) :]
 
     def _proven_template(self, extras: Extras = ()) -> ChatTemplate:
-        """The chat template, once it is known to pass on every turn that holds a cell."""
+        """The chat template, once it is known to pass on every turn's text."""
         arguments = self.task.template_args
         if self.continues:
             arguments = {"add_generation_prompt": False, "continue_final_message": True} | arguments
@@ -222,7 +236,7 @@ class Prompter:
         template.has_images = any(IMAGE_MARK in text for turn in self.turns for text in turn.content.texts)
         for turn in template.lost_turns:
             role, content, _ = self.turns[turn]
-            if content.columns:
+            if content.columns or any(map(str.strip, content.texts)):
                 raise BadInput(
                     f"the model's chat template leaves out the text of message {turn + 1}, the {role}'s, so the model "
                     "would never read it. Put that text into another message, or say `chat: false`."
@@ -291,7 +305,7 @@ class Prompter:
 
     @property
     def _is_pooled(self) -> bool:
-        return self.task.kind in ("classify", "embed", "rerank")
+        return self.task.kind in POOLING_KINDS
 
     @property
     def _text_columns(self) -> list[str]:

@@ -36,6 +36,7 @@ class ReasoningFormat:
     between: str = ""
     answer_open: Mark | None = None
     answer_close: str = ""
+    call_open: Mark | None = None  # of a tool call, where that would pass for `open`
 
     @property
     def text(self) -> str:
@@ -64,6 +65,10 @@ KNOWN_FORMATS = {
         between="<|start|>assistant",
         answer_open=_harmony_header("final", "final"),
         answer_close="<|end|>",
+        # The recipient comes before the channel in what the template writes, and after it in what the model does.
+        call_open=Mark(
+            "<|channel|>", r"(?:[^<]*<\|channel\|>)?[^<]*\bto=[^<]*(?:<\|(?:channel|constrain)\|>[^<]*)*<\|message\|>"
+        ),
     ),
     "Gemma 4": _format("<|channel>thought\n", "\n<channel|>"),
     "Command": _format("<|START_THINKING|>", "<|END_THINKING|>", "", "<|START_RESPONSE|>", "<|END_RESPONSE|>"),
@@ -142,7 +147,11 @@ def _from_response_template(template: Mapping[str, Any]) -> ReasoningFormat | No
     for known in KNOWN_FORMATS.values():
         if (known.open.text.strip(), known.close.text.strip()) == (open.text.strip(), close.text.strip()):
             is_same = known.answer_open and answer_open and known.answer_open.text == answer_open.text
-            return known if is_same else replace(shipped, close=known.close, between=known.between)
+            return (
+                known
+                if is_same
+                else replace(shipped, close=known.close, between=known.between, call_open=known.call_open)
+            )
     return shipped
 
 

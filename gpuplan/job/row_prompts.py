@@ -1,9 +1,10 @@
 """Prompts whose shape differs from row to row: by a row's own messages, images or choices."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 from gpuplan.errors import BadInput, BadPrompt
-from gpuplan.job.chat_template import IMAGE_MARK
+from gpuplan.job.chat_template import IMAGE_MARK, ChatTemplate
 from gpuplan.job.chats import Chat
 from gpuplan.job.images import ImageSource, checked
 from gpuplan.job.inputs import RowInput
@@ -27,11 +28,17 @@ class RowPrompts:
         self._messages_column = task.messages_column
         self._fields = task.answer_fields
         self._has_row_choices = any(field.templates for field in self._fields)
-        self._by_turns: dict[tuple[Turn, ...], Prompter] = {}
+        self._templates: dict[tuple[Turn, ...], ChatTemplate | None] = {}  # each has passed its trial
         if task.images:
             image_tokenizer().check_arguments(task.image_args)
             if not prompter.chat:
                 raise BadInput("`images` are placed by a chat template, and the model has none.")
+
+    def with_prompter(self, prompter: Prompter) -> "RowPrompts":
+        """A copy for a prompter that differs only in its settings."""
+        other = copy.copy(self)
+        other.prompter = prompter
+        return other
 
     def prompts(self, rows: Sequence[RowInput]) -> list[Prompt | BadPrompt]:
         varies = self._messages_column or self._has_row_choices or self.prompter.task.images
@@ -64,7 +71,7 @@ class RowPrompts:
         """A prompter for this row's shape, and the cells that it takes."""
         prompter = self.prompter
         cells: Cells = row.cells
-        chat = Chat.of_cell(cells[self._messages_column], row.folder) if self._messages_column else Chat()
+        chat = Chat.of_cell(cells[self._messages_column], row.folders) if self._messages_column else Chat()
         if self.prompter.task.images and not row.images and not any(chat.images):
             raise BadPrompt("the row has no image")
         if chat.turns or row.images:
@@ -85,11 +92,10 @@ class RowPrompts:
         cells = row.cells | chat.cells
         if self._messages_column and all(self._messages_column not in turn.content.columns for turn in turns):
             del cells[self._messages_column]
-        if turns not in self._by_turns:
-            if len(self._by_turns) >= MAX_SHAPES:
-                self._by_turns.clear()
-            self._by_turns[turns] = self.prompter.with_turns(turns, cells)
-        prompter = self._by_turns[turns]
+        if len(self._templates) >= MAX_SHAPES:
+            self._templates.clear()
+        prompter = self.prompter.with_turns(turns, cells, self._templates.get(turns))
+        self._templates[turns] = prompter.template
         if images and reads_images:
             prompter = prompter.with_images(self._image_tokenizer(), [checked(image.read()) for image in images])
         return prompter, cells

@@ -4,10 +4,14 @@ import difflib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic import BaseModel, PydanticUserError
 
 from gpuplan.errors import first_line
+from gpuplan.job.base_model import listed
+from gpuplan.job.grammar import MAX_FORCED_CHARS
+from gpuplan.job.pattern_example import shortest_length
 from gpuplan.yamlfile import Unquoted
 
 JsonSchema = dict[str, Any]
@@ -21,6 +25,10 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multip
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties", "uniqueItems")
 _KEYWORDS = (*_ONE, *_SEVERAL, *_BY_NAME, *_TEXT, *_BOUNDS, *_SIZES, "type", "enum", "const")
 _CELL_TYPES: dict[str, type] = {"string": str, "integer": int, "number": float, "boolean": bool}
+_JSON_TYPES = {kind: name for name, kind in _CELL_TYPES.items()} | {list: "array", dict: "object", type(None): "null"}
+MAX_PROPERTIES = 2000
+_MAX_REFERENCES = 4  # that are followed in a row; they may go round in a circle
+JSON_GRAMMAR_START = "start: %json "
 # With free white space, a model may write nothing else until its tokens run out.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "lenient": False}
 
@@ -41,6 +49,12 @@ def as_json_schema(given: Any) -> JsonSchema:
     if not given.keys() & {"type", "properties", "enum", "const", "$ref", *_SEVERAL}:
         raise ValueError("it would allow any answer. Begin with `type: object`, and list its `properties`.")
     for part in _parts(given):
+        if isinstance(part.get("properties"), dict) and len(part["properties"]) > MAX_PROPERTIES:
+            raise ValueError(f"an object has over {MAX_PROPERTIES:,} properties, which is the limit. Divide it.")
+        if isinstance(part.get("pattern"), str) and shortest_length(part["pattern"]) > MAX_FORCED_CHARS:
+            raise ValueError(f"a `pattern` matches nothing within the limit of {MAX_FORCED_CHARS:,} characters.")
+        if part.get("uniqueItems"):
+            raise ValueError("`uniqueItems` cannot be enforced while decoding. Leave it out, and say it in the prompt.")
         for key in part.keys() - set(_KEYWORDS):
             if close := difflib.get_close_matches(key, _KEYWORDS, n=1, cutoff=0.85):
                 raise ValueError(f"`{key}` is no keyword of JSON Schema, and would be ignored. Is it `{close[0]}`?")
@@ -54,27 +68,100 @@ def schema_request(schema: JsonSchema) -> str:
 
 def property_types(schema: JsonSchema) -> dict[str, type]:
     """The type of each top-level property's cells. It is `object` for lists, objects and mixed types."""
-    properties = _resolved(schema, schema).get("properties")
-    return {name: _cell_type(part, schema) for name, part in properties.items()} if isinstance(properties, dict) else {}
+    schema = as_meant(schema)
+    return {name: _cell_type(part, schema) for name, part in properties_of(schema).items()}
 
 
 def is_choice(schema: JsonSchema, name: str) -> bool:
     """True if a top-level property takes one of a few listed values."""
-    part = _resolved(schema, schema)["properties"][name]
-    return all("enum" in one or one.get("type") in ("boolean", "null") for one in _alternatives(part, schema))
+    alternatives = alternatives_of(properties_of(schema)[name], schema)
+    return all("enum" in one or one.get("type") in ("boolean", "null") for one in alternatives)
+
+
+def properties_of(schema: JsonSchema) -> dict[str, Any]:
+    """The schema of each top-level property that is listed or required. Empty unless the top itself lists some."""
+    top = schema if "properties" in schema else _resolved(schema, schema)
+    if not isinstance(top.get("properties"), dict):
+        return {}
+    combined = [one for key in ("allOf", "anyOf", "oneOf") if isinstance(top.get(key), list) for one in top[key]]
+    parts = [top, *(_resolved(one, schema) for one in (top, *combined))]
+    properties: dict[str, Any] = {}
+    for part in parts:
+        if isinstance(part.get("properties"), dict):
+            properties = properties | part["properties"] | properties
+    for part in parts:
+        if isinstance(part.get("required"), list):
+            unlisted = {} if "patternProperties" in top else top.get("additionalProperties", {})
+            properties = properties | dict.fromkeys(map(str, part["required"]), unlisted) | properties
+    return properties
+
+
+def json_types(part: Any, root: JsonSchema) -> set[str]:
+    """The types that a part of a schema allows, by JSON Schema's names. Empty if it does not say."""
+    names: set[str] = set()
+    for one in alternatives_of(part, root):
+        values = [one["const"]] if "const" in one else one.get("enum")
+        if isinstance(values, list):
+            names |= {_JSON_TYPES[type(value)] for value in values}
+        elif "type" in one:
+            names |= set(map(str, listed(one["type"])))
+        else:
+            return set()
+    return names
+
+
+def alternatives_of(part: Any, root: JsonSchema, depth: int = 0) -> list[JsonSchema]:
+    """The schemas of which a value must follow one, through references and wrappers."""
+    part = _resolved(part, root)
+    several = part.get("anyOf") or part.get("oneOf") or ([part] if "$ref" in part else None)
+    if several is None and isinstance(part.get("allOf"), list) and "type" not in part:
+        several = part["allOf"][:1]
+    if not isinstance(several, list) or depth >= _MAX_REFERENCES:
+        return [part]
+    return [one for alternative in several for one in alternatives_of(alternative, root, depth + 1)]
 
 
 def json_grammar(schema: JsonSchema) -> str:
     """The grammar of the answers that follow this schema."""
-    return f"start: %json {json.dumps(_closed(schema) | {'x-guidance': _LAYOUT})}"
+    return f"{JSON_GRAMMAR_START}{json.dumps(_closed(as_meant(schema)) | {'x-guidance': _LAYOUT})}"
+
+
+def as_meant(schema: JsonSchema) -> JsonSchema:
+    """A copy that says in today's JSON Schema what its writer meant.
+
+    By the rules, `properties` with no `type` allow any value that is no object. OpenAPI has words of its own.
+    """
+    schema = json.loads(json.dumps(schema))
+    for part in list(_parts(schema)):
+        if not part.keys() & {"type", "enum", "const"}:
+            if "properties" in part:
+                part["type"] = "object"
+            elif "items" in part:
+                part["type"] = "array"
+        for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if isinstance(part.get(flag), bool) and part.pop(flag) and bound in part:
+                part[flag] = part.pop(bound)
+        if part.pop("nullable", False) is True:
+            _allow_null(part)
+    return schema
+
+
+def _allow_null(part: JsonSchema) -> None:
+    if part.keys() & {"$ref", "const", "allOf", "anyOf", "oneOf"}:
+        inner = {key: part.pop(key) for key in list(part) if key not in ("$defs", "definitions")}
+        part["anyOf"] = [inner, {"type": "null"}]
+        return
+    if "type" in part:
+        part["type"] = list(dict.fromkeys([*listed(part["type"]), "null"]))
+    if isinstance(part.get("enum"), list):
+        part["enum"].append(None)
 
 
 def _closed(schema: JsonSchema) -> JsonSchema:
-    """A copy in which objects have only the properties that they list, unless they say otherwise."""
-    schema = json.loads(json.dumps(schema))
+    """Change a schema so that objects have only the properties that they list, unless they say otherwise."""
     parts = list(_parts(schema))
     # Where schemas are combined, each may list only some of an object's properties.
-    combined = {"anyOf", "oneOf", "$ref"}
+    combined = {"allOf", "anyOf", "oneOf", "$ref"}
     if any(len(part.get("allOf") or ()) > 1 or ("properties" in part and part.keys() & combined) for part in parts):
         return schema
     for part in parts:
@@ -113,27 +200,17 @@ def _typed(value: Any, key: str = "") -> Any:
 
 
 def _resolved(part: Any, root: JsonSchema) -> JsonSchema:
-    """What a `$ref` into the schema's own definitions names. Anything else is returned as it is."""
+    """What a `$ref` into the schema itself names. Anything else is returned as it is."""
     if not isinstance(part, dict):
         return {}
-    match str(part.get("$ref", "")).split("/"):
-        case ["#", section, name] if isinstance(root.get(section), dict) and isinstance(root[section].get(name), dict):
-            return root[section][name]
-    return part
-
-
-def _alternatives(part: Any, root: JsonSchema) -> list[JsonSchema]:
-    part = _resolved(part, root)
-    several = part.get("anyOf") or part.get("oneOf")
-    return [_resolved(one, root) for one in several] if isinstance(several, list) else [part]
+    if not str(part.get("$ref", "")).startswith("#/"):
+        return part
+    target: Any = root
+    for key in part["$ref"].split("/")[1:]:
+        target = target.get(unquote(key).replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else {}
 
 
 def _cell_type(part: Any, root: JsonSchema) -> type:
-    types: set[type] = set()
-    for one in _alternatives(part, root):
-        if isinstance(one.get("enum"), list):
-            types |= {type(value) for value in one["enum"] if value is not None}
-            continue
-        names = one["type"] if isinstance(one.get("type"), list) else [one.get("type")]
-        types |= {_CELL_TYPES.get(str(name), object) for name in names if name != "null"}
-    return types.pop() if len(types) == 1 and types <= set(_CELL_TYPES.values()) else object
+    names = json_types(part, root) - {"null"}
+    return _CELL_TYPES.get(names.pop(), object) if len(names) == 1 else object

@@ -11,6 +11,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.base_model import Names, Text, listed
 from gpuplan.job.metrics.spec import Metric
 from gpuplan.job.task import ModelTask
+from gpuplan.job.template import Template
 from gpuplan.yamlfile import read_yaml, validate
 
 Extra = Literal["prompt", "raw", "tokens", "finish_reason", "logprob", "probabilities"]
@@ -61,11 +62,22 @@ class Job(ModelTask):
             if self.model and keys["model"] != self.model:
                 keys |= {key: getattr(task, key) for key in _OF_ONE_MODEL}
             if self.prompt and task.prompt:
+                if twice := set(Template.parse(self.prompt).columns) & set(Template.parse(task.prompt).columns):
+                    raise ValueError(
+                        f"the prompt of the task `{name}` follows the job's, and both name {{{min(twice)}}}, so the "
+                        "model would read it twice. Leave it out of one, or give each task a whole prompt of its own."
+                    )
                 keys["prompt"] = self.prompt.removesuffix("\n") + "\n" + task.prompt
             # Only a task's own keys count as set, so that a classifier may inherit `max_new_tokens`.
-            given = task.model_fields_set | (self.model_fields_set & {"too_long"})
+            counted = {"too_long", "trust_remote_code"} if keys["model"] == self.model else {"too_long"}
+            given = task.model_fields_set | (self.model_fields_set & counted)
             tasks[name] = ModelTask.model_construct(given, **keys).checked()
         return tasks
+
+    def keys_given_to(self, task_name: str) -> frozenset[str]:
+        """The keys that the user has set for a task, on it or on the job."""
+        own = self.tasks[task_name].model_fields_set if task_name else ()
+        return frozenset(self.model_fields_set.union(own))
 
     @property
     def input_columns(self) -> list[str]:

@@ -14,7 +14,9 @@ from gpuplan.job.template import Template
 # pydantic keeps a deprecated method of that name.
 warnings.filterwarnings("ignore", 'Field name "schema"', UserWarning)
 
-Kind = Literal["auto", "generate", "classify", "embed", "rerank", "score"]
+Kind = Literal["auto", "generate", "classify", "regress", "embed", "rerank", "score"]
+POOLING_KINDS = ("classify", "regress", "embed", "rerank")  # they read a whole text, and write none
+DEFAULT_NEW_TOKENS = 256
 ROW_MESSAGES = "messages"  # the role of the turn that stands for a row's own turns
 
 GENERATION_KEYS = (
@@ -34,11 +36,12 @@ GENERATION_KEYS = (
 MODEL_KEYS = ("model", "adapter", "revision", "trust_remote_code", "dtype", "quantize")
 # The keys that a kind has no use for.
 _UNUSED_KEYS: dict[Kind, tuple[str, ...]] = {
-    "generate": ("pair", "prompt_name"),
-    "classify": (*GENERATION_KEYS, "prompt_name"),
+    "generate": ("pair", "prompt_name", "dimensions"),
+    "classify": (*GENERATION_KEYS, "prompt_name", "dimensions"),
+    "regress": (*GENERATION_KEYS, "prompt_name", "dimensions"),
     "embed": (*GENERATION_KEYS, "pair"),
-    "rerank": (*GENERATION_KEYS, "system", "messages"),
-    "score": (*GENERATION_KEYS, "prompt_name"),
+    "rerank": (*GENERATION_KEYS, "system", "messages", "dimensions"),
+    "score": (*GENERATION_KEYS, "prompt_name", "dimensions"),
 }
 
 
@@ -76,7 +79,7 @@ class Task(JobSection):
     fields: dict[str, Any] = Field(default_factory=dict, description="Scores, choices and numbers, a column each.")
     output: Text = Field("result", description="The answer's column.")
     n: int = Field(1, ge=1, le=1000, description="Samples a row.")
-    max_new_tokens: int = Field(256, ge=1, le=10_000_000, description="The longest answer.")
+    max_new_tokens: int = Field(DEFAULT_NEW_TOKENS, ge=1, le=10_000_000, description="The longest answer.")
     thinking_budget: int | None = Field(None, ge=0, le=10_000_000, description="The most tokens of thinking.")
     temperature: float = Field(0.0, ge=0, description="0 is greedy.")
     top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens that hold this much.")
@@ -92,6 +95,7 @@ class Task(JobSection):
     images: Names = Field((), description="The columns that hold images or their paths.")
     image_args: dict[str, Any] = Field(default_factory=dict, description="Arguments for the image processor.")
     prompt_name: Text | None = Field(None, description="One of an embedding model's own prompts, such as `query`.")
+    dimensions: int | None = Field(None, ge=1, description="Keep a vector's first numbers, and normalise again.")
 
     @field_validator("chat", mode="before")
     @classmethod
@@ -167,7 +171,7 @@ class Task(JobSection):
         if kind == "rerank" and not self.pair:
             raise ValueError("a reranker compares two texts: give the query as `prompt`, and the document as `pair`.")
         changes = defaults | {"kind": kind}
-        if kind in ("classify", "embed", "rerank") and "too_long" not in self.model_fields_set:
+        if kind in POOLING_KINDS and "too_long" not in self.model_fields_set:
             changes["too_long"] = "truncate"  # as their own libraries do
         return self.model_copy(update=changes)
 
@@ -210,6 +214,12 @@ class Task(JobSection):
         return (*(turn.content for turn in self.turns), *pair, *choices)
 
     @property
+    def prompt_sources(self) -> list[str]:
+        """The texts of its turns and its `pair`, as they were written."""
+        turns = [self.messages] if isinstance(self.messages, str) else [one.content for one in self.messages]
+        return list(filter(None, (self.system, *turns, self.prompt, self.pair)))
+
+    @property
     def columns(self) -> tuple[str, ...]:
         """The columns whose text the task uses, in order of first use."""
         return tuple(dict.fromkeys(column for template in self.templates for column in template.columns))
@@ -218,6 +228,11 @@ class Task(JobSection):
     def messages_column(self) -> str | None:
         """The column that holds each row's own turns, if there is one."""
         return Template.parse(self.messages).columns[0] if isinstance(self.messages, str) else None
+
+    @property
+    def reads_a_batch_file(self) -> bool:
+        """True if each row is a request in OpenAI's batch format, with settings beside its messages."""
+        return self.generates and self.messages_column == "body.messages"
 
     @property
     def fixed_prefix_length(self) -> int:

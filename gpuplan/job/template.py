@@ -8,6 +8,12 @@ from dataclasses import dataclass
 _PLACEHOLDER = re.compile(r"""\{([^{}"'\n]*[^{}"'\s][^{}"'\n]*)\}""")
 # An escaped brace, a placeholder, or a brace that opens or closes a JSON object.
 _PIECE = re.compile(rf"""\{{\{{|\}}\}}|{_PLACEHOLDER.pattern}|\{{(?=\s*["'}}])|\}}""")
+_DOUBLED = re.compile(r"(?<!\{)\{\{([^{}\n]+)\}\}(?!\})")
+
+
+def doubled_names(source: str) -> list[str]:
+    """The names that a prompt has in double braces, as Jinja would have a column."""
+    return [name.strip() for name in _DOUBLED.findall(source)]
 
 
 @dataclass(frozen=True)

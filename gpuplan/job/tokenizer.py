@@ -1,9 +1,9 @@
 """Loading a model's tokenizer, and encoding and decoding with it."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from gpuplan.errors import BadInput, first_line
 
@@ -55,19 +55,6 @@ def _delegates_to_backend(kind: type, *methods: str) -> bool:
 
     base = transformers.TokenizersBackend
     return all(hasattr(base, name) and getattr(kind, name, None) is getattr(base, name) for name in methods)
-
-
-def stop_token_ids(tokenizer: Tokenizer, configs: Iterable[Mapping[str, Any]], chat: bool) -> tuple[int, ...]:
-    """The `eos_token_id` of the first config that has one. The tokenizer's is added for a chat, or if none has."""
-    ends: list[int] = []
-    for config in configs:
-        ids = config.get("eos_token_id")
-        if ids is not None and ids != []:
-            ends = list(ids) if isinstance(ids, list) else [ids]
-            break
-    if (chat or not ends) and tokenizer.eos_token_id is not None:
-        ends.append(tokenizer.eos_token_id)
-    return tuple(dict.fromkeys(ends))
 
 
 def decode(tokenizer: Tokenizer, tokens: Sequence[int], skip_special: bool = False) -> str:

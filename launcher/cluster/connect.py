@@ -41,16 +41,18 @@ def joined(address: str, constraints: Constraints, control: RunControl) -> Itera
 
     from gpuplan.launcher.cluster.ray_executor import RayExecutor
 
+    executor = RayExecutor()
     try:
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             raise GpuplanError(f"cannot join Ray at {address}: {first_line(error)} See `ray status`.") from None
         control.listen()  # Ray has put in handlers of its own
-        yield RayExecutor()
+        yield executor
     finally:
-        with control.deferred():
-            ray.shutdown()
+        with control.deferred(), contextlib.ExitStack() as stack:
+            stack.callback(ray.shutdown)
+            executor.close()
 
 
 def _check_reachable(address: str) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node  # there is no public view by node
-from ray.autoscaler.sdk import request_resources
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpuplan.launcher.cluster.node_actor import NodeActor, NodeUpdate
@@ -61,8 +60,7 @@ class Membership:
         has_gpus = "GPU" in ray.cluster_resources()
         awaits_gpus = bool(wait and constraints.max_gpus)  # as on a cluster that has scaled down to none
         self.on_gpus = not names_cpu(constraints.devices or "") and (has_gpus or awaits_gpus)
-        if self.on_gpus and not has_gpus:
-            request_resources(bundles=[{"GPU": 1}] * (constraints.max_gpus or 1))
+        self.num_missing_gpus = (constraints.max_gpus or 1) if self.on_gpus and not has_gpus else 0
 
     def acquire(self, constraints: Constraints) -> None:
         """Start an actor on each further node that has something free, and ask it for a snapshot."""

@@ -15,6 +15,7 @@ from gpuplan.launcher.torchrun import own_environment
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.checkpoint import Checkpoint, find_checkpoint
+from gpuplan.planner.model.fingerprint import fingerprint
 from gpuplan.planner.plan import Constraints, Placement, Plan
 
 POLL_SECONDS = 0.2
@@ -54,10 +55,10 @@ class NodeActor:
     def survey(self, constraints: Constraints) -> Hardware:
         return self._named(snapshot(constraints.devices, constraints.min_devices))
 
-    def start(self, deployment: DeploymentSpec, fingerprint: str, config: PoolConfig) -> Plan | GpuplanError:
+    def start(self, deployment: DeploymentSpec, expected: str, config: PoolConfig) -> Plan | GpuplanError:
         try:
             checkpoint = _found_here(deployment.checkpoint)
-            if checkpoint.fingerprint() != fingerprint:
+            if fingerprint(checkpoint) != expected:
                 raise BadInput(f"its copy of {checkpoint.name} differs from the one that the run began with.")
             executor = LocalExecutor(lambda: self._named(live_hardware(deployment.constraints)))
             launch = executor.prepare(replace(deployment, checkpoint=checkpoint), False, lambda _: None)

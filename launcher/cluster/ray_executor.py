@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from ray.autoscaler.sdk import request_resources
+
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.cluster.membership import Member, Membership, cause
 from gpuplan.launcher.cluster.ray_pool import RayPool
@@ -38,11 +40,21 @@ class RayExecutor:
 
     driver: str | None = None  # known once nodes have been surveyed; several, if they differ
 
+    _has_asked_autoscaler = False
+
+    def close(self) -> None:
+        """Take back what was asked of the autoscaler. The request would stand, and keep the nodes, for good."""
+        if self._has_asked_autoscaler:
+            request_resources(bundles=[])
+
     def preview(self, deployment: DeploymentSpec) -> None:
         """A node can be seen only by acquiring it."""
 
     def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> RayLaunch:
         membership = Membership(deployment.constraints, wait)
+        if membership.num_missing_gpus:
+            self._has_asked_autoscaler = True
+            request_resources(bundles=[{"GPU": 1}] * membership.num_missing_gpus)
         if not membership.on_gpus and not deployment.constraints.devices:
             text = "The cluster has no GPUs now, so its CPUs are used. If it scales up, pass --max-gpus N --wait."
             emit(Notice(text, warning=True))

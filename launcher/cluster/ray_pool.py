@@ -21,6 +21,7 @@ from gpuplan.launcher.pool.pool import SPARE_REQUESTS
 from gpuplan.launcher.pool.request_queue import max_extra_requests, take_whole_groups
 from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.hardware.types import Hardware
+from gpuplan.planner.model.fingerprint import fingerprint
 from gpuplan.planner.plan import Placement, Plan
 from gpuplan.units import count
 
@@ -41,7 +42,7 @@ class RayPool:
         self.emit = emit
         self.peaks: dict[str, tuple[Placement, int]] = {}
         self._demand = Demand(rows_left=plan.workload.rows)
-        self._fingerprint = deployment.checkpoint.fingerprint()
+        self._fingerprint = fingerprint(deployment.checkpoint)
         self._queue: deque[Request] = deque()
         self._outputs: list[Partial | Result] = []
         self._first_members = set(membership.members)

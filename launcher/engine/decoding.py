@@ -5,8 +5,9 @@ from typing import Literal
 
 from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.decode_state import ANY_TOKEN, DecodeState, Script, logprobs_of, sample_token
+from gpuplan.launcher.engine.field_output import fill_fields, is_cut_off
+from gpuplan.launcher.engine.json_output import write_json
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
-from gpuplan.launcher.engine.structured_output import fill_fields, is_cut_off, write_json
 from gpuplan.launcher.engine.thinking import Thinker
 from gpuplan.launcher.request import (
     NO_BANS,
@@ -105,7 +106,7 @@ class GenerateState(DecodeState):
         self._is_streaming = request.stream
         if form and form.grammar:
             max_length = min(self._start + form.answer_tokens, request.max_tokens)
-            is_whole = yield from write_json(self, form.grammar, self._tokenizer, max_length)
+            is_whole = yield from write_json(self, form.grammar, self._tokenizer, request.stop_token_ids, max_length)
             return self._result(len(self.tokens), "stop" if is_whole else "length")
         return (yield from self._write_text(sampled))
 

@@ -91,6 +91,7 @@ class ForwardBatch:
         None  # [sequences, 2]: from where each reads its recurrent state, and where to write it
     )
     images: tuple[ImageSpan, ...] = ()
+    rope_tokens: Indices | None = None  # each sequence's, if any has some
 
     @classmethod
     def of(cls, segments: Sequence[Segment], tokens: Indices, *, all_logits: bool = False) -> "ForwardBatch":

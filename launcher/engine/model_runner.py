@@ -14,6 +14,7 @@ from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionPa
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, ZERO_STATE, ForwardBatch, StepInputs
 from gpuplan.launcher.engine.hf import attention_interface, patches
+from gpuplan.launcher.engine.hf.scaled_rope import row_wise_ropes
 from gpuplan.launcher.engine.images import ImageSplicer
 from gpuplan.launcher.engine.kv_cache import CacheSize, KVCache, LayerCache
 from gpuplan.launcher.engine.recurrent.convolution import convolve
@@ -39,6 +40,7 @@ class Step:
     attention: object  # the backend's metadata
     window_attention: object  # the same, for windowed layers
     segments: StateSegments | None
+    rope_tokens: Tensor | int = 0  # for each token, the least length by which its RoPE is scaled
 
 
 class ModelRunner:
@@ -74,6 +76,7 @@ class ModelRunner:
         # Only in a plain family is `mlp` known to treat each token alone, and to return one tensor.
         self._last_mlp = getattr(self.blocks[-1], "mlp", None) if self.is_last_stage and not shape.traced else None
         self._splicer: ImageSplicer | None = None
+        self._ropes = row_wise_ropes(model)
         patches.use_engine_attention(model, self.blocks, layers, device)
         patches.skip_padding_check(model)
         patches.restrict_to_stage(model, shape, layers, device)
@@ -133,6 +136,8 @@ class ModelRunner:
             window_attention = self.attention.prepare(batch.for_windows(), StepInputs(*fields[4:8]), self.window_table)
         segments = StateSegments.of_batch(batch, self.device) if self.kv_cache.states else None
         step = Step(inputs, attention, window_attention, segments)
+        if batch.rope_tokens is not None:
+            step = replace(step, rope_tokens=upload(np.repeat(batch.rope_tokens, batch.query_lens), self.device))
         with ExitStack() as hooks:
             if batch.images and self.is_first_stage:
                 assert self._splicer is not None
@@ -168,6 +173,9 @@ class ModelRunner:
         with ExitStack() as hooks:
             hooks.enter_context(attention_interface.attending(partial(self._attend, step, caches)))
             hooks.enter_context(recurrent_ops.running_ops(partial(self._run_recurrent_op, step, states)))
+            for rope in self._ropes:
+                rope.min_lengths = step.rope_tokens
+                hooks.callback(setattr, rope, "min_lengths", None)
             if self._last_mlp is not None and len(logits_indices) < num_tokens:
                 # Nothing attends to the last MLP's output, so it is needed only where logits are.
                 patches.restrict_to_tokens(self._last_mlp, logits_indices, num_tokens, hooks)

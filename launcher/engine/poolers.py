@@ -1,5 +1,6 @@
 """From an encoder's hidden states to a vector: sentence-transformers' pooling, and BERTScore."""
 
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from gpuplan.planner.model.sentence_modules import Dense, SentenceModules
+from gpuplan.planner.model.sentence_modules import Dense, LayerNorm, Normalize, SentenceModules
 
 
 def bertscore(prediction: Tensor, reference: Tensor) -> Tensor:
@@ -29,10 +30,7 @@ class Embedder:
     def __init__(self, modules: SentenceModules, folder: Path, device: torch.device) -> None:
         self._modes = modules.modes
         self._dimensions = modules.dimensions
-        self._last_layers = [
-            _dense(layer, folder).to(device) if isinstance(layer, Dense) else F.normalize
-            for layer in modules.last_layers
-        ]
+        self._last_layers = [_module(layer, folder).to(device) for layer in modules.last_layers]
 
     def __call__(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """[texts, size] from [texts, tokens, size]. `mask` is true for the tokens to pool, which are adjacent."""
@@ -55,10 +53,35 @@ def _pooled(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
     return (weights[:, None] @ hidden.float())[:, 0] / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)
 
 
-def _dense(layer: Dense, folder: Path) -> nn.Module:
+def _module(layer: Dense | LayerNorm | Normalize, folder: Path) -> nn.Module:
+    if isinstance(layer, Normalize):
+        return _Normalize()
     path = folder / layer.weights_file
     stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    outputs, inputs = stored["linear.weight"].shape
-    linear = nn.Linear(inputs, outputs, bias="linear.bias" in stored)
-    linear.load_state_dict({name.removeprefix("linear."): tensor for name, tensor in stored.items()})
-    return nn.Sequential(linear, getattr(nn, layer.activation)())
+    module: nn.Module
+    if isinstance(layer, Dense):
+        module = _Dense(layer, has_bias="linear.bias" in stored)
+    else:
+        module = nn.Sequential(OrderedDict(norm=nn.LayerNorm(len(stored["norm.weight"]))))
+    module.load_state_dict(stored)
+    return module
+
+
+class _Normalize(nn.Module):
+    def forward(self, vectors: Tensor) -> Tensor:
+        return F.normalize(vectors)
+
+
+class _Dense(nn.Module):
+    def __init__(self, layer: Dense, has_bias: bool) -> None:
+        super().__init__()
+        self.linear = nn.Linear(layer.in_features, layer.out_features, has_bias)
+        self.activation = getattr(nn, layer.activation)()
+        self.residual: nn.Module | None = None
+        if layer.has_residual:
+            is_square = layer.in_features == layer.out_features
+            self.residual = nn.Identity() if is_square else nn.Linear(layer.in_features, layer.out_features, False)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        output = self.activation(self.linear(vectors))
+        return output if self.residual is None else output + self.residual(vectors)

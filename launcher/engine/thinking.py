@@ -43,6 +43,7 @@ class Thinker:
         self._thoughts: list[str] = []
         self._num_thinking_tokens = 0
         self._overlap_chars = 0
+        self._is_cut = False
         self._may_close_unopened = False
 
         request = state.request
@@ -70,6 +71,7 @@ class Thinker:
                 if written.mark is not format.open:
                     return self._begin_answer(written)
                 if len(self._state.tokens) + 1 > self._max_length:
+                    self._is_cut = self._thinking.budget > 0
                     self._replace(written, self._thinking.after if self._thoughts else self._empty_thinking)
                     return []
                 self._state.append(written.tokens[-1])
@@ -77,6 +79,7 @@ class Thinker:
             closed = yield from self._think_once(opened)
             opened = None
             if closed is None:
+                self._is_cut = self._thinking.budget > 0  # a budget of 0 switches it off
                 self._state.extend((*self._thinking.cut, *self._thinking.after))
                 return []
             if self._form.is_constrained:
@@ -100,7 +103,7 @@ class Thinker:
     def preamble(self, answer_start: int) -> Preamble:
         tokens = tuple(self._state.tokens[len(self._state.request.prompt) : answer_start])
         thinking = "\n\n".join(filter(None, self._thoughts))
-        return Preamble(tokens, thinking, self._num_thinking_tokens, self._overlap_chars)
+        return Preamble(tokens, thinking, self._num_thinking_tokens, self._overlap_chars, self._is_cut)
 
     @property
     def _empty_thinking(self) -> tuple[int, ...]:
@@ -127,7 +130,7 @@ class Thinker:
         between = Mark.literal(format.between).pattern
         patterns = {
             mark: regex.compile(rf"\s*(?:{between})?\s*(?:{mark.pattern})", regex.DOTALL)
-            for mark in (format.answer_open, format.open if format.open.text else None)
+            for mark in (format.call_open, format.answer_open, format.open if format.open.text else None)
             if mark
         }
         stream = TextStream(self._tokenizer, spell_special=True)
@@ -140,6 +143,8 @@ class Thinker:
             text += stream.feed([token])
             matches = {mark: pattern.match(text, partial=True) for mark, pattern in patterns.items()}
             for mark, match in matches.items():
+                if match and not match.partial and mark is format.call_open:  # it is the answer's first words
+                    return _Written(None, tokens)
                 if match and not match.partial:
                     return _Written(mark, tokens, text[match.end() :])
             has_room = len(tokens) < MAX_MARK_TOKENS and len(self._state.tokens) + 2 < self._state.request.max_tokens

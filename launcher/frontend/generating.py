@@ -2,26 +2,28 @@
 
 import copy
 import hashlib
-import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from gpuplan.errors import BadPrompt
 from gpuplan.job.answers import Answer
-from gpuplan.job.detokenizer import CONTEXT_TOKENS, Detokenizer
+from gpuplan.job.detokenizer import Detokenizer
 from gpuplan.job.fields import AnswerField
 from gpuplan.job.grammar import vocabulary
 from gpuplan.job.inputs import RowInput
 from gpuplan.job.prompts import Prompt
+from gpuplan.job.reasoning import THINK
 from gpuplan.job.response_template import parse_reply
 from gpuplan.job.row_prompts import RowPrompts
 from gpuplan.job.tokenizer import decode
+from gpuplan.job.validation import validator_of
 from gpuplan.launcher.frontend.generation_settings import GenerationSettings
 from gpuplan.launcher.frontend.processor import DECIMALS, Processor, log_probability
 from gpuplan.launcher.request import FieldResult, GenerateRequest, GenerateResult, Result, Sampling
+
+OPENING_TOKENS = 12  # within which an answer has opened its thinking, if it is to
 
 
 class GenerateProcessor(Processor):
@@ -33,10 +35,12 @@ class GenerateProcessor(Processor):
         settings: GenerationSettings,
         image_token: int,
         extras: Sequence[str],
+        given_keys: Collection[str] = (),
     ) -> None:
+        """`given_keys` are those of the task that the user has set."""
         self.row_prompts = row_prompts
         self.prompter = row_prompts.prompter
-        super().__init__(self.prompter.task, self.prompter.tokenizer, [*self.prompter.notes, *settings.notes])
+        super().__init__(self.prompter.task, self.prompter.tokenizer, self.prompter.notes, self.prompter.warnings)
         self.ends = ends
         self.settings = settings
         self.fields = self.task.answer_fields
@@ -44,6 +48,7 @@ class GenerateProcessor(Processor):
         self.max_new_tokens = min(self.form.max_tokens, self.prompter.context_tokens or 2**31)
         self._image_token = image_token
         self._extras = extras
+        self.given_keys = given_keys
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -55,6 +60,7 @@ class GenerateProcessor(Processor):
         other.prompter = self.prompter.with_settings(settings)
         other.task = other.prompter.task
         other.form = other.prompter.form
+        other.row_prompts = self.row_prompts.with_prompter(other.prompter)
         return other
 
     def prompts(self, rows: Sequence[RowInput]) -> list[Prompt | BadPrompt]:
@@ -76,7 +82,14 @@ class GenerateProcessor(Processor):
             prompt.max_new_tokens,
             self.ends,
             self.stops,
-            Sampling(task.temperature, task.top_p, task.top_k, task.repetition_penalty, own_seed),
+            Sampling(
+                task.temperature,
+                task.top_p,
+                task.top_k,
+                task.repetition_penalty,
+                own_seed,
+                logit_bias=self.settings.biases,
+            ),
             form if form.is_constrained or form.thinking else None,
             bans=self.settings.bans,
             top_logprobs=0 if "logprob" in self._extras else None,
@@ -84,19 +97,44 @@ class GenerateProcessor(Processor):
             image_token=self._image_token,
         )
 
+    def judged(self, answer: Answer) -> Answer:
+        """An answer fails at a limit that the job never set, and keeps its text."""
+        limit = self.task.max_new_tokens
+        is_at_limit = answer.finish_reason == "length" and answer.new_tokens >= limit and not self.fields
+        if answer.error or not is_at_limit or "max_new_tokens" in self.given_keys:
+            return answer
+        cure = f"raise `max_new_tokens`, or set it to {limit} to accept that"
+        return replace(answer, error=f"the answer was cut off at the default of {limit} tokens: {cure}")
+
+    def shows_thinking(self, result: Result, prompt: Prompt) -> bool:
+        form = self.prompter.form
+        if not isinstance(result, GenerateResult) or form.thinking or form.is_constrained or prompt.continues:
+            return False
+        return decode(self.tokenizer, result.tokens[:OPENING_TOKENS]).lstrip().startswith(THINK.open.text)
+
     def _answer(self, result: Result, prompt: Prompt) -> Answer:
         assert isinstance(result, GenerateResult)
+        cut = {"thinking_cut": True} if result.preamble.is_cut else {}
+        try:
+            text, extra = self._read(result, prompt)
+        except ValueError as error:
+            return Answer(None, result.finish_reason, new_tokens=result.num_new_tokens, error=str(error), extra=cut)
+        return Answer(text, result.finish_reason, new_tokens=result.num_new_tokens, extra=extra | cut)
+
+    def _read(self, result: GenerateResult, prompt: Prompt) -> tuple[str, dict[str, Any]]:
+        """An answer's text and all else in it. Raises `ValueError` if it is not what was asked for."""
         extra: dict[str, Any] = {}
         thinking = result.preamble.thinking
-        if self.prompter.form.grammar:
+        if self.task.schema is not None:
             if result.finish_reason == "length":
-                error = (
+                raise ValueError(
                     f"the answer was not whole after {len(result.tokens)} tokens: raise `max_new_tokens`, "
                     "or bound the schema's strings and lists with `maxLength` and `maxItems`"
                 )
-                return Answer(None, "length", new_tokens=result.num_new_tokens, error=error)
             text = self.json_text(result.tokens)
-            extra["value"] = json.loads(text)
+            extra["value"] = validator_of(self.task.schema).parse(text)
+        elif prompt.form and prompt.form.grammar:
+            text = self.json_text(result.tokens)
         elif result.fields:
             text = self.text(result.tokens)
             extra |= self._field_values(prompt.fields or self.fields, result.fields)
@@ -108,7 +146,7 @@ class GenerateProcessor(Processor):
             choices = [field.probabilities[field.chosen] for field in result.fields if field.probabilities]
             logprobs = [token.logprob for token in result.logprobs]
             extra["logprob"] = math.fsum([*logprobs, *map(log_probability, choices)])
-        return Answer(text, result.finish_reason, new_tokens=result.num_new_tokens, extra=extra)
+        return text, extra
 
     def json_text(self, tokens: Sequence[int]) -> str:
         """An answer's text as its grammar has read it."""
@@ -124,27 +162,6 @@ class GenerateProcessor(Processor):
                 if field.options
             }
         return values
-
-    def warning(self, result: Result) -> str | None:
-        """What is amiss, if the answer shows that the model's files do not describe how it writes."""
-        if not isinstance(result, GenerateResult):
-            return None
-        tokenizer = self.prompter.tokenizer
-        if self._turn_end in result.tokens[:-1]:
-            name = decode(tokenizer, [self._turn_end])
-            return (
-                f"The model ended its turn with {name} and wrote on, since that is not among its `eos_token_id`. "
-                f'Add `stop: "{name}"` to the job.'
-            )
-        if not self.prompter.form.thinking and "<think>" in decode(tokenizer, result.tokens[:CONTEXT_TOKENS]):
-            return "The model thinks before it answers. With `thinking_budget: 1024`, that goes to its own column."
-        return None
-
-    @cached_property
-    def _turn_end(self) -> int:
-        """The token that ends the assistant's turn in the chat template, or -1."""
-        token = self.prompter.template.turn_end() if self.prompter.template else None
-        return -1 if token is None else token
 
     def _thinking_and_text(self, result: GenerateResult, prompt: Prompt) -> tuple[str, str]:
         preamble = result.preamble
@@ -163,8 +180,7 @@ class GenerateProcessor(Processor):
         if field.kind == "text":
             return (self.text(filled.text, ("\n", "\r")).strip(),)
         if field.kind == "number":
-            digits = self.json_text(filled.text).replace(",", "")
-            return (int(digits) if field.is_whole else float(digits),)
+            return (field.number_in(self.json_text(filled.text)),)
         chosen, shares = field.options[filled.chosen], filled.probabilities
         if field.kind == "choice":
             return chosen, round(shares[filled.chosen], DECIMALS)

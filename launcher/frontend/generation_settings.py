@@ -11,7 +11,7 @@ from gpuplan.launcher.request import NO_BANS, Bans
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
 
-_NOT_APPLIED = ("sequence_bias", "guidance_scale", "watermarking_config", "forced_decoder_ids")
+_REFUSED = ("guidance_scale", "watermarking_config", "forced_decoder_ids", "force_words_ids", "token_healing")
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,28 @@ class GenerationSettings:
     forced_start: Tokens = ()  # of an encoder-decoder's answer, such as the token of its language
     bans: Bans = NO_BANS
     stops: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    biases: tuple[tuple[int, float], ...] = ()
 
 
 def read_generation_settings(checkpoint: Checkpoint, shape: ModelShape, ends: Tokens) -> GenerationSettings:
     try:
+        if name := _refused(checkpoint.generation_settings):
+            raise BadInput(
+                f"the generation settings of {checkpoint.name} have {name}, which gpuplan cannot apply. "
+                "To run without it, take it out of generation_config.json in a copy of the model."
+            )
         return _read(checkpoint.generation_settings, shape, ends)
     except (TypeError, ValueError) as error:
         raise BadInput(
             f"the generation settings of {checkpoint.name} are not valid ({error}). Tokens must be given by number."
         ) from None
+
+
+def _refused(settings: Mapping[str, Any]) -> str | None:
+    if any(len(sequence) != 1 for sequence, _ in settings.get("sequence_bias") or ()):
+        return "a `sequence_bias` of several tokens"
+    is_neutral = {"guidance_scale": settings.get("guidance_scale") == 1}
+    return next((f"`{name}`" for name in _REFUSED if settings.get(name) and not is_neutral.get(name)), None)
 
 
 def _read(settings: Mapping[str, Any], shape: ModelShape, ends: Tokens) -> GenerationSettings:
@@ -45,7 +57,8 @@ def _read(settings: Mapping[str, Any], shape: ModelShape, ends: Tokens) -> Gener
         sequences=tuple(word for word in bad_words if len(word) > 1),
         start=len(forced_start) if settings.get("begin_suppress_tokens") else 0,
     )
-    ignored = [name for name in _NOT_APPLIED if settings.get(name) not in (None, 1, [], {})]
-    notes = tuple(f"The model's generation settings have `{name}`, which is not applied." for name in ignored)
+    biases = tuple(
+        (token, float(bias)) for sequence, bias in settings.get("sequence_bias") or () for token in tokens(sequence)
+    )
     stops = tuple(filter(None, map(str, listed(settings.get("stop_strings") or ()))))
-    return GenerationSettings(forced_start, bans, stops, notes)
+    return GenerationSettings(forced_start, bans, stops, biases)

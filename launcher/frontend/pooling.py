@@ -1,5 +1,6 @@
-"""The kinds that read a whole text and write none: `classify`, `embed` and `rerank`."""
+"""The kinds that read a whole text and write none: `classify`, `regress`, `embed` and `rerank`."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ from gpuplan.planner.model.sentence_modules import SentenceModules, read_sentenc
 from gpuplan.planner.model.spec import ModelShape
 
 MakeRowPrompts = Callable[[Task, int | None], RowPrompts]  # for a task, and a context of so many tokens
-CLIP_CHARS_A_TOKEN = 64  # a text is cut to this before it is tokenized and truncated
+CLIP_CHARS_A_TOKEN = 16  # more than twice what prose has
 NO_LIMIT = 10**9  # a tokenizer that states no length has a larger one
 
 
@@ -33,21 +34,28 @@ def pooling_processor(
     row_prompts: MakeRowPrompts,
     extras: Sequence[str],
 ) -> Processor:
-    modules = SentenceModules(modes=()) if task.kind == "classify" else read_sentence_modules(checkpoint)
-    if task.kind == "rerank" and not shape.encoder_only and tokenizer.chat_template:
+    modules = SentenceModules(modes=()) if task.kind in ("classify", "regress") else read_sentence_modules(checkpoint)
+    is_judged_as_a_chat = not shape.encoder_only if task.kind == "rerank" else task.kind == "regress" and task.pair
+    if is_judged_as_a_chat and tokenizer.chat_template:
         modules = replace(modules, uses_chat=True)
     texts = _Texts(task, tokenizer, shape, modules, row_prompts)
     if task.kind == "embed":
-        return EmbedProcessor(texts, checkpoint)
+        return EmbedProcessor(texts, checkpoint, shape)
     config = checkpoint.json("config.json")
     labels = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
     if task.kind == "classify":
         names = [str(labels[key]) for key in sorted(labels, key=int)]
         return ClassifyProcessor(texts, names, config.get("problem_type"), "probabilities" in extras)
+    if task.kind == "regress":
+        if len(labels) != 1:
+            raise BadInput(f"{checkpoint.name} has {len(labels)} outputs, and not one. Use `kind: classify`.")
+        return RegressProcessor(texts)
     if modules.score_activation not in ("Identity", "Sigmoid"):
         raise BadInput(f"{checkpoint.name} ends in {modules.score_activation}, which gpuplan cannot apply to a score.")
     if not shape.encoder_only:
         return YesNoProcessor(texts)
+    if not shape.classifies:
+        return ModuleRerankProcessor(texts)
     if len(labels) != 1:
         raise BadInput(f"{checkpoint.name} has {len(labels)} labels, and a reranker has one. Use `kind: classify`.")
     return RerankProcessor(texts)
@@ -74,7 +82,9 @@ class _Texts:
         self._templates = [Template.literal(self.prefix) + task.turns[-1].content]
         self._templates += [Template.parse(task.pair)] if task.pair else []
         self._special = any_of(filter(str.strip, tokenizer.all_special_tokens))
-        self._spells_special = any(self._special.search(text) for t in self._templates for text in t.texts)
+        # A plain text's special tokens count, as in transformers. In a chat that is written out, a cell's must not.
+        spells_special = any(self._special.search(text) for t in self._templates for text in t.texts)
+        self._is_written_out_chat = spells_special and bool(tokenizer.chat_template) and not task.raw
         is_chat = (
             task.chat or task.messages or task.system or (modules.uses_chat and task.chat is None and not task.raw)
         )
@@ -113,15 +123,21 @@ class _Texts:
         return prompts
 
     def _prepared(self, text: str) -> str:
-        if self.task.too_long == "truncate" and self.tokenizer.truncation_side == "right":
-            text = text[: CLIP_CHARS_A_TOKEN * self.max_tokens]
+        """The text as the tokenizer gets it. A huge one is cut to a part that is still too long."""
+        from_left = self.tokenizer.truncation_side == "left"
+        length = CLIP_CHARS_A_TOKEN * self.max_tokens
+        while length < len(text):
+            part = text[-length:] if from_left else text[:length]
+            if len(self.tokenizer.encode(part, verbose=False)) > 2 * self.max_tokens:
+                text = part
+            length *= 2
         return text.lower() if self.modules.lowercase else text
 
     def _encode(self, texts: Sequence[Sequence[str]], **options: object) -> list[Prompt]:
         encoded = self.tokenizer(
             *map(list, zip(*texts, strict=True)),
             add_special_tokens=not self.task.raw,
-            split_special_tokens=not (self.task.raw or self._spells_special),
+            split_special_tokens=False,
             return_attention_mask=False,
             verbose=False,
             **options,
@@ -131,16 +147,19 @@ class _Texts:
         return [Prompt(tuple(ids), 0, token_types=tuple(kinds) if any(kinds) else ()) for ids, kinds in pairs]
 
     def _checked(self, prompt: Prompt, texts: Sequence[str], row: RowInput) -> Prompt | BadPrompt:
-        if self._spells_special and not self.task.raw and any(map(self._special.search, row.cells.values())):
+        if self._is_written_out_chat and any(map(self._special.search, row.cells.values())):
             return BadPrompt("a cell spells a special token, which could not be told from the prompt's own")
         if not prompt.tokens:
             return BadPrompt("the prompt has no tokens")
         if len(prompt.tokens) <= self.max_tokens:
             return prompt
         if self.task.too_long == "error":
-            return BadPrompt(f"the text has {len(prompt.tokens)} tokens, and the model reads {self.max_tokens}")
-        (shortened,) = self._encode([texts], truncation="longest_first", max_length=self.max_tokens)
-        return replace(shortened, truncated=True)
+            is_clipped = max(map(len, texts)) >= CLIP_CHARS_A_TOKEN * self.max_tokens
+            return BadPrompt(
+                f"the text has {'over ' * is_clipped}{len(prompt.tokens)} tokens, and the model reads {self.max_tokens}"
+            )
+        (cut,) = self._encode([texts], truncation="longest_first", max_length=self.max_tokens)
+        return replace(cut, truncated=True)
 
 
 class _PoolingProcessor(Processor):
@@ -156,10 +175,14 @@ class _PoolingProcessor(Processor):
 
 
 class EmbedProcessor(_PoolingProcessor):
-    def __init__(self, texts: _Texts, checkpoint: Checkpoint) -> None:
+    def __init__(self, texts: _Texts, checkpoint: Checkpoint, shape: ModelShape) -> None:
         super().__init__(texts)
         self.max_tokens = texts.max_tokens
         modules = texts.modules
+        self.own_dimensions = modules.output_dimensions(shape.hidden_size)
+        self.dimensions = self.task.dimensions or self.own_dimensions
+        if self.dimensions > self.own_dimensions:
+            raise BadInput(f"`dimensions` is {self.dimensions}, and {shape.name} gives {self.own_dimensions}.")
         self._num_unpooled = 0 if modules.pools_prompt else texts.num_prefix_tokens
         if "modules.json" not in checkpoint.sizes:
             how = "its last token's hidden state" if modules.modes == ("lasttoken",) else "the mean hidden state"
@@ -172,7 +195,15 @@ class EmbedProcessor(_PoolingProcessor):
 
     def _answer(self, result: Result, prompt: Prompt) -> Answer:
         assert isinstance(result, PoolResult)
-        return Answer(extra={"vector": packed_vector(result.vector.tobytes())})
+        return Answer(extra={"vector": packed_vector(shortened(result.vector, self.task.dimensions).tobytes())})
+
+
+def shortened(vector: "array[float]", dimensions: int | None) -> "array[float]":
+    """A vector's first numbers, normalised again."""
+    if dimensions is None:
+        return vector
+    first = np.array(vector[:dimensions], dtype=np.float64)
+    return array("f", first / max(float(np.linalg.norm(first)), 1e-12))
 
 
 class ClassifyProcessor(_PoolingProcessor):
@@ -193,14 +224,22 @@ class ClassifyProcessor(_PoolingProcessor):
         logits = np.array(result.vector, dtype=np.float64)
         if self._problem_type == "regression":
             scores = logits
-        elif self._problem_type == "multi_label_classification" or len(logits) == 1:
+        elif self._problem_type == "multi_label_classification":
             scores = _sigmoid(logits)
         else:
             scores = np.exp(logits - np.logaddexp.reduce(logits))
         best = int(logits.argmax())
-        rounded = scores.round(DECIMALS).tolist()
-        extra = {"probabilities": dict(zip(self._labels, rounded, strict=True))} if self._keeps_all else {}
-        return Answer(self._labels[best], extra={"score": rounded[best]} | extra)
+        values = (scores if self._problem_type == "regression" else scores.round(DECIMALS)).tolist()
+        extra = {"probabilities": dict(zip(self._labels, values, strict=True))} if self._keeps_all else {}
+        return Answer(self._labels[best], extra={"score": values[best]} | extra)
+
+
+class RegressProcessor(_PoolingProcessor):
+    """A reward or a regression: the head's one number, as it is."""
+
+    def _answer(self, result: Result, prompt: Prompt) -> Answer:
+        assert isinstance(result, PoolResult)
+        return Answer(extra={"score": result.vector[0]})
 
 
 class RerankProcessor(_PoolingProcessor):
@@ -214,6 +253,13 @@ class RerankProcessor(_PoolingProcessor):
     def _logit(self, result: Result) -> float:
         assert isinstance(result, PoolResult)
         return result.vector[0]
+
+
+class ModuleRerankProcessor(RerankProcessor):
+    """A reranker whose logit comes from sentence-transformers' pooling and dense layers, as a vector of one."""
+
+    def request(self, id: int, prompt: Prompt, identity: bytes, run_seed: int) -> PoolRequest:
+        return PoolRequest(id, (prompt.tokens,), "embed", prompt.token_types)
 
 
 class YesNoProcessor(RerankProcessor):

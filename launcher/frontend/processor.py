@@ -28,11 +28,14 @@ class Processor(ABC):
     max_new_tokens = 0
     form: AnswerFormat | None = None  # of a task that generates
 
-    def __init__(self, task: Task, tokenizer: Tokenizer, notes: Sequence[str] = ()) -> None:
-        """`notes` are what the user should know before the first prompt."""
+    def __init__(
+        self, task: Task, tokenizer: Tokenizer, notes: Sequence[str] = (), warnings: Sequence[str] = ()
+    ) -> None:
+        """`notes` and `warnings` are what the user should know before the first prompt."""
         self.task = task
         self.tokenizer = tokenizer
         self.notes = list(notes)
+        self.warnings = list(warnings)
 
     @abstractmethod
     def prompts(self, rows: Sequence[RowInput]) -> list[Prompt | BadPrompt]:
@@ -54,9 +57,13 @@ class Processor(ABC):
         extra = {"truncated": True} | answer.extra if prompt.truncated else answer.extra
         return replace(answer, prompt_tokens=len(prompt.tokens), extra=extra)
 
-    def warning(self, result: Result) -> str | None:
-        """What is amiss with the job, if a result shows that."""
-        return None
+    def judged(self, answer: Answer) -> Answer:
+        """A journalled answer as a table takes it. What that depends on is not part of its key."""
+        return answer
+
+    def shows_thinking(self, result: Result, prompt: Prompt) -> bool:
+        """True if the answer opens with thinking that the model's files did not announce, and so must be redone."""
+        return False
 
     def prompt_text(self, row: RowInput) -> str:
         """A row's prompt as the dashboard shows it. This must be quick."""

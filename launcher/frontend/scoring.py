@@ -1,5 +1,6 @@
 """`kind: score`: how likely a text is, alone or after a prompt."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,10 +12,12 @@ from gpuplan.job.prompts import Cells, Prompt, Prompter
 from gpuplan.job.row_prompts import RowPrompts
 from gpuplan.job.task import Task
 from gpuplan.job.template import Template
-from gpuplan.job.tokenizer import Tokenizer, Tokens
+from gpuplan.job.tokenizer import Tokenizer, Tokens, decode
 from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.request import Result, ScoreRequest, ScoreResult
 from gpuplan.planner.model.spec import ModelShape
+
+JOIN_TOKENS = 32  # of a prompt's end, which are tokenized again with the pair
 
 
 class ScoreProcessor(Processor):
@@ -30,7 +33,7 @@ class ScoreProcessor(Processor):
         is_bare_text = not (task.pair or task.messages or task.system or task.chat)
         changes = {"max_new_tokens": 1} | ({"chat": False} if is_bare_text else {})
         self._rows = row_prompts(task.model_copy(update=changes), shape.context_tokens)
-        super().__init__(task, tokenizer, self._rows.prompter.notes)
+        super().__init__(task, tokenizer, self._rows.prompter.notes, self._rows.prompter.warnings)
         self._pair = Template.parse(task.pair) if task.pair else None
         self._shape = shape
 
@@ -71,6 +74,8 @@ class ScoreProcessor(Processor):
             tokens, scored = tokens[:start], tokens[start:]
         elif not (prompter.chat or self.task.raw or self._shape.encoder_decoder):
             tokens = tokens[: len(tokens) - len(prompter.closing_tokens)]  # the text goes on
+        if self._pair and scored and not self._shape.encoder_decoder:
+            tokens, scored = self._across_the_join(prompter, tokens, self._pair.render(cells)) or (tokens, scored)
         if not (tokens and scored):
             raise BadPrompt(
                 "`pair` is empty" if self._pair and tokens else "there is no token to score after the first"
@@ -78,6 +83,25 @@ class ScoreProcessor(Processor):
         if max(scored) >= self._shape.vocab_size:
             raise BadPrompt(f"the tokenizer gives token {max(scored)}, but the model has only {self._shape.vocab_size}")
         return replace(prompt, tokens=tokens, continuation=scored)
+
+    def _across_the_join(self, prompter: Prompter, tokens: Tokens, pair: str) -> tuple[Tokens, Tokens] | None:
+        """The prompt and the pair as their joined text is tokenized. A token that spans the join is scored.
+
+        None if none spans it. So "is " and "Paris" score " Paris", and not a word that follows a stray space.
+        """
+        last_text = decode(self.tokenizer, tokens[-JOIN_TOKENS:])
+        if not self.task.raw:
+            last_text = prompter.after_special_tokens(last_text)
+        before, joined = (
+            tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=not self.task.raw))
+            for text in (last_text, last_text + pair)
+        )
+        num_shared = shared_length([before, joined])
+        kept = tokens[: len(tokens) - len(before[num_shared:])]
+        fits = len(kept) + len(joined) - num_shared <= (self._shape.context_tokens or math.inf)
+        if kept and kept != tokens and kept + before[num_shared:] == tokens and fits:
+            return kept, joined[num_shared:]
+        return None
 
     def _pair_tokens(self, text: str) -> Tokens:
         if self._shape.encoder_decoder:  # as its `labels`, with the closing token

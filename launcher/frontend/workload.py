@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpuplan.job.spec import Job
-from gpuplan.job.task import ModelTask, Task
+from gpuplan.job.task import POOLING_KINDS, ModelTask, Task
 from gpuplan.job.vision import PromptImages
 from gpuplan.launcher.frontend.sampling_checks import check_sampling, tasks_obstacle
 from gpuplan.planner.backends import BACKENDS, VLLM
@@ -62,6 +62,7 @@ def task_constraints(source: ModelTask, tasks: Mapping[str, Task], flags: Constr
         flags,
         dtype=flags.dtype or source.dtype,
         quantize=flags.quantize or source.quantize,
+        quantizes_unasked=not any(task.kind in POOLING_KINDS for task in tasks.values()),
         suits_vllm=not tasks_obstacle(tasks, VLLM),
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from gpuplan.errors import BadInput
 from gpuplan.launcher.ipc.commands import PoolConfig
@@ -9,6 +10,7 @@ from gpuplan.launcher.ipc.events import Emit, WorkerStatus
 from gpuplan.launcher.pool.executor import DeploymentSpec, Executor, Launch
 from gpuplan.launcher.pool.interface import Demand, WorkerPool
 from gpuplan.launcher.request import Partial, Request, Result
+from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.plan import Plan
 
 
@@ -107,6 +109,9 @@ class LendingExecutor:
 
 def _identity(deployment: DeploymentSpec) -> tuple[object, ...]:
     """What tells one load of a model from another, but for its precision."""
-    checkpoint, shape = deployment.checkpoint, deployment.shape
-    folders = [one.folder.resolve() for one in (checkpoint, checkpoint.adapter) if one]
-    return folders, shape.encoder_only, shape.classifies, shape.cut_layers
+    shape = deployment.shape
+    return folders_of(deployment.checkpoint), shape.encoder_only, shape.classifies, shape.cut_layers
+
+
+def folders_of(checkpoint: Checkpoint) -> list[Path]:
+    return [one.folder.resolve() for one in (checkpoint, checkpoint.adapter) if one]

@@ -17,7 +17,7 @@ from gpuplan.launcher.frontend.model_info import ModelInfo, as_its_kind
 from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.frontend.sampling_checks import check_sampling
 from gpuplan.launcher.frontend.workload import assumed_workload, for_any_request, job_constraints, with_one_image
-from gpuplan.launcher.interactive.lending import LendingExecutor, LentPool
+from gpuplan.launcher.interactive.lending import LendingExecutor, LentPool, folders_of
 from gpuplan.launcher.ipc.commands import AbortCall, Call, CallResult, GenerateCall, SessionConfig, TableCall
 from gpuplan.launcher.ipc.events import Event, Failed, Notice, SessionReady
 from gpuplan.launcher.offline.preflight import read_input
@@ -28,20 +28,23 @@ from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.request import Request, Result
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl, Stopped
+from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.fingerprint import fingerprint
 
 
 @dataclass
 class _GenerateCall:
     """One `generate()` of the client's."""
 
-    id: int
-    processor: Processor
+    message: GenerateCall
+    seed: int
     answers: list[object]
     errors: list[str | None]
     unanswered: set[int] = field(default_factory=set)  # request ids
+    to_redo: set[int] = field(default_factory=set)  # the prompts whose answers opened with unannounced thinking
 
 
-Tag = tuple[_GenerateCall, int, Prompt]  # with the prompt's index in the call
+Tag = tuple[_GenerateCall, int, Processor, Prompt]  # with the prompt's index in the call
 
 
 class Session(RequestSource[Tag]):
@@ -62,6 +65,8 @@ class Session(RequestSource[Tag]):
         processor = self._processor(config.job)  # a bad tokenizer or template shows before the load
         for note in processor.notes:
             send(Notice(note))
+        for warning in processor.warnings:
+            send(Notice(warning, warning=True))
         self._ids = itertools.count()
         self._calls: dict[int, _GenerateCall] = {}
         self._aborted: set[int] = set()
@@ -80,6 +85,7 @@ class Session(RequestSource[Tag]):
             constraints=job_constraints(config.job, config.constraints),
         )
         self.pool = executor.prepare(deployment, config.pool_config.wait, send).start(config.pool_config, send)
+        self._fingerprint = fingerprint(self.model.checkpoint)  # of what is loaded; its folder may be saved over
 
     def serve(self) -> None:
         """Answer calls until the client leaves."""
@@ -97,6 +103,9 @@ class Session(RequestSource[Tag]):
 
     def next_requests(self, room: int) -> list[tuple[Request, Tag]]:
         tagged: list[tuple[Request, Tag]] = []
+        for redone in [call for call in self._calls.values() if call.to_redo]:
+            indices, redone.to_redo = redone.to_redo, set()
+            tagged += self._requests(redone, self._processor(redone.message.job), indices)
         while not (self.inbox.empty() or self._table):
             message = self.inbox.get()
             if isinstance(message, GenerateCall):
@@ -113,11 +122,15 @@ class Session(RequestSource[Tag]):
         return aborted
 
     def handle_result(self, result: Result, tag: Tag) -> None:
-        call, index, prompt = tag
-        answer = call.processor.answer(result, prompt)
-        call.answers[index] = answer_value(call.processor.task, answer)
-        call.errors[index] = answer.error
+        call, index, processor, prompt = tag
         call.unanswered.remove(result.id)
+        if processor.shows_thinking(result, prompt):
+            self.model.thinks = True
+            call.to_redo.add(index)
+            return
+        answer = processor.answer(result, prompt)
+        call.answers[index] = answer_value(processor.task, answer)
+        call.errors[index] = answer.error
         self._reply_if_done(call)
 
     def after_poll(self, pool: WorkerPool) -> None:
@@ -143,11 +156,21 @@ class Session(RequestSource[Tag]):
         try:
             row_store = read_input(call.config)
             with contextlib.closing(RunDir(call.config.folder)) as run_dir:
-                return OfflineRunner(call.config, row_store, run_dir, executor, control, emit).run()
+                runner = OfflineRunner(
+                    call.config, row_store, run_dir, executor, control, emit, fingerprint_of=self._fingerprint_of
+                )
+                return runner.run()
         except Stopped:
             return Failed("stopped before any row was begun.", INTERRUPTED)
         except GpuplanError as error:
             return Failed(str(error), error.exit_status)
+
+    def _fingerprint_of(self, checkpoint: Checkpoint, pinned: str | None) -> str:
+        """For the loaded model, that of its weights as they were loaded."""
+        is_saved_over = folders_of(checkpoint) == folders_of(self.model.checkpoint) and (
+            fingerprint(checkpoint) != self._fingerprint
+        )
+        return self._fingerprint if is_saved_over else fingerprint(checkpoint, pinned)
 
     def _processor(self, job: Job) -> Processor:
         return self.model.processor_for(as_its_kind(job, self.model.checkpoint))
@@ -161,24 +184,34 @@ class Session(RequestSource[Tag]):
         except BadInput as error:
             self.send(CallResult(message.id, (None,) * n_prompts, (str(error),) * n_prompts))
             return []
-        call = _GenerateCall(message.id, processor, answers=[None] * n_prompts, errors=[None] * n_prompts)
-        self._calls[call.id] = call
-        seed = secrets.randbits(63)
+        call = _GenerateCall(message, secrets.randbits(63), answers=[None] * n_prompts, errors=[None] * n_prompts)
+        self._calls[message.id] = call
+        return self._requests(call, processor, range(n_prompts))
+
+    def _requests(
+        self, call: _GenerateCall, processor: Processor, wanted: Collection[int]
+    ) -> list[tuple[Request, Tag]]:
+        """The requests for the call's prompts of these indices."""
+        message = call.message
         repeats: Counter[str] = Counter()
-        tagged = []
-        rows = [RowInput(dict.fromkeys(message.job.columns, text)) for text in message.prompts]
-        for index, (text, prompt) in enumerate(zip(message.prompts, processor.prompts(rows), strict=True)):
+        identities = {}
+        for index, text in enumerate(message.prompts):
             repeats[text] += 1
+            if index in wanted:
+                identities[index] = f"{repeats[text]}:{text}".encode()
+        rows = [RowInput(dict.fromkeys(message.job.columns, message.prompts[index])) for index in identities]
+        tagged: list[tuple[Request, Tag]] = []
+        for (index, identity), prompt in zip(identities.items(), processor.prompts(rows), strict=True):
             if isinstance(prompt, BadPrompt):
                 call.errors[index] = str(prompt)
                 continue
-            request = processor.request(next(self._ids), prompt, f"{repeats[text]}:{text}".encode(), seed)
+            request = processor.request(next(self._ids), prompt, identity, call.seed)
             call.unanswered.add(request.id)
-            tagged.append((request, (call, index, prompt)))
+            tagged.append((request, (call, index, processor, prompt)))
         self._reply_if_done(call)
         return sorted(tagged, key=lambda pair: -pair[0].num_prompt_tokens)
 
     def _reply_if_done(self, call: _GenerateCall) -> None:
-        if not call.unanswered:
-            del self._calls[call.id]
-            self.send(CallResult(call.id, tuple(call.answers), tuple(call.errors)))
+        if not call.unanswered and not call.to_redo:
+            del self._calls[call.message.id]
+            self.send(CallResult(call.message.id, tuple(call.answers), tuple(call.errors)))

@@ -1,5 +1,6 @@
 """Commands: what a client asks the supervisor to do."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -46,6 +47,7 @@ class RunConfig:
     _: KW_ONLY
     pool_config: PoolConfig = PoolConfig()
     report: Path | None = None
+    job_file: Path | None = None  # its words reach the report, and may reach the output
     fresh: bool = False
     overwrite: bool = False
     formula_guard: bool = True
@@ -76,6 +78,7 @@ class ServerLimits:
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     images: bool | None = None  # None: if the model takes them on the native engine
+    no_auth: bool = False  # with no key, other users may call it too
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,11 @@ FromClient = Command | Call | str
 
 def source_of(paths: Sequence[str]) -> str | tuple[str, ...]:
     return paths[0] if len(paths) == 1 else tuple(paths)
+
+
+def file_of(job: object) -> Path | None:
+    """The job's file, if it was given as one."""
+    return Path(job).absolute() if isinstance(job, str | os.PathLike) and os.path.isfile(job) else None
 
 
 def folder_for(output: Path) -> Path:

@@ -157,6 +157,8 @@ Emit = Callable[[Event], None]
 def log_line(event: object) -> str | None:
     """An event's line in the run's log, if it has one."""
     match event:
+        case Notice(text, warning=True):
+            return f"warning: {text}"
         case Notice(text) | Waiting(text):
             return text
         case Recovery(kind, text):

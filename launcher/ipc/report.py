@@ -30,6 +30,15 @@ class RecoveryRecord(TypedDict):
     devices: tuple[int, ...]
 
 
+class CutFigures(TypedDict):
+    """How many rows of one task had each part cut short."""
+
+    input: int
+    thinking: int
+    answer: int
+    answer_limit: str  # what to raise, for whole answers
+
+
 class RowFigures(TypedDict):
     rows: int
     rows_failed: int
@@ -37,6 +46,7 @@ class RowFigures(TypedDict):
     rows_empty: int
     rows_cut_off: int
     rows_truncated: int
+    cut: NotRequired[dict[str, CutFigures]]  # by each task's `cut` column
     rows_resumed: int
     rows_with_empty_cells: int
     errors: list[RowError]  # the first few
@@ -73,7 +83,7 @@ class ModelRecord(TypedDict):
 class Provenance(TypedDict):
     """What a paper needs, to say how the table was made."""
 
-    job: dict[str, Any]  # its keys as they were given, which are a job file
+    job: dict[str, Any]  # a job file: the keys that were given, with the precision, commits and seed that were used
     models: list[ModelRecord]
     seed: int | None  # None if no model has run
     versions: dict[str, str | None]
@@ -87,6 +97,7 @@ class ReportSummary(RowFigures, WorkFigures):
 
 
 class Report(ReportSummary):
+    warnings: list[str]
     recoveries: list[RecoveryRecord]
     plan: dict[str, Any] | None  # `Plan.to_json()`, of the first step
     steps: list[StepReport]

@@ -8,8 +8,6 @@ import errno
 import logging
 import os
 import socket
-import stat
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +19,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher.monitor import serialization
 from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.planner.hardware.host import user_cache
+from gpuplan.privacy import make_private_folder, write_file
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +35,9 @@ def registry_folder() -> Path:
 def private_folder() -> Path:
     """The registry's folder, created if need be, and checked to be this user's alone."""
     folder = registry_folder()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
-        raise PermissionError(errno.EACCES, "it is a link, or another user's")
-    if status.st_mode & 0o077:
-        folder.chmod(0o700)
+    if folder.is_symlink():
+        raise PermissionError(errno.EACCES, "it is a link")
+    make_private_folder(folder)
     return folder
 
 
@@ -134,14 +130,7 @@ def _is_alive(run: RunState) -> bool:
 
 
 def _write(path: Path, state: RunState) -> None:
-    """Replace the file atomically."""
-    descriptor, draft = tempfile.mkstemp(".new", path.stem, path.parent)  # for its owner only
-    try:
-        with open(descriptor, "w") as file:
-            file.write(serialization.dumps(state))
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    write_file(path, serialization.dumps(state).encode())
 
 
 def _read(path: Path) -> RunState | None:

@@ -50,6 +50,10 @@ class Chain:
         of_tasks = (note for processor in self.processors.values() for note in processor.notes)
         return list(dict.fromkeys([*self.outputs.notes, *of_tasks]))
 
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(warning for processor in self.processors.values() for warning in processor.warnings))
+
     def uses_earlier(self, tasks: Iterable[int]) -> bool:
         return any(self._needs[task] for task in tasks)
 

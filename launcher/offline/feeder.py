@@ -11,7 +11,7 @@ from gpuplan.job.answers import Answer, answer_value
 from gpuplan.job.prompts import Prompt
 from gpuplan.job.table import cell_text
 from gpuplan.launcher.frontend.processor import Processor
-from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, SHOWN_ROWS, Answered, Notice, Progress
+from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, SHOWN_ROWS, Answered, Progress
 from gpuplan.launcher.offline import resume
 from gpuplan.launcher.offline.journal import JournalSection
 from gpuplan.launcher.offline.progress import LiveScores, TimeLeft
@@ -47,6 +47,7 @@ class Feeder(RequestSource[Tag]):
         self.dtype = pool.plan.precision.dtype
         self.stops_on_overflow = False
         self.overflowed = False  # some logits were NaN or infinite
+        self.saw_thinking = False  # that the model's files did not announce
         self.prompt_tokens = 0  # these two count a repeated prompt each time
         self.new_tokens = 0
         self.computed_prompt_tokens = 0
@@ -61,7 +62,6 @@ class Feeder(RequestSource[Tag]):
         self._failed_rows: set[int] = set()
         self._generated_tokens = 0  # in finished answers
         self._in_flight = 0
-        self._has_warned = False
         self._scores = LiveScores(items.outputs, items.tasks)
         self._unsaved: list[tuple[bytes, Answer]] = []
         self._latest_answers: deque[tuple[WorkItem, Answer]] = deque(maxlen=SHOWN_ROWS)
@@ -84,7 +84,8 @@ class Feeder(RequestSource[Tag]):
 
     @property
     def finished(self) -> bool:
-        return not self._left or self.context.control.stop_requested or (self.stops_on_overflow and self.overflowed)
+        must_start_again = self.saw_thinking or (self.stops_on_overflow and self.overflowed)
+        return not self._left or self.context.control.stop_requested or must_start_again
 
     @property
     def demand(self) -> Demand:
@@ -106,6 +107,7 @@ class Feeder(RequestSource[Tag]):
             prompt = next(prompts_by_task[item.task])
             if isinstance(prompt, BadPrompt):
                 self._finish(item, Answer(error=str(prompt)))
+                self._time_left.drop(item.size)
             else:
                 identity = self.items.sampling_identity(item, self._seed) if self._seed_is_keyed else item.key
                 tagged.append(
@@ -117,12 +119,16 @@ class Feeder(RequestSource[Tag]):
     def handle_result(self, result: Result, tag: Tag) -> None:
         item, prompt = tag
         processor = self.processors[item.task]
+        if processor.shows_thinking(result, prompt):
+            self.saw_thinking = True
+            return
         answer = processor.answer(result, prompt)
         if answer.finish_reason == "not_finite":
             self.overflowed = True
             advice = ", which it may overflow: try --dtype bfloat16 or float32" if self.dtype == "float16" else ""
             answer = replace(answer, error=f"{answer.error}, in {self.dtype}{advice}")
         self._finish(item, answer)
+        self._time_left.finish(item.size)
         self._in_flight -= 1
         self.prompt_tokens += answer.prompt_tokens * (1 + item.repeats)
         self.new_tokens += answer.new_tokens * (1 + item.repeats)
@@ -133,9 +139,6 @@ class Feeder(RequestSource[Tag]):
             self.computed_prompt_tokens += result.computed_prompt_tokens
         elif not answer.error:
             self.computed_prompt_tokens += answer.prompt_tokens
-        if not self._has_warned and (warning := processor.warning(result)):
-            self._has_warned = True
-            self.context.emit(Notice(warning, warning=True))
         self._last_result_at = time.monotonic()
 
     def after_poll(self, pool: WorkerPool) -> None:
@@ -165,7 +168,7 @@ class Feeder(RequestSource[Tag]):
         for row in rows:
             self._open_by_row[row] -= 1
             self._whole_rows += not self._open_by_row[row]
-        self._time_left.finish(item.size)
+        answer = self.processors[item.task].judged(answer)
         if answer.error is None:
             self._latest_answers.append((item, answer))
             self._scores.add(item.task, answer, len(rows))

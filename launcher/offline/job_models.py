@@ -1,6 +1,6 @@
 """A job's tasks, grouped by the model that they load."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -31,8 +31,12 @@ def job_models(
     flags: Constraints,
     date: datetime | None = None,
     pinned_commit: Callable[[ModelTask], str | None] = lambda _: None,
+    thinkers: Collection[str] = (),
 ) -> list[JobModel]:
-    """Find each model, settle each task's kind, and check all that needs no weights."""
+    """Find each model, settle each task's kind, and check all that needs no weights.
+
+    `thinkers` name the models that have been seen to think, though their files do not say that they do.
+    """
     checkpoints: dict[tuple[object, ...], Checkpoint] = {}
     models: dict[tuple[tuple[object, ...], Head], JobModel] = {}
     for index, (name, task) in enumerate(job.named_tasks.items()):
@@ -45,7 +49,9 @@ def job_models(
             note_name = resume.note_name(job, task, ordinal=sum(other == keys for other, _ in models))
             models[keys, head] = JobModel(ModelInfo.with_head(checkpoints[keys], head), task, note_name)
         model = models[keys, head]
-        model.processors[index] = model.info.processor_for(task, date, stored_extras(task, job.include))
+        model.info.thinks = task.model in thinkers
+        extras = stored_extras(task, job.include)
+        model.processors[index] = model.info.processor_for(task, date, extras, job.keys_given_to(name))
     return list(_constrained(job, list(models.values()), flags))
 
 

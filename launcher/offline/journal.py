@@ -11,6 +11,7 @@ from typing import Any
 
 from gpuplan.errors import GpuplanError
 from gpuplan.job.answers import Answer
+from gpuplan.privacy import create
 
 VERSION = 1
 METRICS = "metrics"  # the metrics' section: a score does not depend on which model wrote its texts
@@ -74,6 +75,9 @@ class Journal:
 
     def section(self, name: str) -> "JournalSection":
         return JournalSection(self, name)
+
+    def is_empty(self) -> bool:
+        return self.db.execute("SELECT 1 FROM answers LIMIT 1").fetchone() is None
 
     def clear(self) -> None:
         with self.transaction() as db:
@@ -145,7 +149,7 @@ class JournalSection:
                 answer.finish_reason,
                 answer.prompt_tokens,
                 answer.new_tokens,
-                answer.error,
+                answer.error and answer.error.encode(errors="replace").decode(),  # it may quote a cell
                 json.dumps(answer.extra) if answer.extra else None,
             )
             for key, answer in answers
@@ -166,6 +170,10 @@ class JournalSection:
         query = "SELECT 1 FROM answers WHERE experiment = ? AND key = ? AND error IS NULL"
         return self.journal.db.execute(query, (self.name, key)).fetchone() is not None
 
+    def forget(self, keys: Iterable[bytes]) -> None:
+        with self.journal.transaction() as db:
+            db.executemany("DELETE FROM answers WHERE experiment = ? AND key = ?", ((self.name, key) for key in keys))
+
     def has_answers(self) -> bool:
         query = "SELECT 1 FROM answers WHERE experiment = ? AND error IS NULL LIMIT 1"
         return self.journal.db.execute(query, (self.name,)).fetchone() is not None
@@ -173,6 +181,8 @@ class JournalSection:
 
 def _connect(path: Path) -> sqlite3.Connection:
     """Open the file with SQLite's own locks off: many network file systems lack them, and ours is already held."""
+    with contextlib.suppress(FileExistsError):
+        create(path).close()
     return sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
 
 

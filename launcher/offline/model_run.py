@@ -9,7 +9,7 @@ from typing import Any
 from gpuplan.errors import DoesNotFit
 from gpuplan.launcher.frontend.download import fetch_weights, require_packages
 from gpuplan.launcher.ipc.events import Planned
-from gpuplan.launcher.offline import resume
+from gpuplan.launcher.offline import resume, reuse
 from gpuplan.launcher.offline.job_models import JobModel
 from gpuplan.launcher.offline.resume import RunFingerprint
 from gpuplan.launcher.offline.steps import RunContext
@@ -33,7 +33,9 @@ class ModelRun:
         self.pool: WorkerPool | None = None  # while it is loaded
         self._date = date
         self._stored = None if context.config.fresh else resume.pinned(context.journal, model.note_name)
-        self._fingerprint = model.info.checkpoint.fingerprint(self._stored.fingerprint if self._stored else None)
+        self._fingerprint = context.fingerprint_of(
+            model.info.checkpoint, self._stored.fingerprint if self._stored else None
+        )
         self._resumed: RunFingerprint | None = None  # once some of the stored answers are known to apply
         self._overrides = NO_OVERRIDES
         self._launch: Launch | None = None
@@ -67,6 +69,8 @@ class ModelRun:
             self.answers = self.context.journal.section(stored.id)
         if self.answers.name:
             items.close_answered(self.answers.answered)
+            reuse.forget_outdated_scores(items, self.answers, self.model.processors)
+            reuse.reuse_whole_answers(items, self.answers)
         if not stored:
             return None
         if items.open_count() == open_before:
@@ -157,9 +161,21 @@ class ModelRun:
         )
         logger.debug("pinned %s", fingerprint)
         resume.pin(journal, self.model.note_name, fingerprint, self._date)
+        reuse.note_how_answers_are_made(journal, self.model.processors)
         journal.set_note(self._plan_note, plan.to_json())
         self.answers = journal.section(fingerprint.id)
         self._overrides = with_precision(NO_OVERRIDES, plan.shape, fingerprint.dtype, fingerprint.quantization)
+
+    @property
+    def pinned_keys(self) -> dict[str, str]:
+        """The job keys that say how its answers were made. Empty if there are none."""
+        pinned = resume.pinned(self.context.journal, self.model.note_name)
+        if pinned is None or pinned.id != self.answers.name:
+            return {}
+        keys = {"dtype": pinned.dtype} | ({"revision": pinned.commit} if pinned.commit else {})
+        return (
+            keys if self.model.info.shape.stored_quantization else keys | {"quantize": pinned.quantization or "never"}
+        )
 
     @property
     def journalled_plan(self) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from gpuplan.launcher.offline.feeder import Feeder
 from gpuplan.launcher.offline.model_run import ModelRun
 from gpuplan.launcher.offline.output_rows import OutputRows
 from gpuplan.launcher.offline.report import device_peaks
-from gpuplan.launcher.offline.steps import JobStep, RunContext, StartAgain
+from gpuplan.launcher.offline.steps import JobStep, ModelThinks, RunContext, StartAgain
 from gpuplan.launcher.offline.work_items import Earlier, WorkItems
 from gpuplan.launcher.pool.driver import PoolDriver
 from gpuplan.launcher.pool.interface import WorkerPool
@@ -58,8 +58,9 @@ class ModelStep(JobStep):
         """For each row, its journalled answers by their slot."""
         items = self.items
         section = self.model_run.answers
+        judges = [self.chain.processors[task].judged for task, _ in self.chain.outputs.slots]
         for keys in items.keys_by_row():
-            yield {slot: section.answer(key) or UNANSWERED for slot, key in keys.items()}
+            yield {slot: judges[slot](section.answer(key) or UNANSWERED) for slot, key in keys.items()}
 
     def reset(self) -> None:
         self._items = None
@@ -159,6 +160,8 @@ class ModelStep(JobStep):
                 context.emit(Notice(text, warning=True))
                 feeder.stops_on_overflow = False
                 driver.run()
+            if feeder.saw_thinking:
+                raise ModelThinks(self._model_name)
             keeps_pool = bool(self._later_tasks) and not context.control.stop_requested
         finally:
             if not keeps_pool:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.privacy import write_file
 
 _UNFINISHED = "writing"  # version 1's record of a write that was under way
 
@@ -84,9 +85,7 @@ class OutputFile:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def _record(self, name: str, text: str) -> None:
-        draft = self._folder / f"{name}.new"
-        draft.write_text(text)
-        draft.replace(self._folder / name)
+        write_file(self._folder / name, text.encode())
 
 
 def _has_content(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """The output's rows, in input order: the row store's cells joined with the journal's answers and scores."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +17,7 @@ from gpuplan.job.table.table import Row
 from gpuplan.launcher.ipc.report import RowError
 from gpuplan.launcher.offline.chain import Chain
 from gpuplan.launcher.offline.journal import METRICS, Journal
+from gpuplan.launcher.offline.sheet_limits import overlong_error
 from gpuplan.launcher.offline.work_items import Earlier
 
 ERRORS_SHOWN = 3
@@ -37,6 +39,8 @@ class Tally:
     empty: int = 0
     cut_off: int = 0
     truncated: int = 0
+    overlong: int = 0  # with a cell that a workbook cannot hold
+    cuts: dict[int, Counter[str]] = field(default_factory=dict)  # by the index of each task's `cut` column
     errors: list[RowError] = field(default_factory=list)  # the first few
     scores: dict[str, Summary] = field(default_factory=dict)
     agreements: dict[Agreement, LabelPairs] = field(default_factory=dict)
@@ -52,7 +56,7 @@ class Tally:
             self.not_reached += 1
         elif errors == {EMPTY}:
             self.empty += 1
-        if any(answer.finish_reason == "length" and not answer.error for answer in answers):
+        if any(answer.finish_reason == "length" for answer in answers):
             self.cut_off += 1
         if any("truncated" in answer.extra for answer in answers):
             self.truncated += 1
@@ -71,6 +75,8 @@ class Pair:
         """The score's key in the journal. It depends on the texts and the metric, not on their row or model."""
         name, metric = self.comparison.name, self.comparison.metric
         how = f"{name} {metric.bertscore_model} {metric.layer}" if name == "bertscore" else name
+        if name != "bertscore" and not (self.reference.isascii() and self.prediction.isascii()):
+            how += " of any script"  # older journals have these texts' scores by English words alone
         parts = (text.encode() for text in (how, self.reference, self.prediction))
         return hashlib.blake2b(b"\xff".join(parts), digest_size=16).digest()
 
@@ -96,29 +102,40 @@ class OutputRows:
 
     def pairs(self) -> Iterator[tuple[int, Pair]]:
         """What there is to score, with each row's number."""
-        for number, (row, _, cells) in enumerate(self._answered(self.sources, self._compares_prompts), 1):
-            yield from ((number, pair) for pair in self._pairs(row, cells) if pair)
+        for number, (row, answers, cells) in enumerate(self._answered(self.sources, self._compares_prompts), 1):
+            yield from ((number, pair) for pair in self._pairs(row, answers, cells) if pair)
 
-    def rows(self, tally: Tally) -> Iterator[Row]:
-        """Each row's kept cells, answers, scores and error. They are counted in `tally` as they are read."""
+    def rows(self, tally: Tally, whole_table: str | None = None) -> Iterator[Row]:
+        """Each row's kept cells, answers, scores and error. They are counted in `tally` as they are read.
+
+        For a workbook, `whole_table` names the file that has the cells which it cuts.
+        """
         outputs = self.outputs
+        tally.cuts = {column: Counter() for column in outputs.cut_columns}
         tally.scores = {name: Summary(binning) for name, binning in outputs.summarised.items()}
         tally.agreements = {agreement: LabelPairs() for agreement in outputs.agreements}
         summaries = [(outputs.names.index(name), summary) for name, summary in tally.scores.items()]
         for number, (row, answers, cells) in enumerate(self._answered(self.sources, with_prompts=True), 1):
             new = list(cells)
-            for comparison, pair in zip(outputs.comparisons, self._pairs(row, cells), strict=True):
+            for comparison, pair in zip(outputs.comparisons, list(self._pairs(row, answers, cells)), strict=True):
                 scores = {}
                 if pair:
                     answers.append(self._scores.answer(pair.key) or UNANSWERED)
                     scores = answers[-1].extra
                 new += (scores.get(name) for name in COLUMNS[comparison.name])
+            if whole_table and (error := overlong_error(outputs.names, new, whole_table)):
+                tally.overlong += 1
+                answers.append(Answer(error=error))
             tally.add(number, answers)
+            for column, counts in tally.cuts.items():
+                if cells[column]:
+                    counts.update(outputs.cuts(column, answers))
             for index, summary in summaries:
                 summary.add(new[index])
             for agreement, pairs in tally.agreements.items():
-                whole = (*row, *new, None)
-                pairs.add(whole[agreement.reference], whole[agreement.prediction])
+                sides = self._sides(agreement, (*row, *new, None), answers)
+                if sides:
+                    pairs.add(*sides)
             errors = "; ".join(dict.fromkeys(answer.error for answer in answers if answer.error))
             yield (*(row[index] for index in outputs.kept), *new, errors or None)
 
@@ -136,17 +153,31 @@ class OutputRows:
             yield row, answers, self.outputs.cells(answers, partial(self._prompt, row) if with_prompts else _no_prompt)
 
     def _prompt(self, row: Row, task: int, earlier: Sequence[object]) -> str:
-        return self.chain.processors[task].shown(self.outputs.inputs[task].of((*row, *earlier)))
+        return self.chain.processors[task].shown(self.outputs.inputs[task].of(row, earlier))
 
-    def _pairs(self, row: Row, cells: Row) -> Iterator[Pair | None]:
-        """A pair for each comparison, or None where an answer is missing. An empty input cell is scored."""
-        both = (*row, *cells)
+    def _pairs(self, row: Row, answers: Sequence[Answer], cells: Row) -> Iterator[Pair | None]:
+        """A pair for each comparison, or None where the row is left out of it."""
         for comparison in self.outputs.comparisons:
-            sides = comparison.reference, comparison.prediction
-            if any(index >= len(row) and both[index] is None for index in sides):
-                yield None
-            else:
-                yield Pair(comparison, *(cell_text(both[index]) for index in sides))
+            sides = self._sides(comparison, (*row, *cells), answers)
+            yield Pair(comparison, *map(cell_text, sides)) if sides else None
+
+    def _sides(self, measure: Comparison | Agreement, cells: Row, answers: Sequence[Answer]) -> Row | None:
+        """A row's reference and prediction. One that has failed is blank, whatever text it has kept.
+
+        None if there is no reference, or the run has not reached the prediction.
+        """
+        num_inputs = len(self.chain.row_store.columns)
+        columns = self.outputs.columns
+
+        def error_at(index: int) -> str | None:
+            is_an_answer = 0 <= index - num_inputs < len(columns)
+            return answers[columns[index - num_inputs].answer_index].error if is_an_answer else None
+
+        reference = cells[measure.reference]
+        error = error_at(measure.prediction)
+        if error_at(measure.reference) or not cell_text(reference).strip() or error == NOT_REACHED:
+            return None
+        return reference, None if error else cells[measure.prediction]
 
 
 def _no_prompt(task: int, earlier: Sequence[object]) -> str:

@@ -49,6 +49,10 @@ class TimeLeft:
         """Count one work item as done."""
         self._done_work += prompt_bytes + self._answer_work
 
+    def drop(self, prompt_bytes: int) -> None:
+        """Leave out a work item that has failed with no work, and so says nothing of the pace."""
+        self._total_work -= prompt_bytes + self._answer_work
+
     def estimate(self, ready_at: float, in_flight: int, unfinished_tokens: int, paused: bool) -> float | None:
         """Seconds left at the pace since `ready_at`, pauses left out. None until an item is done."""
         now = time.monotonic()

@@ -5,11 +5,14 @@ import json
 import operator
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from gpuplan.errors import GpuplanError
+from gpuplan.job.spec import Job
+from gpuplan.job.task import MODEL_KEYS
 from gpuplan.launcher.ipc.events import Recovery
 from gpuplan.launcher.ipc.report import (
+    CutFigures,
     DevicePeak,
     ModelRecord,
     Provenance,
@@ -18,12 +21,15 @@ from gpuplan.launcher.ipc.report import (
     ScoreSummary,
     StepReport,
 )
+from gpuplan.launcher.offline.chain import Chain
+from gpuplan.launcher.offline.model_run import ModelRun
 from gpuplan.launcher.offline.output_rows import Tally
 from gpuplan.launcher.offline.steps import RunContext
 from gpuplan.launcher.offline.work_items import WorkItems
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.planner.hardware.packages import package_version
 from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.privacy import Readers, write_file
 from gpuplan.units import MIB
 
 MAX_REPORT_BYTES = 64 * MIB  # far beyond any real one
@@ -43,10 +49,12 @@ class StepFigures(Protocol):
 
 def new_report(
     context: RunContext,
+    chain: Chain,
     tally: Tally,
     steps: Sequence[StepFigures],
-    checkpoints: Sequence[Checkpoint],
+    model_runs: Sequence[ModelRun],
     recoveries: Sequence[Recovery],
+    warnings: Sequence[str],
 ) -> Report:
     """The report, but for what the metrics' steps add."""
     output = context.config.output
@@ -62,6 +70,7 @@ def new_report(
         rows_empty=tally.empty,
         rows_cut_off=tally.cut_off,
         rows_truncated=tally.truncated,
+        cut=_cut_figures(chain, tally),
         rows_resumed=resumed_rows.bit_count(),
         rows_with_empty_cells=_in_any(step.items.has_empty_cell for step in steps).bit_count(),
         errors=tally.errors,
@@ -74,11 +83,12 @@ def new_report(
         generate_seconds=sum((report["generate_seconds"] for report in reports), 0.0),
         devices=reports[0]["devices"] if len(reports) == 1 else [by_device[key] for key in sorted(by_device)],
         output=str(output) if output else None,
+        warnings=list(dict.fromkeys(warnings)),
         recoveries=[RecoveryRecord(kind=one.kind, text=one.text, devices=one.devices) for one in recoveries],
         plan=reports[0]["plan"] if reports else None,
         steps=reports,
         bertscore_plan=None,
-        provenance=_provenance(context, checkpoints),
+        provenance=_provenance(context, model_runs),
     )
 
 
@@ -87,13 +97,39 @@ def model_record(checkpoint: Checkpoint) -> ModelRecord:
     return ModelRecord(name=checkpoint.name, commit=checkpoint.commit, adapter=adapter)
 
 
-def _provenance(context: RunContext, checkpoints: Sequence[Checkpoint]) -> Provenance:
+def _cut_figures(chain: Chain, tally: Tally) -> dict[str, CutFigures]:
+    return {
+        chain.outputs.names[column]: CutFigures(
+            input=counts["input"],
+            thinking=counts["thinking"],
+            answer=counts["answer"],
+            answer_limit="the field's own limit, as in `text 200`" if processor.task.fields else "`max_new_tokens`",
+        )
+        for (column, counts), processor in zip(tally.cuts.items(), chain.processors.values(), strict=True)
+    }
+
+
+def _job_as_run(job: Job, model_runs: Sequence[ModelRun], seed: int | None) -> dict[str, Any]:
+    """The job's keys, with all that flags, the plan or chance have settled, so that it gives the same table again."""
+    keys: dict[str, Any] = job.model_dump(mode="json", exclude_unset=True) | ({} if seed is None else {"seed": seed})
+    names = list(job.named_tasks)
+    for run in model_runs:
+        if run.model.source.model_keys == job.model_keys and len(model_runs) == 1:
+            keys |= run.pinned_keys
+        for name in (names[index] for index in run.model.processors if job.tasks):
+            if len(model_runs) > 1 or job.tasks[name].model_fields_set & set(MODEL_KEYS):
+                keys["tasks"][name] |= run.pinned_keys
+    return keys
+
+
+def _provenance(context: RunContext, model_runs: Sequence[ModelRun]) -> Provenance:
     job = context.config.job
+    seed = context.journal.note("seed") if job.seed is None else job.seed
     packages = ["gpuplan", "torch", "transformers", *(["vllm"] if context.config.constraints.engine == "vllm" else [])]
     return Provenance(
-        job=job.model_dump(mode="json", exclude_unset=True),
-        models=list(map(model_record, checkpoints)),
-        seed=context.journal.note("seed") if job.seed is None else job.seed,
+        job=_job_as_run(job, model_runs, seed),
+        models=[model_record(run.model.info.checkpoint) for run in model_runs],
+        seed=seed,
         versions={name: package_version(name) for name in packages} | {"driver": context.executor.driver},
     )
 
@@ -116,10 +152,10 @@ def device_peaks(pool: WorkerPool) -> list[DevicePeak]:
     return sorted(peaks, key=lambda peak: (peak["node"] or "", peak["index"]))
 
 
-def write_report(path: Path, report: Report) -> None:
+def write_report(path: Path, report: Report, readers: Readers) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)  # it was there at the start
-        path.write_text(json.dumps(report, indent=2) + "\n")
+        write_file(path, f"{json.dumps(report, indent=2)}\n".encode(), readers)
     except OSError as error:
         raise GpuplanError(f"cannot write the report {path}: {error.strerror}. The output is written.") from None
 

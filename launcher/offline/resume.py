@@ -72,6 +72,15 @@ def pin(journal: Journal, name: str, fingerprint: RunFingerprint, date: datetime
     journal.set_note(name, asdict(fingerprint))
 
 
+def thinkers(journal: Journal) -> list[str]:
+    """The models that have been seen to think, though their files do not say that they do."""
+    return list(journal.note("thinkers") or ())
+
+
+def note_thinkers(journal: Journal, models: list[str]) -> None:
+    journal.set_note("thinkers", models)
+
+
 def run_seed(journal: Journal) -> int:
     """The seed of a job that names none. It is drawn once, so that a resumed run samples as the first would."""
     if journal.note("seed") is None:

@@ -14,25 +14,14 @@ from typing import Any
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.inputs import ABSENT, CellPath, find_path
 from gpuplan.job.metrics.agreement import CORRELATIONS, as_label
-from gpuplan.job.outputs import check_columns
+from gpuplan.job.outputs import check_columns, refuse_doubled_braces
 from gpuplan.job.spec import Job
 from gpuplan.job.table import ReadOptions, TableFiles, open_files
 from gpuplan.job.table.cells import is_media
 from gpuplan.job.table.columns import NoSuchColumn
 from gpuplan.job.table.table import Row
+from gpuplan.job.template import doubled_names
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable
-
-# The keys beside the messages of an OpenAI batch request that would change its answer.
-_REQUEST_SETTINGS = {
-    "max_tokens",
-    "max_completion_tokens",
-    "temperature",
-    "top_p",
-    "stop",
-    "response_format",
-    "tools",
-    "n",
-}
 
 
 class RowStore:
@@ -42,10 +31,13 @@ class RowStore:
         """`files` are the data's, if they have been found already."""
         tasks = job.named_tasks.values()
         if not all(task.turns and (task.columns or task.images) for task in tasks):
+            for task in tasks:
+                refuse_doubled_braces(task, [name for text in task.prompt_sources for name in doubled_names(text)])
             raise BadInput("the job needs a `prompt` that names a column, such as --prompt 'Summarise: {text}'")
         self.db = scratch_database()
         self.n_rows = 0
         source = data.source if isinstance(data.source, InMemoryTable) else files or TableFiles.find(data.source)
+        self.paths = source.paths if isinstance(source, TableFiles) else None  # None for a table in memory
         self.folder = source.folder if isinstance(source, TableFiles) else data.folder.absolute()  # of image paths
         wanted = job.input_columns or [metric.reference for metric in job.metrics]
         with _opened(source, data.options, wanted) as table, disk_errors():
@@ -55,7 +47,8 @@ class RowStore:
             check_columns(job, self.columns)
             checks = _CellChecks(job, self.columns)
             self._fill(islice(table.rows, data.limit), checks)
-            self.warnings = (*getattr(table, "warnings", ()), *checks.finish(self.n_rows))
+            checks.finish(self.n_rows)
+            self.warnings = tuple(getattr(table, "warnings", ()))
 
     def rows(self) -> Iterator[Row]:
         return (pickle.loads(cells) for (cells,) in self.db.execute("SELECT cells FROM rows ORDER BY id"))
@@ -93,8 +86,6 @@ class _CellChecks:
         tasks = job.named_tasks.values()
         self._texts = paths([name for task in tasks for name in task.columns if name != task.messages_column])
         messages = paths([task.messages_column for task in tasks if task.messages_column])
-        self._requests = [CellPath(path.column, path.keys[:-1]) for path in messages.values() if path.keys]
-        self._unapplied: set[str] = set()
         every = self._texts | messages | paths([name for task in tasks for name in task.images])
         self._unseen = {name: path for name, path in every.items() if path.keys}
         correlated = [metric for metric in job.metrics if set(metric.use) & set(CORRELATIONS)]
@@ -112,18 +103,12 @@ class _CellChecks:
                 raise BadInput(f"row {index + 1} of `{name}` is `{label[:40]}`, and a correlation needs numbers.")
         if self._unseen:
             self._unseen = {name: path for name, path in self._unseen.items() if path.value(row, ABSENT) is ABSENT}
-        for path in self._requests:
-            if isinstance(request := path.value(row), dict):
-                self._unapplied |= {key for key in _REQUEST_SETTINGS if request.get(key) is not None}
 
-    def finish(self, n_rows: int) -> Iterator[str]:
-        """Refuse a path that no row has, and yield warnings."""
+    def finish(self, n_rows: int) -> None:
+        """Refuse a path that no row has."""
         if self._unseen and n_rows:
             name, path = next(iter(self._unseen.items()))
             raise BadInput(f"The table has no column `{name}`, and no cell has `{'.'.join(path.keys)}` inside it.")
-        if self._unapplied:
-            names = ", ".join(f"`{key}`" for key in sorted(self._unapplied))
-            yield f"Only each request's messages are used. The job's own settings apply, and not the rows' {names}."
 
 
 def scratch_database() -> sqlite3.Connection:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 
 from gpuplan.errors import GpuplanError
 from gpuplan.job.metrics.agreement import require_packages
@@ -15,8 +16,8 @@ from gpuplan.job.table import remove_draft, write_table
 from gpuplan.job.table.table import Row
 from gpuplan.job.task import ModelTask
 from gpuplan.launcher.ipc.commands import RunConfig
-from gpuplan.launcher.ipc.events import Emit, Event, Finished, Notice, Recovery
-from gpuplan.launcher.offline import resume
+from gpuplan.launcher.ipc.events import Emit, Event, Finished, Notice, Planned, Recovery
+from gpuplan.launcher.offline import resume, sheet_limits
 from gpuplan.launcher.offline.chain import Chain
 from gpuplan.launcher.offline.job_models import job_models
 from gpuplan.launcher.offline.journal import Journal
@@ -27,11 +28,13 @@ from gpuplan.launcher.offline.output_file import OutputFile
 from gpuplan.launcher.offline.output_rows import OutputRows, Tally
 from gpuplan.launcher.offline.report import new_report, write_report
 from gpuplan.launcher.offline.row_store import RowStore
-from gpuplan.launcher.offline.steps import JobStep, RunContext, StartAgain
+from gpuplan.launcher.offline.steps import Fingerprinter, JobStep, ModelThinks, RunContext, StartAgain
 from gpuplan.launcher.pool.executor import Executor
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl, Stopped
 from gpuplan.planner.hardware.host import user_cache
+from gpuplan.planner.model.fingerprint import fingerprint
+from gpuplan.privacy import OWNER, Readers, make_private_folder, readers_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +54,13 @@ class OfflineRunner:
         control: RunControl,
         emit: Emit,
         on_launch: Callable[[], None] = lambda: None,
+        fingerprint_of: Fingerprinter = fingerprint,
     ) -> None:
         self.run_dir = run_dir
         self._emit = emit
         self._recoveries: list[Recovery] = []
+        self._warnings: list[str] = []
+        self._said: set[Notice] = set()  # before the first step
         self._model_runs: list[ModelRun] = []
         self._output = config.output and OutputFile(config.output, run_dir.path, config.overwrite)
         if self._output:
@@ -73,14 +79,35 @@ class OfflineRunner:
             control=control,
             emit=self.emit,
             on_launch=on_launch,
+            fingerprint_of=fingerprint_of,
         )
+        self._thinkers = [] if config.fresh else resume.thinkers(journal)
+        self._readers = {path: self._readers_at(path) for path in (config.output, config.report) if path}
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Recovery):
             self._recoveries.append(event)
+        elif isinstance(event, Notice) and event.warning:
+            self._warnings.append(event.text)
+        elif isinstance(event, Planned):
+            self._warnings += event.plan.warnings
         self._emit(event)
 
     def run(self) -> Finished:
+        while True:
+            try:
+                return self._run_job()
+            except ModelThinks as found:
+                self._thinkers.append(found.model)
+                resume.note_thinkers(self.context.journal, self._thinkers)
+                self.emit(Notice(f"{found.model} thinks before it answers, so that gets a budget and a column."))
+
+    def _readers_at(self, destination: Path) -> Readers:
+        """Who may read a file of this run's. A table in memory is its owner's alone."""
+        config, tables = self.context.config, self.context.row_store.paths
+        return OWNER if tables is None else readers_of([*tables, *filter(None, [config.job_file])], destination)
+
+    def _run_job(self) -> Finished:
         steps, rows = self._make_steps()
         with self.context.control.deferred():
             try:
@@ -121,10 +148,14 @@ class OfflineRunner:
         steps = [*model_steps, *metric_steps(context, rows)]
         if config.fresh and not model_steps:  # with a model, this waits until its plan fits
             context.journal.clear()
-        for note in (*row_store.notes, *chain.notes):
-            self.emit(Notice(note))
-        for warning in row_store.warnings:
-            self.emit(Notice(warning, warning=True))
+        if config.output and sheet_limits.is_workbook(config.output):
+            sheet_limits.check_fits_a_workbook(chain)
+        notices = [Notice(note) for note in (*row_store.notes, *chain.notes)]
+        notices += [Notice(warning, warning=True) for warning in (*row_store.warnings, *chain.warnings)]
+        for notice in notices:
+            if notice not in self._said:
+                self.emit(notice)
+        self._said.update(notices)
         for model_run in self._model_runs:
             if model_run.model is not chain.stages[0].model:
                 model_run.check_ahead()
@@ -139,11 +170,11 @@ class OfflineRunner:
             return None if context.config.fresh else resume.pinned(journal, resume.note_name(job, task))
 
         def pinned_commit(task: ModelTask) -> str | None:
-            return fingerprint.commit_for(task) if (fingerprint := stored(task)) else None
+            return pinned.commit_for(task) if (pinned := stored(task)) else None
 
         now = datetime.now()
         date = (resume.pinned_date(journal) if any(map(stored, job.named_tasks.values())) else None) or now
-        models = job_models(job, context.config.constraints, date, pinned_commit)
+        models = job_models(job, context.config.constraints, date, pinned_commit, self._thinkers)
         if date.date() != now.date() and any("strftime_now" in str(m.info.tokenizer.chat_template) for m in models):
             self.emit(Notice(f"The chat template's date stays {date.date()} for this output; --fresh starts again."))
         chain = Chain(job, context.row_store, models)
@@ -164,25 +195,34 @@ class OfflineRunner:
     def _finish(self, steps: list[JobStep], output_rows: OutputRows) -> Finished:
         config, outputs = self.context.config, output_rows.outputs
         tally = Tally()
-        rows: Iterable[Row] = output_rows.rows(tally)
+        is_workbook = config.output and sheet_limits.is_workbook(config.output)
+        whole_table = sheet_limits.whole_table_beside(config.output) if config.output and is_workbook else None
+        rows: Iterable[Row] = output_rows.rows(tally, whole_table.name if whole_table else None)
         if config.return_rows or not config.output:
             rows = list(rows)
         if self._output:
-            for note in self._write(self._output, outputs, rows):
+            readers = self._readers[self._output.path]
+            notes = self._write(self._output, outputs, rows, readers)
+            if whole_table and tally.overlong:
+                make_private_folder(records := self.run_dir.path / "whole")
+                beside = OutputFile(whole_table, records, config.overwrite)
+                notes += self._write(beside, outputs, output_rows.rows(Tally()), readers)
+            for note in notes:
                 self.emit(Notice(note, warning=True))
         for agreement, pairs in tally.agreements.items():
             if not tally.not_reached and (doubt := pairs.doubt(agreement.measures)):
                 self.emit(Notice(f"Agreement of `{agreement.title}`: {doubt}.", warning=True))
         model_steps = [step for step in steps if isinstance(step, ModelStep)]
-        checkpoints = [model_run.model.info.checkpoint for model_run in self._model_runs]
-        report = new_report(self.context, tally, model_steps, checkpoints, self._recoveries)
+        report = new_report(
+            self.context, output_rows.chain, tally, model_steps, self._model_runs, self._recoveries, self._warnings
+        )
         for step in steps:
             step.add_to_report(report)
         if config.report:
-            write_report(config.report, report)
+            write_report(config.report, report, self._readers[config.report])
         return Finished(report, outputs.kept_names, outputs.names, list(rows) if config.return_rows else [])
 
-    def _write(self, output: OutputFile, outputs: Outputs, rows: Iterable[Row]) -> list[str]:
+    def _write(self, output: OutputFile, outputs: Outputs, rows: Iterable[Row], readers: Readers) -> list[str]:
         """Write the table, and return notes. If its folder is gone for good, it goes into the user's cache."""
         row_store = self.context.row_store
         columns = (*outputs.kept_names, *outputs.names)
@@ -190,12 +230,12 @@ class OfflineRunner:
         write = partial(write_table, columns=columns, rows=rows, style=row_store.style, generated=outputs.generated)
         if not self.run_dir.keep():
             rescued = user_cache() / "gpuplan" / "rescued" / f"{time.time_ns()}-{output.path.name}"
-            rescued.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(rescued.parent)
             write(rescued, guarded=guarded)
             raise GpuplanError(f"the folder of {output.path} is gone, and cannot be made. The table is in {rescued}.")
         self.context.journal.keep()
         move = partial(output.replace, num_rows=row_store.n_rows, origin_of=self._origin)
-        return write(output.path, guarded=guarded, move_into_place=move) + output.notes
+        return write(output.path, guarded=guarded, move_into_place=move, readers=readers) + output.notes
 
     def _origin(self, num_rows: int) -> str:
         """A digest of all that a table of so many rows is made from."""

@@ -11,6 +11,9 @@ from gpuplan.launcher.offline.journal import Journal
 from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.pool.executor import Executor
 from gpuplan.launcher.signals import RunControl
+from gpuplan.planner.model.checkpoint import Checkpoint
+
+Fingerprinter = Callable[[Checkpoint, str | None], str]  # as `fingerprint`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +27,18 @@ class RunContext:
     control: RunControl
     emit: Emit
     on_launch: Callable[[], None]  # to call once no bad input or refusal is left to report; `--detach` then returns
+    fingerprint_of: Fingerprinter
 
 
 class StartAgain(Exception):
     """A model's precision has changed, so the steps must be run again from the first."""
+
+
+class ModelThinks(Exception):
+    """A model has begun to think unannounced. Its tasks need a budget and a column, so the steps must be made again."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
 
 
 class JobStep(ABC):

@@ -10,7 +10,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from gpuplan.job.answers import stored_extras
-from gpuplan.job.inputs import RowInput
+from gpuplan.job.inputs import REQUEST_CELL, RowInput
 from gpuplan.job.outputs import Outputs
 from gpuplan.job.table.table import Row
 from gpuplan.job.task import Task
@@ -70,7 +70,7 @@ class WorkItems:
         self.has_empty_cell = bytearray(row_store.n_rows)  # by row
         self._settings = {index: _settings(task, include) for index, task in tasks.items()}
         self._include = include
-        self._seeded_settings: dict[int, bytes] = {}
+        self._changed_settings: dict[tuple[object, ...], bytes] = {}
         self._hashers = {index: BlockHasher(task) for index, task in tasks.items()}
         self._needed_slots = {index: outputs.needed_slots(index) for index in tasks}
         self._slots = [(slot, *pair) for slot, pair in enumerate(outputs.slots) if pair[0] in tasks]
@@ -109,13 +109,18 @@ class WorkItems:
         So a job with no `seed` is repeated by giving it the one in its report.
         """
         task = self.tasks[item.task]
-        if task.seed is not None or not task.temperature:
-            return item.key
-        if item.task not in self._seeded_settings:
-            self._seeded_settings[item.task] = _settings(task.model_copy(update={"seed": run_seed}), self._include)
+        is_keyed_as_it_is = task.seed is not None or not task.temperature
+        return item.key if is_keyed_as_it_is else self.key_with(item, "seed", run_seed)
+
+    def key_with(self, item: WorkItem, name: str, value: object) -> bytes:
+        """The key that an item would have, if one of its task's keys had this value."""
+        change = (item.task, name, value)
+        if change not in self._changed_settings:
+            changed = self.tasks[item.task].model_copy(update={name: value})
+            self._changed_settings[change] = _settings(changed, self._include)
         images = [image.identity()[0] for image in self.outputs.inputs[item.task].all_images(item.input)]
         cells = [text.encode() for text in item.input.cells.values()]
-        digest = _digest(self._seeded_settings[item.task], self.outputs.slots[item.slot][1], cells + images).encode()
+        digest = _digest(self._changed_settings[change], self.outputs.slots[item.slot][1], cells + images).encode()
         return digest + item.key[len(digest) :]
 
     def rows_answered_by(self, item: WorkItem) -> list[int]:
@@ -141,6 +146,15 @@ class WorkItems:
         after = 0
         while page := self._items(f"items q WHERE {_TO_RUN} AND q.id > ? ORDER BY q.id LIMIT 64", after):
             yield from page
+            after = page[-1].id
+
+    def closed(self) -> Iterator[list[WorkItem]]:
+        """The items that have answers of their own, a page at a time."""
+        after = 0
+        while page := self._items(
+            "items q WHERE NOT q.open AND q.borrows IS NOT 1 AND q.id > ? ORDER BY q.id LIMIT 64", after
+        ):
+            yield page
             after = page[-1].id
 
     def by_prefix(self) -> Iterator[WorkItem]:
@@ -216,7 +230,7 @@ class WorkItems:
                 continue
             if not sample:
                 inputs = self.outputs.inputs[task]
-                given = inputs.of(row + earlier.cells)
+                given = inputs.of(row, earlier.cells)
                 images = [image.identity() for image in inputs.all_images(given)]
                 image_digests = [digest for digest, _ in images]
                 self.has_images |= bool(images)
@@ -228,7 +242,8 @@ class WorkItems:
                 first_digest = _digest(self._settings[task], 0, cells + image_digests)
             if any(filled) or images or (inputs.images and not cells):  # a row that lacks its image is to fail
                 digest = _digest(self._settings[task], sample, cells + image_digests) if sample else first_digest
-                is_greedy = not self.tasks[task].temperature  # then all of a row's samples equal its first
+                # Then all of a row's samples equal its first. A request in a batch file may have its own temperature.
+                is_greedy = not self.tasks[task].temperature and not _may_sample(given)
                 yield id, slot, task, digest, first_digest if is_greedy else None, size, hashes
 
     def _items(self, source: str, parameter: int) -> list[WorkItem]:
@@ -237,8 +252,8 @@ class WorkItems:
         for id, row, task, slot, key, size, earlier, repeats in self.db.execute(
             f"SELECT {_ITEM} FROM {source}", (parameter,)
         ):
-            cells = self.row_store.row(row) + (pickle.loads(earlier) if earlier else ())
-            items.append(WorkItem(id, row, task, slot, key, size, self.outputs.inputs[task].of(cells), repeats))
+            given = self.outputs.inputs[task].of(self.row_store.row(row), pickle.loads(earlier) if earlier else ())
+            items.append(WorkItem(id, row, task, slot, key, size, given, repeats))
         return items
 
     def _position(self, item: WorkItem) -> int:
@@ -246,6 +261,10 @@ class WorkItems:
 
     def _one(self, query: str) -> Any:
         return self.db.execute(query).fetchone()[0]
+
+
+def _may_sample(row: RowInput) -> bool:
+    return REQUEST_CELL in row.cells and bool(json.loads(row.cells[REQUEST_CELL]).get("temperature"))
 
 
 def _digest(settings: bytes, sample: int, cells: Sequence[bytes]) -> str:

@@ -80,10 +80,11 @@ def measure_workload(
     workload = Workload(
         prompt_tokens=mean,
         longest_prompt_tokens=max(lengths),
-        new_tokens=max((prompt.form.max_tokens for prompt in sampled if prompt.form), default=0),
+        new_tokens=max((prompt.max_new_tokens for prompt in sampled if prompt.form), default=0),
         shared_tokens=min(sum(shared) // len(usual), mean - 1),
         cached_tokens=min(sum(map(max, shared, with_predecessor)) // len(usual), mean - 1),
         rows=rows,
+        has_grammar=any(prompt.form.has_grammar for prompt in sampled if prompt.form),
         repeated_rows=items.open_count() - rows,
         expected_new_tokens=expected_new_tokens(model, processors.values()),
         image_values=max((one.pixel_values for one in images), default=0),
@@ -102,5 +103,5 @@ def with_answers_of(workload: Workload, processors: Mapping[int, Processor]) -> 
         options=max((len(field.options) for form in forms for field in form.blanks), default=0),
         forced_tokens=min((sum(len(field.lead) for field in form.blanks) for form in forms), default=0),
         scored_tokens=MAX_SCORED_TOKENS if scores else 0,
-        has_grammar=any(form.has_grammar for form in forms),
+        has_grammar=workload.has_grammar or any(form.has_grammar for form in forms),
     )

@@ -133,9 +133,8 @@ class ReplicaHandle:
             if fault.kind not in ("crash", "kernel"):
                 return fault
         silent = [rank for rank in self.closed if rank not in self.faults]
-        for fault in map(self._exit_fault, silent):
-            if fault:
-                return fault
+        for fault in filter(None, map(self._exit_fault, silent)):
+            return fault
         ordinary = Fault("crash", "the worker ended by itself")
         return min(self.faults.values(), key=lambda fault: fault.kind != "kernel", default=ordinary)
 

@@ -13,19 +13,22 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpuplan.errors import first_line
+from gpuplan.launcher.frontend.api_errors import ApiError
 from gpuplan.launcher.ipc.commands import ServerLimits
 from gpuplan.launcher.server import openai_api
 from gpuplan.launcher.server.async_client import AsyncPoolClient
 from gpuplan.launcher.server.bloom_api import Bloom
-from gpuplan.launcher.server.errors import CLIENT_LEFT, ApiError
+from gpuplan.launcher.server.bodies import CLIENT_LEFT
+from gpuplan.launcher.server.connections import Listener
 from gpuplan.launcher.server.metrics import Metrics
+from gpuplan.launcher.server.network import is_loopback
 from gpuplan.launcher.server.openai_replies import error_body
 from gpuplan.launcher.server.origins import foreign_sender
 
 HEALTH = "/health"
 
 
-def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str, on_loopback: bool) -> ASGIApp:
+def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str, listener: Listener) -> ASGIApp:
     limits = pool_client.server_limits
     app = FastAPI(openapi_url=None)
     app.include_router(Bloom(pool_client).router)
@@ -54,7 +57,7 @@ def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str, on_l
             await send(message)
 
         try:
-            refusal = None if scope["path"] == HEALTH else _refusal(http, limits, on_loopback)
+            refusal = None if scope["path"] == HEALTH else _refusal(http, limits, listener)
             answer = await _error_response(http, refusal) if refusal else app
             await answer(scope, receive, recording_send)
         finally:
@@ -67,9 +70,11 @@ def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str, on_l
     return CORSMiddleware(guarded, limits.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
-def _refusal(http: Request, limits: ServerLimits, on_loopback: bool) -> ApiError | None:
+def _refusal(http: Request, limits: ServerLimits, listener: Listener) -> ApiError | None:
     if not limits.api_key:
-        why = foreign_sender(http.headers, limits, on_loopback)
+        if not limits.no_auth and tuple(http.scope["client"] or ()) not in listener.own_connections:
+            return ApiError(403, "this server answers only its owner. For others, it needs an API key or --no-auth.")
+        why = foreign_sender(http.headers, limits, is_loopback(listener.getsockname()[0]))
         return ApiError(403, why) if why else None
     if _has_key(http, limits.api_key):
         return None

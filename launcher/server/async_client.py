@@ -9,12 +9,13 @@ from typing import Literal, TypeVar
 
 from starlette.requests import Request as Http
 
+from gpuplan.launcher.frontend.api_errors import ApiError
 from gpuplan.launcher.ipc.commands import ServerLimits
 from gpuplan.launcher.ipc.events import SHOWN_ROWS
 from gpuplan.launcher.ipc.messages import Cancel, Work
 from gpuplan.launcher.request import FailedResult, GenerateResult, Partial, Result
-from gpuplan.launcher.server.errors import CLIENT_LEFT, ApiError
-from gpuplan.launcher.server.preprocess import Prepared, Preprocessor
+from gpuplan.launcher.server.bodies import CLIENT_LEFT
+from gpuplan.launcher.server.preprocess import Prepared, PreparedRequest, Preprocessor
 from gpuplan.units import size
 
 RETRY_SECONDS = 5
@@ -39,6 +40,10 @@ class RequestStream:
                 raise output
             if isinstance(output, FailedResult):
                 raise ApiError(500, f"there is no answer: {output.error}.")
+            if isinstance(output, GenerateResult):
+                prepared = self.prepared[self.indices[output.id]]
+                assert isinstance(prepared, PreparedRequest)
+                prepared.check(output)
             if not isinstance(output, Partial):
                 assert isinstance(output, kind)
                 unanswered -= 1
@@ -103,9 +108,14 @@ class AsyncPoolClient:
         message = f"the model is not ready ({state}{how_far}). Try again shortly."
         raise ApiError(503, message, RETRY_SECONDS, state=state, progress={"done_bytes": done, "total_bytes": total})
 
+    @property
+    def capacity(self) -> int:
+        """The prompts that may be under way or waiting."""
+        return self.status.max_num_seqs + self.server_limits.queue
+
     def require_room(self, prompts: int) -> None:
         """Raise a 429 if the queue has no room for so many now, and a 400 if it never will."""
-        capacity = self.status.max_num_seqs + self.server_limits.queue
+        capacity = self.capacity
         if prompts > capacity:
             message = f"the request asks for {prompts:,} answers, and this server holds {capacity:,}. Divide it."
             raise ApiError(400, message)

@@ -7,9 +7,10 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from gpuplan.launcher.frontend.api_errors import ApiError, Body
 from gpuplan.launcher.request import GenerateResult, ScoreResult
 from gpuplan.launcher.server.async_client import AsyncPoolClient
-from gpuplan.launcher.server.errors import ApiError, Body, parsed
+from gpuplan.launcher.server.bodies import parsed
 from gpuplan.launcher.server.preprocess import PreparedRequest, PreparedScore
 
 INPUT_TOKENS = 512

@@ -8,6 +8,8 @@ from typing import Any
 
 import uvicorn
 
+from gpuplan.launcher.server.peers import OwnConnections
+
 RESERVED_DESCRIPTORS = 256  # for workers' pipes, the log and model files
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that it is they who close it
 FIRST_REQUEST_SECONDS = 10
@@ -23,9 +25,11 @@ class Listener(socket.socket):
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._max_descriptor = max(limit - RESERVED_DESCRIPTORS, limit // 2)
         self.turned_away_at = -float("inf")
+        self.own_connections = OwnConnections(self.getsockname()[:2])
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, address = super().accept()
+        self.own_connections.note_new(address[:2])
         if connection.fileno() < self._max_descriptor:  # a new one is always the lowest that is free
             return connection, address
         self.turned_away_at = time.monotonic()

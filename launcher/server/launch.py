@@ -25,7 +25,6 @@ from gpuplan.launcher.server.async_client import AsyncPoolClient, State
 from gpuplan.launcher.server.connections import KEEP_ALIVE_SECONDS, HttpServer, Listener
 from gpuplan.launcher.server.deployment import served_deployment
 from gpuplan.launcher.server.metrics import Metrics
-from gpuplan.launcher.server.network import is_loopback
 from gpuplan.launcher.server.preprocess import Prepared, Preprocessor
 from gpuplan.launcher.signals import RunControl
 
@@ -80,10 +79,11 @@ class Server:
     def _http_server(self) -> HttpServer:
         listener = Listener(self.config.listener)
         config = uvicorn.Config(
-            application(self.client, self.metrics, self.config.job.model, is_loopback(listener.getsockname()[0])),
+            application(self.client, self.metrics, self.config.job.model, listener),
             interface="asgi3",
             lifespan="off",
             ws="none",
+            proxy_headers=False,  # or a header could name another connection as the client
             log_level="warning",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,

@@ -6,32 +6,31 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from gpuplan.job.answers import packed_vector
-from gpuplan.job.chats import Chat
 from gpuplan.job.grammar import vocabulary
-from gpuplan.job.schema import schema_request
 from gpuplan.job.tokenizer import Tokens, decode
+from gpuplan.launcher.frontend.api_errors import ApiError, FieldError, unsupported
+from gpuplan.launcher.frontend.openai_requests import (
+    UNSUPPORTED,
+    ChatCompletion,
+    Completion,
+    Embeddings,
+    SamplingFields,
+)
+from gpuplan.launcher.frontend.pooling import shortened
 from gpuplan.launcher.frontend.workload import SERVED_PROMPT_TOKENS
 from gpuplan.launcher.request import GenerateResult, Partial, PoolResult, ScoreResult, TokenLogprob
 from gpuplan.launcher.server.async_client import AsyncPoolClient
-from gpuplan.launcher.server.errors import (
-    MAX_BODY_BYTES,
-    MAX_BODY_BYTES_WITH_IMAGES,
-    ApiError,
-    FieldError,
-    parsed,
-    unsupported,
-)
-from gpuplan.launcher.server.openai_replies import ChatChoice, Choice, CompletionChoice, Json, error_body
-from gpuplan.launcher.server.openai_requests import UNSUPPORTED, ChatCompletion, Completion, Embeddings, SamplingFields
+from gpuplan.launcher.server.bodies import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, parsed
+from gpuplan.launcher.server.chats import ChatRequest
+from gpuplan.launcher.server.openai_replies import Choice, CompletionChoice, Json, error_body
 from gpuplan.launcher.server.preprocess import Extras, PreparedRequest
-from gpuplan.launcher.server.tools import Toolbox
 
+MAX_EMBEDDING_INPUTS = 2048  # OpenAI's limit, which is taken whatever the queue holds
 Outputs = AsyncIterator[tuple[int, Partial | GenerateResult]]  # each with its choice's index
 
 
@@ -74,7 +73,10 @@ class OpenAI:
         for prompt, group, logprobs in zip(body.prompts, groups, scored, strict=True):
             text = prompt if isinstance(prompt, str) else decode(group[0].processor.tokenizer, prompt)
             choices += [CompletionChoice(one, text if body.echo else "", logprobs) for one in group]
-        return await self._answer(http, body, choices)
+        prepared = [choice.prepared for choice in choices]
+        is_only_echo = body.max_tokens == 0 and not body.max_completion_tokens
+        outputs = _no_answers(prepared) if is_only_echo else self.client.submit(prepared, http).follow(GenerateResult)
+        return await self._answer(body, choices, outputs)
 
     async def chat(self, http: Request) -> Response:
         self.client.require_ready()
@@ -82,20 +84,33 @@ class OpenAI:
         max_bytes = MAX_BODY_BYTES_WITH_IMAGES if preprocessor.takes_images else MAX_BODY_BYTES
         body = await parsed(http, ChatCompletion, max_bytes)
         self._admit(body, 1)
-        body.refuse_unsupported({"echo": (False,), "add_special_tokens": (False,)})
-        return await self._answer(http, body, await preprocessor.run(lambda: self._prepare_chat(body)))
+        body.check_fields()
+        chat = await preprocessor.run(
+            lambda: ChatRequest(self.client, body, self._extras(body), self.max_prompt_tokens)
+        )
+        stream = self.client.submit([choice.prepared for choice in chat.choices], http)
+
+        async def outputs() -> Outputs:
+            async for index, output in stream.follow(GenerateResult):
+                yield index, await chat.settled(index, output, http) if isinstance(output, GenerateResult) else output
+
+        return await self._answer(body, chat.choices, outputs())
 
     async def embed(self, http: Request) -> Response:
         self.client.require_ready()
         body = await parsed(http, Embeddings)
         self._check_name(body.model)
-        body.refuse_unsupported(UNSUPPORTED | {"normalize": (), "messages": (), "add_special_tokens": (True,)})
-        self.client.require_room(len(body.texts))
+        body.check_fields()
+        if len(body.texts) > MAX_EMBEDDING_INPUTS:
+            self.client.require_room(len(body.texts))
         preprocessor = self.client.preprocessor
         prepared = await preprocessor.run(lambda: preprocessor.embeddings(body.texts, self.max_prompt_tokens))
-        vectors = [result.vector for result in await self.client.submit(prepared, http).results(PoolResult)]
-        if body.dimensions not in (None, len(vectors[0])):
-            raise unsupported("dimensions", f"can only be this model's own, {len(vectors[0])}")
+        dimensions = preprocessor.dimensions(body.dimensions)
+        vectors = []
+        step = max(1, self.client.capacity // 2)  # so that other clients have room too
+        for start in range(0, len(prepared), step):
+            results = await self.client.submit(prepared[start : start + step], http).results(PoolResult)
+            vectors += [shortened(result.vector, dimensions) for result in results]
         encoded = (packed_vector(v.tobytes()) if body.encoding_format == "base64" else v.tolist() for v in vectors)
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(encoded)]
         read = sum(one.request.num_prompt_tokens for one in prepared)
@@ -144,47 +159,7 @@ class OpenAI:
         results = iter(await self.client.submit(prepared, http).results(ScoreResult))
         return [[TokenLogprob(p[0], 0.0), *(next(results).logprobs if len(p) > 1 else ())] for p in prompts]
 
-    def _prepare_chat(self, body: ChatCompletion) -> list[ChatChoice]:
-        preprocessor = self.client.preprocessor
-        prompter = preprocessor.raw.prompter
-        toolbox, extras = Toolbox(body, prompter.tokenizer, preprocessor.uses_template), self._extras(body)
-        if toolbox.functions and extras.grammar and not toolbox.must_call:
-            raise unsupported(
-                "tools", "could never be called in a fixed format. Send `tool_choice`: `none` or `required`"
-            )
-        if prompter.spells_special_token(json.dumps(toolbox.template_arguments, ensure_ascii=False)):
-            raise FieldError("tools", "`tools` spell one of the model's special tokens. Reword them.")
-        messages = [message | {"content": ""} if _is_silent(message) else message for message in body.messages]
-        chat = Chat.of(toolbox.messages(messages), None)
-        if toolbox.must_call:
-            extras = replace(extras, grammar=toolbox.grammar())
-        elif schema := body.response_schema:
-            chat.add_paragraph(schema_request(schema))
-        arguments = self._template_arguments(body) | toolbox.template_arguments
-        prepared = preprocessor.chats(chat, arguments, self.max_prompt_tokens, body.n or 1, extras, **body.settings)
-        return [ChatChoice(one, toolbox) for one in _streamed_if_asked(prepared, body)]
-
-    def _template_arguments(self, body: ChatCompletion) -> dict[str, Any]:
-        preprocessor = self.client.preprocessor
-        preprocessor.check_template_arguments(body.chat_template_kwargs or {})
-        continues = bool(body.continue_final_message)
-        if continues and body.messages[-1].get("role") != "assistant":
-            raise FieldError("continue_final_message", "only an assistant's message can be continued.")
-        opens_a_turn = not continues and body.add_generation_prompt is not False
-        arguments: dict[str, Any] = {"add_generation_prompt": opens_a_turn, "continue_final_message": continues}
-        effort, template = body.reasoning_effort, str(preprocessor.model.tokenizer.chat_template)
-        if effort == "none" and "enable_thinking" in template:
-            arguments["enable_thinking"] = False
-        elif effort and "reasoning_effort" in template:
-            arguments["reasoning_effort"] = effort
-        elif effort and (effort != "none" or preprocessor.raw.prompter.form.thinking):
-            raise unsupported("reasoning_effort", f"is `{effort}`, which this model's chat template has no setting for")
-        return arguments | (body.chat_template_kwargs or {})
-
-    async def _answer(self, http: Request, body: SamplingFields, choices: Sequence[Choice]) -> Response:
-        prepared = [choice.prepared for choice in choices]
-        is_only_echo = body.max_tokens == 0 and not body.max_completion_tokens
-        outputs = _no_answers(prepared) if is_only_echo else self.client.submit(prepared, http).follow(GenerateResult)
+    async def _answer(self, body: SamplingFields, choices: Sequence[Choice], outputs: Outputs) -> Response:
         head = self._head(body)
         if body.stream:
             return StreamingResponse(_events(outputs, choices, body, head), media_type="text/event-stream")
@@ -206,10 +181,6 @@ class OpenAI:
             "created": int(time.time()),
             "model": self.model,
         }
-
-
-def _is_silent(message: dict[str, Any]) -> bool:
-    return message.get("role") == "assistant" and message.get("content") is None
 
 
 def _streamed_if_asked(prepared: list[PreparedRequest], body: SamplingFields) -> list[PreparedRequest]:

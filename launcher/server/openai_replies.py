@@ -1,16 +1,18 @@
 """OpenAI's replies: each choice, whole or in chunks, and errors."""
 
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Any
 
 from gpuplan.job.grammar import vocabulary
 from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.launcher.frontend.api_errors import ApiError, FieldError, TooLong
+from gpuplan.launcher.frontend.openai_requests import ChatCompletion
 from gpuplan.launcher.request import GenerateResult, Partial, TokenLogprob
-from gpuplan.launcher.server.errors import ApiError, FieldError, TooLong
+from gpuplan.launcher.server.call_formats import ToolCall
 from gpuplan.launcher.server.preprocess import PreparedRequest
 from gpuplan.launcher.server.reply_stream import ReplyStream
-from gpuplan.launcher.server.tools import MAY_OPEN_A_CALL, Toolbox
+from gpuplan.launcher.server.tools import MAY_OPEN_A_CALL, Toolbox, call_json
 
 MIN_LOGPROB = -9999.0  # JSON has no infinity
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -71,25 +73,28 @@ class CompletionChoice(Choice):
 class ChatChoice(Choice):
     """With tools on offer, text that may be a call is held until the answer has ended."""
 
-    def __init__(self, prepared: PreparedRequest, toolbox: Toolbox) -> None:
+    def __init__(self, prepared: PreparedRequest, toolbox: Toolbox | None, body: ChatCompletion) -> None:
+        """With no `toolbox`, the answer is no call."""
         request = prepared.request
         super().__init__(prepared, stripped=not (request.continues_prompt or (request.form and request.form.grammar)))
-        self._toolbox = toolbox
-        self._marks = set(prepared.processor.tokenizer.added_tokens_decoder if toolbox.functions else ())
+        self._toolbox = toolbox if toolbox and toolbox.functions else None
+        self._body = body
+        self._marks = set(prepared.processor.tokenizer.added_tokens_decoder if self._toolbox else ())
+        self.mended_calls: list[ToolCall] | None = None  # to send in place of those that the answer has
         self._is_open = False
         self._sent = ""
         self._held: str | None = None  # once there is any, all that follows is held too
 
     def take(self, output: Partial | GenerateResult) -> Json | None:
         said: Json = {} if self._is_open else {"role": "assistant"}
-        if output.preamble.thinking and not self._is_open:
-            said["reasoning_content"] = output.preamble.thinking
+        if output.preamble.thinking and not self._is_open and self._body.include_reasoning is not False:
+            said["reasoning"] = said["reasoning_content"] = output.preamble.thinking
         self._is_open = True
         said["content"] = self._text.take(output)
         reason: str | None = output.finish_reason if isinstance(output, GenerateResult) else None
-        if self._toolbox.functions:
+        if self._toolbox:
             said["content"] = self._before_any_call(said["content"], output)
-        if self._toolbox.functions and isinstance(output, GenerateResult):
+        if self._toolbox and isinstance(output, GenerateResult):
             said |= self._ending(output)
             reason = "tool_calls" if "tool_calls" in said and reason == "stop" else reason
         entries = [entry for entry in self._new_logprobs(output) if entry.token not in self.prepared.processor.ends]
@@ -98,7 +103,7 @@ class ChatChoice(Choice):
         wanted = self.prepared.request.top_logprobs is not None
         logprobs = {"content": list(map(self._logprob, entries))} if wanted else None
         return {
-            "delta" if self.prepared.request.stream else "message": said,
+            "delta" if self._body.stream else "message": said,
             "logprobs": logprobs,
             "finish_reason": reason,
         }
@@ -118,16 +123,16 @@ class ChatChoice(Choice):
 
     def _ending(self, result: GenerateResult) -> Json:
         """The calls, if there are any, and the text that has been held and is none."""
-        request = self.prepared.request
-        reply = [*result.preamble.tokens, *takewhile(lambda token: token not in request.stop_token_ids, result.tokens)]
-        content, calls = self._toolbox.calls_in(self._sent + (self._held or ""), request.prompt, reply)
+        assert self._toolbox is not None
+        content, calls = self._toolbox.calls_in(self._sent + (self._held or ""), self.prepared.request, result)
+        calls = self.mended_calls or calls
         unsent = content[len(self._sent) :]
         if not calls:
             return {"content": unsent}
-        numbered = ({"index": index} if request.stream else {} for index in range(len(calls)))
+        numbered = ({"index": index} if self._body.stream else {} for index in range(len(calls)))
         return {
             "content": unsent or None,
-            "tool_calls": [n | c.to_json() for n, c in zip(numbered, calls, strict=True)],
+            "tool_calls": [n | call_json(c) for n, c in zip(numbered, calls, strict=True)],
         }
 
     def _logprob(self, entry: TokenLogprob) -> Json:

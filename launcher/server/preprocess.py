@@ -2,27 +2,30 @@
 
 import asyncio
 import functools
-import inspect
 import itertools
 import json
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 from gpuplan.errors import BadInput, BadPrompt
+from gpuplan.job.answer_format import DEFAULT_THINKING_BUDGET
 from gpuplan.job.chats import Chat
 from gpuplan.job.detokenizer import Detokenizer
-from gpuplan.job.grammar import check_grammar
 from gpuplan.job.inputs import RowInput
 from gpuplan.job.prompts import Prompt
+from gpuplan.job.schema import JsonSchema
 from gpuplan.job.spec import Job
 from gpuplan.job.task import Task
+from gpuplan.job.validation import validator_of
+from gpuplan.launcher.frontend.api_errors import ApiError, TooLong, unsupported
 from gpuplan.launcher.frontend.generating import GenerateProcessor
 from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.frontend.pooling import EmbedProcessor
 from gpuplan.launcher.frontend.processor import Processor
+from gpuplan.launcher.frontend.request_extras import NO_EXTRAS, Extras
 from gpuplan.launcher.frontend.sampling_checks import sampling_obstacle
 from gpuplan.launcher.request import (
     GenerateRequest,
@@ -32,12 +35,11 @@ from gpuplan.launcher.request import (
     Preamble,
     Result,
     ScoreRequest,
-    Tokens,
 )
-from gpuplan.launcher.server.errors import ApiError, TooLong, unsupported
 from gpuplan.planner.backends import NATIVE, Backend
 
 MAX_CHARACTERS_A_TOKEN = 32  # on average over a prompt; beyond it, a prompt is refused unread
+EMBEDDING_BATCH = 32  # texts that are tokenized before the first too long is refused
 SETTINGS = {"max_new_tokens", "thinking_budget", "temperature", "top_p", "top_k", "repetition_penalty", "stop", "seed"}
 _TURN_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
 Value = TypeVar("Value")
@@ -49,6 +51,15 @@ class PreparedRequest:
 
     request: GenerateRequest
     processor: GenerateProcessor
+    schema: JsonSchema | None = None  # that the answer is to follow
+
+    def check(self, result: GenerateResult) -> None:
+        """Raise a 500 if a whole answer does not follow its schema."""
+        if self.schema is not None and result.finish_reason == "stop":
+            try:
+                validator_of(self.schema).parse(self.processor.json_text(result.tokens))
+            except ValueError as error:
+                raise ApiError(500, f"there is no answer: {error}.") from None
 
     def detokenizer(self, preamble: Preamble) -> Detokenizer:
         request = replace(self.request, stop_token_ids=self.processor.ends)  # a client's own stop token keeps its text
@@ -83,21 +94,6 @@ class PreparedEmbedding:
 Prepared = PreparedRequest | PreparedScore | PreparedEmbedding
 
 
-@dataclass(frozen=True)
-class Extras:
-    """What a client may ask of an answer, and a job's keys cannot."""
-
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of `Sampling`
-    grammar: str = ""
-    top_logprobs: int | None = None
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    stop_token_ids: Tokens = ()
-
-
-NO_EXTRAS = Extras()
-
-
 class Preprocessor:
     """Tokenizes and checks prompts, on one thread of its own: call its methods through `run`."""
 
@@ -113,7 +109,9 @@ class Preprocessor:
         self._embedder: EmbedProcessor | None = None
         self._completer: GenerateProcessor | None = None
         if model.shape.encoder_only and not model.shape.classifies:
-            task = Task.model_construct(prompt="{0}", prompt_name=job.prompt_name, too_long=job.too_long)
+            task = Task.model_construct(
+                prompt="{0}", prompt_name=job.prompt_name, too_long=job.too_long, dimensions=job.dimensions
+            )
             self._embedder = cast(EmbedProcessor, model.processor_for(task.as_kind("embed")))
         else:
             self._completer = model.processor(Task.model_construct(prompt="{0}", raw=True))
@@ -123,7 +121,8 @@ class Preprocessor:
         if self._embedder:
             return self._embedder.notes
         try:
-            return self._chat_processor(json.dumps(self.job.template_args)).notes
+            processor = self._chat_processor(json.dumps(self.job.template_args))
+            return [*processor.notes, *processor.warnings]
         except BadInput as error:
             return [f"Chats will be refused: {error}"]
 
@@ -187,12 +186,6 @@ class Preprocessor:
         prompt = replace(prompt, continues=prompt.continues and bool(arguments.get("continue_final_message")))
         return self._requests(processor, prompt, n, extras, settings)
 
-    def check_template_arguments(self, arguments: Mapping[str, Any]) -> None:
-        """Refuse a client's arguments for the chat template, if transformers itself would act on one."""
-        reserved = arguments.keys() & inspect.signature(self.model.tokenizer.apply_chat_template).parameters
-        if reserved:
-            raise ApiError(400, f"`{min(reserved)}` is an argument of transformers, not of the template. Leave it out.")
-
     def score(
         self, prompt: str | list[int], continuation: list[int], max_tokens: int, top_logprobs: int | None = None
     ) -> PreparedScore:
@@ -205,7 +198,12 @@ class Preprocessor:
         if self._embedder is None:
             raise ApiError(400, f"{self.model.shape.name} is served to write text. For its vectors: --set kind=embed.")
         prepared = []
-        for text, prompt in zip(texts, self._embedder.prompts([RowInput({"0": text}) for text in texts]), strict=True):
+        batches = (texts[start : start + EMBEDDING_BATCH] for start in range(0, len(texts), EMBEDDING_BATCH))
+        embedder = self._embedder
+        prompts = (
+            prompt for batch in batches for prompt in embedder.prompts([RowInput({"0": text}) for text in batch])
+        )
+        for text, prompt in zip(texts, prompts, strict=True):
             if isinstance(prompt, BadPrompt):
                 advice = f"{prompt}. Shorten it, or serve with --set too_long=truncate."
                 raise TooLong(self._embedder.max_tokens, advice) if text.strip() else prompt
@@ -214,6 +212,21 @@ class Preprocessor:
             assert isinstance(request, PoolRequest)
             prepared.append(PreparedEmbedding(request, self._embedder))
         return prepared
+
+    def dimensions(self, asked: int | None) -> int | None:
+        """How many of a vector's numbers to keep, where that is not all. A wrong number gets a 400."""
+        assert self._embedder is not None
+        own = self._embedder.own_dimensions
+        config = self.model.checkpoint.json("config.json")
+        if asked is None or asked == own:
+            return None if asked else self.job.dimensions
+        if not (config.get("is_matryoshka") or config.get("matryoshka_dimensions") or self.job.dimensions):
+            cure = "If it was trained for fewer, serve it with --set dimensions=N"
+            raise unsupported("dimensions", f"can only be this model's own, {own}. {cure}")
+        if asked not in (listed := config.get("matryoshka_dimensions") or range(1, own + 1)):
+            allowed = f"1 to {own}" if isinstance(listed, range) else ", ".join(map(str, listed))
+            raise unsupported("dimensions", f"can be {allowed}")
+        return asked
 
     def _new_chat_processor(self, arguments: str) -> GenerateProcessor:
         template_args = json.loads(arguments)
@@ -231,46 +244,30 @@ class Preprocessor:
     ) -> list[PreparedRequest]:
         """`n` samples of one prompt. A setting that the client leaves out is the job's."""
         given = {name: value for name, value in settings.items() if value is not None}
-        processor = processor.with_settings(self.job.model_dump(include=SETTINGS) | given)
-        prompter = processor.prompter
         room = self._answer_room(prompt.tokens, given.get("max_new_tokens", 1))
+        defaults = self.job.model_dump(include=SETTINGS)
+        if not processor.task.raw:
+            if "max_new_tokens" not in self.job.model_fields_set:  # clients expect a chat's whole answer
+                defaults["max_new_tokens"] = room
+            if self.job.thinking_budget is None and not (extras.grammar or extras.min_tokens):
+                defaults["thinking_budget"] = DEFAULT_THINKING_BUDGET  # also for a model that does not announce any
+        processor = processor.with_settings(defaults | given)
+        prompter = processor.prompter
         max_new_tokens = given.get("max_new_tokens", min(room, prompter.form.max_tokens))
         form = prompter.form
         if prompter.task.raw or max_new_tokens < form.min_tokens:  # thinking is then text like any
             form = replace(form, thinking=None)
         prompt = replace(prompt, max_new_tokens=max_new_tokens, form=replace(form, grammar=extras.grammar))
-        self._check_extras(extras, processor, max_new_tokens)
+        extras.check(processor, max_new_tokens)
         seed = secrets.randbits(63)
         requests = [processor.request(next(self._ids), prompt, b"%d" % sample, seed) for sample in range(n)]
         if obstacle := sampling_obstacle(requests[0].sampling, self._backend):
             raise ApiError(400, f"{obstacle}. Send a value in that range.")
-
-        def with_extras(request: GenerateRequest) -> GenerateRequest:
-            return replace(
-                request,
-                sampling=replace(request.sampling, **extras.sampling),
-                top_logprobs=extras.top_logprobs,
-                min_tokens=extras.min_tokens,
-                stop_token_ids=(*(() if extras.ignore_eos else request.stop_token_ids), *extras.stop_token_ids),
-                continues_prompt=(prompter.task.raw or prompt.continues) and not prompter.encoder_decoder,
-            )
-
-        return [PreparedRequest(with_extras(request), processor) for request in requests]
-
-    def _check_extras(self, extras: Extras, processor: GenerateProcessor, max_new_tokens: int) -> None:
-        self._check_tokens([token for token, _ in extras.sampling.get("logit_bias", ())], "`logit_bias`")
-        if extras.min_tokens > max_new_tokens:
-            raise unsupported("min_tokens", f"is more than the answer may have, {max_new_tokens}. Raise `max_tokens`")
-        if extras.min_tokens and processor.stops:
-            raise unsupported("min_tokens", "cannot go with a `stop` string, which may come sooner")
-        if not extras.grammar:
-            return
-        if processor.settings.forced_start:
-            raise ApiError(400, "this model begins every answer with a fixed token, so it cannot keep to a format.")
-        for name in ("min_tokens", "ignore_eos", "stop_token_ids"):
-            if getattr(extras, name):
-                raise unsupported(name, "cannot go with a fixed format, which says where the answer ends")
-        check_grammar(extras.grammar, processor.tokenizer, "the answer's format")
+        continues = (prompter.task.raw or prompt.continues) and not prompter.encoder_decoder
+        return [
+            PreparedRequest(replace(extras.applied_to(request), continues_prompt=continues), processor, extras.schema)
+            for request in requests
+        ]
 
     def _answer_room(self, tokens: Sequence[int], wanted_tokens: int) -> int:
         """How many tokens can follow this prompt. Raises a 400 if that is fewer than are wanted."""

@@ -2,8 +2,8 @@
 
 import io
 
+from gpuplan.launcher.frontend.api_errors import ApiError
 from gpuplan.launcher.request import GenerateResult, Partial, Preamble
-from gpuplan.launcher.server.errors import ApiError
 from gpuplan.launcher.server.preprocess import PreparedRequest
 
 

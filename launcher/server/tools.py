@@ -5,39 +5,43 @@ import functools
 import itertools
 import json
 import logging
+import os
 import re
 import secrets
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuplan.job.chats import with_parsed_arguments
+from gpuplan.job.grammar import check_grammar
 from gpuplan.job.response_template import PREFIX_TOKENS
-from gpuplan.job.schema import JsonSchema, json_grammar
-from gpuplan.job.tokenizer import Tokenizer, decode
-from gpuplan.launcher.server.errors import FieldError, unsupported
-from gpuplan.launcher.server.openai_requests import ChatCompletion, Function, Tool, checked_schema
+from gpuplan.job.schema import JsonSchema, as_meant, json_grammar
+from gpuplan.job.tokenizer import Tokenizer, any_of, decode
+from gpuplan.job.validation import validator_of
+from gpuplan.launcher.frontend.api_errors import FieldError
+from gpuplan.launcher.frontend.openai_requests import ChatCompletion, Function, Tool, checked_schema
+from gpuplan.launcher.request import GenerateRequest, GenerateResult
+from gpuplan.launcher.server.call_formats import Schemas, ToolCall, as_call, find_calls
 
 logger = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 MAY_OPEN_A_CALL = re.compile(r"[<{\[]|`")  # a stream holds its text back from here on
-_BEFORE_A_CALL = re.compile(r"(\s|<[^<>\s]{1,40}>|```\w*|\[)*\Z")
-_XML_CALL = re.compile(r"<function=([^<>\n]+)>(.*?)</function>", re.DOTALL)
-_XML_ARGUMENT = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_JSON_CALL = re.compile(r'\{\s*"(name|type|arguments|parameters)"')
+_TAG_BEFORE_A_CALL = re.compile(r'(<(?!/)[^<>\s]+>|\[[A-Z_]+\])\s*\[?\s*(\{\s*"(name|type)"|<function=|look_up_)')
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 _CALL_FORMAT = '{"name": <its name>, "arguments": <its arguments>}'
 
 
-class ToolCall(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
+def call_json(call: ToolCall) -> dict[str, Any]:
+    id = "".join(secrets.choice(string.ascii_letters) for _ in range(9))  # Mistral's templates take no other
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": id, "type": "function", "function": function}
 
-    def to_json(self) -> dict[str, Any]:
-        id = "".join(secrets.choice(string.ascii_letters) for _ in range(9))  # Mistral's templates take no other
-        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
-        return {"id": id, "type": "function", "function": function}
+
+class _CallFormat(NamedTuple):
+    """How a chat template writes a call that can be read back."""
+
+    json_tag: str | None  # that opens one. Without it, JSON in the reply is no call
 
 
 class Toolbox:
@@ -54,11 +58,14 @@ class Toolbox:
         self._callable = [choice.function.name] if isinstance(choice, Tool) else list(self.functions)
         self._max_calls = 1 if body.parallel_tool_calls is False else None
         self._tokenizer = tokenizer
-        self._is_native = uses_template and reads_back_its_calls(tokenizer)
+        self._format = own_call_format(tokenizer) if uses_template else None
+        self._is_native = self._format is not None
         if self.must_call and not (self._callable and set(self._callable) <= self.functions.keys()):
             raise FieldError("tool_choice", "`tool_choice` asks for a call to a tool that is not among `tools`.")
-        if not self.must_call and any(function.strict for function in self.functions.values()):
-            raise unsupported("tools", "can be `strict` only if `tool_choice` is `required` or names one")
+        self._schemas = {name: as_meant(one.parameters or _NO_ARGUMENTS) for name, one in self.functions.items()}
+        for function in self.functions.values():
+            if function.strict and not self.must_call:  # so that it is refused now, if it cannot be enforced
+                check_grammar(json_grammar(self.call_schema([function.name])), tokenizer, f"the tool `{function.name}`")
 
     @property
     def descriptions(self) -> list[dict[str, Any]]:
@@ -86,95 +93,80 @@ class Toolbox:
         system = messages.pop(0) if messages[0].get("role") in ("system", "developer") else {}
         return [{"role": "system", "content": _parts(system.get("content")) + _parts(offer)}, *messages]
 
-    def grammar(self) -> str:
-        """llguidance's grammar for one call, in JSON."""
+    def call_schema(self, names: Sequence[str] = ()) -> JsonSchema:
+        """The schema of one call in JSON: to one of these tools, or else to any that the request allows."""
         definitions, calls = {}, []
-        for index, name in enumerate(self._callable):
+        for index, name in enumerate(names or self._callable):
             place = f"#/$defs/tool{index}"
             parameters = checked_schema(self.functions[name].parameters or _NO_ARGUMENTS, "tools")
             definitions[f"tool{index}"] = json.loads(json.dumps(parameters).replace('"$ref": "#', f'"$ref": "{place}'))
             properties = {"name": {"const": name}, "arguments": {"$ref": place}}
             calls.append({"type": "object", "properties": properties, "required": list(properties)})
-        return json_grammar({"anyOf": calls, "$defs": definitions})
+        return {"anyOf": calls, "$defs": definitions}
 
-    def calls_in(self, text: str, prompt: Sequence[int], reply: Sequence[int]) -> tuple[str, list[ToolCall]]:
-        """The words before the first call, and the calls. `reply` is the text's tokens, with any thinking."""
-        content, calls = _find_calls(self._tokenizer, self.functions, text, prompt, reply)
-        return content, calls[: self._max_calls]
+    def calls_in(self, text: str, request: GenerateRequest, result: GenerateResult) -> tuple[str, list[ToolCall]]:
+        """The reply's own words, and its calls. `text` is the result's, which has no special tokens."""
+        if request.form and request.form.grammar:  # it was held to JSON, with no tag
+            return find_calls(text, self._schemas, json_tag=None)
+        tag = self._format.json_tag if self._format else None
+        answer = list(itertools.takewhile(lambda token: token not in request.stop_token_ids, result.tokens))
+        content, calls = _find_calls(
+            self._tokenizer, self._schemas, tag, request.prompt, result.preamble.tokens, answer
+        )
+        return (content if calls else text), calls[: self._max_calls]
+
+    def breaks_its_schema(self, call: ToolCall) -> bool:
+        """True for a call to a `strict` tool whose arguments do not follow its schema."""
+        try:
+            if self.functions[call.name].strict:
+                validator_of(self._schemas[call.name]).check(call.arguments)
+        except ValueError:
+            return True
+        return False
 
 
 @functools.lru_cache(maxsize=4)
-def reads_back_its_calls(tokenizer: Tokenizer) -> bool:
-    """True if the chat template shows the model its tools, and writes a call in a format that is known here."""
+def own_call_format(tokenizer: Tokenizer) -> _CallFormat | None:
+    """None unless the chat template shows the model its tools, and writes a call in a format that is known here."""
     parameters = {"type": "object", "properties": {"count": {"type": "integer", "description": "How many."}}}
     function = Function(name="look_up_7350419", description="Looks it up.", parameters=parameters)
     call = ToolCall(function.name, {"count": 3})
     question = {"role": "user", "content": "Look it up."}
-    written = call.to_json() | {"function": call._asdict()}
+    written = call_json(call) | {"function": call._asdict()}
     render: Any = functools.partial(tokenizer.apply_chat_template, tools=[_described(function)], tokenize=False)
     try:
         prompt = render([question], add_generation_prompt=True)
         whole = render([question, {"role": "assistant", "content": "", "tool_calls": [written]}])
     except Exception as error:  # a template is a program, and may raise anything
         logger.debug("the chat template raises %s at a tool call", type(error).__name__)
-        return False
-    start = next((i for i, pair in enumerate(zip(prompt, whole, strict=False)) if pair[0] != pair[1]), len(prompt))
+        return None
+    start = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+    if whole.rfind("<", 0, start) > whole.rfind(">", 0, start):  # they part inside a tag
+        start = whole.rfind("<", 0, start)
+    match = _TAG_BEFORE_A_CALL.search(whole, start)
+    tag = match[1] if match else None
     before, reply = (tokenizer.encode(text, add_special_tokens=False) for text in (whole[:start], whole[start:]))
-    text = decode(tokenizer, reply, skip_special=True)
-    return function.name in prompt and _find_calls(tokenizer, {call.name: function}, text, before, reply)[1] == [call]
+    _, calls = _find_calls(tokenizer, {call.name: parameters}, tag, before, (), reply)
+    return _CallFormat(tag) if function.name in prompt and calls == [call] else None
 
 
 def _find_calls(
-    tokenizer: Tokenizer, functions: Mapping[str, Function], text: str, prompt: Sequence[int], reply: Sequence[int]
+    tokenizer: Tokenizer,
+    schemas: Schemas,
+    json_tag: str | None,
+    prompt: Sequence[int],
+    preamble: Sequence[int],
+    answer: Sequence[int],
 ) -> tuple[str, list[ToolCall]]:
     if getattr(tokenizer, "response_template", None):  # the model's own files say how it writes a call
         with contextlib.suppress(Exception):  # its parsers each fail in their own way
-            message: Any = tokenizer.parse_response(list(reply), prefix=list(prompt[-PREFIX_TOKENS:]))
-            calls = [_as_call(call.get("function", call), functions) for call in message.get("tool_calls") or ()]
+            message: Any = tokenizer.parse_response([*preamble, *answer], prefix=list(prompt[-PREFIX_TOKENS:]))
+            calls = [as_call(call.get("function", call), schemas) for call in message.get("tool_calls") or ()]
             if calls and all(calls):
                 return str(message.get("content") or "").strip(), list(filter(None, calls))
-    found = list(_xml_calls(text, functions)) or list(_json_calls(text, functions))
-    if not found:
-        return text, []
-    lead = text[: found[0][0]]
-    return lead[:-200] + _BEFORE_A_CALL.sub("", lead[-200:], count=1), [call for _, call in found]
-
-
-def _json_calls(text: str, functions: Mapping[str, Function]) -> Iterator[tuple[int, ToolCall]]:
-    """Calls as Hermes, Qwen3 and Llama write them, with where each starts."""
-    end = 0
-    while match := _JSON_CALL.search(text, end):
-        try:
-            value, end = json.JSONDecoder().raw_decode(text, match.start())
-        except (ValueError, RecursionError):
-            end = match.end()
-            continue
-        if call := _as_call(value, functions):
-            yield match.start(), call
-
-
-def _xml_calls(text: str, functions: Mapping[str, Function]) -> Iterator[tuple[int, ToolCall]]:
-    """Calls as Qwen3.5 writes them. A value's type comes from the tool's schema."""
-    for match in _XML_CALL.finditer(text):
-        if function := functions.get(match[1]):
-            schemas = (function.parameters or {}).get("properties") or {}
-            arguments = {name: _typed(value, schemas.get(name)) for name, value in _XML_ARGUMENT.findall(match[2])}
-            yield match.start(), ToolCall(match[1], arguments)
-
-
-def _typed(text: str, schema: JsonSchema | None) -> object:
-    if isinstance(schema, dict) and '"string"' not in json.dumps(
-        [one.get("type") for one in schema.get("anyOf", [schema])]
-    ):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(text.lower() if text in ("True", "False") else text)
-    return text
-
-
-def _as_call(value: Mapping[str, Any], functions: Mapping[str, Function]) -> ToolCall | None:
-    name, arguments = value.get("name"), value.get("arguments", value.get("parameters"))
-    is_call = isinstance(name, str) and name in functions and isinstance(arguments, dict)
-    return ToolCall(value["name"], arguments) if is_call else None
+    content, found = find_calls(decode(tokenizer, answer), schemas, json_tag)
+    special = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    return special.sub("", content).strip(), found
 
 
 def _described(function: Function) -> dict[str, Any]:

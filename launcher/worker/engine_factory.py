@@ -74,6 +74,7 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
         recurrent=assignment.shape.is_recurrent,
         workload=assignment.workload,
         processor=args.processor,
+        rope=assignment.shape.scaled_rope,
     )
 
 
@@ -85,7 +86,9 @@ def _pooling(args: EngineArgs) -> PoolingEngine:
         modules = SentenceModules(modes=("mean",)) if shape.cut_layers else read_sentence_modules(checkpoint)
         embedder = Embedder(modules, checkpoint.folder, args.model.get_input_embeddings().weight.device)
     sample = tuple(args.tokenizer.encode("One short text."))
-    return PoolingEngine(args.model, embedder, sample, assignment.replica.batch, args.report, assignment.oom_backoff)
+    return PoolingEngine(
+        args.model, embedder, sample, assignment.replica.batch, args.report, assignment.oom_backoff, shape.scaled_rope
+    )
 
 
 def _vllm(args: EngineArgs) -> VllmEngine:

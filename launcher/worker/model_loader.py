@@ -13,6 +13,7 @@ import transformers
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.launcher.engine.experts import route_llama4_experts
 from gpuplan.launcher.engine.faults import is_out_of_memory
+from gpuplan.launcher.engine.hf.scaled_rope import use_row_wise_rope
 from gpuplan.launcher.engine.hf.sharding import shard_class
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.worker.colocation import colocate_projections
@@ -73,6 +74,8 @@ class Loader:
                 packed.fill(model)
             route_llama4_experts(model)
             _keep_nf4_layout(model)
+            if shape.scaled_rope and not is_remote_code(self.meta_model):
+                use_row_wise_rope(model, shape.scaled_rope)
             self._check_keys(loading_info)
             self._set_start_tokens(model)
             if checkpoint.adapter:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gpuplan.errors import BadInput
 from gpuplan.launcher.engine.packed.matrix import Encoding, PackedMatrix, join_nibbles, split_nibbles
 from gpuplan.planner.model.quantization_config import QuantizationConfig
 from gpuplan.planner.model.safetensors_index import StoredTensor
@@ -39,6 +40,7 @@ def read_packed(
             codes = values.contiguous().view(torch.uint8)
             if stored.format == "fp8":
                 encoding = "e4m3"
+                scales = scales.float().reciprocal() if config.scales_divide else scales
             else:
                 codes = _unsigned(values, bits)
                 zeros = None if zeros is None else _unsigned(zeros, bits)
@@ -57,6 +59,11 @@ def read_packed(
             codes = values.T.contiguous().view(torch.uint8)
             scales = scales.T
             if zeros is not None:
+                if not config.has_known_zeros and _unpacked(zeros, bits).max() == 2**bits - 1:
+                    raise BadInput(
+                        "the checkpoint is asymmetric GPTQ in the first format, with a zero point that writers store "
+                        "in different ways. Use a symmetric one, or one that GPTQModel wrote."
+                    )
                 ones = sum(1 << shift for shift in range(0, 32, bits))
                 zeros = _unpacked(zeros + ones if config.zeros_are_less_one else zeros, bits).T[: len(codes)]
         case "awq":  # int32 [in, out / 8], with scales and zero points as GPTQ's

@@ -21,7 +21,7 @@ from gpuplan.planner.model.experts import is_routed_experts, is_transposed
 from gpuplan.planner.model.quantization_config import QuantizationConfig
 from gpuplan.planner.model.safetensors_index import StoredTensor
 from gpuplan.planner.model.spec import Quantization
-from gpuplan.planner.model.stored_matrices import Locator, StoredMatrix, Target, stored_matrices
+from gpuplan.planner.model.stored_matrices import Locator, StoredMatrix, Target, is_activation_scale, stored_matrices
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,17 @@ class PackedLoader:
         self._files = tensors
         self.remaining = dict(tensors)  # for `from_pretrained`
         self._sources: dict[tuple[str, str], dict[Target, StoredMatrix]] = defaultdict(dict)  # by module and parameter
+        self._activation_scales: dict[str, StoredTensor] = {}  # by their module
         self._config: QuantizationConfig | None = None
         self._quantization: Quantization | None = None
 
     def take_stored(self, config: QuantizationConfig) -> None:
         self._config = config
+        for name in [name for name in self._files if is_activation_scale(name, config.method)]:
+            path, _ = self.locator.renamed(name)
+            if not path:
+                raise ValueError(f"it scales an activation that its architecture lacks, in `{name}`")
+            self._activation_scales[path] = self.remaining.pop(name).stored
         for name, matrix in stored_matrices((tensor.stored for tensor in self._files.values()), config.method).items():
             for part in matrix.parts:
                 del self.remaining[part.name]
@@ -88,6 +94,11 @@ class PackedLoader:
 
     def fill(self, model: nn.Module) -> None:
         """Read each matrix onto the device where its placeholder lies."""
+        for path, module in model.named_modules():
+            if path in self._activation_scales:
+                device = next(model.get_submodule(path.rpartition(".")[0]).parameters()).device
+                scales = self._read(device, self._activation_scales[path])
+                module.register_forward_hook(partial(_divide_output, scales))
         for module, path, parameter in self._own_parameters(model):
             device = module.get_parameter(parameter).device
             sources = self._sources[path, parameter]
@@ -147,6 +158,10 @@ class PackedLoader:
 
     def _read(self, device: torch.device, stored: StoredTensor, shard: Shard | None = None) -> Tensor:
         return replace(self._files[stored.name], device=device, shard=shard)[...].to(device)
+
+
+def _divide_output(scales: Tensor, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+    return output / scales.to(output)
 
 
 def _stacked(matrices: Iterable[PackedMatrix], count: int) -> PackedMatrix:

@@ -70,7 +70,10 @@ class AnswerLengths:
 
 
 def closest(measured: Iterable[MeasuredSpeed], wanted: Setting) -> MeasuredSpeed | None:
-    """The measurement of this setting, or else of the model nearest in size, with all else the same."""
+    """The measurement of this setting, or else of the model nearest in size on the same device and backend.
+
+    Failing one in the same precision, another's stands in. Or a slow device would look quick in all that it never ran.
+    """
 
     def distance(speed: MeasuredSpeed) -> float:
         return abs(math.log(speed.setting.parameters / wanted.parameters))
@@ -78,11 +81,10 @@ def closest(measured: Iterable[MeasuredSpeed], wanted: Setting) -> MeasuredSpeed
     alike = (
         speed
         for speed in measured
-        if (speed.setting.device, speed.setting.backend, speed.setting.precision)
-        == (wanted.device, wanted.backend, wanted.precision)
+        if (speed.setting.device, speed.setting.backend) == (wanted.device, wanted.backend)
         and distance(speed) <= math.log(MAX_SIZE_RATIO)
     )
-    return min(alike, key=distance, default=None)
+    return min(alike, key=lambda speed: (speed.setting.precision != wanted.precision, distance(speed)), default=None)
 
 
 def _blend(old: float, new: float) -> float:

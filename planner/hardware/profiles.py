@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from gpuplan.errors import BadInput, nearest
 from gpuplan.planner.hardware import gpu_specs, host
 from gpuplan.planner.hardware.types import (
-    MAX_MORE_CARDS,
+    NODE_CARDS,
     ComputeMode,
     Device,
     DeviceKind,
@@ -88,7 +88,7 @@ def load_profile(name: str) -> Hardware:
     if path or len(profile.devices) > 1:
         return _hardware(profile)
     cards = profile.devices[0]
-    more = cards.model_copy(update={"count": cards.count + MAX_MORE_CARDS})
+    more = cards.model_copy(update={"count": max(cards.count, NODE_CARDS)})
     return replace(_hardware(profile), larger=_hardware(_Profile(version=VERSION, devices=[more])))
 
 

@@ -1,5 +1,6 @@
 """An immutable snapshot of a machine: its devices, who holds their memory, and their links."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 from gpuplan.planner.hardware.measured import MeasuredSpeed
 
 BUSY_PERCENT = 10  # below this a card is only being polled, or drawing a desktop
+NODE_CARDS = 8  # the most that a usual machine holds
 MAX_MORE_CARDS = 8  # that a plan proposes to add
 CudaVersion = tuple[int, int]
 DeviceKind = Literal["cuda", "cpu"]
@@ -34,7 +36,9 @@ class Process:
 
     @property
     def label(self) -> str:
-        known = ", ".join(part for part in (self.user, (self.command or "")[:50]) if part)
+        """Names the process in plans, logs and reports. Those get passed on, and its arguments may hold secrets."""
+        program = os.path.basename(next(iter((self.command or "").split()), "")).partition("=")[0][:50]
+        known = ", ".join(part for part in (self.user, program) if part)
         return f"pid {self.pid} ({known})" if known else f"pid {self.pid}"
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gpuplan.planner.model.spec import ScaledRope
+
 # The native engine packs rows into one sequence and replaces attention. That is right only if nothing else in a model
 # mixes positions or reads a mask, which no config states. For the families here, tests/launcher/engine/test_equality.py
 # shows that the logits equal transformers' own. Any other family is traced, and must prove it at warm-up.
@@ -163,3 +165,15 @@ def context_tokens(text: Any) -> int | None:
     if limit and rope.get("rope_type") in ("yarn", "dynamic") and rope.get("factor"):
         limit = max(limit, int(rope["factor"] * (rope.get("original_max_position_embeddings") or limit)))
     return limit if limit and limit > 0 else None
+
+
+def scaled_rope(text: Any) -> ScaledRope | None:
+    """The model's RoPE, if its frequencies depend on the sequence's length."""
+    rope = setting(text, "rope_parameters") or {}
+    for parameters in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):
+        if parameters.get("rope_type") == "longrope":
+            original = parameters.get("original_max_position_embeddings") or text.max_position_embeddings
+            return ScaledRope("longrope", original, recomputes=text.model_type.startswith(("phi3", "phi4", "phimoe")))
+        if "dynamic" in str(parameters.get("rope_type")):
+            return ScaledRope("dynamic", text.max_position_embeddings)
+    return None

@@ -1,6 +1,5 @@
 """Find a model's files, in a folder or on the Hub, and fetch all but the weights."""
 
-import hashlib
 import json
 import os
 import re
@@ -21,15 +20,7 @@ WEIGHT_ENTRIES = (
 )
 ADAPTER_ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|tekken\.json|[^/]*\.(model|spm|tiktoken)")
-_SETTINGS = re.compile(
-    r"^((generation_|adapter_|tokenizer_|(video_)?preprocessor_|processor_|(hf_)?quant(ize|ization)?_)?config\.json"
-    r"|(tokenizer|special_tokens_map|added_tokens|chat_template|vocab|merges)\.(json|jinja|txt)"
-    r"|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json|\d+_\w+/.*"
-    r"|\w[\w.]*\.model|\w*token\w*\.tiktoken|qwen\.tiktoken|(modeling|configuration|tokenization)\w*\.py)$"
-)
-_LIKE_SETTINGS = re.compile(r"^(?!\d+_\w+/).*(config|token|template|vocab|merges|\.model$)|^modeling.*\.py$")
-_MODULE_WEIGHTS = re.compile(r"\d+_Dense/(model\.safetensors|pytorch_model\.bin)")
-_SAMPLE_BYTES = 65536
+_MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -100,8 +91,14 @@ class Checkpoint:
     @property
     def module_weight_files(self) -> list[str]:
         """The weights of the layers that sentence-transformers puts after the model, in one format each."""
-        names = sorted(filter(_MODULE_WEIGHTS.fullmatch, self.sizes), reverse=True)  # so safetensors come last
-        return sorted({name.partition("/")[0]: name for name in names}.values())
+        entries = self.json_value("modules.json")
+        folders = (
+            (entry.get("path") for entry in entries if isinstance(entry, dict)) if isinstance(entries, list) else ()
+        )
+        found = (
+            [f"{folder}/{name}" for name in _MODULE_WEIGHTS if f"{folder}/{name}" in self.sizes] for folder in folders
+        )
+        return [names[0] for names in found if names]
 
     @property
     def weight_files(self) -> list[str]:
@@ -121,30 +118,6 @@ class Checkpoint:
     @property
     def weight_file_bytes(self) -> int:
         return sum(self.sizes.get(name, 0) for name in self.weight_files)
-
-    def fingerprint(self, pinned: str | None = None) -> str:
-        """The commit, or a digest of a folder's settings and of samples spread over its weights.
-
-        It does not depend on paths or times, so a copied folder is the same model. `pinned` is a journal's: that is
-        returned if it is of these files in version 1, which took in whatever was named like a setting.
-        """
-        current = self._fingerprint(_SETTINGS)
-        return pinned if pinned and pinned != current and pinned == self._fingerprint(_LIKE_SETTINGS) else current
-
-    def _fingerprint(self, settings: re.Pattern[str]) -> str:
-        own = self.commit or self._digest(settings)
-        return f"{own}+{self.adapter._fingerprint(settings)}" if self.adapter else own
-
-    def _digest(self, settings: re.Pattern[str]) -> str:
-        digest = hashlib.sha256()
-        for name in sorted({*filter(settings.search, self.sizes), *self.weight_files} & self.sizes.keys()):
-            total = self.sizes[name]
-            digest.update(f"{name}:{total}".encode())
-            with (self.folder / name).open("rb") as file:
-                for offset in range(0, total, max(_SAMPLE_BYTES, total // 256)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()[:40]
 
 
 def find_checkpoint(name: str, revision: str = "main", trust_remote_code: bool = False) -> Checkpoint:

@@ -13,7 +13,7 @@ from gpuplan.planner.model.layers import language_model, layer_names, with_weigh
 from gpuplan.planner.model.meta_model import read_config, stored_dtype, unquantized, uses_sdpa
 from gpuplan.planner.model.quantization_config import read_quantization_config
 from gpuplan.planner.model.safetensors_index import stored_tensors
-from gpuplan.planner.model.sentence_modules import Dense, read_sentence_modules
+from gpuplan.planner.model.sentence_modules import Dense, SentenceModules, read_sentence_modules
 from gpuplan.planner.model.spec import Layer, ModelShape, Weight
 from gpuplan.planner.model.weight_inventory import WeightInventory
 
@@ -59,7 +59,11 @@ def read_encoder_shape(checkpoint: Checkpoint, classifies: bool, n_layers: int |
     front = {embedding: inventory.take(embedding)}
     names = layer_names(model, language_model(model) or model)
     layers = [_measured(name, model, text, inventory) for name in names]
-    last_layers = () if classifies or n_layers else read_sentence_modules(checkpoint).last_layers
+    modules = SentenceModules(modes=()) if classifies or n_layers else read_sentence_modules(checkpoint)
+    last_layers = modules.last_layers
+    context_tokens = _context_tokens(model, text)
+    if context_tokens and architectures.setting(text, "rope_parameters"):  # no table of positions bounds it
+        context_tokens = max(context_tokens, modules.max_tokens or 0)
     heads, kv_heads, head_dim = architectures.head_counts(text)
     return ModelShape(
         name=checkpoint.name,
@@ -75,7 +79,8 @@ def read_encoder_shape(checkpoint: Checkpoint, classifies: bool, n_layers: int |
         kv_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=0,
-        context_tokens=_context_tokens(model, text),
+        context_tokens=context_tokens,
+        scaled_rope=architectures.scaled_rope(text),
         stored_dtype=stored_dtype(config, stored),
         stored_quantization=packing.quantization if packing else None,
         untuned_because="it reads whole texts, and generates none",

@@ -113,6 +113,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         has_adapter=adapter is not None,
         layer_results=caches.layer_results,
         tower=_vision_tower(config, model, towers),
+        scaled_rope=architectures.scaled_rope(text),
     )
 
 

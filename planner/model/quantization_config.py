@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
+from gpuplan.errors import BadInput
 from gpuplan.planner.model.architectures import is_remote_code, setting, text_config
 from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import INT8, Quantization, WeightLoader
@@ -46,6 +47,18 @@ class QuantizationConfig:
     def zeros_are_less_one(self) -> bool:
         """True for GPTQ's first format, which stores each zero point less 1."""
         return (self.settings.get("checkpoint_format") or self.settings.get("format") or "gptq") == "gptq"
+
+    @property
+    def has_known_zeros(self) -> bool:
+        """False for asymmetric GPTQ in the first format, unless GPTQModel wrote it. Others' zeros are ambiguous."""
+        writers = (self.settings.get("meta") or {}).get("quantizer") or ()
+        is_gptqmodel = re.search(r"gptqmodel:(?!0\.[0-8]\.)", str(writers).lower())
+        return bool(self.settings.get("sym", True) or not self.zeros_are_less_one or is_gptqmodel)
+
+    @property
+    def scales_divide(self) -> bool:
+        """True for GPTQModel's FP8. DeepSeek's scales have the same name, and multiply."""
+        return self.settings.get("weight_scale_semantics") == "inverse"
 
     def format_of(self, path: str, *, is_experts: bool, is_head: bool) -> Quantization | None:
         """How the config says that this module's matrices are packed. None if they are not."""
@@ -140,6 +153,8 @@ def read_quantization_config(checkpoint: Checkpoint, config: Any, model: Any) ->
         settings = modelopt | settings | {"quant_method": _MODELOPT}
     if not settings:
         return None
+    if (semantics := settings.get("weight_scale_semantics")) not in (None, "inverse"):
+        raise BadInput(f"{checkpoint.name} has `weight_scale_semantics: {semantics}`, which gpuplan cannot apply.")
     if expert_dtype := setting(text, "expert_dtype"):  # DeepSeek V4's experts are narrower than the rest
         settings["expert_dtype"] = expert_dtype
     return QuantizationConfig(settings, remote_code=is_remote_code(model))

@@ -19,6 +19,11 @@ _MODES = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 ACTIVATIONS = ("Identity", "Sigmoid", "Tanh", "ReLU", "GELU", "SiLU")  # of `torch.nn`
+_TRANSFORMER_FILES = [
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+_POOLED_FEATURES = (None, "sentence_embedding", "scores")  # a module may also work on tokens, which is refused
 _LOADING_KEYS = ("model_args", "tokenizer_args", "config_args", "model_kwargs", "processor_kwargs", "config_kwargs")
 
 
@@ -28,7 +33,18 @@ class Dense:
 
     weights_file: str
     activation: str
-    numel: int
+    in_features: int
+    out_features: int
+    has_residual: bool = False
+
+    @property
+    def numel(self) -> int:
+        return self.in_features * self.out_features
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weights_file: str
 
 
 @dataclass(frozen=True)
@@ -40,7 +56,7 @@ class Normalize:
 class SentenceModules:
     modes: tuple[str, ...]
     pools_prompt: bool = True
-    last_layers: tuple[Dense | Normalize, ...] = ()
+    last_layers: tuple[Dense | LayerNorm | Normalize, ...] = ()
     dimensions: int | None = None  # to which a vector is cut
     max_tokens: int | None = None
     lowercase: bool = False
@@ -50,6 +66,13 @@ class SentenceModules:
     score_activation: str = "Sigmoid"  # of a reranker
     score_tokens: tuple[int, int] | None = None  # "yes" and "no", of a reranker that is a language model
 
+    def output_dimensions(self, hidden_size: int) -> int:
+        sizes = [
+            len(self.modes) * hidden_size,
+            *(one.out_features for one in self.last_layers if isinstance(one, Dense)),
+        ]
+        return min(sizes[-1], self.dimensions or sizes[-1])
+
 
 def stated_kind(checkpoint: Checkpoint) -> str | None:
     """`embed` or `rerank`, if the checkpoint was saved by sentence-transformers."""
@@ -57,6 +80,14 @@ def stated_kind(checkpoint: Checkpoint) -> str | None:
         return None
     is_cross_encoder = checkpoint.json("config_sentence_transformers.json").get("model_type") == "CrossEncoder"
     return "rerank" if is_cross_encoder else "embed"
+
+
+def scores_by_modules(checkpoint: Checkpoint) -> bool:
+    """True for a reranker whose head is sentence-transformers' own pooling and dense layers."""
+    if stated_kind(checkpoint) != "rerank":
+        return False
+    dense = [layer for layer in read_sentence_modules(checkpoint).last_layers if isinstance(layer, Dense)]
+    return bool(dense) and dense[-1].out_features == 1
 
 
 def read_sentence_modules(checkpoint: Checkpoint) -> SentenceModules:
@@ -70,12 +101,14 @@ def read_sentence_modules(checkpoint: Checkpoint) -> SentenceModules:
 def _read(checkpoint: Checkpoint) -> SentenceModules:
     config = checkpoint.json("config.json")
     overall = checkpoint.json("config_sentence_transformers.json")
-    transformer = checkpoint.json("sentence_bert_config.json")
+    transformer = next(filter(None, map(checkpoint.json, _TRANSFORMER_FILES)), dict[str, Any]())
     if overall.get("model_type") not in (None, "SentenceTransformer", "CrossEncoder"):
         raise _unknown(checkpoint, f"the type {overall['model_type']}")
     for key in (*_LOADING_KEYS, "processing_kwargs", "query_expansion", "query_length", "document_length"):
         if transformer.get(key):
             raise _unknown(checkpoint, f"`{key}`")
+    if transformer.get("transformer_task") in ("fill-mask", "retrieval"):
+        raise _unknown(checkpoint, f"the task `{transformer['transformer_task']}`")
     is_decoder = any(name.endswith("ForCausalLM") for name in config.get("architectures") or ())
     activation = (
         overall.get("activation_fn")
@@ -101,7 +134,11 @@ def _with_module(modules: SentenceModules, checkpoint: Checkpoint, class_path: s
     if not class_path.startswith("sentence_transformers.") or not (folder == "" or folder.replace("_", "").isalnum()):
         raise _unknown(checkpoint, f"the module {class_path}")
     config: dict[str, Any] = checkpoint.json(f"{folder}/config.json") if folder else {}
-    match class_path.rpartition(".")[2]:
+    name = class_path.rpartition(".")[2]
+    features = {config.get("module_input_name"), config.get("module_output_name")}
+    if name != "LogitScore" and (other := features - {*_POOLED_FEATURES}):
+        raise _unknown(checkpoint, f"a {name} module on `{min(map(str, other))}`")
+    match name:
         case "Transformer" if not folder:
             return modules
         case "Pooling" if config:
@@ -112,20 +149,27 @@ def _with_module(modules: SentenceModules, checkpoint: Checkpoint, class_path: s
             return replace(modules, modes=modes, pools_prompt=config.get("include_prompt", True))
         case "Pooling":
             raise BadInput(f"{checkpoint.name} lacks {folder}/config.json, which states its pooling. Get it again.")
-        case "Dense" if not config.get("use_residual"):
-            file = next((name for name in checkpoint.module_weight_files if name.startswith(f"{folder}/")), None)
-            if file is None:
-                raise BadInput(f"{checkpoint.name} lacks the weights in {folder}. Get it again.")
+        case "Dense":
             activation = _activation(checkpoint, config.get("activation_function", "torch.nn.Tanh"))
-            dense = Dense(file, activation, config["in_features"] * config["out_features"])
+            sizes = config["in_features"], config["out_features"]
+            dense = Dense(_weights_file(checkpoint, folder), activation, *sizes, bool(config.get("use_residual")))
             return replace(modules, last_layers=(*modules.last_layers, dense))
+        case "LayerNorm":
+            return replace(modules, last_layers=(*modules.last_layers, LayerNorm(_weights_file(checkpoint, folder))))
         case "Normalize":
             return replace(modules, last_layers=(*modules.last_layers, Normalize()))
         case "Dropout":
             return modules
         case "LogitScore" if config.get("false_token_id") is not None:
             return replace(modules, score_tokens=(config["true_token_id"], config["false_token_id"]))
-    raise _unknown(checkpoint, f"the module {class_path.rpartition('.')[2]}")
+    raise _unknown(checkpoint, f"the module {name}")
+
+
+def _weights_file(checkpoint: Checkpoint, folder: str) -> str:
+    file = next((name for name in checkpoint.module_weight_files if name.startswith(f"{folder}/")), None)
+    if file is None:
+        raise BadInput(f"{checkpoint.name} lacks the weights in {folder}. Get it again.")
+    return file
 
 
 def _activation(checkpoint: Checkpoint, class_path: str) -> str:

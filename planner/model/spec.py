@@ -113,6 +113,21 @@ class Tower:
 
 
 @dataclass(frozen=True)
+class ScaledRope:
+    """RoPE whose frequencies depend on the sequence's length, once that is beyond `original_tokens`."""
+
+    kind: Literal["longrope", "dynamic"]  # one further set of frequencies, or one for each length
+    original_tokens: int
+    recomputes: bool = False  # a sequence that grows beyond them has its KV cache computed again
+
+    def scale_tokens(self, num_tokens: int) -> int:
+        """The shortest length that has the frequencies of this one. 0 for those that are not scaled."""
+        if num_tokens <= self.original_tokens:
+            return 0
+        return num_tokens if self.kind == "dynamic" else self.original_tokens + 1
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """A model's sizes and traits, as `read_shape` measures them. It is plain data, which needs no torch to read."""
 
@@ -150,6 +165,7 @@ class ModelShape:
     cut_layers: int | None = None  # after which BERTScore's encoder is cut
     tower: Tower | None = None
     reads_images: bool = False  # in this job
+    scaled_rope: ScaledRope | None = None
 
     @property
     def parameters(self) -> int:

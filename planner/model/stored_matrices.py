@@ -45,6 +45,11 @@ class StoredMatrix:
         return total
 
 
+def is_activation_scale(name: str, method: str) -> bool:
+    """True for what AWQ divides an MLP's activation by, where the MLP has no gate to take it in."""
+    return method == "awq" and name.endswith((".act.scales", ".gelu_impl.scales"))
+
+
 def stored_matrices(tensors: Iterable[StoredTensor], method: str) -> dict[str, StoredMatrix]:
     """A checkpoint's packed matrices, by the name that each would have if it were not packed.
 
@@ -54,6 +59,8 @@ def stored_matrices(tensors: Iterable[StoredTensor], method: str) -> dict[str, S
     matrices = dict(filter(None, (_packed_matrix(tensor, by_name, method) for tensor in by_name.values())))
     claimed = {part.name for matrix in matrices.values() for part in matrix.parts}
     for name in by_name.keys() - claimed:
+        if is_activation_scale(name, method):
+            continue
         if name.endswith(_PACKING_SUFFIXES) or by_name[name].dtype.startswith("F8"):
             raise BadInput(f"the checkpoint's tensor `{name}` is packed in a way that gpuplan does not read.")
     return matrices

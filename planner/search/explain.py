@@ -12,7 +12,7 @@ from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import Constraints, Rejected, devices_label, flags_label
 from gpuplan.planner.search import variants
 from gpuplan.planner.search.layouts import Candidate, Search, offloaded_bytes
-from gpuplan.planner.search.options import tensor_obstacle
+from gpuplan.planner.search.options import may_quantize_unasked, tensor_obstacle
 from gpuplan.units import GIB, MIB, count, duration, size
 
 MAX_RUNNERS_UP = 4
@@ -252,7 +252,8 @@ def _cures(search: Search, offered: Sequence[Device]) -> Iterator[str]:
     def fit(changed: Constraints, devices: Sequence[Device] = offered) -> list[Candidate]:
         return Search(search.shape, search.hardware, search.workload, changed, search.overrides).run(devices)
 
-    if constraints.quantize not in (None, "auto") and not search.shape.stored_quantization:
+    has_tried_all = constraints.quantize in (None, "auto") and may_quantize_unasked(search.shape, constraints)
+    if not has_tried_all and not search.shape.stored_quantization:
         for method in ("int8", "nf4"):
             if fit(replace(constraints, quantize=method)):
                 yield f"--quantize {method}"

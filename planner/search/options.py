@@ -58,11 +58,18 @@ def choose_backend(shape: ModelShape, constraints: Constraints, generate_because
     return backend
 
 
+def may_quantize_unasked(shape: ModelShape, constraints: Constraints) -> bool:
+    """False for vectors, labels and scores, which get compared with those of earlier runs."""
+    return constraints.quantizes_unasked and not shape.encoder_only
+
+
 def precision_tiers(
     shape: ModelShape, constraints: Constraints, backend: Backend, devices: Sequence[Device]
 ) -> list[list[PrecisionOption]]:
     """The precisions to try, in tiers from best to worst. Within a tier, the predicted time decides."""
     quantizations = QUANTIZATIONS[constraints.quantize or "auto"] if backend.supports_load_quantization else (None,)
+    if constraints.quantize in (None, "auto") and not may_quantize_unasked(shape, constraints):
+        quantizations = (None,)
     if shape.stored_quantization:
         if constraints.quantize not in (None, "auto", "never", shape.stored_quantization.method):
             raise BadInput(

@@ -69,7 +69,7 @@ def with_more_cards(search: Search, offered: Sequence[Device], more: int) -> Ite
         yield Variant(("--devices", devices), _changed(search, devices=devices), note)
     elif not constraints.devices and (larger := search.hardware.larger):
         cards = larger.devices[: len(offered) + more]
-        if cards[: len(offered)] == tuple(offered):
+        if cards[: len(offered)] == tuple(offered) and len(cards) == len(offered) + more:
             flags = ("--hardware", f"{len(cards)}x{cards[0].name}")
             yield Variant(flags, _changed(search, hardware=replace(larger, devices=cards)), note)
 

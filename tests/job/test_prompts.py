@@ -5,10 +5,12 @@ import pytest
 from tokenizers import AddedToken
 
 from gpuplan.errors import BadInput, BadPrompt
+from gpuplan.job.chat_template import ChatTemplate
 from gpuplan.job.detokenizer import Detokenizer
+from gpuplan.job.end_tokens import end_tokens
 from gpuplan.job.prompts import Prompter
 from gpuplan.job.task import Task
-from gpuplan.job.tokenizer import encode_all, stop_token_ids
+from gpuplan.job.tokenizer import encode_all
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
 
 BOS, END = 1, 6
@@ -96,8 +98,8 @@ def test_chat_true_needs_a_template():
 def test_every_end_token_counts_and_none_is_shown():
     tokenizer = byte_tokenizer()
     a, b, c = tokenizer.encode("abc", add_special_tokens=False)
-    assert stop_token_ids(tokenizer, [{"eos_token_id": [END, c]}, {"eos_token_id": 9}], chat=False) == (END, c)
-    assert stop_token_ids(tokenizer, [{}, {"eos_token_id": 0}], chat=True) == (0, 2)
+    assert end_tokens(tokenizer, [{"eos_token_id": [END, c]}, {"eos_token_id": 9}], None) == (END, c)
+    assert end_tokens(tokenizer, [{}, {"eos_token_id": 0}], ChatTemplate(tokenizer, ["user"], {}, None)) == (0, 2, END)
     assert Detokenizer(tokenizer, (END, c)).finish([a, b, c]) == "ab"
     assert Detokenizer(tokenizer, (END,), ("c", "bc")).finish([a, b, c, END]) == "a"
 

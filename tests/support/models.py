@@ -222,16 +222,22 @@ def save_tiny(folder, family, **changes):
 
 
 def teach(folder, prompts, reply, tokenizer=None):
-    """Save a tiny model in `folder` that has learnt to follow each of the prompts with `reply`. Both are tokens."""
+    """Save a tiny model in `folder` that has learnt to follow each prompt with `reply`, or with its own of a list.
+
+    All are tokens.
+    """
+    replies = [reply] * len(prompts) if isinstance(reply[0], int) else reply
     tokenizer = tokenizer or byte_tokenizer()
-    ids = {"vocab_size": len(tokenizer), "eos_token_id": reply[-1], "bos_token_id": None}
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": replies[0][-1], "bos_token_id": None}
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**GROUPED | ids | {"num_hidden_layers": 2, "initializer_range": 0.05})
     model = transformers.LlamaForCausalLM(config)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for _ in range(300):
-        logits = torch.cat([model(torch.tensor([[*p, *reply[:-1]]])).logits[0, -len(reply) :] for p in prompts])
-        losses = torch.nn.functional.cross_entropy(logits, torch.tensor(reply * len(prompts)), reduction="none")
+        pairs = zip(prompts, replies, strict=True)
+        logits = torch.cat([model(torch.tensor([[*p, *r[:-1]]])).logits[0, -len(r) :] for p, r in pairs])
+        targets = torch.tensor([token for one in replies for token in one])
+        losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
         if losses.max() < 0.3:
             break
         optimizer.zero_grad()

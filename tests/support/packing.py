@@ -94,6 +94,7 @@ def _compressed_format(layout, **arguments):
 
 def _gptq_format(bits, act_order=False, version=1):
     config = {"quant_method": "gptq", "bits": bits, "group_size": GROUP, "desc_act": act_order, "sym": False}
+    config["meta"] = {"quantizer": ["gptqmodel:2.2.0"]}
     if version == 2:
         config["checkpoint_format"] = "gptq_v2"
     return config, partial(gptq, bits=bits, act_order=act_order, version=version)

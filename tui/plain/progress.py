@@ -67,6 +67,8 @@ class PlainView:
                 self._progress(progress_text(event), last, skip_repeats=event.serving)
             case events.Downloading(done_bytes, total_bytes):
                 self._progress(download_text(event), last=done_bytes == total_bytes)
+            case events.Notice(text, warning=True):
+                self.line(f"warning: {text}")
             case events.Notice(text) | events.Waiting(text) | events.Recovery(_, text):
                 self.line(text)
             case events.Planned(plan):

@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpuplan.launcher.ipc.report import ReportSummary, ScoreSummary
+from gpuplan.launcher.ipc.report import CutFigures, ReportSummary, ScoreSummary
 from gpuplan.planner.hardware.types import Device, Hardware, Process
 from gpuplan.planner.plan import Plan, devices_label
 from gpuplan.tui import plan_content
@@ -146,8 +146,7 @@ def summary_text(report: ReportSummary) -> str:
     remarks = [
         (report["rows_empty"], "passed over, as the prompt's cells are empty"),
         (partly_empty, "had an empty cell in the prompt"),
-        (report["rows_cut_off"], "cut off at the token limit; raise `max_new_tokens` for whole answers"),
-        (report["rows_truncated"], "with a cell shortened to fit the context"),
+        *_cut_remarks(report),
         (report["rows_failed"], "failed; the `error` column says why, and the same command tries again"),
     ]
     lines = [f"{headline}."]
@@ -162,6 +161,18 @@ def summary_text(report: ReportSummary) -> str:
             "Run the same command to resume (without --fresh)."
         )
     return printable("\n".join(lines))
+
+
+def _cut_remarks(report: ReportSummary) -> Iterator[tuple[int, str]]:
+    """What was cut short in each task, and in how many rows."""
+    whole_job = CutFigures(
+        input=report["rows_truncated"], thinking=0, answer=report["rows_cut_off"], answer_limit="`max_new_tokens`"
+    )
+    for column, cut in report.get("cut", {"cut": whole_job}).items():  # an older run's record has only the totals
+        where = "" if column == "cut" else f" (see `{column}`)"
+        yield cut["input"], f"with a cell shortened to fit the context{where}"
+        yield cut["thinking"], f"with thinking cut off; raise `thinking_budget` for all of it{where}"
+        yield cut["answer"], f"cut off at the token limit; raise {cut['answer_limit']} for whole answers{where}"
 
 
 def _agreement_text(measures: dict[str, float | None]) -> str:

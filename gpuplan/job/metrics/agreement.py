@@ -9,6 +9,7 @@ from gpuplan.job.table import cell_text
 
 CORRELATIONS = ("pearson", "spearman")
 Label = str | float
+BLANK = ""  # a prediction that is missing. It equals no reference
 
 
 def require_packages(measures: Collection[str]) -> None:
@@ -27,53 +28,57 @@ def as_label(cell: object) -> Label | None:
 
 
 class LabelPairs:
-    """The rows in which both columns have a value."""
+    """The rows that have a reference. A blank prediction is wrong, and is left out only of a correlation."""
 
     def __init__(self) -> None:
         self.references: list[Label] = []
         self.predictions: list[Label] = []
 
     def add(self, reference: object, prediction: object) -> None:
-        one, other = as_label(reference), as_label(prediction)
-        if one is not None and other is not None:
-            self.references.append(one)
-            self.predictions.append(other)
+        expected = as_label(reference)
+        if expected is not None:
+            predicted = as_label(prediction)
+            self.references.append(expected)
+            self.predictions.append(BLANK if predicted is None else predicted)
 
     def measure(self, names: Collection[str]) -> dict[str, float | None]:
         """Each measure, and `count`. One that is not defined, as for a column with one value, is None."""
         with warnings.catch_warnings(action="ignore"):
             values = {name: self._value(name) if self.references else math.nan for name in names}
-        return {name: value if math.isfinite(value) else None for name, value in values.items()} | {
-            "count": len(self.references)
-        }
+        count = len(self._answered if set(names) <= set(CORRELATIONS) else self.references)
+        return {name: value if math.isfinite(value) else None for name, value in values.items()} | {"count": count}
 
     def doubt(self, names: Collection[str]) -> str | None:
         """What makes these measures meaningless, if anything does."""
-        if not self.references:
+        if not self._answered:
             return "no row has a value in both columns"
         if set(names) & set(CORRELATIONS) and self._text is not None:
             return f"`{self._text[:40]}` is not a number, so there is no correlation"
         if set(names) - set(CORRELATIONS) and not set(self.references) & set(self.predictions):
-            one, other = (str(labels[0])[:40] for labels in (self.predictions, self.references))
+            other, one = (str(label)[:40] for label in self._answered[0])
             return f"the two columns have no label in common (`{one}` beside `{other}`)"
         return None
 
     @property
+    def _answered(self) -> list[tuple[Label, Label]]:
+        return [pair for pair in zip(self.references, self.predictions, strict=True) if pair[1] != BLANK]
+
+    @property
     def _text(self) -> str | None:
-        return next((label for label in (*self.references, *self.predictions) if isinstance(label, str)), None)
+        return next((label for pair in self._answered for label in pair if isinstance(label, str)), None)
 
     def _value(self, name: str) -> float:
         if name in CORRELATIONS:
             from scipy import stats
 
-            if self._text is not None or len(self.references) < 2:
+            if self._text is not None or len(self._answered) < 2:
                 return math.nan
             correlate = stats.pearsonr if name == "pearson" else stats.spearmanr
-            return float(correlate(self.references, self.predictions).statistic)
+            return float(correlate(*zip(*self._answered, strict=True)).statistic)
 
         from sklearn import metrics
 
         labels = list(map(str, self.references)), list(map(str, self.predictions))
         if name == "f1":
-            return float(metrics.f1_score(*labels, average="macro"))
+            return float(metrics.f1_score(*labels, labels=sorted({*labels[0], *labels[1]} - {BLANK}), average="macro"))
         return float(metrics.accuracy_score(*labels) if name == "accuracy" else metrics.cohen_kappa_score(*labels))

@@ -2,16 +2,33 @@
 
 import functools
 import io
+import unicodedata
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+import regex
 
 from gpuplan.errors import GpuplanError, require_all
 
 Scorer = Callable[[str, str], dict[str, float]]  # from a reference and a prediction
 DEBIAN_WORDNET = Path("/usr/share/wordnet")
 _LEXICOGRAPHER_FILES = 45
+# Scripts that have no spaces between words, and the punctuation that goes with them.
+_UNSPACED = (
+    r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+    r"\u3001-\u303f\uff01-\uff0f\uff1a-\uff1f"
+)
+_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
+_LETTERS = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
+_MIN_STEMMED_CHARS = 4  # as in rouge-score
+
+
+def words(text: str) -> list[str]:
+    """Split a text at white space, and between the characters of a script that has none."""
+    return text.split() if text.isascii() else _WORD.findall(unicodedata.normalize("NFC", text))
 
 
 @functools.cache
@@ -25,9 +42,17 @@ def lexical_scorer(name: str) -> Scorer:
 
 
 def _rouge() -> Scorer:
+    from nltk.stem.porter import PorterStemmer
     from rouge_score.rouge_scorer import RougeScorer
 
-    scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
+    stem = functools.lru_cache(maxsize=2**16)(PorterStemmer().stem)
+
+    def tokenize(text: str) -> list[str]:
+        """As rouge-score's own tokenizer, which drops every letter beyond a to z."""
+        tokens = (token for word in words(text.lower()) for token in _LETTERS.findall(word))
+        return [stem(token) if token.isascii() and len(token) >= _MIN_STEMMED_CHARS else token for token in tokens]
+
+    scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=SimpleNamespace(tokenize=tokenize))
     return lambda reference, prediction: {k: float(s.fmeasure) for k, s in scorer.score(reference, prediction).items()}
 
 
@@ -35,14 +60,14 @@ def _bleu() -> Scorer:
     from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 
     bleu = functools.partial(sentence_bleu, smoothing_function=SmoothingFunction().method1)
-    return lambda reference, prediction: {"bleu": float(bleu([reference.split()], prediction.split()))}
+    return lambda reference, prediction: {"bleu": float(bleu([words(reference)], words(prediction)))}
 
 
 def _meteor() -> Scorer:
     from nltk.translate.meteor_score import meteor_score
 
     meteor = functools.partial(meteor_score, wordnet=wordnet())
-    return lambda reference, prediction: {"meteor": float(meteor([reference.split()], prediction.split()))}
+    return lambda reference, prediction: {"meteor": float(meteor([words(reference)], words(prediction)))}
 
 
 @functools.cache

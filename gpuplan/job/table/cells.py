@@ -5,8 +5,10 @@ import json
 import math
 import re
 from array import array
+from collections.abc import Iterable
 from datetime import date, datetime, time
 from decimal import Decimal
+from typing import Any, cast
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Known by name, as pandas is not a dependency.
@@ -17,6 +19,20 @@ class Media(str):
     """The text of a cell that held an image or a recording, and so must not go into a prompt. It pickles as itself."""
 
 
+class Struct(dict[str, object]):
+    """An object from an Arrow column. It has every key that any row of the column has, with None for those it lacks."""
+
+
+def unpadded(value: object, padded: type[dict[Any, Any]] = Struct) -> object:
+    """A nested cell as JSON would hold it: without the keys that a columnar format has filled in with None."""
+    if isinstance(value, dict):
+        keeps_none = not isinstance(value, padded) or is_media(value)
+        return {key: unpadded(item, padded) for key, item in value.items() if keeps_none or item is not None}
+    if isinstance(value, list) or (getattr(value, "ndim", 0) == 1 and getattr(value, "dtype", None) == "O"):
+        return [unpadded(item, padded) for item in cast(Iterable[object], value)]
+    return value
+
+
 def is_media(value: object) -> bool:
     """Whether a cell holds an image, a recording or other binary data, whose text would mean nothing to a model."""
     if type(value) is str:
@@ -24,7 +40,8 @@ def is_media(value: object) -> bool:
     if isinstance(value, bytes):
         return _utf8(value) is None
     if isinstance(value, dict):  # as `datasets` stores and decodes them
-        return value.keys() == {"bytes", "path"} or "sampling_rate" in value or any(map(is_media, value.values()))
+        is_stored_file = value.keys() == {"bytes", "path"}
+        return is_stored_file or value.keys() >= {"array", "sampling_rate"} or any(map(is_media, value.values()))
     if isinstance(value, list | tuple):
         return any(map(is_media, value))
     return isinstance(value, Media) or type(value).__module__.startswith("PIL.") or getattr(value, "ndim", 0) > 2

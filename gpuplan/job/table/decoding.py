@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from gpuplan.job.table.source import Source
 from gpuplan.job.table.table import MAX_LINE_CHARS
 
 _CHUNK_BYTES = 2**18
+_FENCE = re.compile(r"(`{3,}|~{3,})\w*\s*")
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 
@@ -31,7 +33,24 @@ class TextFile:
             self.stream.seek(0)
 
     def lines(self) -> Iterator[str]:
-        """Yield every line from the first, with its line end."""
+        """Yield every line from the first, with its line end. A Markdown fence round them all is blank lines."""
+        lines = self._lines()
+        first = next(lines, "")
+        if not (fence := _FENCE.fullmatch(first)):
+            yield from itertools.chain(filter(None, [first]), lines)
+            return
+        yield "\n"
+        held: list[str] = []  # what may be the closing fence, and the blank lines after it
+        for line in lines:
+            if line.strip():
+                yield from held
+                held = []
+            if held or line.strip() == fence[1]:
+                held.append(line)
+            else:
+                yield line
+
+    def _lines(self) -> Iterator[str]:
         self.rewind()
         number = 0
         while line := self.stream.readline(MAX_LINE_CHARS + 1):

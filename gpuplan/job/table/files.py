@@ -65,7 +65,8 @@ def _expanded(source: str, skipped: Collection[str], notes: list[str]) -> list[s
             return _in_folder(Path(path), skipped, notes)
     if os.path.lexists(path) or not re.search(r"[*?]|\[.+\]", source):
         return [source]
-    matches = [match for match in glob.glob(path, recursive=True) if ".gpuplan/" not in match and os.path.isfile(match)]
+    # A link that leads nowhere stays among them, so that it is named when its turn comes.
+    matches = [one for one in glob.glob(path, recursive=True) if ".gpuplan/" not in one and not os.path.isdir(one)]
     if not matches:
         raise BadInput(f"No file matches {source}. Check the pattern, and the folder that you are in.")
     return sorted(matches, key=_natural_order)
@@ -130,14 +131,16 @@ def _without(skipped: Collection[str], paths: Sequence[str], notes: list[str]) -
 def _check_several(sources: Sequence[str], paths: Sequence[str]) -> None:
     if not paths:
         raise BadInput(f"{' '.join(sources)} holds only this run's own output. Name the input.")
-    seen = set()
+    seen: dict[tuple[str, ...], str] = {}
     for path in paths:
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
             raise BadInput(f"{path} is a pipe or a device, which can be read only alone. Save it to a file.")
-        place = os.path.realpath(os.path.dirname(path)), os.path.basename(path)  # a linked folder is the same one
-        if place in seen:
+        place = os.path.realpath(os.path.dirname(path)), *split_name(path)  # a linked folder is the same one
+        if place in seen and os.path.basename(seen[place]) == os.path.basename(path):
             raise BadInput(f"{path} is given twice, so its rows would be too. Give it once.")
-        seen.add(place)
+        if place in seen:
+            raise BadInput(f"{seen[place]} and {path} are one file, packed in two ways. Leave one out by a glob.")
+        seen[place] = path
 
 
 def _natural_order(path: str) -> list[str | int]:

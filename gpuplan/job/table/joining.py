@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import unquote
 
 from gpuplan.errors import BadInput
@@ -13,7 +14,7 @@ from gpuplan.job.table.decoding import open_text
 from gpuplan.job.table.files import JSON, TableFiles
 from gpuplan.job.table.reading import open_table
 from gpuplan.job.table.source import open_source, read_errors, split_name
-from gpuplan.job.table.table import MAX_CELL_CHARS, ReadOptions, Row, Style, Table
+from gpuplan.job.table.table import MAX_CELL_CHARS, EmptyFile, ReadOptions, Row, RowInFolder, Style, Table
 from gpuplan.units import count
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -51,38 +52,52 @@ def _texts(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> Ta
 
 def _shards(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> Table:
     """Every file's header is read first, so that one that does not belong is found before any row."""
-    partitions = [_partition(path, files) for path in files.paths]
-    partition_names = list(dict.fromkeys(name for partition in partitions for name in partition))
+    partitions = {path: _partition(path, files) for path in files.paths}
+    partition_names = list(dict.fromkeys(name for partition in partitions.values() for name in partition))
     wanted = [name for name in wanted if name not in partition_names]
+    paths: list[str] = []
     heads: list[Table] = []
     spellings: dict[str, str] = {}
     for path in files.paths:
-        with open_table(path, options, wanted) as table:
+        with suppress(EmptyFile), open_table(path, options, wanted) as table:
+            paths.append(path)
             heads.append(replace(table, columns=_respelt(table.columns, spellings), rows=iter(())))
-    own_columns = _common_columns(files.paths, heads)
+    if not paths:
+        raise BadInput(f"{files.paths[0]} is empty, as is every other file. Check the command that made them.")
+    own_columns = _common_columns(paths, heads, wanted)
     added = [name for name in partition_names if name not in own_columns]
+    # A shard's paths may start from the table's folder too, unless the files there are another shard's.
+    outer_folders = () if files.folder in map(_folder_of, paths) else (files.folder,)
     warnings: list[str] = []
 
     def rows() -> Iterator[Row]:
-        for path, head, partition in zip(files.paths, heads, partitions, strict=True):
+        for path, head in zip(paths, heads, strict=True):
+            folder = _folder_of(path)
             with open_table(path, options, wanted) as table:
                 for row in table.rows:
                     if head.columns != own_columns:
                         row = tuple(map(dict(zip(head.columns, row, strict=True)).get, own_columns))
-                    yield (*row, *map(partition.get, added))
+                    row = (*row, *map(partitions[path].get, added))
+                    if folder != files.folder:
+                        row = RowInFolder(row)
+                        row.folders = (folder, *outer_folders)
+                    yield row
                 warnings.extend(f"{path}: {warning}" for warning in table.warnings)
 
-    first_with = {
-        note: path for path, head in reversed(list(zip(files.paths, heads, strict=True))) for note in head.notes
-    }
+    first_with = {note: path for path, head in reversed(list(zip(paths, heads, strict=True))) for note in head.notes}
     notes = (
         *files.notes,
         f"The table is in {count(len(files.paths), 'file')}, from {files.paths[0]} to {files.paths[-1]}.",
+        *(f"{path} is empty, and is passed over." for path in sorted(set(files.paths) - set(paths))[:3]),
         *(f"{path}: {note}" for note, path in first_with.items()),
     )
     types = heads[0].style.arrow_types
     agreed = {name: kind for name, kind in types.items() if all(h.style.arrow_types.get(name) == kind for h in heads)}
     return Table((*own_columns, *added), rows(), notes, replace(heads[0].style, arrow_types=agreed), warnings)
+
+
+def _folder_of(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path))).parent
 
 
 def _respelt(columns: Sequence[str], spellings: dict[str, str]) -> tuple[str, ...]:
@@ -100,9 +115,10 @@ def _partition(path: str, files: TableFiles) -> dict[str, str | None]:
     return {unquote(name): None if value == _HIVE_NULL else unquote(value) for name, value in pairs}
 
 
-def _common_columns(paths: Sequence[str], heads: Sequence[Table]) -> tuple[str, ...]:
+def _common_columns(paths: Sequence[str], heads: Sequence[Table], wanted: Sequence[str]) -> tuple[str, ...]:
     """In JSON, any row may lack a key. Other files must have the same columns, in any order."""
     if all(split_name(path)[1] in JSON for path in paths):
+        _refuse_other_json(paths, heads, wanted)
         return tuple(dict.fromkeys(name for head in heads for name in head.columns))
     columns = heads[0].columns
     for path, head in zip(paths, heads, strict=True):
@@ -115,3 +131,16 @@ def _common_columns(paths: Sequence[str], heads: Sequence[Table]) -> tuple[str, 
                 "Each file needs the same header; or leave one out."
             )
     return columns
+
+
+def _refuse_other_json(paths: Sequence[str], heads: Sequence[Table], wanted: Sequence[str]) -> None:
+    """Refuse a file that is about the shards, as a metadata.json is, and would be read as a row."""
+    names = {fold(part) for name in wanted for part in (name, name.partition(".")[0])}
+    has_wanted = [not names.isdisjoint(map(fold, head.columns)) for head in heads]
+    if not any(has_wanted):
+        return
+    shard = has_wanted.index(True)
+    for path, head, is_shard in zip(paths, heads, has_wanted, strict=True):
+        is_alike = split_name(path)[1] == split_name(paths[shard])[1] and set(head.columns) & set(heads[shard].columns)
+        if head.columns and not is_shard and not is_alike:
+            raise BadInput(f"{path} has none of the job's columns, which {paths[shard]} has. Leave it out by a glob.")

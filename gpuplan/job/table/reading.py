@@ -11,7 +11,7 @@ from gpuplan.job.table.files import JSON
 from gpuplan.job.table.formats.delimited import read_delimited
 from gpuplan.job.table.formats.jsonrows import read_json
 from gpuplan.job.table.source import Source, open_source, read_errors
-from gpuplan.job.table.table import ReadOptions, Row, Table, check_width
+from gpuplan.job.table.table import EmptyFile, ReadOptions, Row, Table, check_width
 
 _MAX_HEADER_ROW = 1_000_000
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -42,10 +42,12 @@ def _read(source: Source, options: ReadOptions, wanted: Sequence[str]) -> Table:
     """Pick the reader, by content before extension, since files get renamed and stdin has no name."""
     extension = source.extension
     if not source.head:
-        raise BadInput(f"{source.name} is empty. Check the file, or the command that made it.")
+        raise EmptyFile(f"{source.name} is empty. Check the file, or the command that made it.")
     for magic, what in _UNREADABLE.items():
         if source.head.startswith(magic):
             raise BadInput(f"{source.name} is {what}.")
+    if source.head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in source.head[:257]:
+        raise BadInput(f"{source.name} is a tar archive. Unpack it, and give the table or its folder.")
     if source.head.startswith(b"PK\x03\x04"):
         from gpuplan.job.table.formats.xlsx_reader import read_xlsx
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from gpuplan.errors import BadInput
@@ -13,9 +14,20 @@ MAX_CELL_CHARS = 16_000_000
 MAX_LINE_CHARS = 64_000_000
 MAX_COLUMNS = 16_384  # as in Excel
 MAX_SHEET_ROWS = 1_048_576  # as in Excel
+MAX_SHEET_CELL_CHARS = 32_767  # as in Excel
 MAX_NESTING = 100
 
 Row = tuple[object, ...]
+
+
+class RowInFolder(tuple[object, ...]):
+    """A row of a shard that is not in the table's own folder."""
+
+    folders: tuple[Path, ...]  # where its images' paths may start
+
+
+class EmptyFile(BadInput):
+    """A file with nothing in it. That is an error alone, and none among shards."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from gpuplan.job.table.formats.delimited import write_delimited
 from gpuplan.job.table.formats.jsonrows import write_json_lines
 from gpuplan.job.table.source import split_name
 from gpuplan.job.table.table import Style
+from gpuplan.privacy import OWNER, Readers, create
 
 _WRITABLE = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
 _CLOSEST = {".tab": ".tsv", ".xlsm": ".xlsx"} | dict.fromkeys((".json", ".ndjson"), ".jsonl")
@@ -68,6 +68,7 @@ def write_table(
     generated: Mapping[int, type],
     guarded: Sequence[int] = (),
     move_into_place: Callable[[Path, Path], None] = os.replace,
+    readers: Readers = OWNER,
 ) -> list[str]:
     """Write all of the table or nothing, and return notes for the user.
 
@@ -78,13 +79,11 @@ def write_table(
     style = style or Style()
     target = Path(os.path.realpath(path))  # a link stays a link
     try:
-        with _temporary_beside(target) as file:
-            with suppress(OSError):  # there may be no old file, or no modes on this file system
-                shutil.copymode(target, file.name)
-            notes = _write(file, path.suffix.lower(), columns, rows, style, generated, guarded)
+        with _temporary_beside(target, readers) as file:
+            notes = _write(file, target.with_name(path.name), columns, rows, style, generated, guarded)
             file.flush()
             os.fsync(file.fileno())
-            move_into_place(Path(file.name), target)
+            move_into_place(_draft_of(target), target)
     except OSError as error:
         raise GpuplanError(_cannot_write(path, error)) from error
     return notes
@@ -92,19 +91,20 @@ def write_table(
 
 def _write(
     file: BinaryIO,
-    extension: str,
+    path: Path,
     columns: Sequence[str],
     rows: Iterable[Sequence[object]],
     style: Style,
     generated: Mapping[int, type],
     guarded: Sequence[int],
 ) -> list[str]:
+    extension = path.suffix.lower()
     if extension == ".jsonl":
         return write_json_lines(file, columns, rows)
     if extension == ".parquet":
         from gpuplan.job.table.formats.parquet import write_parquet
 
-        return write_parquet(file, columns, rows, style, generated)
+        return write_parquet(file, columns, rows, style, generated, spill_folder=path.parent)
     if extension == ".xlsx":
         from gpuplan.job.table.formats.xlsx_writer import write_xlsx
 
@@ -120,12 +120,12 @@ def _check_extension(path: Path) -> None:
 
 
 @contextmanager
-def _temporary_beside(target: Path) -> Iterator[BinaryIO]:
-    """Open a temporary file in `target`'s folder. `tempfile`'s ignore the umask, and so shut out the user's group."""
+def _temporary_beside(target: Path, readers: Readers) -> Iterator[BinaryIO]:
+    """Open a draft in `target`'s folder, with the mode that the table is to have."""
     remove_draft(target)
     temporary = _draft_of(target)
     try:
-        with temporary.open("xb") as file:
+        with create(temporary, readers, like=target) as file:
             yield file
     finally:
         with suppress(OSError):

@@ -21,6 +21,7 @@ from gpuplan.launcher.engine.sampling.sampler import start_sampling
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import DecodeRequest, GenerateRequest, Result, ScoreRequest
 from gpuplan.planner.cost.step_time import Step
+from gpuplan.planner.model.spec import ScaledRope
 from gpuplan.planner.plan import BatchLimits, Workload
 
 MIN_FILL = 0.5  # a batch ends before a prompt that would be mostly padding
@@ -53,6 +54,7 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         recurrent: bool = False,
         workload: Workload,
         processor: Any = None,
+        rope: ScaledRope | None = None,
     ) -> None:
         """`on_results` is called after every token, with what has finished: a batch can take minutes.
 
@@ -62,6 +64,7 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         self.model = model
         self.workload = workload
         self.processor = processor
+        self.rope = rope
         self.tokenizer = tokenizer
         self.on_results = on_results
         self.scratch_bytes = scratch_bytes
@@ -173,4 +176,6 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
             return False
         if (first.images and [first.images.arguments]) != (other.images and [other.images.arguments]):
             return False
+        if self.rope and self.rope.scale_tokens(first.max_tokens) != self.rope.scale_tokens(len(other.prompt)):
+            return False  # a batch has one scale
         return len(other.prompt) >= self.min_fill * len(first.prompt) and other.max_new_tokens <= first.max_new_tokens

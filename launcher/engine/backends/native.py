@@ -81,6 +81,8 @@ class NativeEngine(Engine[DecodeRequest]):
     def add_request(self, request: DecodeRequest) -> None:
         state = new_decode_state(request, self.tokenizer)
         self.states[request.id] = state
+        if rope := self.rank.runner.shape.scaled_rope:
+            request = replace(request, rope_tokens=rope.scale_tokens(len(state.tokens)))
         self.scheduler.add(request, state.tokens)
         if request.max_tokens > self.scheduler.limits.kv_tokens:
             self._cache_is_stale = True
@@ -197,6 +199,7 @@ class NativeEngine(Engine[DecodeRequest]):
             return
         samples, rows = self._sampling
         self._sampling = None
+        rope = self.rank.runner.shape.scaled_rope
         for (sequence, state), (token, logprobs, detail) in zip(rows, samples.wait(), strict=True):
             if isinstance(sequence, ScoredPosition):
                 if isinstance(state, ScoreState):
@@ -222,6 +225,8 @@ class NativeEngine(Engine[DecodeRequest]):
                 self.scheduler.finish(sequence, reusable=not isinstance(result, FailedResult))
                 del self.states[result.id]
                 self._results.append(result)
+            elif rope and rope.recomputes and rope.scale_tokens(len(tokens)) > sequence.request.rope_tokens:
+                self.scheduler.requeue(sequence, replace(sequence.request, rope_tokens=rope.scale_tokens(len(tokens))))
             elif (
                 was_tentative
                 or num_added < 1

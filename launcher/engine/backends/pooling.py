@@ -19,6 +19,7 @@ from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import FailedResult, PoolRequest, PoolResult, Result
 from gpuplan.planner.cost.memory import encoder_pass_tokens
 from gpuplan.planner.cost.step_time import Step
+from gpuplan.planner.model.spec import ScaledRope
 from gpuplan.planner.plan import BatchLimits
 
 # A pass is divided where that saves more padding than this, in tokens: about what a further pass costs.
@@ -41,11 +42,13 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
         planned: BatchLimits,
         report: Callable[[Resized], None],
         oom_backoff: int = 0,
+        rope: ScaledRope | None = None,
     ) -> None:
         """`embedder` is None for a classifier. `sample` is any text's tokens, with which to try the model."""
         super().__init__(planned, report, oom_backoff)
         self.model = model
         self.embedder = embedder
+        self._scale_of = rope.scale_tokens if rope else lambda _: 0
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.warm_up_request = PoolRequest(-1, (sample,), "embed" if embedder else "logits")
         self._config = model.config.get_text_config()
@@ -84,7 +87,8 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
 
         lengths = [len(text.tokens) for text in texts]
         max_tokens = encoder_pass_tokens(self.device.type, self.limits.step_tokens)
-        if self._lanes and max(lengths) * NUM_LANES <= max_tokens < sum(lengths):
+        is_scaled = self._scale_of(max(lengths))  # then a pass changes the model's frequencies
+        if self._lanes and max(lengths) * NUM_LANES <= max_tokens < sum(lengths) and not is_scaled:
             passes = list(self._passes(lengths, max_tokens // NUM_LANES))
             outputs = self._lanes.map(run, passes)
         else:
@@ -100,6 +104,7 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
         while order:
             longest = lengths[order[0]]
             candidates = order[: max(1, max_tokens // longest)]
+            candidates = [i for i in candidates if self._scale_of(lengths[i]) == self._scale_of(longest)]
             count = padding = 0
             while count < len(candidates) and (padding := padding + longest - lengths[order[count]]) <= max_saving:
                 count += 1

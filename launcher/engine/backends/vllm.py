@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from gpuplan.errors import GpuplanError, first_line
+from gpuplan.job.grammar import with_end_tokens
 from gpuplan.job.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_obstacle
 from gpuplan.launcher.engine.base import Engine
@@ -230,6 +231,9 @@ class VllmEngine(Engine[DecodeRequest]):
         num_top = state.request.top_logprobs or 0
         is_scored = isinstance(state, ScoreState)
         banned = [token for token in call.banned if token < self.vocab_size]  # an end token may lie beyond it
+        ends = () if isinstance(state.request, ScoreRequest) else state.request.stop_token_ids
+        own_ends = [end for end in ends if end != self.tokenizer.eos_token_id and end < len(self.tokenizer)]
+        grammar = call.grammar and with_end_tokens(call.grammar, own_ends)
         return SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
@@ -239,7 +243,7 @@ class VllmEngine(Engine[DecodeRequest]):
             frequency_penalty=sampling.frequency_penalty,
             min_p=sampling.min_p,
             seed=(sampling.seed + state.sampling_metadata.position) % 2**63 if sampling.temperature else None,
-            structured_outputs=StructuredOutputsParams(grammar=call.grammar) if call.grammar else None,
+            structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
             prompt_logprobs=num_top if is_scored else None,
             max_tokens=1 if candidates or is_scored else max(1, state.request.max_tokens - len(state.tokens)),
             ignore_eos=True,

@@ -16,6 +16,9 @@ def max_model_len(assignment: Assignment) -> int:
     replica = assignment.replica
     prompt_tokens = max(2 * workload.longest_prompt_tokens, MIN_PROMPT_ROOM_TOKENS)  # the longest is an estimate
     wanted_tokens = prompt_tokens + workload.new_tokens
+    rope = assignment.shape.scaled_rope
+    if rope and workload.max_sequence_tokens <= rope.original_tokens:  # beyond them, vLLM scales every row's RoPE
+        wanted_tokens = min(wanted_tokens, rope.original_tokens)
     block_tokens = assignment.backend.kv_block_tokens[replica.devices[0].kind]
     usable_blocks = replica.batch.kv_tokens // block_tokens - 1  # vLLM holds one back
     return min(wanted_tokens, assignment.shape.context_tokens or wanted_tokens, usable_blocks * block_tokens)

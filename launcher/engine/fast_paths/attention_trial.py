@@ -64,8 +64,8 @@ def _params(call: AttentionCall, window: int | None, device: torch.device) -> At
         window=window,
         chunked=call.spec.chunked,
         softcap=4.0 if call.has_softcap else None,
-        slopes=call.slopes and torch.logspace(-4, 0, heads).to(device, call.slopes),
-        sinks=call.sinks and torch.linspace(0, 4, heads).to(device, call.sinks),
+        slopes=torch.logspace(-4, 0, heads).to(device, call.slopes) if call.slopes else None,
+        sinks=torch.linspace(0, 4, heads).to(device, call.sinks) if call.sinks else None,
     )
 
 

@@ -33,7 +33,8 @@ def expert_replacements(calls: Mapping[nn.Module, ExpertsCall], device: torch.de
 def _variant(module: nn.Module, call: ExpertsCall) -> Hashable:
     experts = Experts.of(module)
     stacks = (*experts.up, experts.down)
-    return type(module), call, tuple(one.layout if isinstance(one, PackedMatrix) else one.shape for one in stacks)
+    layouts = tuple(one.layout if isinstance(one, PackedMatrix) else one.shape for one in stacks)
+    return type(module).__qualname__, call, layouts
 
 
 def _experts_forward(

@@ -38,6 +38,7 @@ def build_batch(
             logits_indices.append(len(tokens) - 1)
             to_sample.append(sequence)
     started = [(sequence, length) for sequence, length in started if length]
+    rope_tokens = [sequence.request.rope_tokens for sequence, _ in scheduled]
     batch = ForwardBatch(
         tokens=_indices(tokens),
         new_slots=_indices(new_slots),
@@ -49,6 +50,7 @@ def build_batch(
         window=_window_slots(scheduled, started) if has_windows else None,
         state_rows=np.array([sequence.step_states for sequence, _ in scheduled]) if has_states else None,
         images=tuple(images),
+        rope_tokens=_indices(rope_tokens) if any(rope_tokens) else None,
     )
     return batch, to_sample
 

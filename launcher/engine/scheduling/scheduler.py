@@ -146,6 +146,14 @@ class Scheduler:
             self.windows.rewind(sequence, 0)
         self._prefixes.release(sequence, reusable)
 
+    def requeue(self, sequence: Sequence, request: DecodeRequest) -> None:
+        """Put a running sequence back at the head of the queue, to be computed again for this request."""
+        self.finish(sequence, reusable=False)
+        # A new object, so that a token from a step still in flight is not taken for its next one.
+        again = Sequence(request, sequence.tokens, computed_prompt_tokens=sequence.computed_prompt_tokens)
+        again.side_queries = sequence.side_queries
+        self.waiting.appendleft(again)
+
     def abort(self, ids: abc.Collection[int]) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if sequence.request.id not in ids)
         for sequence in [sequence for sequence in self.running if sequence.request.id in ids]:
@@ -277,9 +285,4 @@ class Scheduler:
 
     def _preempt(self) -> None:
         """Put the youngest running sequence back at the head of the queue."""
-        sequence = self.running[-1]
-        self.finish(sequence, reusable=False)
-        # A new object, so that a token from a step still in flight is not taken for its next one.
-        again = Sequence(sequence.request, sequence.tokens, computed_prompt_tokens=sequence.computed_prompt_tokens)
-        again.side_queries = sequence.side_queries
-        self.waiting.appendleft(again)
+        self.requeue(self.running[-1], self.running[-1].request)

@@ -10,12 +10,12 @@ from gpuplan.errors import BadInput
 from gpuplan.job.spec import read_job
 from gpuplan.launcher.engine.backends.vllm import engine_arguments
 from gpuplan.launcher.engine.backends.vllm_limits import request_obstacle
+from gpuplan.launcher.frontend.api_errors import ApiError
 from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
 from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
 from gpuplan.launcher.request import GenerateRequest, Sampling, ScoreRequest
-from gpuplan.launcher.server.errors import ApiError
 from gpuplan.launcher.server.preprocess import Preprocessor
 from gpuplan.planner.backends import NATIVE, VLLM
 from gpuplan.planner.plan import Constraints, Workload

@@ -14,6 +14,7 @@ from gpuplan.job.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE
 from gpuplan.launcher.request import GenerateResult
 from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.fingerprint import fingerprint as fingerprint_of
 from tests.support.engines import Local, planned
 from tests.support.models import Plain, sentences
 from tests.support.tokenizers import sentencepiece_model
@@ -127,7 +128,7 @@ def test_flan_t5_is_planned_with_its_untied_head():
 
 def test_stray_files_do_not_make_it_another_model(llama):
     def fingerprint(pinned=None):
-        return find_checkpoint(str(llama)).fingerprint(pinned)
+        return fingerprint_of(find_checkpoint(str(llama)), pinned)
 
     before = fingerprint()
     for name in ("config.json~", ".config.json.swp", "config copy.json", "tokenizer_config.json.bak", "tokens.csv"):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from gpuplan.job import detokenizer
 from gpuplan.job.prompts import Prompt
+from gpuplan.launcher.frontend.api_errors import ApiError
 from gpuplan.launcher.request import GenerateResult, Partial
-from gpuplan.launcher.server.errors import ApiError
 from gpuplan.launcher.server.preprocess import PreparedRequest
 from gpuplan.launcher.server.reply_stream import ReplyStream
 from tests.support.scripted import follow, processor_of

@@ -70,7 +70,7 @@ def test_an_adapter_applies_to_packed_layers(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda tensors: tensors | {"model.layers.0.mlp.act.scales": torch.ones(96)}, "does not read"),
+        (lambda tensors: tensors | {"model.layers.0.mlp.act.scales": torch.ones(96)}, "architecture lacks"),
         (lambda tensors: {k: t for k, t in tensors.items() if "1.mlp.experts.2.up" not in k}, "3 of the 4 experts"),
         (lambda tensors: {k: t for k, t in tensors.items() if "1.self_attn.o_proj.scales" not in k}, "does not read"),
     ],
@@ -116,3 +116,43 @@ def test_experts_that_are_packed_at_load_are_the_models_own_rounded(family, quan
                 widened = torch.cat([widen(stack, torch.float32, expert) for stack in stacks])
                 torch.testing.assert_close(widened, widen(expected, torch.float32, expert))
     assert all(len(result.tokens) for result in local.run(requests_for(prompts(2), 2)))
+
+
+def rewrite(folder, change, **settings):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    if settings:
+        config["quantization_config"] |= settings
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_gptqmodels_fp8_scales_divide(tiny, tmp_path):
+    packed, plain = save_packed(tiny("llama"), tmp_path, "fp8 blocks")
+    rewrite(
+        packed,
+        lambda all: {k: 1 / t if "scale_inv" in k else t for k, t in all.items()},
+        weight_scale_semantics="inverse",
+    )
+    assert_equals_plain(Local(packed, fast_paths=False), Plain(plain), prompts(2), new_tokens=3)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "after"), [("starcoder2", "act", "c_proj"), ("bloom", "gelu_impl", "dense_4h_to_h")]
+)
+def test_awqs_scale_of_an_activation_divides_it(family, name, after, tiny, tmp_path):
+    packed, plain = save_packed(tiny(family), tmp_path, "awq")
+    weights = load_file(plain / "model.safetensors")
+    scales = {key: 0.5 + torch.rand(weight.shape[1]) for key, weight in weights.items() if f"mlp.{after}.weight" in key}
+    assert scales
+    rewrite(plain, lambda all: all | {key: all[key] / scale for key, scale in scales.items()})
+    rewrite(packed, lambda all: all | {k.replace(f"{after}.weight", f"{name}.scales"): t for k, t in scales.items()})
+    assert_equals_plain(Local(packed), Plain(plain), prompts(2), new_tokens=3)
+
+
+def test_an_ambiguous_gptq_zero_point_is_refused_unless_gptqmodel_wrote_it(tiny, tmp_path):
+    packed, _ = save_packed(tiny("llama"), tmp_path, "gptq")
+    rewrite(packed, lambda all: {key: t | 15 if key.endswith("qzeros") else t for key, t in all.items()}, meta={})
+    with pytest.raises(GpuplanError, match="asymmetric GPTQ"):
+        Local(packed, fast_paths=False)
+    rewrite(packed, dict, meta={"quantizer": ["gptqmodel:2.2.0"]})
+    assert isinstance(Local(packed, fast_paths=False).module.model.layers[0].mlp.up_proj, PackedLinear)

@@ -36,20 +36,31 @@ def read_delimited(text: TextFile, extension: str, options: ReadOptions, wanted:
     notes = text.notes + tuple(_describe(detection, extension, options))
     warnings: list[str] = []
     if options.quoting is None and (delimiter == "\t" or len(header) > 2):
-        records = _watched_for_swallowed_rows(records, delimiter, len(header), warnings)
+        records = _watched_for_swallowed_rows(text.name, records, delimiter, len(header), warnings)
     return Table(tuple(header), _even_rows(text.name, records, len(header)), notes, style, warnings)
 
 
-def _watched_for_swallowed_rows(records: Records, delimiter: str, width: int, warnings: list[str]) -> Records:
-    """Warn of the first quoted cell whose lines would each be a whole row, if quotes were plain text."""
+def _watched_for_swallowed_rows(
+    name: str, records: Records, delimiter: str, width: int, warnings: list[str]
+) -> Records:
+    """Refuse a quoted cell whose lines would each be a whole row, if quotes were plain text.
+
+    Commas and semicolons are in prose too, so there it happens by chance, and only the first gets a warning.
+    """
     is_found = False
     for line, cells in records:
         if not is_found and "\n" in (record := delimiter.join(cells)):
             lines = record.split("\n")
             is_found = all(text.count(delimiter) == width - 1 for text in lines)
+            span = f"{line} to {line + len(lines) - 1}"
+            if is_found and delimiter not in ",;":
+                raise BadInput(
+                    f"{name}, lines {span}: these are {len(lines)} rows if quotes are plain text, and one row if a "
+                    "quote opens a cell. Say which, with --quoting none or --quoting minimal."
+                )
             if is_found:
                 warnings.append(
-                    f"Lines {line} to {line + len(lines) - 1} are read as one row, because a quote opens a cell there. "
+                    f"Lines {span} are read as one row, because a quote opens a cell there. "
                     "If the file's quotes are plain text, pass --quoting none."
                 )
         yield line, cells

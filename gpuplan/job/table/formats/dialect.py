@@ -9,7 +9,7 @@ from gpuplan.errors import BadInput
 from gpuplan.job.table.decoding import TextFile
 from gpuplan.job.table.header import SAMPLE_ROWS, find_header, num_filled
 from gpuplan.job.table.records import NO_DELIMITER, Dialect, split_records
-from gpuplan.job.table.table import MAX_CELL_CHARS, ReadOptions
+from gpuplan.job.table.table import MAX_CELL_CHARS, EmptyFile, ReadOptions
 
 DELIMITER_NAMES = {",": "comma", "\t": "tab", ";": "semicolon", "|": "pipe"}
 
@@ -47,7 +47,9 @@ def detect_dialect(text: TextFile, options: ReadOptions, wanted: Sequence[str]) 
     if not candidates and options.header_row:
         raise BadInput(f"{text.name} has no header on line {first_line}. Check --header-row.")
     if not candidates:
-        raise BadInput(f"{text.name} is empty, or starts with {SAMPLE_ROWS} blank lines. Check the file.")
+        is_blank = not any(line.strip('"\t\r\n ') for line in text.lines())
+        error = EmptyFile if is_blank else BadInput
+        raise error(f"{text.name} is empty, or starts with {SAMPLE_ROWS} blank lines. Check the file.")
     best = max(candidates, key=_rank)
     if len(best.header) == 1 and options.delimiter is None:
         return replace(

@@ -10,7 +10,7 @@ from gpuplan.job.table.cells import json_value
 from gpuplan.job.table.columns import distinct_names, fold
 from gpuplan.job.table.decoding import TextFile
 from gpuplan.job.table.formats.jsonstream import JsonStream
-from gpuplan.job.table.table import MAX_NESTING, Style, Table, check_width
+from gpuplan.job.table.table import MAX_NESTING, EmptyFile, Style, Table, check_width
 
 _Records = Iterable[tuple[int, object]]  # line number and value
 
@@ -37,7 +37,7 @@ def _find_records(
     stream = JsonStream(text)
     first = list(islice(stream.values(), 2))
     if not first and not stream.is_array:
-        raise BadInput(f"{text.name} is empty. Check the file.")
+        raise EmptyFile(f"{text.name} is empty. Check the file.")
     if len(first) == 1 and not stream.is_array and extension not in (".jsonl", ".ndjson"):
         line, document = first[0]
         unwrapped = _unwrap(document, wanted) if isinstance(document, dict) else None

@@ -3,8 +3,10 @@
 import pickle
 import tempfile
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -12,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuplan.errors import BadInput, first_line
+from gpuplan.job.table.arrow_cells import nested_types, to_python
 from gpuplan.job.table.cells import cell_text, is_missing
 from gpuplan.job.table.columns import distinct_names
 from gpuplan.job.table.source import Source
@@ -19,6 +22,8 @@ from gpuplan.job.table.table import Row, Style, Table
 from gpuplan.units import MIB
 
 _READ_ROWS = 1024
+_READ_BINARY_ROWS = 16  # a dictionary may hide how large they are
+_READ_BYTES = 8 * MIB
 _MAX_GROUP_ROWS = 16_384
 _MAX_GROUP_CHARS = 16 * MIB
 _VECTOR = pa.list_(pa.float32())
@@ -40,7 +45,17 @@ def read_parquet(source: Source) -> Table:
     with _read_errors(source.name, "Parquet"):
         # Without a buffer size, pyarrow reads each row group whole, and a file may be one group.
         file = pq.ParquetFile(source.stream, buffer_size=MIB, pre_buffer=False)
-        return _table(source.name, "Parquet", file.schema_arrow, file.iter_batches(_READ_ROWS, use_threads=False))
+        return _table(source.name, "Parquet", file.schema_arrow, _batches(file))
+
+
+def _batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    """Read so many rows at a time as take a few MiB."""
+    kinds = {kind for field in file.schema_arrow for kind in nested_types(field.type)}
+    max_rows = _READ_BINARY_ROWS if kinds & {pa.binary(), pa.large_binary()} else _READ_ROWS
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        num_rows = _READ_BYTES * group.num_rows // max(1, group.total_byte_size)
+        yield from file.iter_batches(min(max(1, num_rows), max_rows), [index], use_threads=False)
 
 
 def read_arrow(source: Source) -> Table:
@@ -58,20 +73,14 @@ def _table(name: str, format: str, schema: pa.Schema, batches: Iterable[pa.Recor
         with _read_errors(name, format):
             for batch in batches:
                 batch.validate(full=True)  # an Arrow file's offsets are used as they stand
-                for start in range(0, len(batch), _READ_ROWS):
-                    yield from zip(*map(_to_python, batch.slice(start, _READ_ROWS).columns), strict=True)
+                step = min(max(1, _READ_BYTES * len(batch) // max(1, batch.nbytes)), _READ_ROWS)
+                for start in range(0, len(batch), step):
+                    yield from zip(*map(to_python, batch.slice(start, step).columns), strict=True)
 
     columns = tuple(schema.names)
-    types = {name: kind for name, kind in zip(columns, schema.types, strict=True) if columns.count(name) == 1}
+    counts = Counter(columns)
+    types = {name: kind for name, kind in zip(columns, schema.types, strict=True) if counts[name] == 1}
     return Table(columns, rows(), (), Style(arrow_types=types))
-
-
-def _to_python(column: pa.Array) -> list[object]:
-    """Convert a column. Times that Python cannot hold (nanoseconds, years past 9999) become text that casts back."""
-    try:
-        return column.to_pylist()
-    except (ValueError, OverflowError):
-        return column.cast(pa.string()).to_pylist()
 
 
 def write_parquet(
@@ -80,6 +89,7 @@ def write_parquet(
     rows: Iterable[Sequence[object]],
     style: Style,
     generated: Mapping[int, type],
+    spill_folder: Path,
 ) -> list[str]:
     """Write a Parquet file, and return notes for the user.
 
@@ -91,7 +101,7 @@ def write_parquet(
         _ColumnType(_GENERATED_TYPES.get(generated[i]) if i in generated else style.arrow_types.get(name))
         for i, name in enumerate(columns)
     ]
-    with tempfile.TemporaryFile() as spill:
+    with tempfile.TemporaryFile(dir=spill_folder) as spill:
         for group in _row_groups(rows):
             pickle.dump(group, spill)
             for kind, cells in zip(types, group, strict=True):
@@ -174,14 +184,24 @@ def _row_groups(rows: Iterable[Sequence[object]]) -> Iterator[list[_Cells]]:
     num_chars = 0
     for row in rows:
         group.append(row)
-        num_chars += sum(len(cell) for cell in row if isinstance(cell, (str, bytes, list)))
-        num_chars += sum(len(cell) * cell.itemsize for cell in row if isinstance(cell, array))
+        num_chars += sum(map(_size, row))
         if len(group) == _MAX_GROUP_ROWS or num_chars >= _MAX_GROUP_CHARS:
             yield list(zip(*group, strict=True))
             group = []
             num_chars = 0
     if group:
         yield list(zip(*group, strict=True))
+
+
+def _size(cell: object) -> int:
+    """About the bytes that a cell takes."""
+    if isinstance(cell, str | bytes):
+        return len(cell)
+    if isinstance(cell, array):
+        return len(cell) * cell.itemsize
+    if isinstance(cell, dict | list | tuple):
+        return sum(map(_size, cell.values() if isinstance(cell, dict) else cell))
+    return 8
 
 
 def _replay(spill: BinaryIO) -> Iterator[list[_Cells]]:

@@ -14,11 +14,8 @@ from xlsxwriter.exceptions import FileCreateError
 from gpuplan.errors import GpuplanError
 from gpuplan.job.table.cells import cell_text, is_missing
 from gpuplan.job.table.table import MAX_COLUMNS, MAX_SHEET_ROWS
-from gpuplan.units import count
 
-_MAX_CELL_CHARS = 32_767
 _MAX_DIGITS = 15
-_STRING_WAS_CUT = -2  # returned by `write_string`
 # A datetime is also a date, so it comes first.
 _TIME_FORMATS = {datetime: "yyyy-mm-dd h:mm:ss", date: "yyyy-mm-dd", time: "h:mm:ss", timedelta: "[hh]:mm:ss"}
 
@@ -48,7 +45,6 @@ class _RowWriter:
         self._columns = columns
         self._time_formats = {kind: book.add_format({"num_format": code}) for kind, code in _TIME_FORMATS.items()}
         self._quoted_format = book.add_format({"quote_prefix": True})  # still text after someone edits the cell
-        self._num_cut_cells = 0
         self._start_sheet()
 
     def append(self, row: Sequence[object]) -> None:
@@ -61,11 +57,6 @@ class _RowWriter:
 
     def notes(self) -> list[str]:
         notes = []
-        if self._num_cut_cells:
-            notes.append(
-                f"Cut {count(self._num_cut_cells, 'cell')} to xlsx's limit of {_MAX_CELL_CHARS:,} characters. "
-                "Write .csv, .jsonl or .parquet for the whole text."
-            )
         num_sheets = len(self._book.worksheets())
         if num_sheets > 1:
             notes.append(f"A sheet holds {MAX_SHEET_ROWS:,} rows, so the table runs over {num_sheets} sheets.")
@@ -82,8 +73,8 @@ class _RowWriter:
         if not _has_excel_type(value):
             text = cell_text(value)
             cell_format = self._quoted_format if text.startswith(("=", "+", "-", "@")) else None
-            if text and self._sheet.write_string(*cell, text, cell_format) == _STRING_WAS_CUT:
-                self._num_cut_cells += 1
+            if text:  # it cuts a text to `MAX_SHEET_CELL_CHARS`
+                self._sheet.write_string(*cell, text, cell_format)
         elif isinstance(value, bool):
             self._sheet.write_boolean(*cell, value)
         elif isinstance(value, float):

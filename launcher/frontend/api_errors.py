@@ -1,17 +1,8 @@
-"""HTTP errors, and the parsing of a request's body."""
+"""What can be wrong with a request in OpenAI's form, whether a client sends it or a batch file holds it."""
 
-import asyncio
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
-from starlette.requests import ClientDisconnect, Request
-
-from gpuplan.units import MIB
-
-MAX_BODY_BYTES = 4 * MIB
-MAX_BODY_BYTES_WITH_IMAGES = 32 * MIB
-BODY_SECONDS = 60
-CLIENT_LEFT = 499  # nginx's status; it shows only in the metrics
 
 
 class ApiError(Exception):
@@ -58,29 +49,9 @@ class Body(BaseModel):
                 raise unsupported(name)
 
 
-Parsed = TypeVar("Parsed", bound=Body)
-
-
-async def parsed(http: Request, kind: type[Parsed], max_bytes: int = MAX_BODY_BYTES) -> Parsed:
-    """Parse the body as JSON, whatever type it declares: `curl -d` declares a form."""
-    too_large = ApiError(413, f"the request is larger than {max_bytes // MIB} MiB. Send fewer or shorter prompts.")
-    if int(http.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in http.stream():
-                body += chunk
-                if len(body) > max_bytes:
-                    raise too_large
-        return kind.model_validate_json(body)
-    except TimeoutError:
-        raise ApiError(408, f"the request's body did not arrive within {BODY_SECONDS} s.") from None
-    except ClientDisconnect:
-        raise ApiError(CLIENT_LEFT, "the client has left.") from None
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        if not first["loc"]:
-            raise ApiError(400, f"the body: {first['msg']}.") from None
-        field = str(first["loc"][0])[:60]
-        raise FieldError(field, f"`{field}`: {first['msg']}.") from None
+def invalid_body(error: ValidationError) -> ApiError:
+    first = error.errors(include_input=False)[0]
+    if not first["loc"]:
+        return ApiError(400, f"the body: {first['msg']}.")
+    field = str(first["loc"][0])[:60]
+    return FieldError(field, f"`{field}`: {first['msg']}.")

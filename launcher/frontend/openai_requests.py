@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests, with vLLM's further fields. One that changes the answer is honoured or refused."""
 
+import inspect
 import re
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -9,9 +10,11 @@ from pydantic import BeforeValidator, Field, StrictInt
 from gpuplan.errors import first_line
 from gpuplan.job.base_model import listed
 from gpuplan.job.grammar import regex_grammar
+from gpuplan.job.reasoning import find_reasoning_format
 from gpuplan.job.schema import JsonSchema, as_json_schema, json_grammar
-from gpuplan.launcher.server.errors import Body, FieldError, unsupported
-from gpuplan.launcher.server.preprocess import Extras
+from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.launcher.frontend.api_errors import ApiError, Body, FieldError, unsupported
+from gpuplan.launcher.frontend.request_extras import Extras
 
 MAX_TOP_LOGPROBS = 20
 # Each with the values at which it changes nothing.
@@ -24,6 +27,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("chat_template", "logits_processors", "structural_tag"), ()),
     **dict.fromkeys(("guided_whitespace_pattern", "grammar", "json_schema", "thinking_token_budget"), ()),
     **dict.fromkeys(("audio", "web_search_options", "reasoning", "mm_processor_kwargs"), ({},)),
+    **dict.fromkeys(("repetition_detection", "logprob_token_ids"), ([], {})),
+    "return_token_ids": (False,),
     "skip_special_tokens": (True,),
     "function_call": ("none",),
     "modalities": (["text"],),
@@ -97,9 +102,12 @@ class SamplingFields(Body):
 
     def extras(self) -> Extras:
         sampling = self.model_dump(include={"presence_penalty", "frequency_penalty", "min_p"}, exclude_none=True)
+        grammar, schema = self._format()
         return Extras(
-            sampling=sampling | {"logit_bias": tuple((self.logit_bias or {}).items())},
-            grammar=self._grammar(),
+            sampling=sampling,
+            logit_bias=self.logit_bias or {},
+            grammar=grammar,
+            schema=schema,
             top_logprobs=self.num_top_logprobs,
             min_tokens=self.min_tokens or 0,
             ignore_eos=bool(self.ignore_eos),
@@ -115,8 +123,8 @@ class SamplingFields(Body):
             raise FieldError("response_format", "`response_format` needs a `json_schema`, which holds a `schema`.")
         return checked_schema(self.response_format.json_schema.content, "response_format")
 
-    def _grammar(self) -> str:
-        """llguidance's grammar for the format that one of the fields asks for, or none."""
+    def _format(self) -> tuple[str, JsonSchema | None]:
+        """llguidance's grammar for the format that one of the fields asks for, if any does; and its schema."""
         asked = [(f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in _FORMATS]
         asked += [("structured_outputs", kind, value) for kind, value in (self.structured_outputs or {}).items()]
         if self.response_format and self.response_format.type != "text":
@@ -124,7 +132,16 @@ class SamplingFields(Body):
         asked = [(field, kind, value) for field, kind, value in asked if value is not None and value is not False]
         if len(asked) > 1:
             raise unsupported(asked[1][0], f"cannot go with `{asked[0][0]}`. Ask for one format")
-        return _grammar_of(*asked[0]) if asked else ""
+        if not asked:
+            return "", None
+        field, kind, value = asked[0]
+        if kind == "json" or (kind, value) == ("json_object", True):
+            schema = checked_schema(_ANY_OBJECT if value is True else value, field)
+            return json_grammar(schema), schema
+        try:
+            return _grammar_of(field, kind, value), None
+        except ValueError as error:
+            raise FieldError(field, f"`{field}`: {error}.") from None
 
 
 class Completion(SamplingFields):
@@ -166,6 +183,29 @@ class ChatCompletion(SamplingFields):
     tools: list[Tool] | None = Field(None, max_length=256)
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
+
+    def check_fields(self) -> None:
+        self.refuse_unsupported(UNSUPPORTED | {"echo": (False,), "add_special_tokens": (False,)})
+
+    def template_arguments(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """What the request has for the chat template. Raises `ApiError` for what that would not apply."""
+        own = self.chat_template_kwargs or {}
+        if reserved := own.keys() & inspect.signature(tokenizer.apply_chat_template).parameters:
+            raise ApiError(400, f"`{min(reserved)}` is an argument of transformers, not of the template. Leave it out.")
+        continues = bool(self.continue_final_message)
+        if continues and self.messages[-1].get("role") != "assistant":
+            raise FieldError("continue_final_message", "only an assistant's message can be continued.")
+        opens_a_turn = not continues and self.add_generation_prompt is not False
+        arguments: dict[str, Any] = {"add_generation_prompt": opens_a_turn, "continue_final_message": continues}
+        effort, template = self.reasoning_effort, str(tokenizer.chat_template)
+        if effort == "none" and "enable_thinking" in template:
+            arguments["enable_thinking"] = False
+        elif effort and "reasoning_effort" in template:
+            arguments["reasoning_effort"] = effort
+        elif effort and (effort != "none" or find_reasoning_format(tokenizer)):
+            raise unsupported("reasoning_effort", f"is `{effort}`, which this model's chat template has no setting for")
+        return arguments | own
 
     @property
     def num_top_logprobs(self) -> int | None:
@@ -176,7 +216,14 @@ class Embeddings(Body):
     model: str | None = None
     input: str | Annotated[list[Any], Field(min_length=1)]
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = None
+    dimensions: int | None = Field(None, ge=1)
+
+    def check_fields(self) -> None:
+        own: dict[str, tuple[object, ...]] = dict.fromkeys(
+            ("normalize", "use_activation", "messages", "input_type"), ()
+        )
+        own |= {"add_special_tokens": (True,), "embed_dtype": ("float32",), "endianness": ("native", "little")}
+        self.refuse_unsupported(UNSUPPORTED | own)
 
     @property
     def texts(self) -> list[str]:
@@ -202,10 +249,6 @@ def _grammar_of(field: str, kind: str, value: Any) -> str:
     from llguidance.gbnf_to_lark import any_to_lark
 
     match kind, value:
-        case "json", _:
-            return json_grammar(checked_schema(value, field))
-        case "json_object", True:
-            return json_grammar(_ANY_OBJECT)
         case "choice", [str(), *_] if all(isinstance(choice, str) and choice for choice in value):
             return regex_grammar("|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", one) for one in value))
         case "regex", str():
