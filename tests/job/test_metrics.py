@@ -12,7 +12,7 @@ ENGLISH = st.lists(st.sampled_from(["running", "runs", "The", "dogs'", "x_2", "3
 
 
 @pytest.mark.parametrize(
-    "text", ["У пациента высокая температура", "病人发烧并且咳嗽。", "ผู้ป่วยมีไข้สูง", "मरीज़ को तेज़ बुखार है"]
+    "text", ["Пациент жалуется на высокую температуру", "病人发烧并且咳嗽。", "ผู้ป่วยมีไข้สูง", "मरीज़ को तेज़ बुखार है"]
 )
 def test_equal_texts_in_any_script_score_one(text):
     assert lexical_scorer("rouge")(text, text) == {"rouge1": 1, "rouge2": 1, "rougeL": 1}
