@@ -7,6 +7,8 @@ _CHUNK_BYTES = 2**18
 _SAMPLE_BYTES = 2**16
 # Legacy text is valid UTF-8 only by rare chance, so a file with more such lines than this is damaged UTF-8.
 _MAX_UTF8_LINE_SHARE = 0.2
+# Opens chardet's sample. Given "5 µg" alone it answers Thai; a few words in any other script outweigh this line.
+_ENGLISH_LINE = b"The patient has had a mild fever and a dry cough since Monday\n"
 
 
 def detect_encoding(stream: BinaryIO) -> str:
@@ -24,7 +26,7 @@ def detect_encoding(stream: BinaryIO) -> str:
     if head.startswith(codecs.BOM_UTF8) or _is_utf8(stream):
         return "utf-8"
     sample = _legacy_sample(stream)
-    return _best_guess(sample) if sample else "utf-8"
+    return _best_guess(_ENGLISH_LINE + sample) if sample else "utf-8"
 
 
 def encoding_label(encoding: str) -> str:

@@ -82,7 +82,7 @@ class Chat:
                 raise BadPrompt(
                     f"a message has a part of the type `{str(kind)[:40]}`; only text and images can be read"
                 )
-            elif isinstance(part, dict) and part.get("text") is None:
+            elif isinstance(part, dict) and part.get("text") is None and part.keys() != {"type", "text"}:
                 raise BadPrompt(f"a message has a text part with no `text`, only {', '.join(part)[:80]}")
             elif text := cell_text(part["text"] if isinstance(part, dict) else part):
                 yield Template.literal("\n" if follows_text else "") + Template.cell(self._add_cell(text))

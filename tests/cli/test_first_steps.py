@@ -32,7 +32,8 @@ def test_a_model_runs_over_shards_with_no_job_file_and_the_report_is_a_job_file(
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["rows"], report["rows_resumed"]) == (2, 2)
     provenance = report["provenance"]
-    assert read_job(provenance["job"]) == job_from(tiny("llama"), *flags)
+    settled = ["--set", f"seed={provenance['seed']}", "--set", "quantize=never"]
+    assert read_job(provenance["job"]) == job_from(tiny("llama"), *flags, *settled)
     assert provenance["models"] == [{"name": str(tiny("llama")), "commit": None, "adapter": None}]
     assert provenance["versions"].keys() == {"gpuplan", "torch", "transformers", "driver"}
     refused = gpuplan("run", tiny("llama"), "part-*.csv", *flags, "-o", "part-2.csv", cwd=tmp_path)

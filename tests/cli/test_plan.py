@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -43,3 +44,16 @@ def test_a_table_gives_its_real_lengths():
     assert "5 prompts" in done.stdout
     assert "26 shared" in done.stdout
     assert "GPU 0   [" in done.stdout
+
+
+def test_a_plan_whose_prompts_would_all_fail_is_refused(llama_70b):
+    done = gpuplan("plan", llama_70b, "--hardware", "8xh100", "--input-tokens", 9000)
+    assert (done.returncode, "8,192" in done.stderr) == (2, True)
+
+
+def test_advice_names_no_ninth_card_and_no_unlike_flag(llama_70b):
+    config = json.loads((llama_70b / "config.json").read_text())
+    (llama_70b / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 400}))
+    refused = gpuplan("plan", llama_70b, "--hardware", "8xh100", "--quantize", "never")
+    assert (refused.returncode, re.search(r"\b(9|1\d)xh100", refused.stderr)) == (3, None)
+    assert "Did you mean" not in gpuplan("plan", llama_70b, "--after", "5m").stderr

@@ -65,6 +65,7 @@ def test_real_dialogues_get_plain_generates_answers_on_two_replicas(fault, tmp_p
     assert (done.returncode, done.stdout) == (0, "validation.out.csv\n")
     plain, inputs, rows = Plain(SMOL), read_csv(data)[:6], read_csv(tmp_path / "validation.out.csv")
     answers = [plain.chat(f"{row['dialogue']}\nSummarise this conversation in one sentence.\n", 40) for row in inputs]
+    assert {row.pop("cut") for row in rows} == {""}
     assert rows == [
         row | {"result": as_in_csv(answer), "error": ""} for row, answer in zip(inputs, answers, strict=True)
     ]
@@ -82,7 +83,7 @@ def test_empty_and_overlong_rows_keep_their_place_and_say_why(job, expected):
     job.fill([TEXTS[0], " ", "x" * 600, TEXTS[1]])
     job.edit(keep="ID", output="id", include=["prompt", "tokens", "finish_reason"])
     said = job.run(status=4)
-    assert list(job.rows[0]) == ["id", "id_new", "prompt", "tokens", "finish_reason", "error"]
+    assert list(job.rows[0]) == ["id", "id_new", "prompt", "tokens", "finish_reason", "cut", "error"]
     assert [row["id_new"] for row in job.rows] == [expected[0], "", "", expected[1]]
     assert job.rows[0]["prompt"] == f"<s><|user|>{TEXTS[0]}<|end|><|assistant|>"
     assert "empty" in job.rows[1]["error"]

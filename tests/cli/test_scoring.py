@@ -49,19 +49,23 @@ def test_a_job_of_metrics_alone_equals_the_reference_libraries_and_resumes(tmp_p
     rouge = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
     scorer = bert_score.BERTScorer(model_type=ENCODER, num_layers=10, device="cpu")
     for row, (reference, prediction) in zip(rows, PAIRS, strict=True):
+        if not reference:
+            assert {cell for name, cell in row.items() if name.startswith("p_")} == {""}
+            continue
         expected = {name: score.fmeasure for name, score in rouge.score(reference, prediction).items()}
         expected["bleu"] = sentence_bleu(
             [reference.split()], prediction.split(), smoothing_function=SmoothingFunction().method1
         )
         expected["meteor"] = meteor_score([reference.split()], prediction.split(), wordnet=wordnet)
-        assert {name: float(row[f"p_{name}"]) for name in expected} == pytest.approx(expected, abs=1e-6)
+        if reference.isascii():  # those libraries drop other letters, and split at spaces alone
+            assert {name: float(row[f"p_{name}"]) for name in expected} == pytest.approx(expected, abs=1e-6)
         # bert-score means to give 0 for an empty text, but fails on one under transformers 5.
-        f1 = float(scorer.score([prediction], [reference])[2]) if reference and prediction else 0
+        f1 = float(scorer.score([prediction], [reference])[2]) if prediction else 0
         assert float(row["p_bertscore"]) == pytest.approx(f1, abs=1e-4)
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["recoveries"], report["bertscore_plan"]["dtype"]) == ([], "float32")
     assert report["scores"]["p_rouge1"]["std"] == pytest.approx(
-        statistics.stdev(float(row["p_rouge1"]) for row in rows)
+        statistics.stdev(float(row["p_rouge1"]) for row in rows if row["ref"])
     )
 
     assert "BERTScore:" in done.stderr
@@ -95,8 +99,8 @@ def test_tasks_samples_few_shot_turns_and_metrics_of_answers_make_one_table(tiny
     said = job.run()
     first, empty, _ = job.rows
     assert list(first)[2:] == [
-        *("free_result_1", "free_prompt_1", "free_result_2", "free_prompt_2"),
-        *("pick_ok", "pick_ok_prob", "pick_prompt", "free_result_2_bleu", "error"),
+        *("free_result_1", "free_prompt_1", "free_result_2", "free_prompt_2", "free_cut"),
+        *("pick_ok", "pick_ok_prob", "pick_prompt", "pick_cut", "free_result_2_bleu", "error"),
     ]
     assert first["free_prompt_1"] == "<s><|user|>Q<|end|><|assistant|>A<|end|><|user|>one\nSay<|end|><|assistant|>"
     assert first["free_result_1"] != first["free_result_2"]

@@ -44,19 +44,22 @@ def test_a_script_asks_for_what_the_plan_needs(scheduler, submit, tiny, tmp_path
     TableJob(tmp_path, tiny("llama"), sentences(4))
     inner = ["run", tmp_path / "job.yaml", tmp_path / "in.csv", "--replicas", 2]
     lines = submit("--name", "my job", "--", *inner, scheduler=scheduler).splitlines()
-    assert [line for line in lines[1 : lines.index("set -e") - 2] if " -v " not in line] == DIRECTIVES[scheduler].split(
-        "|"
-    )
+    directives = [line for line in lines if line.startswith(("#SBATCH", "#$", "#PBS")) and " -v " not in line]
+    assert directives == DIRECTIVES[scheduler].split("|")
     assert lines[-1].endswith("--max-gpus 2") == (scheduler != "slurm")
 
 
 def test_a_server_never_runs_without_the_key_that_it_was_submitted_with(submit, tiny, monkeypatch):
     monkeypatch.setenv("GPUPLAN_API_KEY", "hunter2")
     script = submit("--", "serve", tiny("llama"), "--port", 0, scheduler="pbs")
-    assert "#PBS -v GPUPLAN_API_KEY," in script
+    assert not re.search("^#PBS.*API_KEY", script, re.MULTILINE)
     assert "hunter2" not in script
     monkeypatch.delenv("GPUPLAN_API_KEY")
-    assert "has not come through" in subprocess.run(["bash", "-c", script], capture_output=True, text=True).stderr
+    Path(re.search("GPUPLAN_API_KEY_PATH=(.*)", script)[1]).unlink()
+    assert (
+        "cannot read GPUPLAN_API_KEY_PATH"
+        in subprocess.run(["bash", "-c", script], capture_output=True, text=True).stderr
+    )
 
 
 def test_weights_that_a_node_would_not_find_are_warned_of(submit, hub, tmp_path):
@@ -108,6 +111,7 @@ def test_the_bloom_examples_script_is_handed_to_qsub(submit, tmp_path, monkeypat
         (["--", "run", "job.yaml", "in.csv", "--fersh"], "unrecognized"),
         (["--", "run", "job.yaml", "-"], "no standard input"),
         (["--", "run", "job.yaml", "in.csv", "-o", "a\n#$ -l gpu=8.csv"], "line break"),
+        (["--directive=--array=0-7", "--", "run", "job.yaml", "in.csv"], "would all write one output"),
         (["--time", "2h", "--", "bench", "job.yaml"], "2:00:00"),
         (["--omit", "gpu", "--", "bench", "job.yaml"], "`gpus`"),
         (["-o", "in.csv", "--directive", "--partition=a", "--", "bench", "job.yaml"], "gpuplan did not write it"),
@@ -117,3 +121,11 @@ def test_mistakes_show_before_the_queue(arguments, words, submit, tiny, tmp_path
     TableJob(tmp_path, tiny("llama"), ["x"])
     monkeypatch.chdir(tmp_path)
     assert words in submit(*arguments, status=2)
+
+
+def test_the_schedulers_log_is_closed_to_other_users(submit, tiny, tmp_path):
+    script = submit("--setup", "test -d /absent || exit 0", "--", "bench", tiny("llama"))
+    with (tmp_path / "job.log").open("w") as log:
+        os.fchmod(log.fileno(), 0o644)
+        subprocess.run(["bash", "-c", script], stdout=log, check=True)
+    assert (tmp_path / "job.log").stat().st_mode & 0o777 == 0o600

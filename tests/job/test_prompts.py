@@ -45,7 +45,7 @@ def test_raw_adds_nothing_and_special_tokens_in_its_cells_count():
     raw = prompter(raw=True)
     assert shown(raw, {"text": "Hi"}) == "Hi"
     assert raw.prompt({"text": "<|end|>"}).tokens == (END,)
-    assert "<s>" in raw.notes[0]
+    assert "<s>" in raw.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -133,13 +133,14 @@ def test_a_template_gets_content_in_the_shape_that_it_reads(content):
     assert typed.notes == []
 
 
-def test_a_template_that_leaves_out_a_cell_is_refused_and_other_text_is_announced():
+def test_a_template_that_leaves_out_a_cell_or_other_text_is_refused():
     last_only = CHAT_TEMPLATE.replace("in messages", "in messages[-1:]")
     with pytest.raises(BadInput, match="leaves out the text of message 1"):
         prompter(last_only, messages=[{"role": "user", "content": "{other}"}])
     with pytest.raises(BadInput, match="leaves out the text of message 1"):
         prompter(CHAT_TEMPLATE.replace("m.content", "m.value"))
-    assert "leaves out message 1" in prompter(last_only, messages=[{"role": "user", "content": "Hello"}]).notes[0]
+    with pytest.raises(BadInput, match="leaves out the text of message 1"):
+        prompter(last_only, messages=[{"role": "user", "content": "Hello"}])
 
 
 def test_a_model_with_no_template_is_announced_unless_the_job_expects_that():

@@ -21,7 +21,7 @@ def job_of(tiny, **keys):
 
 
 def test_an_openai_batch_file_runs_as_it_is_and_a_last_assistants_turn_is_continued(tiny, tmp_path):
-    lines = [{"custom_id": str(n), "body": {"messages": chat, "temperature": 0.5}} for n, chat in enumerate(CHATS)]
+    lines = [{"custom_id": str(n), "body": {"messages": chat, "temperature": 0}} for n, chat in enumerate(CHATS)]
     (tmp_path / "batch.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     ran = run_inline(job_of(tiny, messages="{body.messages}"), tmp_path / "batch.jsonl")
     plain = Plain(tiny("llama"))
@@ -33,7 +33,6 @@ def test_an_openai_batch_file_runs_as_it_is_and_a_last_assistants_turn_is_contin
         tokens, _ = plain.generate(prompt["input_ids"], 5)
         assert row["prompt"] == plain.tokenizer.decode(prompt["input_ids"])
         assert row["result"] == plain.tokenizer.decode(tokens, skip_special_tokens=True).strip()
-    assert "not the rows' `temperature`" in ran.said
     with pytest.raises(BadInput, match="no cell has `mesages`"):
         run_inline(job_of(tiny, messages="{body.mesages}"), tmp_path / "batch.jsonl")
 

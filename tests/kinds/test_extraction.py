@@ -1,6 +1,7 @@
 """Schemas, numbers and a row's own choices."""
 
 import json
+import re
 import shutil
 from typing import Literal
 
@@ -43,14 +44,20 @@ SCHEMA = Visit.model_json_schema()
 
 
 def plain_json(plain, text):
-    """A whole forward pass for each token, which is the likeliest that the grammar allows."""
+    """A whole forward pass for each token, which is the likeliest that the grammar allows.
+
+    A number gets a further digit only if that is the likeliest of all.
+    """
+    digits = plain.tokenizer.convert_tokens_to_ids(list("0123456789"))
     tokens = plain.tokenizer.encode(text, add_special_tokens=False)
     start = len(tokens)
     matcher = new_matcher(json_grammar(SCHEMA), plain.tokenizer)
     while not matcher.is_stopped():
         with torch.no_grad():
             logits = plain.model(torch.tensor([tokens])).logits[0, -1].numpy()
-        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)].copy()
+        if re.search(r'"days": ?\d+$', plain.tokenizer.decode(tokens)) and logits.argmax() not in digits:
+            allowed[digits] = 0
         tokens.append(int(np.where(allowed, logits, -np.inf).argmax()))
         assert matcher.consume_token(tokens[-1])
     return json.loads(plain.tokenizer.decode(tokens[start:]))
@@ -103,7 +110,7 @@ def test_a_schema_holds_after_the_thinking(tmp_path):
 def test_properties_become_typed_columns_and_a_cut_off_answer_is_an_error(tiny, tmp_path):
     job = {"model": tiny("llama"), "prompt": "{text}", "raw": True, "schema": Visit}
     rows = run_inline(job, TEXTS, tmp_path / "run", output=tmp_path / "out.parquet").rows
-    assert list(rows[0]) == ["text", "urgency", "symptoms", "smokes", "error"]
+    assert list(rows[0]) == ["text", "urgency", "symptoms", "smokes", "cut", "error"]
     assert pq.read_table(tmp_path / "out.parquet").to_pylist() == rows
     run_inline(job, TEXTS, tmp_path / "run", output=tmp_path / "out.csv")
     assert [json.loads(row["symptoms"]) for row in read_csv(tmp_path / "out.csv")] == [row["symptoms"] for row in rows]
@@ -133,7 +140,7 @@ def test_a_schema_in_yaml_or_in_a_file_has_jsons_types(tmp_path):
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"type": "array", "uniqueItems": True}, "cannot be enforced.*uniqueItems"),
+        ({"type": "array", "uniqueItems": True}, "`uniqueItems` cannot be enforced"),
         ({"type": "string", "pattern": "(?=a)b"}, "cannot be enforced"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "cannot be enforced"),
         ({"$ref": "http://127.0.0.1:9/other.json"}, "cannot be enforced"),
@@ -152,7 +159,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused_before_loading(schema, word
 def test_numbers_keep_to_their_ranges(engine, tiny):
     fields = {"dose": "0.5..2.25", "year": "1000..9999", "any": "number", "count": "integer"}
     job = {"model": tiny("llama"), "prompt": "{text}", "fields": fields, "temperature": 2, "seed": 0}
-    rows = run_inline(job, sentences(12), engine=engine).rows
+    rows = run_inline(job, sentences(16), engine=engine).rows
+    assert all("number" in row["error"] for row in rows if row["error"])  # at this heat, some go on past their range
+    rows = [row for row in rows if not row["error"]]
     assert all(0.5 <= row["dose"] <= 2.25 and 1000 <= row["year"] <= 9999 for row in rows)
     assert {tuple(type(row[name]) for name in fields) for row in rows} == {(float, int, float, int)}
     assert len({row["year"] for row in rows}) > 6

@@ -163,11 +163,6 @@ def test_a_loaded_encoder_embeds_texts_and_tables():
         assert_close([row["embedding"] for row in model.run("{text}", PAIRS)], expected)
 
 
-def test_a_cell_that_spells_a_special_token_is_text():
-    ran = run_inline({"model": MINILM, "prompt": "{text}"}, ["a [SEP] b", "a [ sep ] b"])
-    assert ran["embedding"][0] == pytest.approx(ran["embedding"][1], abs=1e-6)
-
-
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

@@ -43,7 +43,7 @@ def test_a_70b_on_five_shared_cards_is_unquantized_and_names_the_neighbour():
     decided = plan(BIG, "shared-a6000", Workload(300, 900, 40, rows=5000), dtype="float16")
     assert decided.precision.quantization is None
     assert 4 not in indices(decided)
-    assert "GPU 4: 22.22 GiB held by pid 1068220 (alice, python train.py)" in plan_text(decided)
+    assert "GPU 4: 22.22 GiB held by pid 1068220 (alice, python)" in plan_text(decided)
 
 
 def test_a_generous_token_limit_leaves_places_for_the_rows_that_short_answers_make_room_for():

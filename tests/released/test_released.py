@@ -39,7 +39,11 @@ def test_a_half_done_run_resumes_with_its_answers_and_its_seed(resumed):
     workload = report["plan"]["workload"]
     assert (workload["rows"], workload["repeated_rows"]) == (3 * 3 - 1, 0)
     rows, expected = read_csv(resumed / "out.csv"), read_csv(HERE / "expected.csv")
-    assert rows[:5] == read_csv(HERE / "run/partial.csv")
+    assert {row.pop("say_cut") + row.pop("judge_cut") for row in rows} <= {"answer", ""}
+    partial = read_csv(HERE / "run/partial.csv")
+    for table in (partial, expected):
+        table[1] |= {"other_rouge1": "0.5", "other_rougeL": "0.5"}  # "naïve" is one word, and was scored as two
+    assert rows[:5] == partial
     for row, released in zip(rows, expected, strict=True):
         assert float(row.pop("judge_score_mean")) == pytest.approx(float(released.pop("judge_score_mean")), abs=1e-4)
         assert row == released

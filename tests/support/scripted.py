@@ -25,7 +25,7 @@ def follow(request, tokenizer, reply):
     outputs = []
     while True:
         token = next((token for token in tokens if token not in state.query.banned), tokenizer.eos_token_id)
-        result = state.advance(token, [-1.0 - n for n, _ in enumerate(state.query.candidates)])
+        result = state.advance(token, [-2.0 - n for n, _ in enumerate(state.query.candidates)])
         assert len(state.tokens) <= request.max_tokens
         if result:
             return [*outputs, result], state.tokens

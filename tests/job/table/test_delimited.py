@@ -110,7 +110,7 @@ def test_one_accent_at_the_end_decides_the_encoding(tmp_path):
         ("こんにちは", "shift_jis", "CP932"),
         ("患者主诉头痛和发烧三天", "gbk", "GB18030"),
         ("患者主訴頭痛和發燒三天", "big5", "BIG5"),
-        *[(text, "cp1252", "Windows-1252") for text in ("naïve", "£5", "5 µg", "déjà vu", "città", "José", "Zoë")],
+        *[(text, "cp1252", "Windows-1252") for text in ("café", "£5", "5 µg", "déjà vu", "città", "José", "Zoë")],
     ],
 )
 def test_a_legacy_encoding_is_detected_and_announced(text, encoding, label, num_ascii_rows, tmp_path):

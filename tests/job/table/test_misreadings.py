@@ -17,9 +17,9 @@ def read(path, content=None, **options):
         return [row[table.columns.index("text")] for row in table.rows], " ".join(table.warnings)
 
 
-def test_quotes_that_swallow_rows_are_warned_of_and_can_be_plain_text(tmp_path):
-    texts, warning = read(tmp_path / "t.tsv", RAW_QUOTES)
-    assert (len(texts), warning[:12], warning[-15:]) == (2, "Lines 2 to 4", "--quoting none.")
+def test_quotes_that_swallow_rows_are_refused_and_can_be_plain_text(tmp_path):
+    with pytest.raises(BadInput, match=r"lines 2 to 4.*--quoting none"):
+        read(tmp_path / "t.tsv", RAW_QUOTES)
     assert read(tmp_path / "t.tsv", quoting="none") == (['"Goodbye.', "At noon.", 'Never."', "Fine"], "")
     assert read(tmp_path / "t.tsv", 'id\ttext\n1\t"two\nlines"\n') == (["two\nlines"], "")
 

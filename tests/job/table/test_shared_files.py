@@ -75,6 +75,7 @@ def test_cells_reach_the_output_as_written(name, n_rows, tmp_path):
     [
         ("extra-cell.csv", "line 3: the row has 4 cells"),
         ("unclosed-quote.csv", "line 3: a quote .* never closed"),
+        ("raw-quotes.tsv", r"lines \d to \d.*--quoting none"),
         ("duplicate-header.csv", "`text` more than once"),
     ],
 )

@@ -120,3 +120,8 @@ def test_an_image_column_is_carried_a_few_mib_at_a_time(tmp_path):
     write_table(tmp_path / "out.parquet", whole.columns, whole.rows, whole.style, {})
     assert pq.ParquetFile(tmp_path / "out.parquet").num_row_groups == 3
     assert pq.read_table(tmp_path / "out.parquet")["image"].to_pylist() == images
+
+
+def test_a_wide_parquet_file_reads_whole(tmp_path):
+    pq.write_table(pa.table({f"c{n}": [n] for n in range(4000)} | {"text": ["a"]}), tmp_path / "wide.parquet")
+    assert [tuple(row) for row in read(tmp_path / "wide.parquet").rows] == [(*range(4000), "a")]

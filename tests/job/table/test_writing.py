@@ -13,6 +13,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.outputs import Outputs
 from gpuplan.job.spec import read_job
 from gpuplan.job.table import ReadOptions, check_output, default_output, open_table, write_table
+from gpuplan.privacy import EVERYONE
 from tests.job.table.reading import read, save
 from tests.support.commands import read_csv
 
@@ -128,7 +129,7 @@ def test_replacing_keeps_the_link_and_the_mode(tmp_path):
     target, link = save(tmp_path / "target.csv", "old"), tmp_path / "link.csv"
     target.chmod(0o640)
     link.symlink_to(target)
-    write_table(link, ["text"], [("a",)], None, {})
+    write_table(link, ["text"], [("a",)], None, {}, readers=EVERYONE)
     assert (link.is_symlink(), target.read_text(), target.stat().st_mode & 0o777) == (
         True,
         "text\na\n",
@@ -154,7 +155,7 @@ def test_copying_a_table_holds_little_of_it(extension, tmp_path):
 def test_numbers_and_a_jobs_own_choices_get_no_apostrophe(tmp_path):
     job = read_job({"model": "m", "prompt": "{text}", "fields": {"Sign": ["-", "+"], "Why": "text"}, "keep": "none"})
     outputs = Outputs(job, ["text"])
-    rows = [("+", 0.5, why, None) for why in ("-1", "+1.5e3", "-1,000.5%", "-1+1", "- a")]
+    rows = [("+", 0.5, why, None, None) for why in ("-1", "+1.5e3", "-1,000.5%", "-1+1", "- a")]
     write_table(tmp_path / "t.csv", outputs.names, rows, None, outputs.generated, outputs.free_text)
     written = read_csv(tmp_path / "t.csv")
     assert {row["Sign"] for row in written} == {"+"}

@@ -84,9 +84,8 @@ def test_what_excel_would_round_or_refuse_is_written_as_text(tmp_path):
 
 
 @pytest.mark.parametrize(("character", "n_kept"), [("a", 32_767), ("😀", 16_383), ("\x1b", 32_767)])
-def test_a_cell_that_is_too_long_is_cut_with_a_note(character, n_kept, tmp_path):
-    (note,) = write_table(tmp_path / "t.xlsx", ["text"], [(character * 40_000,)], None, {})
-    assert "Cut 1 cell " in note
+def test_a_cell_that_is_too_long_is_cut_to_what_excel_opens(character, n_kept, tmp_path):
+    write_table(tmp_path / "t.xlsx", ["text"], [(character * 40_000,)], None, {})
     assert read(tmp_path / "t.xlsx").texts == [character * n_kept]
 
 

@@ -1,7 +1,9 @@
 import json
 import os
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,3 +117,20 @@ def test_ray_local_starts_a_cluster_and_leaves_nothing_running(tiny, tmp_path):
 def test_a_cluster_that_cannot_be_used_gets_a_clear_message(flags, status, words, tmp_path):
     with Cluster() as namespace:
         assert words in TableJob(tmp_path, "a/model", ["x"]).run(*flags, status=status, preexec_fn=namespace.enter)
+
+
+@pytest.mark.exhaustive
+def test_what_a_run_asks_of_the_autoscaler_is_taken_back_when_it_is_stopped(tiny, tmp_path):
+    job = TableJob(tmp_path, tiny("llama"), ["x"])
+
+    def is_asked():
+        command = [*cluster.inside, Path(sys.executable).with_name("ray"), "status", "--address", ADDRESS]
+        return "'GPU'" in subprocess.run(command, env=os.environ | cluster.env, capture_output=True, text=True).stdout
+
+    with Cluster() as cluster:
+        cluster.add_node()
+        run = job.start("--ray", ADDRESS, "--max-gpus", 1, "--wait", preexec_fn=cluster.enter, env=cluster.env)
+        until(is_asked)
+        run.send_signal(signal.SIGINT)
+        run.wait()
+        until(lambda: not is_asked())

@@ -60,7 +60,8 @@ def plain_fields(plain, text):
     [("llama", "tuned"), ("bloom", "tuned"), ("nemotron_h", "tuned"), ("llama", "generate"), (SMOL, "tuned")],
 )
 def test_scores_equal_a_plain_unbatched_pass(family, engine, tiny):
-    source, texts = (SMOL, ["Rate this film: a masterpiece."]) if family == SMOL else (tiny(family), TEXTS)
+    untied = {"tie_word_embeddings": False} if family == "bloom" else {}  # or it is sure to repeat a number's digit
+    source, texts = (SMOL, ["Rate this film: a masterpiece."]) if family == SMOL else (tiny(family, **untied), TEXTS)
     plain = Plain(source)
     answers = Local(source, engine=engine).ask(texts, {"step_tokens": 50}, fields=FIELDS)
     assert [answer.extra["fields"] for answer in answers] == [plain_fields(plain, text) for text in texts]
@@ -74,7 +75,7 @@ def test_the_fixed_text_is_fed_in_not_generated(tiny):
     (answer,) = local.ask(
         ["x"], {"step_tokens": 512}, fields={"Relevance": "1..5", "Coherence": "1..5", "Fluency": "1..3"}
     )
-    assert (len(steps), answer.new_tokens) == (3, len(answer.text))
+    assert (len(steps), answer.new_tokens) == (2 * 3, len(answer.text))  # to weigh a number, and to see that it ends
 
 
 def test_a_wide_integer_costs_a_few_steps_and_is_still_weighed_exactly(tiny):
@@ -82,10 +83,10 @@ def test_a_wide_integer_costs_a_few_steps_and_is_still_weighed_exactly(tiny):
     local, steps = Local(model, workload=Workload(100, 100, 20, rows=1, options=1001)), []
     local.module.register_forward_pre_hook(lambda *_: steps.append(1))
     (side_by_side,) = local.ask(["x"], fields={"Dose": "0..1000"})
-    assert len(steps) <= 5
+    assert len(steps) <= 6
     steps.clear()
     (one_by_one,) = local.ask(["x"], {"extra_sequences": 0}, fields={"Dose": "0..1000"})
-    assert len(steps) == 101
+    assert len(steps) == 101 + 1
     assert side_by_side.extra["fields"]["Dose"] == pytest.approx(one_by_one.extra["fields"]["Dose"], abs=1e-4)
 
 
@@ -157,7 +158,7 @@ def test_thinking_has_its_own_column_and_budget_and_comes_before_the_fields(thin
     answers = local.ask(texts := sentences(10), thinking_budget=60, fields={"Score": "1..5"})
     prompter = local.model.processor(Task(prompt="{text}", fields={"Score": "1..5"})).prompter
     for text, answer in zip(texts, answers, strict=True):
-        free, _ = plain.generate(prompter.prompt({"text": text}).tokens, 60, eos_token_id=close, suppress_tokens=[2])
+        free, _ = plain.generate(prompter.prompt({"text": text}).tokens, 60, eos_token_id=close, suppress_tokens=[2, 6])
         thought = [token for token in free if token != close]
         lengths.add(len(thought))
         expected = plain.tokenizer.decode(thought, skip_special_tokens=True, clean_up_tokenization_spaces=False)

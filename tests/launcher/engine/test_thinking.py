@@ -169,7 +169,7 @@ def test_a_budget_tells_of_thinking_that_the_files_do_not_and_an_answer_shows_th
     assert columns(reply_to(tokenizer, reply, thinking_budget=50)[0]) == ("Hm, so.", "Yes")
     processor = processor_of(tokenizer)
     outputs, _ = follow(processor.request(0, Prompt((1,), 99), b"", 0), tokenizer, encode(tokenizer, reply))
-    assert "thinking_budget" in processor.warning(outputs[-1])
+    assert processor.shows_thinking(outputs[-1], Prompt((1,), 99))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from gpuplan.errors import BadInput
 from gpuplan.job.inputs import RowInput
 from gpuplan.job.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE
-from gpuplan.launcher.request import GenerateResult
 from gpuplan.planner.model.checkpoint import find_checkpoint
 from gpuplan.planner.model.fingerprint import fingerprint as fingerprint_of
 from tests.support.engines import Local, planned
@@ -71,17 +70,20 @@ def test_tokens_that_the_checkpoint_rules_out_are_not_written(setting, file, lla
     assert assert_equals_transformers(llama) != before
 
 
-def test_stop_strings_are_honoured_and_what_is_not_is_announced(llama):
+def test_stop_strings_are_honoured_and_so_is_a_bias_on_one_token(llama):
     edit(llama / "generation_config.json", stop_strings="END", sequence_bias=[[[9], 5.0]])
     processor = planned(llama)[0].processor(Task(prompt="x", stop="!"))
-    assert processor.request(0, processor.prompter.prompt({}), b"", 0).stop == ("!", "END")
-    assert processor.notes == ["The model's generation settings have `sequence_bias`, which is not applied."]
+    request = processor.request(0, processor.prompter.prompt({}), b"", 0)
+    assert (request.stop, request.sampling.logit_bias) == (("!", "END"), ((9, 5.0),))
+    edit(llama / "generation_config.json", sequence_bias=[[[9, 10], 5.0]])
+    with pytest.raises(BadInput, match="`sequence_bias` of several tokens"):
+        planned(llama)[0].processor(Task(prompt="x"))
 
 
-def test_a_model_that_writes_on_after_its_turn_is_reported(llama):
-    processor = planned(llama)[0].processor(Task(prompt="x"))
-    assert 'stop: "<|end|>"' in processor.warning(GenerateResult(0, (40, 6, 41), "length"))
-    assert processor.warning(GenerateResult(0, (40, 6), "stop")) is None
+def test_the_templates_end_of_turn_ends_a_chat_and_not_a_plain_text(llama):
+    model = planned(llama)[0]
+    assert 6 in model.processor(Task(prompt="x")).ends
+    assert 6 not in model.processor(Task(prompt="x", chat=False)).ends
 
 
 @pytest.mark.parametrize(

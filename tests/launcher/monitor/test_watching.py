@@ -157,7 +157,7 @@ def test_a_registry_that_is_a_link_is_refused_and_the_run_only_says_so(new_run, 
     assert "cannot attach to this run" in until(lambda: told)[0].text
     assert not list(tmp_path.glob("a.[js]*"))
     assert main(["watch"]) == 1
-    assert "it is a link, or another user's" in capsys.readouterr().err
+    assert "it is a link" in capsys.readouterr().err
 
 
 def test_only_so_many_ended_runs_are_kept_and_bad_records_are_passed_over(new_run):

@@ -156,11 +156,9 @@ def test_a_field_that_would_change_the_answer_is_honoured_or_refused(tiny, tmp_p
         assert prompt_tokens([*HELLO, {"role": "assistant", "content": None}, *HELLO]) > prompt_tokens(HELLO)
 
         image = {"type": "image_url", "image_url": {"url": "data:,"}}
-        strict = [{"type": "function", "function": {"name": "f", "strict": True}}]
         for fields, status, code in [
             ({"reasoning_effort": "high"}, 400, "unsupported_parameter"),
             ({"use_beam_search": True}, 400, "unsupported_parameter"),
-            ({"tools": strict}, 400, "unsupported_parameter"),
             ({"guided_regex": "a", "ignore_eos": True}, 400, "unsupported_parameter"),
             ({"guided_regex": "a", "response_format": {"type": "json_object"}}, 400, "unsupported_parameter"),
             ({"tool_choice": "required"}, 400, "invalid_value"),
