@@ -104,6 +104,13 @@ def test_a_kill_from_outside_and_a_lack_of_memory_drop_nothing(how, kind, path, 
     assert (in_use, [one.kind for one in told], remembered()) == (DENSE_PATHS, [kind], ())
 
 
+@pytest.mark.parametrize("when", ["warm-up", "mid-run"])
+@pytest.mark.parametrize("how", ["no compiler", "cache not writable", "too much shared memory"])
+def test_a_kernel_that_will_not_compile_costs_no_row_and_is_not_remembered(how, when, struck):
+    in_use, _ = struck(PAGED, how, when)
+    assert (PAGED in in_use, remembered()) == (False, ())
+
+
 def test_the_report_names_a_dropped_path_and_later_runs_avoid_it_until_the_doctor_clears_it(models, tmp_path):
     job, flag = CudaJob(tmp_path, models["dense"], rows=5, max_new_tokens=4), tmp_path / "struck"
     planted = with_fault("in_fast_path", path=PAGED, how="abort", when="warm-up", flag=flag)

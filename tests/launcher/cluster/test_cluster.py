@@ -129,7 +129,9 @@ def test_what_a_run_asks_of_the_autoscaler_is_taken_back_when_it_is_stopped(tiny
 
     with Cluster() as cluster:
         cluster.add_node()
-        run = job.start("--ray", ADDRESS, "--max-gpus", 1, "--wait", preexec_fn=cluster.enter, env=cluster.env)
+        run = job.start(
+            "--ray", ADDRESS, "--devices", "", "--max-gpus", 1, "--wait", preexec_fn=cluster.enter, env=cluster.env
+        )
         until(is_asked)
         run.send_signal(signal.SIGINT)
         run.wait()

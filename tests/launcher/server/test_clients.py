@@ -163,7 +163,7 @@ def test_a_field_that_would_change_the_answer_is_honoured_or_refused(tiny, tmp_p
             ({"guided_regex": "a", "response_format": {"type": "json_object"}}, 400, "unsupported_parameter"),
             ({"tool_choice": "required"}, 400, "invalid_value"),
             ({"guided_regex": "("}, 400, 400),
-            ({"guided_json": {"type": "array", "uniqueItems": True}}, 400, 400),
+            ({"guided_json": {"type": "array", "uniqueItems": True}}, 400, "invalid_value"),
             ({"logit_bias": {10**6: 1}}, 400, 400),
             ({"messages": [{"role": "user", "content": [image]}]}, 400, 400),
             ({"messages": [{"role": "user", "content": "a" * 200}]}, 400, "context_length_exceeded"),

@@ -286,6 +286,12 @@ def in_fast_path(path, how, when, flag):
             threading.Event().wait()
         elif how == "illegal address":
             ctypes.CDLL("libcuda.so.1").null_spoil()
+        elif how == "no compiler":
+            raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+        elif how == "cache not writable":
+            raise PermissionError(13, "Permission denied", ".triton/cache")
+        elif how == "too much shared memory":
+            raise pkgutil.resolve_name("triton.runtime.errors:OutOfResources")(98304, 65536, "shared memory")
         elif how == "killed once" and is_first:
             os.kill(os.getpid(), signal.SIGKILL)
         elif how == "out of memory once" and is_first:
