@@ -19,10 +19,10 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.measure import EXAMPLES, measure, table
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.ipc.commands import Data, RunConfig, folder_for
 from gpuplan.launcher.offline import runner
-from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.launcher.offline.storage.row_store import RowStore
 from gpuplan.launcher.pool import executor
 from gpuplan.launcher.request import GenerateResult, Request, Result
 from gpuplan.launcher.run_dir import RunDir

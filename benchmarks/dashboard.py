@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import EXAMPLES, GPUPLAN, table
-from tests.tui.terminal import ALTERNATE_SCREEN, Terminal
+from tests.support.terminal import ALTERNATE_SCREEN, Terminal
 
 SAMPLE_SECONDS = 0.1
 SAMPLES_A_TURN = 10

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from benchmarks.measure import EXAMPLES, measure, table
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 
 JOB = EXAMPLES / "summarise.yaml"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import EXAMPLES, GPUPLAN, measure, table
-from gpuplan.job.spec import read_job
-from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.job.spec.job import read_job
+from gpuplan.planner.model.files.checkpoint import find_checkpoint
 
 JOB = EXAMPLES / "summarise.yaml"
 

@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 
 from gpuplan.planner.hardware.profiles import load_profile
-from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.files.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan

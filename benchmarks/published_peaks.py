@@ -3,39 +3,16 @@
 python -m benchmarks.published_peaks FOLDER    (with peaks.tsv, weights.tsv and configs/)
 """
 
-import csv
-import json
 import statistics
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.measure import table
-from gpuplan.planner.cost.memory import activation_bytes
-from gpuplan.planner.model.checkpoint import find_checkpoint
-from gpuplan.planner.model.introspect import read_shape
+from gpuplan.planner.cost.backends.base import activation_bytes
 from gpuplan.planner.model.spec import ModelShape, Precision, Quantization
 from gpuplan.planner.model.weights import weight_bytes
-
-
-def tsv(path: Path) -> list[dict[str, str]]:
-    with path.open() as file:
-        return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-
-
-def shape_from(config: dict) -> ModelShape:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return read_shape(find_checkpoint(folder))
-
-
-def published_shape(folder: Path, model: str) -> ModelShape:
-    config = folder / "configs" / model.replace("/", "--") / "config.json"
-    if config.exists():
-        return read_shape(find_checkpoint(str(config.parent)))
-    row = next(row for row in tsv(folder / "weights.tsv") if row["model"] == model)
-    return shape_from(json.loads(row["shape_without_config"]))
+from tests.support.published import published_shape, tsv
 
 
 def peak_bytes(shape: ModelShape, precision: Precision, prompt: int, new: int, gpus: int) -> int:

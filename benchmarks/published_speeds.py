@@ -20,7 +20,7 @@ from gpuplan.errors import BadInput
 from gpuplan.planner.cost.rates import FITTED, Rates
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.profiles import load_profile
-from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.files.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
 from gpuplan.planner.plan import Constraints, Replica, Workload
 from gpuplan.planner.search.layouts import Search, best_of

@@ -16,7 +16,7 @@ from rich.text import Text
 from textual.widgets import DataTable, Sparkline, Static
 
 from gpuplan.launcher.ipc import events
-from tests.tui import scenes
+from tests.support import scenes
 
 WARM_UP_SECONDS = 3
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import openai
 
 from benchmarks.measure import EXAMPLES, GPUPLAN, measure, table
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from tests.support.servers import Server
 
 JOB = EXAMPLES / "summarise.yaml"

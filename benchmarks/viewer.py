@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import table
-from tests.tui.terminal import Terminal
+from tests.support.terminal import Terminal
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = Path(__file__).with_name("scripted_viewer.py")

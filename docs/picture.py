@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from gpuplan.tui.app import Dashboard
-from tests.tui import scenes
+from tests.support import scenes
 from tests.tui.driving import run_app, viewing
 
 SIZE = 150, 40

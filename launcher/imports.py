@@ -11,8 +11,9 @@ def import_transformers() -> None:
     hidden = [name for name in _UNNEEDED if is_first and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes a package look absent
     try:
-        import transformers.generation.utils
-        import transformers.modeling_utils
+        import transformers
+
+        _ = transformers.GenerationMixin, transformers.PreTrainedModel  # it imports them at first use
     finally:
         for name in hidden:
             del sys.modules[name]

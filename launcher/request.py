@@ -1,4 +1,4 @@
-"""What is asked of a model, in tokens, and what comes back. There are three kinds: generate, score and pool.
+"""What is asked of a model, in tokens, and what comes back. There are three kinds: generate, score and encode.
 
 A request ends with exactly one result: that of its own kind, or a `FailedResult`.
 """
@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from gpuplan.job.answer_format import AnswerFormat
-from gpuplan.job.detokenizer import Detokenizer
-from gpuplan.job.tokenizer import Tokenizer, Tokens
-from gpuplan.job.vision import PromptImages
+from gpuplan.job.decoding.answer_format import AnswerFormat
+from gpuplan.job.decoding.detokenizer import Detokenizer
+from gpuplan.job.prompt.tokenizer import Tokenizer, Tokens
+from gpuplan.job.prompt.vision import PromptImages
 
-Pooler = Literal["bertscore", "embed", "logits"]
+Pooler = Literal["embed", "logits", "token_f1"]  # the last compares two texts, token by token
 
 
 class TokenLogprob(NamedTuple):
@@ -66,7 +66,7 @@ class GenerateRequest:
     stop_token_ids: Tokens = ()
     stop: tuple[str, ...] = ()
     sampling: Sampling = Sampling()
-    form: AnswerFormat | None = None
+    answer_format: AnswerFormat | None = None
     min_tokens: int = 0  # no stop token comes sooner
     no_repeat_tokens: int = 0  # no n-gram of this length comes twice
     stream: bool = False
@@ -97,7 +97,7 @@ class GenerateRequest:
 
     def detokenizer(self, tokenizer: Tokenizer, skip_chars: int = 0) -> Detokenizer:
         """A new detokenizer for the answer."""
-        stops = self.stop + (self.form.stops if self.form else ())
+        stops = self.stop + (self.answer_format.stops if self.answer_format else ())
         return Detokenizer(
             tokenizer, self.stop_token_ids, stops, self.prompt if self.continues_prompt else (), skip_chars
         )
@@ -138,7 +138,7 @@ def _with_scale(key: Tokens, rope_tokens: int) -> Tokens:
 
 
 @dataclass(frozen=True)
-class PoolRequest:
+class EncodeRequest:
     """Encode each text by itself, and reduce their hidden states to a vector."""
 
     id: int
@@ -208,7 +208,7 @@ class ScoreResult:
 
 
 @dataclass(frozen=True)
-class PoolResult:
+class EncodeResult:
     id: int
     vector: "array[float]"  # float32
 
@@ -234,5 +234,5 @@ class Partial:
 
 
 DecodeRequest = GenerateRequest | ScoreRequest  # the kinds that a decoder runs token by token
-Request = DecodeRequest | PoolRequest
-Result = GenerateResult | ScoreResult | PoolResult | FailedResult
+Request = DecodeRequest | EncodeRequest
+Result = GenerateResult | ScoreResult | EncodeResult | FailedResult

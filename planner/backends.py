@@ -1,16 +1,9 @@
-"""One record for each backend: its processes, its KV cache, its memory and speed terms, and what it can do.
+"""What each backend can do. Its memory and speed are in `cost/backends/`."""
 
-The cost models, the search and the pool read these fields, not a backend's name. docs/architecture.md lists what a
-further backend needs.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from gpuplan.planner.hardware.types import DeviceKind
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.units import MIB
 
 BackendName = Literal["tuned", "generate", "vllm"]
 
@@ -26,28 +19,16 @@ class Backend:
     spawns_workers: bool  # the launcher starts one worker, which starts ranks of its own
     manages_memory: bool  # it loads the weights and sizes its cache by itself, and the launcher does not cap it
 
-    # The KV cache.
+    # Scheduling.
     continuous_batching: bool  # over a preallocated cache; otherwise static padded batches, whose cache grows
     prefix_caching: bool  # a prefix that prompts share is prefilled and stored once
     admits_by_cache_use: bool  # it uses `extra_sequences`: for more rows while answers are short, and for forks
-    evicts_outside_window: bool  # a sliding-window layer keeps only its window
-    keeps_snapshots: bool = False  # of windows and recurrent states, for shared prefixes; `BatchLimits` sizes both
-    kv_block_tokens: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # empty: no blocks
-
-    # Memory.
-    runtime_bytes: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # beyond the device's context
-    separate_graph_buffers: bool  # its CUDA graphs keep activations and logits of their own
-    keeps_tied_head_with_embedding: bool  # a tied head stays on the first stage, and is not copied to the last
-
-    # Speed.
     overlaps_stages: bool  # a pipeline's stages work on different micro-batches at once
-    has_own_kernels: bool = False  # fused ones for every card and packing, which split every layer, and run as graphs
-    step_tokens: Mapping[DeviceKind, int] = field(default_factory=dict, hash=False)  # where it wants more than usual
-    start_seconds: float = 8.0  # imports, the CUDA context and any compiling
-    uncertainty: float = 1.6  # the factor, either way, within which its real speed should lie on a GPU
 
-    # What it can do.
-    needs_native_support: bool  # it runs only models whose `untuned_because` is None
+    # What it runs.
+    multiplies_packed: bool = False  # as they are stored, with no widening first
+    splits_every_matrix: bool = False  # by rules of its own, and not by transformers' tensor-parallel plan
+    needs_native_support: bool  # it runs only models whose `native_obstacle` is None
     supports_encoders: bool  # encoder-decoder and encoder-only models
     supports_tensor_parallel: bool
     supports_load_quantization: bool  # bitsandbytes, on a checkpoint that is not quantized
@@ -62,9 +43,9 @@ class Backend:
 
     def obstacle(self, shape: ModelShape, *, quantize: str | None = None, offload: bool | None = None) -> str | None:
         """Why this backend cannot run the model in this way, or None if it can."""
-        if self.needs_native_support and shape.untuned_because:
-            return shape.untuned_because
-        if not self.supports_encoders and (shape.encoder_decoder or shape.encoder_only):
+        if self.needs_native_support and shape.native_obstacle:
+            return shape.native_obstacle
+        if not self.supports_encoders and (shape.encoder_decoder or not shape.generates):
             return "it runs only decoders that generate or score"
         if not self.supports_load_quantization and quantize in ("int8", "nf4") and not shape.stored_quantization:
             return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
@@ -86,10 +67,6 @@ NATIVE = Backend(
     continuous_batching=True,
     prefix_caching=True,
     admits_by_cache_use=True,
-    evicts_outside_window=True,
-    keeps_snapshots=True,
-    separate_graph_buffers=True,
-    keeps_tied_head_with_embedding=False,
     overlaps_stages=True,
     needs_native_support=True,
     supports_encoders=False,
@@ -108,9 +85,6 @@ HF_GENERATE = Backend(
     continuous_batching=False,
     prefix_caching=False,
     admits_by_cache_use=False,
-    evicts_outside_window=True,
-    separate_graph_buffers=False,
-    keeps_tied_head_with_embedding=True,  # accelerate keeps tied weights together
     overlaps_stages=False,  # accelerate keeps one device busy at a time
     needs_native_support=False,
     supports_encoders=True,
@@ -130,16 +104,9 @@ VLLM = Backend(
     continuous_batching=True,
     prefix_caching=True,
     admits_by_cache_use=False,  # it would fill its cache with prompts, and preempt them as answers grow
-    evicts_outside_window=True,
-    kv_block_tokens={"cuda": 16, "cpu": 128},
-    runtime_bytes={"cuda": 1536 * MIB, "cpu": 1024 * MIB},  # compiled code, graphs and buffers: round figures
-    separate_graph_buffers=False,
-    keeps_tied_head_with_embedding=False,
     overlaps_stages=True,
-    has_own_kernels=True,
-    step_tokens={"cuda": 8192},
-    start_seconds=90.0,
-    uncertainty=1.3,
+    multiplies_packed=True,
+    splits_every_matrix=True,
     needs_native_support=False,
     supports_encoders=False,
     supports_tensor_parallel=True,

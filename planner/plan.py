@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from gpuplan.planner.backends import BACKENDS, Backend
+from gpuplan.planner.backends import Backend
 from gpuplan.planner.backends import BackendName as BackendName
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import ModelShape, Precision
@@ -49,7 +49,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Constraints:
-    """What the user has fixed, by flag or job file. The rest is planned; what a run learns is in `RuntimeOverrides`."""
+    """What the flags and the job allow. The rest is planned; what a run learns is in `RuntimeOverrides`."""
 
     devices: str | None = None
     replicas: int | None = None
@@ -66,7 +66,7 @@ class Constraints:
     finish_within_seconds: float | None = None
     without: frozenset[str] = frozenset()  # fast paths
     quantizes_unasked: bool = True  # False where results get compared with earlier ones, as scores do
-    suits_vllm: bool = True  # the job's sampling settings do
+    suits_vllm: bool = True  # False if vLLM would refuse or alter the job's sampling settings
 
     def offered_bytes(self, device: Device) -> int:
         """The device's free memory, within `--max-memory` and `--reserve`."""
@@ -152,7 +152,7 @@ class BatchLimits:
         return min(MAX_SNAPSHOTS, 1 + self.max_sequences // 4)
 
     @property
-    def state_rows(self) -> int:
+    def num_states(self) -> int:
         """The states that a recurrent layer holds."""
         return SPARE_STATES + self.max_sequences + self.snapshots
 
@@ -229,7 +229,7 @@ class Alternative:
 
     flags: tuple[str, ...]  # to add to the command
     precision: Precision
-    path: BackendName
+    backend: Backend
     layout: Layout
     seconds: float | None  # None for a job with no end
     speedup: float | None  # over the plan; None beside a refusal
@@ -244,7 +244,7 @@ class Alternative:
             "flags": list(self.flags),
             "dtype": self.precision.dtype,
             "quantization": self.precision.method,
-            "path": self.path,
+            "path": self.backend.name,
             "layout": asdict(self.layout),
             "seconds": self.seconds,
             "speedup": self.speedup,
@@ -262,7 +262,7 @@ class Plan:
     shape: ModelShape = field(repr=False)
     workload: Workload
     precision: Precision
-    path: BackendName  # the name of `backend`, as it is stored
+    backend: Backend
     replicas: tuple[Replica, ...]  # none, if nothing fits
     seconds: float = 0.0  # predicted for the whole job, loading included
     reasons: tuple[str, ...] = ()
@@ -280,10 +280,6 @@ class Plan:
     @property
     def new_tokens_per_second(self) -> float:
         return self.rows_per_second * (self.workload.expected_new_tokens or self.workload.new_tokens)
-
-    @property
-    def backend(self) -> Backend:
-        return BACKENDS[self.path]
 
     @property
     def fits(self) -> bool:
@@ -315,7 +311,7 @@ class Plan:
             "fits": self.fits,
             "dtype": self.precision.dtype,
             "quantization": self.precision.method,
-            "path": self.path,
+            "path": self.backend.name,
             "layout": asdict(self.layout),
             "batch": asdict(self.batch),
             "model": {

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from gpuplan.errors import BadInput
 from gpuplan.job.table import write_table
-from gpuplan.launcher.batch_secrets import job_variables
 from gpuplan.launcher.run_dir import RunDir
-from gpuplan.launcher.server.peers import OwnConnections
+from gpuplan.launcher.server.transport.peers import OwnConnections
+from gpuplan.launcher.submit.batch_secrets import job_variables
 from gpuplan.planner.hardware.types import Process
 from gpuplan.privacy import readers_of
 from tests.support.commands import TableJob, gpuplan

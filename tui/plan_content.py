@@ -30,12 +30,12 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
     tokens_in = f"{workload.prompt_tokens:,} tokens in (longest {workload.longest_prompt_tokens:,}{shared})"
     savings = _savings(plan)
     tokens_out = f", up to {workload.new_tokens:,} out" if _writes(plan) else ""
-    held = "tokens a step" if shape.encoder_only else "tokens of KV cache"
+    held = "tokens of KV cache" if shape.generates else "tokens a step"
     return [
         ("Model", f"{shape.name}: {parameters} parameters, {size(weight_bytes(shape, plan.precision).total)}"),
         ("Job", f"{rows}; {tokens_in}{tokens_out}"),
         *([("Saved", savings)] if savings else []),
-        ("Plan", f"{plan.layout}, {plan.precision}, {plan.path} path"),
+        ("Plan", f"{plan.layout}, {plan.precision}, {plan.backend.name} path"),
         ("Batch", f"{count(plan.batch.sequences, 'sequence')} a replica, {plan.batch.kv_tokens:,} {held}"),
     ]
 

@@ -13,11 +13,11 @@ from benchmarks.gpu_check.reference import MAX_TOLERANCE, Errors, Reference, sco
 from benchmarks.gpu_check.setup import Setup
 from benchmarks.gpu_check.sizes import SCORED_TOKENS
 from gpuplan.errors import GpuplanError
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.doctor.check import status_of
 from gpuplan.launcher.doctor.memory import MemoryUse
 from gpuplan.launcher.doctor.smoke_tests import Trial
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.launcher.frontend.kinds import model_of
 from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import FailedResult, GenerateRequest, Request, Result, ScoreRequest
 from gpuplan.planner.plan import Workload
@@ -31,7 +31,7 @@ def run(setting: Setting, path: EnginePath) -> Iterator[Finding]:
     lengths = [len(prompt) for prompt in reference.prompts]
     workload = Workload(round(statistics.mean(lengths)), max(lengths), setup.size.new_tokens, rows=len(lengths))
     constraints = replace(path.constraints, replicas=1, dtype=setup.dtype, quantize=path.quantize, offload=False)
-    model = ModelInfo.of(read_job({"model": setting.model_folder}))
+    model = model_of(read_job({"model": setting.model_folder}))
     with closing(Trial(model, setup.hardware(setting, constraints.min_devices), workload, constraints)) as trial:
         plan = trial.plan
         yield Finding("plan", "ok", f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}", plan.to_json())

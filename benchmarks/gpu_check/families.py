@@ -13,9 +13,9 @@ from benchmarks.gpu_check.findings import NO_VALUES, Finding, Setting
 from benchmarks.gpu_check.reference import Reference
 from benchmarks.gpu_check.setup import Setup
 from gpuplan.errors import GpuplanError
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.doctor.smoke_tests import Trial
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.launcher.frontend.kinds import model_of
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.planner.plan import Constraints, Workload
 
@@ -37,7 +37,7 @@ def _family(setting: Setting, setup: Setup, name: str) -> Iterator[Finding]:
     lengths = [len(prompt) for prompt in reference.prompts]
     workload = Workload(round(statistics.mean(lengths)), max(lengths), setup.size.new_tokens, rows=len(lengths))
     constraints = Constraints(engine="tuned", replicas=1, dtype=setup.dtype, quantize="never", offload=False)
-    model = ModelInfo.of(read_job({"model": setting.family_folder(name)}))
+    model = model_of(read_job({"model": setting.family_folder(name)}))
     with closing(Trial(model, setup.hardware(setting), workload, constraints)) as trial:
         yield from logits_findings(trial, setup, reference)
         yield _speed(trial, setup, reference)

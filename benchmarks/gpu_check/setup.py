@@ -14,7 +14,7 @@ from benchmarks.gpu_check.findings import ARITHMETIC, Finding, Setting
 from benchmarks.gpu_check.sizes import SIZES, Size, largest_fitting
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
-from gpuplan.launcher.pool.live_hardware import live_hardware
+from gpuplan.launcher.pool.placement.live_hardware import live_hardware
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.plan import Constraints
 from gpuplan.planner.search.options import offered_devices

@@ -15,7 +15,7 @@ from gpuplan.planner.hardware.host import usable_cores
 
 ROOT = Path(__file__).parents[2]
 MAX_TEST_PROCESSES = 8  # the tests' time goes on compiling and imports, and each process has a CUDA context
-KERNEL_TESTS = [f"tests/kernels/test_{name}.py" for name in ("attention", "layers", "sampling")]
+KERNEL_TESTS = [f"tests/launcher/engine/kernels/test_{name}.py" for name in ("attention", "layers", "sampling")]
 
 
 def doctor(setting: Setting) -> Iterator[Finding]:
@@ -30,11 +30,11 @@ def kernel_tests(setting: Setting) -> Iterator[Finding]:
 
 
 def large_tensor_tests(setting: Setting) -> Iterator[Finding]:
-    return _tests_on_cards(setting, ["tests/kernels/test_large_tensors.py"], max_processes=1)
+    return _tests_on_cards(setting, ["tests/launcher/engine/kernels/test_large_tensors.py"], max_processes=1)
 
 
 def gpu_tests(setting: Setting) -> Iterator[Finding]:
-    arguments = ["tests/test_gpu.py", "-k", "not the_doctor"]  # that has a section of its own
+    arguments = ["tests/cuda/test_real_cards.py", "-k", "not the_doctor"]  # that has a section of its own
     return _tests_on_cards(setting, arguments, MAX_TEST_PROCESSES // 2)
 
 

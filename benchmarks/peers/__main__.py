@@ -21,8 +21,10 @@ from pathlib import Path
 from benchmarks.measure import EXAMPLES, GPUPLAN, Measured, measure, table
 from benchmarks.peers.limit import distinct_prefix_tokens, rates, work
 from benchmarks.peers.others import ON_GPU, PEERS
-from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.job.spec.job import read_job
+from gpuplan.launcher.frontend.generating import GenerateProcessor
+from gpuplan.launcher.frontend.kinds import model_of
+from gpuplan.launcher.frontend.processor import ProcessorArgs
 
 DISTANT = 1.25  # a peer that is this many times slower than the best of transformers' gets one round
 # As gpuplan's workers do: glibc otherwise returns freed activations to the system, and faults them in again.
@@ -59,8 +61,8 @@ class Race:
     def __init__(self, workload: Workload, arguments: argparse.Namespace, folder: Path) -> None:
         self.arguments, self.output, self.spec = arguments, folder / "out.csv", folder / "spec.json"
         self.job = read_job(EXAMPLES / workload.job).model_copy(update={"model": arguments.model})
-        self.model = ModelInfo.of(self.job)
-        prompter = self.model.processor(self.job).prompter
+        self.model = model_of(self.job)
+        prompter = GenerateProcessor.of(ProcessorArgs(self.model, self.job)).prompter
         data = arguments.folder / workload.data
         if "question" in self.job.columns:
             data = _write_questions(_rows(data), workload.rows, folder / "questions.csv")
@@ -72,7 +74,7 @@ class Race:
             "model": str(self.model.checkpoint.folder),
             "dtype": arguments.dtype,
             "prompts": [prompter.text(row) for row in rows],
-            "new_tokens": prompter.form.max_tokens + 8 * bool(fields),
+            "new_tokens": prompter.answer_format.max_tokens + 8 * bool(fields),
             "script_new_tokens": 100 if fields else self.job.max_new_tokens,
             "script_batch": workload.script_batch,
             "sorted_batch": len(rows) if ON_GPU else workload.sorted_batch,

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from gpuplan.job.answer_format import shared_length
+from gpuplan.job.decoding.answer_format import shared_length
 from gpuplan.planner.model.spec import ITEMSIZE, ModelShape
 
 

@@ -16,9 +16,9 @@ from gpuplan.api.planner import PrintablePlan
 from gpuplan.api.runner import EventPrinter, PathName, answered_table, refuse_extra_ranks, run_config
 from gpuplan.api.tables import as_records
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.job.spec import Job, JobSource, read_job, read_job_or_model
+from gpuplan.job.spec.job import Job, JobSource, read_job, read_job_or_model
+from gpuplan.job.spec.task import MODEL_KEYS, Task
 from gpuplan.job.table import cell_text
-from gpuplan.job.task import MODEL_KEYS, Task
 from gpuplan.launcher.client import SupervisorClient, error_of
 from gpuplan.launcher.ipc.commands import (
     AbortCall,

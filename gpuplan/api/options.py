@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from gpuplan.errors import BadInput, nearest
-from gpuplan.job.spec import Job
+from gpuplan.job.spec.job import Job
 from gpuplan.job.table import ReadOptions
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.planner.fast_paths import paths_named

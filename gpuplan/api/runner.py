@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from gpuplan.api.options import Options
 from gpuplan.api.tables import Records, as_records, to_data, with_answers
 from gpuplan.errors import GpuplanError
-from gpuplan.job.spec import Job, JobSource, read_job_or_model
-from gpuplan.job.task import MODEL_KEYS, ModelTask, Task
+from gpuplan.job.spec.job import Job, JobSource, read_job_or_model
+from gpuplan.job.spec.task import MODEL_KEYS, ModelTask
 from gpuplan.launcher.client import SupervisorClient, error_of
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, file_of, folder_for
 from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned, Waiting
@@ -24,7 +24,10 @@ from gpuplan.tui.plain.progress import PlainView
 
 PathName = str | os.PathLike[str]
 Last = TypeVar("Last")
-_VERSION_1_TASK_KEYS = list(Task.model_fields)[: list(Task.model_fields).index("kind")]  # later ones are added after
+_VERSION_1_TASK_KEYS = (
+    *("prompt", "system", "messages", "chat", "template_args", "raw", "too_long", "fields", "output", "n"),
+    *("max_new_tokens", "thinking_budget", "temperature", "top_p", "top_k", "repetition_penalty", "stop", "seed"),
+)
 
 
 def run(

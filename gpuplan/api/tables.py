@@ -10,8 +10,8 @@ from typing import Any
 from gpuplan.api.frames import Frame, as_frame
 from gpuplan.api.options import Options
 from gpuplan.errors import BadInput
-from gpuplan.job.images import as_png
-from gpuplan.job.spec import Job
+from gpuplan.job.prompt.images import as_png
+from gpuplan.job.spec.job import Job
 from gpuplan.job.table import cell_text, find_column
 from gpuplan.job.table.cells import Media, is_media, is_missing
 from gpuplan.job.table.columns import fold

@@ -7,21 +7,8 @@ from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from typing import Any
 
-from gpuplan.cli import (
-    bench,
-    completion,
-    doctor,
-    download,
-    flags,
-    init,
-    inspect,
-    plan,
-    run,
-    schema,
-    serve,
-    submit,
-    watch,
-)
+from gpuplan.cli import bench, completion, doctor, download, init, inspect, plan, run, schema, serve, submit, watch
+from gpuplan.cli.arguments import flags
 from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, nearest
 from gpuplan.log import configure_logging
 from gpuplan.tui.plain.render import printable

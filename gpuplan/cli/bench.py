@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from gpuplan.cli import flags
+from gpuplan.cli.arguments import flags
 
 if TYPE_CHECKING:
     from gpuplan.launcher.ipc.commands import BenchConfig
@@ -40,7 +40,7 @@ def main(arguments: Namespace) -> int:
 
 def config_of(arguments: Namespace) -> "BenchConfig":
     from gpuplan.api.options import Options
-    from gpuplan.job.spec import read_model_job
+    from gpuplan.job.spec.job import read_model_job
     from gpuplan.launcher.ipc.commands import BenchConfig
 
     job = read_model_job(arguments.job).model_copy(update={"max_new_tokens": arguments.max_new_tokens})

@@ -5,7 +5,7 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from gpuplan.cli import flags
+from gpuplan.cli.arguments import flags
 
 EXAMPLES = "gpuplan doctor --devices 0,1"
 

@@ -17,10 +17,9 @@ def main(arguments: Namespace) -> int:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if arguments.cache_dir:
         os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(arguments.cache_dir))
-    from gpuplan.job.spec import read_job_or_model
+    from gpuplan.job.spec.job import read_job_or_model
+    from gpuplan.launcher.frontend.deployments import job_models, metric_model
     from gpuplan.launcher.frontend.download import fetch_weights
-    from gpuplan.launcher.offline.job_models import job_models
-    from gpuplan.launcher.offline.metric_steps import bertscore_encoders, find_encoder
     from gpuplan.planner.plan import Constraints
     from gpuplan.tui.plain.progress import PlainView
     from gpuplan.tui.terminal import print_path
@@ -29,10 +28,10 @@ def main(arguments: Namespace) -> int:
     view = PlainView(sys.stderr, redraw=sys.stderr.isatty())
     if arguments.revision:
         job = job.model_copy(update={"revision": arguments.revision})
-    models = job_models(job, Constraints())  # so transformers can build each, and load its tokenizer
-    checkpoints = [model.info.checkpoint for model in models]
-    checkpoints += (find_encoder(name, layer)[0] for name, layer in bertscore_encoders(job))
-    for checkpoint in checkpoints:
+    models = [*job_models(job, Constraints()), *(metric_model(one, Constraints()) for one in job.metric_encoders)]
+    for model in models:
+        _ = model.processors  # so its tokenizer is known to load
+        checkpoint = model.info.checkpoint
         fetched = fetch_weights(checkpoint, view.show)
         view.line(f"{checkpoint.name} is {'downloaded' if fetched else 'already here'}.")
         print_path(checkpoint.folder)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from gpuplan.cli import flags
+from gpuplan.cli.arguments import flags
 from gpuplan.errors import BadInput
 from gpuplan.tui.terminal import print_path
 
@@ -63,9 +63,9 @@ def _is_model_folder(folder: str) -> bool:
 def _columns(data: Sequence[str], arguments: Namespace) -> tuple[list[str], str]:
     """The columns that a prompt can name, and the one with the most text."""
     from gpuplan.api.options import Options
+    from gpuplan.job.spec.template import Template
     from gpuplan.job.table import TableFiles, cell_text, open_files
     from gpuplan.job.table.cells import is_media
-    from gpuplan.job.template import Template
 
     with open_files(TableFiles.find(data), Options.of(flags.options_in(arguments)).reading, ()) as table:
         names = [" ".join(name.split()) for name in table.columns]
@@ -81,7 +81,7 @@ def _columns(data: Sequence[str], arguments: Namespace) -> tuple[list[str], str]
 
 
 def _job_text(model: str, columns: Sequence[str], main_column: str) -> str:
-    from gpuplan.job.spec import Job
+    from gpuplan.job.spec.job import Job
 
     def about(key: str) -> str:
         return f"# {Job.model_fields[key].description}"

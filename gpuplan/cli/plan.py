@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from gpuplan.cli import flags, job_flags
+from gpuplan.cli.arguments import flags, job_flags
 from gpuplan.errors import DoesNotFit
 
 EXAMPLES = """gpuplan plan Qwen/Qwen3-32B

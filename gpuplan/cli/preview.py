@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuplan.api.options import Options
 from gpuplan.api.runner import EventPrinter, follow
-from gpuplan.cli import flags, job_flags
+from gpuplan.cli.arguments import flags, job_flags
 from gpuplan.errors import ROWS_FAILED
 from gpuplan.launcher.client import SupervisorClient
 from gpuplan.launcher.ipc.commands import Data, RunConfig, source_of

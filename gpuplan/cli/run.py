@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuplan.cli import flags, job_flags
+from gpuplan.cli.arguments import flags, job_flags
 from gpuplan.errors import INTERRUPTED
 from gpuplan.tui.terminal import print_path
 

@@ -13,7 +13,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.job.editor_schema import job_file_schema
+    from gpuplan.job.spec.editor_schema import job_file_schema
 
     print(json.dumps(job_file_schema(), indent=2))
     return 0

@@ -7,11 +7,11 @@ from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, N
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuplan.cli import flags, job_flags
+from gpuplan.cli.arguments import flags, job_flags
 from gpuplan.errors import INTERRUPTED, BadInput, require_all
 
 if TYPE_CHECKING:
-    from gpuplan.job.spec import Job
+    from gpuplan.job.spec.job import Job
     from gpuplan.launcher.ipc.commands import ServerLimits
 
 BLOOM_SETTINGS = ("MODEL_NAME", "DTYPE", "MAX_INPUT_LENGTH", "MAX_BATCH_SIZE", "ALLOWED_MAX_NEW_TOKENS")
@@ -50,7 +50,7 @@ def configure(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> int:
     from gpuplan.cli.attach import extra_rank
     from gpuplan.launcher.batch_job import NEEDS_KEY
-    from gpuplan.launcher.server.network import listen
+    from gpuplan.launcher.server.transport.network import listen
 
     if extra_rank():
         return 0
@@ -70,7 +70,7 @@ def _serve(arguments: Namespace, server_limits: "ServerLimits", listener: socket
     from gpuplan.launcher.client import SupervisorClient
     from gpuplan.launcher.ipc.commands import ServeConfig
     from gpuplan.launcher.ipc.events import Detached
-    from gpuplan.launcher.server.network import authority, is_loopback, tunnel_command
+    from gpuplan.launcher.server.transport.network import authority, is_loopback, tunnel_command
     from gpuplan.planner.hardware.host import user_cache
 
     options = Options.of(flags.options_in(arguments))
@@ -98,7 +98,7 @@ def _serve(arguments: Namespace, server_limits: "ServerLimits", listener: socket
 
 
 def job_of(arguments: Namespace) -> "Job":
-    from gpuplan.job.spec import read_model_job
+    from gpuplan.job.spec.job import read_model_job
 
     if not (source := arguments.job or os.environ.get("MODEL_NAME")):
         raise BadInput("name a model or a job file to serve, or set MODEL_NAME.")

@@ -11,12 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuplan.cli import bench, flags, job_flags, run, serve
+from gpuplan.cli import bench, run, serve
+from gpuplan.cli.arguments import flags, job_flags
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError, nearest
 from gpuplan.units import duration
 
 if TYPE_CHECKING:
-    from gpuplan.launcher.schedulers import Submission
+    from gpuplan.launcher.submit.schedulers import Submission
     from gpuplan.planner.plan import Plan
 
 INNER = {"run": run, "serve": serve, "bench": bench}
@@ -46,9 +47,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from gpuplan.launcher.batch_script import batch_script
-    from gpuplan.launcher.batch_secrets import job_variables
-    from gpuplan.launcher.schedulers import RESOURCES, SCHEDULERS
+    from gpuplan.launcher.submit.batch_script import batch_script
+    from gpuplan.launcher.submit.batch_secrets import job_variables
+    from gpuplan.launcher.submit.schedulers import RESOURCES, SCHEDULERS
     from gpuplan.tui.plain.render import plan_text
 
     words = arguments.inner[1:] if arguments.inner[:1] == ["--"] else arguments.inner
@@ -82,8 +83,8 @@ def main(arguments: Namespace) -> int:
 
 def _submission(arguments: Namespace, command: str, plan: "Plan", seconds: float, omitted: set[str]) -> "Submission":
     from gpuplan.launcher.batch_job import slurm_time_limit
-    from gpuplan.launcher.batch_script import job_name, resources_of
-    from gpuplan.launcher.schedulers import Submission
+    from gpuplan.launcher.submit.batch_script import job_name, resources_of
+    from gpuplan.launcher.submit.schedulers import Submission
 
     submission = Submission(
         name=job_name(arguments.name or f"gpuplan-{command}"),
@@ -117,16 +118,15 @@ def _environment(command: str, plan: "Plan", is_granted: bool) -> dict[str, str]
 
 def _not_downloaded(command: str, inner: Namespace) -> list[str]:
     """A warning for each of the job's models that a node with no network would not find."""
-    from gpuplan.job.spec import read_job_or_model
-    from gpuplan.launcher.offline.metric_steps import bertscore_encoders
-    from gpuplan.planner.model.checkpoint import is_downloaded
+    from gpuplan.job.spec.job import read_job_or_model
+    from gpuplan.planner.model.files.checkpoint import is_downloaded
 
     if command == "bench":
         job = read_job_or_model(inner.job)
     else:
         job = serve.job_of(inner) if command == "serve" else job_flags.job_of(inner)
     tasks = job.named_tasks.values()
-    others = [*(task.adapter for task in tasks), *(name for name, _ in bertscore_encoders(job))]
+    others = [*(task.adapter for task in tasks), *(encoder.model for encoder in job.metric_encoders)]
     models = dict.fromkeys([*((task.model, task.revision) for task in tasks), *((name, "main") for name in others)])
     return [
         f"{name} is not downloaded, so the job will fail on a node with no network. First run: gpuplan download {name}"
@@ -158,10 +158,10 @@ def _parsed(words: list[str]) -> Namespace:
 def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Plan", float]:
     from gpuplan import api
     from gpuplan.api.options import Options
-    from gpuplan.launcher.batch_script import SPARE_SECONDS, TIME_FACTOR
-    from gpuplan.launcher.frontend.model_info import ModelInfo
+    from gpuplan.launcher.frontend.assumed_prompts import served_prompts
+    from gpuplan.launcher.frontend.deployments import only_model
     from gpuplan.launcher.ipc.commands import Data, source_of
-    from gpuplan.launcher.server.deployment import served_deployment
+    from gpuplan.launcher.submit.batch_script import SPARE_SECONDS, TIME_FACTOR
     from gpuplan.planner.hardware.detect import snapshot
     from gpuplan.planner.hardware.profiles import load_profile
 
@@ -178,8 +178,8 @@ def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Pla
         batches = config.cycles * (plan.batch.sequences.bit_length() + 1)
         seconds = plan.fits and plan.replicas[0].load_seconds + batches * plan.batch.sequences / plan.rows_per_second
     else:
-        job = serve.job_of(inner)
-        deployment = served_deployment(ModelInfo.of(job), job, serve.limits_of(inner), Options.of(options).constraints)
+        model = only_model(serve.job_of(inner), Options.of(options).constraints)
+        deployment = model.deployment(served_prompts(model, serve.limits_of(inner)))
         machine = load_profile(hardware) if hardware else snapshot(inner.devices)
         plan = deployment.plan_on(machine)
     if not plan.fits:

@@ -4,18 +4,19 @@ import os
 from dataclasses import dataclass, replace
 
 from gpuplan.errors import BadInput, GpuplanError
+from gpuplan.launcher.frontend.deployments import DeploymentSpec
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Event, WorkerStatus
-from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
+from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.pool.interface import Demand
-from gpuplan.launcher.pool.live_hardware import live_hardware
+from gpuplan.launcher.pool.placement.live_hardware import live_hardware
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.launcher.torchrun import own_environment
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Hardware
-from gpuplan.planner.model.checkpoint import Checkpoint, find_checkpoint
-from gpuplan.planner.model.fingerprint import fingerprint
+from gpuplan.planner.model.files.checkpoint import Checkpoint, find_checkpoint
+from gpuplan.planner.model.files.fingerprint import fingerprint
 from gpuplan.planner.plan import Constraints, Placement, Plan
 
 POLL_SECONDS = 0.2

@@ -10,10 +10,10 @@ from ray.autoscaler.sdk import request_resources
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.cluster.membership import Member, Membership, cause
 from gpuplan.launcher.cluster.ray_pool import RayPool
+from gpuplan.launcher.frontend.deployments import DeploymentSpec
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Notice, Planned, Waiting
-from gpuplan.launcher.pool.executor import DeploymentSpec
-from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS, with_precision
+from gpuplan.launcher.pool.placement.placer import SNAPSHOT_SECONDS, with_precision
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.plan import Constraints, Plan, Replica
 

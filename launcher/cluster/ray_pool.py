@@ -12,16 +12,16 @@ import ray
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.cluster.membership import Member, Membership, cause
 from gpuplan.launcher.cluster.node_actor import NodeUpdate
+from gpuplan.launcher.frontend.deployments import DeploymentSpec
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Planned, Recovery, WorkerStatus
-from gpuplan.launcher.pool.executor import DeploymentSpec
 from gpuplan.launcher.pool.interface import Demand
-from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS
+from gpuplan.launcher.pool.placement.placer import SNAPSHOT_SECONDS
 from gpuplan.launcher.pool.pool import SPARE_REQUESTS
 from gpuplan.launcher.pool.request_queue import max_extra_requests, take_whole_groups
 from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.hardware.types import Hardware
-from gpuplan.planner.model.fingerprint import fingerprint
+from gpuplan.planner.model.files.fingerprint import fingerprint
 from gpuplan.planner.plan import Placement, Plan
 from gpuplan.units import count
 

@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.launcher.frontend.model_info import ModelInfo
-from gpuplan.launcher.frontend.workload import assumed_workload, job_constraints
+from gpuplan.launcher.frontend.assumed_prompts import assumed_prompts
+from gpuplan.launcher.frontend.deployments import only_model
 from gpuplan.launcher.ipc.commands import BenchConfig, PoolConfig
 from gpuplan.launcher.ipc.events import Benched, Emit, Event, Notice, Recovery
 from gpuplan.launcher.ipc.messages import Rebatch
 from gpuplan.launcher.pool.driver import answer_all, wait_until_loaded
-from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
+from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.request import FailedResult, GenerateRequest
 from gpuplan.planner.plan import Replica
@@ -24,17 +24,18 @@ SETTLE_SECONDS = 0.3  # for the heartbeats that carry the workers' peaks
 
 def bench(config: BenchConfig, executor: LocalExecutor, emit: Emit) -> Benched:
     """Time each batch size. Sizes go upward, so that the peak so far is the peak of the latest."""
-    model = ModelInfo.of(config.job)
+    job_model = only_model(config.job, replace(config.constraints, replicas=config.constraints.replicas or 1))
+    model = job_model.info
     model.check_generates()
     new_tokens = config.job.max_new_tokens
     if (context := model.shape.context_tokens) and config.input_tokens + new_tokens > context:
         raise BadInput(f"the model's context holds {context:,} tokens. Lower --input-tokens or --max-new-tokens.")
-    workload = assumed_workload(model.shape, config.input_tokens, new_tokens, None)
-    constraints = job_constraints(config.job, replace(config.constraints, replicas=config.constraints.replicas or 1))
-    launch = executor.prepare(DeploymentSpec(model.checkpoint, model.shape, workload, constraints), False, emit)
+    deployment = job_model.deployment(assumed_prompts(job_model, config.input_tokens))
+    launch = executor.prepare(deployment, False, emit)
     plan = launch.plan
     largest = plan.batch.sequences
-    fitter = Search(plan.shape, launch.hardware, workload, constraints).fitter(plan.precision, plan.layout.tensor)
+    search = Search(plan.shape, launch.hardware, plan.workload, deployment.constraints)
+    fitter = search.fitter(plan.precision, plan.layout.tensor)
     launch.plan = replace(plan, replicas=tuple(replace(r, batch=fitter.rebatched(r, 1).batch) for r in plan.replicas))
     recoveries: list[Recovery] = []
 

@@ -12,8 +12,8 @@ from gpuplan.launcher.doctor.job_checks import JobChecks
 from gpuplan.launcher.doctor.link_checks import copy_checks, link_checks
 from gpuplan.launcher.doctor.probe import Findings, probe
 from gpuplan.launcher.doctor.smoke_tests import Trials
-from gpuplan.launcher.pool.live_hardware import live_hardware
-from gpuplan.launcher.pool.software import installed_torch
+from gpuplan.launcher.pool.placement.live_hardware import live_hardware
+from gpuplan.launcher.pool.placement.software import installed_torch
 from gpuplan.planner.hardware.calibration import load_calibrations, save_calibrations
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.packages import package_version

@@ -6,16 +6,17 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.doctor.memory import MemoryUse, measure_context
 from gpuplan.launcher.doctor.tiny_models import write_dense
 from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE
+from gpuplan.launcher.frontend.kinds import model_of
 from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
 from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.pool.driver import answer_all, wait_until_loaded
-from gpuplan.launcher.pool.placement import Placer
+from gpuplan.launcher.pool.placement.placer import Placer
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.launcher.request import GenerateRequest, GenerateResult, Request, Result
@@ -107,7 +108,7 @@ class Trials:
     def model_from(self, write: WriteModel) -> ModelInfo:
         if write not in self._models:
             folder = write(self._folder / f"model-{len(self._models)}")
-            self._models[write] = ModelInfo.of(read_job({"model": folder}))
+            self._models[write] = model_of(read_job({"model": folder}))
         return self._models[write]
 
     def run(

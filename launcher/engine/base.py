@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Generic, TypeVar
 
 from gpuplan.errors import first_line
-from gpuplan.launcher.engine.decode_state import DecodeState
+from gpuplan.launcher.engine.decoding.decode_state import DecodeState
 from gpuplan.launcher.engine.faults import is_out_of_memory
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import GenerateRequest, Partial, Request, Result

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpuplan.job.vision import PromptImages
-from gpuplan.planner.cost.step_time import Step
+from gpuplan.job.prompt.vision import PromptImages
+from gpuplan.planner.cost.step_log import StepShape
 from gpuplan.planner.plan import SPARE_STATES
 
 Indices = NDArray[np.signedinteger]
@@ -32,7 +32,7 @@ class Segment(NamedTuple):
 class CachedPrefix(NamedTuple):
     """The slots with which a newly admitted sequence's row of the slot table begins."""
 
-    row: int
+    table_row: int
     slots: Indices
 
 
@@ -87,7 +87,7 @@ class ForwardBatch:
     logits_indices: Indices  # into `tokens`: those after which a token is to be sampled
     cached_prefixes: tuple[CachedPrefix, ...] = ()
     window: WindowSlots | None = None
-    state_rows: Indices | None = (
+    state_indices: Indices | None = (
         None  # [sequences, 2]: from where each reads its recurrent state, and where to write it
     )
     images: tuple[ImageSpan, ...] = ()
@@ -107,7 +107,7 @@ class ForwardBatch:
             seq_lens=seq_lens,
             logits_indices=np.arange(len(tokens)) if all_logits else np.cumsum(query_lens) - 1,
             cached_prefixes=tuple(CachedPrefix(row, slots[:-n]) for row, (n, slots) in enumerate(segments)),
-            state_rows=np.column_stack((np.where(seq_lens == query_lens, ZERO_STATE, own_states), own_states)),
+            state_indices=np.column_stack((np.where(seq_lens == query_lens, ZERO_STATE, own_states), own_states)),
         )
 
     def for_windows(self) -> "ForwardBatch":
@@ -127,10 +127,10 @@ class ForwardBatch:
         return int(self.seq_lens.max())
 
     @property
-    def work(self) -> Step:
+    def work(self) -> StepShape:
         """The batch as the time model describes one."""
         mean_position = np.dot(self.query_lens, self.seq_lens - self.query_lens / 2) / len(self.tokens)
-        return Step(len(self.tokens), len(self.logits_indices), float(mean_position), self.is_decode)
+        return StepShape(len(self.tokens), len(self.logits_indices), float(mean_position), self.is_decode)
 
     @property
     def has_placeholders(self) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpuplan.job.images import decode_image
-from gpuplan.job.vision import PromptImages, process
+from gpuplan.job.prompt.images import decode_image
+from gpuplan.job.prompt.vision import PromptImages, process
 from gpuplan.launcher.engine.forward_batch import ImageSpan
 from gpuplan.launcher.engine.hf.patches import StageOutput, change_input
 from gpuplan.launcher.engine.transfers import upload
@@ -17,15 +17,15 @@ CACHED_PROMPTS = 2  # a prompt's prefill may take several steps, and the next ma
 
 
 def model_inputs(
-    processor: Any, prompts: Sequence[PromptImages], device: torch.device, dtype: torch.dtype
+    image_processor: Any, prompts: Sequence[PromptImages], device: torch.device, dtype: torch.dtype
 ) -> dict[str, Any]:
     """All that the processor makes of prompts whose `arguments` are equal, on the device."""
-    return _on_device(_processed(processor, prompts), device, dtype)
+    return _on_device(_processed(image_processor, prompts), device, dtype)
 
 
-def _processed(processor: Any, prompts: Sequence[PromptImages]) -> dict[str, Any]:
+def _processed(image_processor: Any, prompts: Sequence[PromptImages]) -> dict[str, Any]:
     pictures = [list(map(decode_image, prompt.files)) for prompt in prompts]
-    return process(processor, [prompt.text for prompt in prompts], pictures, prompts[0].arguments)
+    return process(image_processor, [prompt.text for prompt in prompts], pictures, prompts[0].arguments)
 
 
 def _on_device(inputs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
@@ -55,11 +55,11 @@ class ImageSplicer:
     """
 
     def __init__(
-        self, model: Any, first_block: nn.Module, processor: Any, image_token: int, device: torch.device
+        self, model: Any, first_block: nn.Module, image_processor: Any, image_token: int, device: torch.device
     ) -> None:
         self._model = model
         self._first_block = first_block
-        self._processor = processor
+        self._image_processor = image_processor
         self._image_token = image_token
         self._device = device
         self._features: dict[bytes, Tensor] = {}
@@ -83,7 +83,7 @@ class ImageSplicer:
         def leave(hidden: Tensor) -> Tensor:
             raise StageOutput(hidden)
 
-        inputs = _processed(self._processor, [images])
+        inputs = _processed(self._image_processor, [images])
         positions = upload((inputs["input_ids"][0] == self._image_token).nonzero()[:, 0].numpy(), self._device)
         with ExitStack() as hooks:
             change_input(self._first_block, leave, hooks)

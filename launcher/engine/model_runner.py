@@ -22,9 +22,9 @@ from gpuplan.launcher.engine.recurrent.scan import RunScan, portable_scan
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
 from gpuplan.launcher.engine.slot_table import SlotTable
 from gpuplan.launcher.engine.transfers import upload
-from gpuplan.planner.model import recurrent_ops
-from gpuplan.planner.model.attention_arguments import UnknownAttention
-from gpuplan.planner.model.recurrent_ops import Convolution, Scan
+from gpuplan.planner.model.hf import recurrent_ops
+from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
+from gpuplan.planner.model.hf.recurrent_ops import Convolution, Scan
 from gpuplan.planner.model.spec import ModelShape
 
 # A layer that attends by itself would see the packed sequences as one text, with no cache.
@@ -33,7 +33,7 @@ _OTHER_STATES = "its recurrent layers do not keep the states that were planned"
 
 
 @dataclass(frozen=True)
-class Step:
+class DeviceBatch:
     """A batch on the device, with what all of its layers share."""
 
     inputs: StepInputs
@@ -81,12 +81,12 @@ class ModelRunner:
         patches.skip_padding_check(model)
         patches.restrict_to_stage(model, shape, layers, device)
 
-    def use_images(self, processor: Any) -> None:
+    def use_images(self, image_processor: Any) -> None:
         """Take batches with images from now on. Call it last: it sets the vision tower's attention apart."""
         assert self.shape.tower is not None
         if self.is_first_stage:
             self._splicer = ImageSplicer(
-                self.model, self.blocks[0], processor, self.shape.tower.image_token, self.device
+                self.model, self.blocks[0], image_processor, self.shape.tower.image_token, self.device
             )
 
     def use_attention(self, backend: type[AttentionBackend[Any]]) -> None:
@@ -110,8 +110,8 @@ class ModelRunner:
         if self.window_table:
             fields.append(self.window_table.update(batch.for_windows()))
         if self.kv_cache.states and batch.is_decode:  # only a graph reads them from here
-            assert batch.state_rows is not None
-            fields.append(upload(np.ascontiguousarray(batch.state_rows.T), self.device))
+            assert batch.state_indices is not None
+            fields.append(upload(np.ascontiguousarray(batch.state_indices.T), self.device))
         return torch.cat(fields) if len(fields) > 1 else fields[0]
 
     def padding(self) -> Tensor:
@@ -135,7 +135,7 @@ class ModelRunner:
         if self.window_table:
             window_attention = self.attention.prepare(batch.for_windows(), StepInputs(*fields[4:8]), self.window_table)
         segments = StateSegments.of_batch(batch, self.device) if self.kv_cache.states else None
-        step = Step(inputs, attention, window_attention, segments)
+        step = DeviceBatch(inputs, attention, window_attention, segments)
         if batch.rope_tokens is not None:
             step = replace(step, rope_tokens=upload(np.repeat(batch.rope_tokens, batch.query_lens), self.device))
         with ExitStack() as hooks:
@@ -153,7 +153,7 @@ class ModelRunner:
             window_attention = self.attention.prepare_graph(StepInputs(*fields[4:8]), self.window_table, num_keys)
         segments = StateSegments.of_graph(*fields[-2:]) if self.kv_cache.states else None
         every_row = torch.arange(len(inputs.tokens), device=self.device)
-        return self._run_step(Step(inputs, attention, window_attention, segments), every_row, hidden)
+        return self._run_step(DeviceBatch(inputs, attention, window_attention, segments), every_row, hidden)
 
     def run_stage(self, tokens: Tensor, hidden: Tensor | None, **arguments: Any) -> Tensor:
         """Call the model's forward, from this stage's input to its output."""
@@ -165,7 +165,7 @@ class ModelRunner:
             except patches.StageOutput as stage_output:
                 return stage_output.hidden
 
-    def _run_step(self, step: Step, logits_indices: Tensor, hidden: Tensor | None) -> Tensor:
+    def _run_step(self, step: DeviceBatch, logits_indices: Tensor, hidden: Tensor | None) -> Tensor:
         """Run the stage, and check that its layers use each cache and each state once."""
         caches = iter(self.kv_cache.layers.values())
         states = iter(self.kv_cache.states)
@@ -189,7 +189,7 @@ class ModelRunner:
 
     def _attend(
         self,
-        step: Step,
+        step: DeviceBatch,
         caches: Iterator[LayerCache],
         query: Tensor,
         key: Tensor,
@@ -209,7 +209,7 @@ class ModelRunner:
         metadata = step.window_attention if spec.window else step.attention
         return self.attention.forward(cache, query, key, value, params, metadata)
 
-    def _run_recurrent_op(self, step: Step, remaining: Iterator[Tensor], op: Convolution | Scan) -> Tensor:
+    def _run_recurrent_op(self, step: DeviceBatch, remaining: Iterator[Tensor], op: Convolution | Scan) -> Tensor:
         states = next(remaining, None)
         if states is None or step.segments is None or states.shape[1:] != op.state_shape:
             raise UnknownAttention(_OTHER_STATES)

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from gpuplan.planner.model.sentence_modules import Dense, LayerNorm, Normalize, SentenceModules
+from gpuplan.planner.model.files.sentence_modules import Dense, LayerNorm, Normalize, SentenceModules
 
 
-def bertscore(prediction: Tensor, reference: Tensor) -> Tensor:
+def token_f1(prediction: Tensor, reference: Tensor) -> Tensor:
     """BERTScore's F1, as a vector of one. The tokens that frame a text can be matched, but carry no weight.
 
     The bert-score package fails on an empty text under transformers 5. Here that scores 0.

@@ -19,7 +19,7 @@ from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.hf import attention_interface
 from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
-from gpuplan.planner.model.attention_arguments import UnknownAttention
+from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
 
 SEQUENCES = 3
 # Each sequence's tokens in each step. They are few, so that most tokens would show any leak between sequences or steps.

@@ -50,7 +50,7 @@ class SlotTable:
     def _enter_prefixes(self, batch: ForwardBatch) -> None:
         for row, slots in batch.cached_prefixes:
             self._host[row, : len(slots)] = slots
-        rows = np.array([prefix.row for prefix in batch.cached_prefixes])
+        rows = np.array([prefix.table_row for prefix in batch.cached_prefixes])
         longest = max(len(prefix.slots) for prefix in batch.cached_prefixes)
         device = self.tensor.device
         self.tensor[:, :longest].index_copy_(0, upload(rows, device), upload(self._host[rows, :longest], device))

@@ -11,10 +11,10 @@ from typing import Any
 from gpuplan.errors import BadInput, GpuplanError, require, require_all
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Downloading, Emit, Notice
 from gpuplan.planner.hardware.host import disk_free_bytes
-from gpuplan.planner.model.checkpoint import ADAPTER_ENTRIES, WEIGHT_ENTRIES, Checkpoint
-from gpuplan.planner.model.hub import list_files, point_ref
-from gpuplan.planner.model.hub_errors import hub_errors, with_retries
-from gpuplan.planner.model.safetensors_index import read_header
+from gpuplan.planner.model.files.checkpoint import ADAPTER_ENTRIES, WEIGHT_ENTRIES, Checkpoint
+from gpuplan.planner.model.files.hub import list_files, point_ref
+from gpuplan.planner.model.files.hub_errors import hub_errors, with_retries
+from gpuplan.planner.model.files.safetensors_index import read_header
 from gpuplan.planner.model.weights import BITSANDBYTES
 from gpuplan.planner.plan import Plan
 from gpuplan.units import count, size
@@ -31,8 +31,8 @@ _PACKAGES = {
 
 def require_packages(plan: Plan) -> None:
     """Stop, with the install command, if the plan's backend or quantization needs a missing package."""
-    if plan.path == "vllm":
-        require("vllm", "--engine vllm")
+    if plan.backend.package:
+        require(plan.backend.package, f"--engine {plan.backend.name}")
     elif plan.precision.quantization and plan.precision.quantization.loader != "gpuplan":
         method = plan.precision.quantization.method
         require_all(f"Running in {method}", _PACKAGES.get(method, ()))

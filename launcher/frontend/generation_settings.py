@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuplan.errors import BadInput
-from gpuplan.job.base_model import listed
-from gpuplan.job.tokenizer import Tokens
+from gpuplan.job.prompt.tokenizer import Tokens
+from gpuplan.job.spec.base_model import listed
 from gpuplan.launcher.request import NO_BANS, Bans
-from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
 
 _REFUSED = ("guidance_scale", "watermarking_config", "forced_decoder_ids", "force_words_ids", "token_healing")

@@ -2,19 +2,20 @@
 
 import inspect
 import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
 
 from gpuplan.errors import first_line
-from gpuplan.job.base_model import listed
-from gpuplan.job.grammar import regex_grammar
-from gpuplan.job.reasoning import find_reasoning_format
-from gpuplan.job.schema import JsonSchema, as_json_schema, json_grammar
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.decoding.grammar import regex_grammar
+from gpuplan.job.decoding.reasoning import find_reasoning_format
+from gpuplan.job.prompt.tokenizer import Tokenizer
+from gpuplan.job.spec.base_model import listed
+from gpuplan.job.spec.schema import JsonSchema, as_json_schema, json_grammar
 from gpuplan.launcher.frontend.api_errors import ApiError, Body, FieldError, unsupported
-from gpuplan.launcher.frontend.request_extras import Extras
+from gpuplan.launcher.frontend.generation_params import GenerationParams
 
 MAX_TOP_LOGPROBS = 20
 # Each with the values at which it changes nothing.
@@ -86,25 +87,29 @@ class SamplingFields(Body):
     guided_grammar: str | None = None
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """As a job's keys. None is the server's default."""
-        return self.model_dump(include={"repetition_penalty", "seed"}) | {
+    def job_keys(self) -> dict[str, Any]:
+        """Those of its fields that are given, and that a job has too."""
+        keys = self.model_dump(include={"repetition_penalty", "seed"}) | {
             "temperature": 0.0 if self.top_p == 0 else self.temperature,  # only the likeliest token is left
             "top_p": self.top_p or None,
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
             "top_k": self.top_k and max(0, self.top_k),
             "stop": None if self.stop is None else tuple(filter(None, self.stop)),
         }
+        return {key: value for key, value in keys.items() if value is not None}
 
     @property
     def num_top_logprobs(self) -> int | None:
         raise NotImplementedError
 
-    def extras(self) -> Extras:
+    def params(self, defaults: GenerationParams) -> GenerationParams:
         sampling = self.model_dump(include={"presence_penalty", "frequency_penalty", "min_p"}, exclude_none=True)
         grammar, schema = self._format()
-        return Extras(
-            sampling=sampling,
+        return replace(
+            defaults,
+            **self.job_keys,
+            **sampling,
+            stream=bool(self.stream),
             logit_bias=self.logit_bias or {},
             grammar=grammar,
             schema=schema,

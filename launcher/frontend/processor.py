@@ -2,16 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 
 from gpuplan.errors import BadPrompt
-from gpuplan.job.answer_format import AnswerFormat
-from gpuplan.job.answers import Answer
-from gpuplan.job.inputs import RowInput
-from gpuplan.job.prompts import Prompt
-from gpuplan.job.task import Task
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.decoding.answer_format import AnswerFormat
+from gpuplan.job.output.answers import Answer
+from gpuplan.job.prompt.inputs import RowInput
+from gpuplan.job.prompt.prompts import Prompt
+from gpuplan.job.prompt.tokenizer import Tokenizer
+from gpuplan.job.spec.task import Task
+from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.request import FailedResult, Request, Result
 
 DECIMALS = 6  # of a mean or a probability; float32 holds no more
@@ -22,11 +24,21 @@ def log_probability(probability: float) -> float:
     return math.log(max(probability, MIN_PROBABILITY))
 
 
+@dataclass(frozen=True)
+class ProcessorArgs:
+    model: ModelInfo
+    task: Task  # whose kind is settled
+    date: datetime | None = None  # that a chat template takes for today
+    extras: Sequence[str] = ()  # what answers are to hold besides, by its name under `include`
+    given_keys: Collection[str] = ()  # that the user has set, on the task or on its job
+
+
 class Processor(ABC):
     """One task on one model. It shares the model's tokenizer, so only one thread may use it at a time."""
 
     max_new_tokens = 0
-    form: AnswerFormat | None = None  # of a task that generates
+    dimensions = 0  # of an answer that is a vector
+    answer_format: AnswerFormat | None = None  # of a task that generates
 
     def __init__(
         self, task: Task, tokenizer: Tokenizer, notes: Sequence[str] = (), warnings: Sequence[str] = ()

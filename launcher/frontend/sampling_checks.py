@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from gpuplan.errors import BadInput
-from gpuplan.job.task import Task
+from gpuplan.job.spec.task import Task
 from gpuplan.launcher.engine.backends import vllm_limits
 from gpuplan.launcher.request import Sampling
 from gpuplan.planner.backends import VLLM, Backend

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpuplan.errors import BadInput
+from gpuplan.launcher.frontend.deployments import DeploymentSpec
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, WorkerStatus
-from gpuplan.launcher.pool.executor import DeploymentSpec, Executor, Launch
+from gpuplan.launcher.pool.executor import Executor, Launch
 from gpuplan.launcher.pool.interface import Demand, WorkerPool
 from gpuplan.launcher.request import Partial, Request, Result
-from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.plan import Plan
 
 
@@ -79,7 +80,7 @@ class _LentLaunch:
 
 
 class LendingExecutor:
-    """Runs the loaded model's tasks on its pool. Any other model, such as BERTScore's, is loaded beside it."""
+    """Runs the loaded model's tasks on its pool. Any other model, such as a metric's encoder, is loaded beside it."""
 
     def __init__(self, executor: Executor, loaded: DeploymentSpec, pool: LentPool) -> None:
         self.driver = executor.driver
@@ -110,7 +111,7 @@ class LendingExecutor:
 def _identity(deployment: DeploymentSpec) -> tuple[object, ...]:
     """What tells one load of a model from another, but for its precision."""
     shape = deployment.shape
-    return folders_of(deployment.checkpoint), shape.encoder_only, shape.classifies, shape.cut_layers
+    return folders_of(deployment.checkpoint), shape.output, shape.cut_layers
 
 
 def folders_of(checkpoint: Checkpoint) -> list[Path]:

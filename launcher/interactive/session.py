@@ -9,27 +9,27 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from gpuplan.errors import INTERRUPTED, BadInput, BadPrompt, GpuplanError
-from gpuplan.job.answers import answer_value
-from gpuplan.job.inputs import RowInput
-from gpuplan.job.prompts import Prompt
-from gpuplan.job.spec import Job
-from gpuplan.launcher.frontend.model_info import ModelInfo, as_its_kind
-from gpuplan.launcher.frontend.processor import Processor
+from gpuplan.job.prompt.inputs import RowInput
+from gpuplan.job.prompt.prompts import Prompt
+from gpuplan.job.spec.job import Job
+from gpuplan.launcher.frontend.assumed_prompts import loaded_prompts
+from gpuplan.launcher.frontend.deployments import only_model
+from gpuplan.launcher.frontend.kinds import answer_value, as_its_kind, new_processor
+from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
 from gpuplan.launcher.frontend.sampling_checks import check_sampling
-from gpuplan.launcher.frontend.workload import assumed_workload, for_any_request, job_constraints, with_one_image
 from gpuplan.launcher.interactive.lending import LendingExecutor, LentPool, folders_of
 from gpuplan.launcher.ipc.commands import AbortCall, Call, CallResult, GenerateCall, SessionConfig, TableCall
 from gpuplan.launcher.ipc.events import Event, Failed, Notice, SessionReady
 from gpuplan.launcher.offline.preflight import read_input
 from gpuplan.launcher.offline.runner import OfflineRunner
 from gpuplan.launcher.pool.driver import PoolDriver, RequestSource
-from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
+from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.request import Request, Result
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl, Stopped
-from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.fingerprint import fingerprint
+from gpuplan.planner.model.files.checkpoint import Checkpoint
+from gpuplan.planner.model.files.fingerprint import fingerprint
 
 
 @dataclass
@@ -61,7 +61,8 @@ class Session(RequestSource[Tag]):
         self.inbox = inbox
         self.control = control
         self.send = send
-        self.model = ModelInfo.of(config.job)
+        job_model = only_model(config.job, config.constraints)
+        self.model = job_model.info
         processor = self._processor(config.job)  # a bad tokenizer or template shows before the load
         for note in processor.notes:
             send(Notice(note))
@@ -74,16 +75,7 @@ class Session(RequestSource[Tag]):
         self._executor = executor
         self._table: TableCall | None = None  # that is to run next, or is running
 
-        new_tokens = config.job.max_new_tokens if processor.task.generates else processor.max_new_tokens
-        workload = assumed_workload(self.model.shape, config.input_tokens, new_tokens, None)
-        if config.job.images:
-            workload = with_one_image(workload, self.model.sample_image(config.job.image_args))
-        self._deployment = deployment = DeploymentSpec(
-            checkpoint=self.model.checkpoint,
-            shape=self.model.shape.with_images() if config.job.images else self.model.shape,
-            workload=for_any_request(workload, self.model.shape),
-            constraints=job_constraints(config.job, config.constraints),
-        )
+        self._deployment = deployment = job_model.deployment(loaded_prompts(job_model, config.input_tokens))
         self.pool = executor.prepare(deployment, config.pool_config.wait, send).start(config.pool_config, send)
         self._fingerprint = fingerprint(self.model.checkpoint)  # of what is loaded; its folder may be saved over
 
@@ -173,7 +165,7 @@ class Session(RequestSource[Tag]):
         return self._fingerprint if is_saved_over else fingerprint(checkpoint, pinned)
 
     def _processor(self, job: Job) -> Processor:
-        return self.model.processor_for(as_its_kind(job, self.model.checkpoint))
+        return new_processor(ProcessorArgs(self.model, as_its_kind(job, self.model.checkpoint)))
 
     def _begin(self, message: GenerateCall) -> list[tuple[Request, Tag]]:
         """The call's requests, longest first. A prompt that cannot be asked has its error already."""

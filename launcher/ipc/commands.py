@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
-from gpuplan.job.spec import Job
+from gpuplan.job.spec.job import Job
 from gpuplan.job.table import ReadOptions
 from gpuplan.planner.plan import Constraints
 

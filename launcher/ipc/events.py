@@ -164,7 +164,7 @@ def log_line(event: object) -> str | None:
         case Recovery(kind, text):
             return f"recovery ({kind}): {text}"
         case Planned(plan):
-            return f"plan: {plan.layout}, {plan.precision}, batch {plan.batch.sequences}, {plan.path} path"
+            return f"plan: {plan.layout}, {plan.precision}, batch {plan.batch.sequences}, {plan.backend.name} path"
         case Progress():
             return f"{event.rows_done} of {event.rows} rows, {event.tokens_per_second:.0f} tokens/s"
         case Finished(report):

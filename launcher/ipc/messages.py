@@ -7,7 +7,7 @@ from gpuplan.launcher.request import Partial, Request, Result
 from gpuplan.planner.backends import Backend
 from gpuplan.planner.cost.step_log import StepTotals
 from gpuplan.planner.fast_paths import usable_paths
-from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.plan import BatchLimits, Constraints, Placement, Replica, Workload
 

@@ -12,6 +12,7 @@ from pydantic import ConfigDict, TypeAdapter
 from typing_extensions import TypedDict
 
 from gpuplan.launcher.monitor.run_state import MAX_ENTRIES, RunState
+from gpuplan.launcher.monitor.stored_plan import from_stored, to_stored
 
 
 class Envelope(TypedDict):
@@ -21,7 +22,7 @@ class Envelope(TypedDict):
     run: RunState
 
 
-# `Placement.layers` is a range, for which pydantic has no schema. It is stored as [start, stop].
+# `Placement.layers` is a range, for which pydantic has no schema.
 Envelope.__pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)  # type: ignore[attr-defined]
 _ENVELOPE = TypeAdapter(Envelope)
 
@@ -33,7 +34,9 @@ def dumps(state: RunState, since: RunState | None = None) -> str:
         names = {name for name in names if getattr(state, name) is not getattr(since, name)}
         state = replace(state, **{log: _new_entries(log, state, since) for log in MAX_ENTRIES})
     values = _ENVELOPE.dump_python({"version": 1, "run": state}, include={"version": True, "run": names})
-    return json.dumps(values, default=lambda layers: [layers.start, layers.stop])
+    if plan := values["run"].get("plan"):
+        to_stored(plan)
+    return json.dumps(values)
 
 
 def loads(text: str | bytes, onto: RunState | None = None) -> RunState:
@@ -41,7 +44,8 @@ def loads(text: str | bytes, onto: RunState | None = None) -> RunState:
     try:
         envelope = json.loads(text)
         changes = envelope["run"]
-        _restore_ranges(changes.get("plan"))
+        if plan := changes.get("plan"):
+            from_stored(plan)
     except (TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a run's state: {error!r}") from error
     if onto is None:
@@ -58,9 +62,3 @@ def loads(text: str | bytes, onto: RunState | None = None) -> RunState:
 def _new_entries(log: str, state: RunState, since: RunState) -> Any:
     num_new = state.num_appended.get(log, 0) - since.num_appended.get(log, 0)
     return getattr(state, log)[-num_new:] if num_new else ()
-
-
-def _restore_ranges(plan: dict[str, Any] | None) -> None:
-    for replica in plan["replicas"] if plan else ():
-        for placement in replica["placements"]:
-            placement["layers"] = range(*placement["layers"])

@@ -35,11 +35,11 @@ def shape_of(model: str) -> ModelShape:
 
 
 def main(model: str) -> None:
-    from gpuplan.job.spec import read_job_or_model
-    from gpuplan.launcher.frontend.model_info import ModelInfo
+    from gpuplan.job.spec.job import read_job_or_model
+    from gpuplan.launcher.frontend.kinds import model_of
 
     try:
-        shape = ModelInfo.of(read_job_or_model(model)).shape
+        shape = model_of(read_job_or_model(model)).shape
         reply = {"shape": TypeAdapter(ModelShape).dump_python(shape)}
     except GpuplanError as error:
         reply = {"error": str(error)}

@@ -1,26 +1,24 @@
 """The order in which a job's tasks run, so that each follows those whose columns it uses and a model loads once."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpuplan.job.answers import OutputColumn
-from gpuplan.job.outputs import Outputs
-from gpuplan.job.spec import Job
-from gpuplan.launcher.frontend.workload import assumed_workload
+from gpuplan.job.output.answers import OutputColumn
+from gpuplan.job.spec.job import Job
+from gpuplan.launcher.frontend.assumed_prompts import assumed_prompts
+from gpuplan.launcher.frontend.deployments import JobModel, PromptSizes
 from gpuplan.launcher.ipc.events import Emit
-from gpuplan.launcher.offline.job_models import JobModel
-from gpuplan.launcher.offline.row_store import RowStore
-from gpuplan.launcher.offline.work_items import Earlier, WorkItems
+from gpuplan.launcher.offline.output.columns import Outputs
+from gpuplan.launcher.offline.storage.row_store import RowStore
+from gpuplan.launcher.offline.storage.task_items import TaskItems
+from gpuplan.launcher.offline.storage.work_items import Earlier, WorkItems
 from gpuplan.launcher.offline.workload import measure_workload, with_answers_of
-from gpuplan.launcher.pool.executor import DeploymentSpec
-from gpuplan.planner.plan import Plan
 
 RETOKENIZED = 1.25  # an answer's tokens for the model that reads it, over those of the one that wrote it
 
 
-class Stage(NamedTuple):
+class TaskGroup(NamedTuple):
     """Tasks of one model that can run together."""
 
     model: JobModel
@@ -28,7 +26,7 @@ class Stage(NamedTuple):
 
 
 class Chain:
-    """A job on a table: its models, its output's columns, and its stages in their order."""
+    """A job on a table: its models, its output's columns, and its groups of tasks in their order."""
 
     def __init__(self, job: Job, row_store: RowStore, models: Sequence[JobModel]) -> None:
         self.job = job
@@ -38,11 +36,20 @@ class Chain:
         self.processors = dict(sorted(pair for model in models for pair in model.processors.items()))
         named = dict(zip(self.task_names, self.processors.values(), strict=True))
         tasks = {name: processor.task for name, processor in named.items()}
-        thinking = [name for name, processor in named.items() if processor.form and processor.form.thinking]
+        thinking = [
+            name for name, processor in named.items() if processor.answer_format and processor.answer_format.thinking
+        ]
         self.outputs = Outputs(job, row_store.columns, tasks, thinking, row_store.folder)
-        slots = self.outputs.slots
-        self._needs = {task: {slots[slot][0] for slot in self.outputs.needed_slots(task)} for task in self.processors}
-        self.stages = list(self._stages())
+        samples = self.outputs.samples
+        self._needs = {
+            task: {samples[answer_index][0] for answer_index in self.outputs.needed_answers(task)}
+            for task in self.processors
+        }
+        self.groups = list(self._groups())
+
+    @property
+    def models_in_order(self) -> list[JobModel]:
+        return list(dict.fromkeys(group.model for group in self.groups))
 
     @property
     def notes(self) -> list[str]:
@@ -57,60 +64,51 @@ class Chain:
     def uses_earlier(self, tasks: Iterable[int]) -> bool:
         return any(self._needs[task] for task in tasks)
 
-    def work_items(self, tasks: Iterable[int], earlier: Iterable[Earlier] | None = None) -> WorkItems:
+    def work_items(self, tasks: Iterable[int], earlier: Iterable[Earlier] | None = None) -> TaskItems:
         by_index = {index: self.processors[index].task for index in sorted(tasks)}
-        return WorkItems(self.row_store, self.outputs, by_index, self.job.include, earlier)
+        return TaskItems(self.row_store, self.outputs, by_index, self.job.include, earlier)
 
     def foreseen_items(
         self, tasks: Collection[int], done: Collection[int] = (), earlier: Iterable[Earlier] | None = None
-    ) -> WorkItems:
+    ) -> TaskItems:
         """Items to plan with, in which each answer yet to come is at its longest. `earlier` is of the `done` tasks."""
         if not self.uses_earlier(tasks):
             return self.work_items(tasks)
-        slots = self.outputs.slots
+        samples = self.outputs.samples
         fillers = {
             index: self._filler(column)
             for index, column in enumerate(self.outputs.columns)
-            if slots[column.answer_index][0] not in done
+            if samples[column.answer_index][0] not in done
         }
         nothing = Earlier((None,) * len(self.outputs.columns))
 
         def filled(number: int, known: Earlier) -> Earlier:
             cells = (f"{number}{fillers[i]}" if i in fillers else cell for i, cell in enumerate(known.cells))
-            return Earlier(tuple(cells), [slot for slot in known.missing_slots if slots[slot][0] in done])
+            return Earlier(
+                tuple(cells),
+                [answer_index for answer_index in known.missing_answers if samples[answer_index][0] in done],
+            )
 
         rows = range(self.row_store.n_rows)
         return self.work_items(tasks, map(filled, rows, earlier or (nothing for _ in rows)))
 
-    def deployment(self, model: JobModel, items: WorkItems, emit: Emit = lambda _: None) -> DeploymentSpec:
-        """What the planner needs, to run these items on their model."""
-        shape = model.info.shape
-        shape = shape.with_images() if items.has_images and shape.tower else shape
-        workload = measure_workload(items, shape.name, model.processors, emit)
+    def measured_prompts(self, model: JobModel, items: WorkItems, emit: Emit = lambda _: None) -> PromptSizes:
+        workload = measure_workload(items, model.info.shape.name, model.processors, emit)
         if workload is None:  # every sampled prompt will fail, but others may not
             tokens = None if self.uses_earlier(items.tasks) else 1  # the answers may be shorter than foreseen
-            workload = with_answers_of(assumed_workload(shape, tokens, 0, items.count_to_run()), model.processors)
-        return DeploymentSpec(model.info.checkpoint, shape, workload, model.constraints)
+            workload = with_answers_of(assumed_prompts(model, tokens, items.count_to_run()).workload, model.processors)
+        return PromptSizes(workload, items.has_images)
 
-    def share_deadline(self, plan: Callable[[DeploymentSpec], Plan | None]) -> None:
-        """Divide `--finish-within` among the models, by the time that each would take without it."""
-        if len(self.models) < 2 or not (deadline := self.models[0].constraints.finish_within_seconds):
-            return
-        seconds = []
-        for model in self.models:
-            deployment = self.deployment(model, self.foreseen_items(model.processors))
-            unhurried = plan(replace(deployment, constraints=replace(model.constraints, finish_within_seconds=None)))
-            seconds.append(unhurried.seconds if unhurried and unhurried.fits else deadline)
-        for model, own in zip(self.models, seconds, strict=True):
-            model.constraints = replace(model.constraints, finish_within_seconds=deadline * own / sum(seconds))
+    def foreseen_prompts(self, model: JobModel) -> PromptSizes:
+        return self.measured_prompts(model, self.foreseen_items(model.tasks))
 
     def _filler(self, column: OutputColumn) -> str:
         if column.type not in (str, object) or column.is_choice:
             return ""
-        task, _ = self.outputs.slots[column.answer_index]
+        task, _ = self.outputs.samples[column.answer_index]
         return " a" * math.ceil(RETOKENIZED * self.processors[task].max_new_tokens)
 
-    def _stages(self) -> Iterator[Stage]:
+    def _groups(self) -> Iterator[TaskGroup]:
         done: set[int] = set()
         model = None
         while len(done) < len(self.processors):
@@ -118,7 +116,7 @@ class Chain:
             if model is None or model not in ready:
                 # A model that would have to come back later goes after one that can finish now.
                 model = next((one for one in ready if self._can_finish(one, done)), next(iter(ready)))
-            yield Stage(model, ready[model])
+            yield TaskGroup(model, ready[model])
             done.update(ready[model])
 
     def _ready(self, model: JobModel, done: Collection[int]) -> tuple[int, ...]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from gpuplan.job.task import Task
-from gpuplan.launcher.offline.work_items import WorkItems
+from gpuplan.job.spec.task import Task
+from gpuplan.launcher.offline.storage.work_items import WorkItems
 
 MIN_SAVING = 1 / 3
 # The longest rows, not a random sample: rows that share a document are of like size, and a sample would part them.

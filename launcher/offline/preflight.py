@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from gpuplan.errors import BadInput
 from gpuplan.job.table import TableFiles, check_output
 from gpuplan.launcher.ipc.commands import InMemoryTable, RunConfig
-from gpuplan.launcher.offline.report import is_report
-from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.launcher.offline.output.report import is_report
+from gpuplan.launcher.offline.storage.row_store import RowStore
 
 
 def read_input(config: RunConfig) -> RowStore:

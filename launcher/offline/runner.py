@@ -11,29 +11,30 @@ from pathlib import Path
 
 from gpuplan.errors import GpuplanError
 from gpuplan.job.metrics.agreement import require_packages
-from gpuplan.job.outputs import Outputs
+from gpuplan.job.spec.task import ModelTask
 from gpuplan.job.table import remove_draft, write_table
 from gpuplan.job.table.table import Row
-from gpuplan.job.task import ModelTask
+from gpuplan.launcher.frontend.deployments import job_models, share_deadline
 from gpuplan.launcher.ipc.commands import RunConfig
 from gpuplan.launcher.ipc.events import Emit, Event, Finished, Notice, Planned, Recovery
-from gpuplan.launcher.offline import resume, sheet_limits
 from gpuplan.launcher.offline.chain import Chain
-from gpuplan.launcher.offline.job_models import job_models
-from gpuplan.launcher.offline.journal import Journal
-from gpuplan.launcher.offline.metric_steps import metric_steps
-from gpuplan.launcher.offline.model_run import ModelRun
-from gpuplan.launcher.offline.model_step import ModelStep
-from gpuplan.launcher.offline.output_file import OutputFile
-from gpuplan.launcher.offline.output_rows import OutputRows, Tally
-from gpuplan.launcher.offline.report import new_report, write_report
-from gpuplan.launcher.offline.row_store import RowStore
-from gpuplan.launcher.offline.steps import Fingerprinter, JobStep, ModelThinks, RunContext, StartAgain
+from gpuplan.launcher.offline.output import sheet_limits
+from gpuplan.launcher.offline.output.columns import Outputs
+from gpuplan.launcher.offline.output.output_file import OutputFile
+from gpuplan.launcher.offline.output.output_rows import OutputRows, Tally
+from gpuplan.launcher.offline.output.report import new_report, write_report
+from gpuplan.launcher.offline.steps.base import Fingerprinter, JobStep, ModelThinks, RunContext, StartAgain
+from gpuplan.launcher.offline.steps.metric_steps import metric_steps
+from gpuplan.launcher.offline.steps.model_run import ModelRun
+from gpuplan.launcher.offline.steps.model_step import ModelStep
+from gpuplan.launcher.offline.storage import resume
+from gpuplan.launcher.offline.storage.journal import Journal
+from gpuplan.launcher.offline.storage.row_store import RowStore
 from gpuplan.launcher.pool.executor import Executor
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl, Stopped
 from gpuplan.planner.hardware.host import user_cache
-from gpuplan.planner.model.fingerprint import fingerprint
+from gpuplan.planner.model.files.fingerprint import fingerprint
 from gpuplan.privacy import OWNER, Readers, make_private_folder, readers_of
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class OfflineRunner:
         self._warnings: list[str] = []
         self._said: set[Notice] = set()  # before the first step
         self._model_runs: list[ModelRun] = []
+        self._model_steps: list[ModelStep] = []
         self._output = config.output and OutputFile(config.output, run_dir.path, config.overwrite)
         if self._output:
             remove_draft(self._output.path)
@@ -141,9 +143,12 @@ class OfflineRunner:
         context = self.context
         config, row_store = context.config, context.row_store
         chain = self._make_chain()
-        rows = OutputRows(chain, context.journal)
-        model_steps = [ModelStep(context, chain, index, self._model_runs, rows) for index in range(len(chain.stages))]
-        rows.sources = model_steps
+        model_steps = self._model_steps
+        model_steps.clear()
+        for index in range(len(chain.groups)):
+            earlier = OutputRows(chain, context.journal, model_steps)
+            model_steps.append(ModelStep(context, chain, index, self._model_runs, earlier))
+        rows = OutputRows(chain, context.journal, model_steps)
         require_packages({name for agreement in chain.outputs.agreements for name in agreement.measures})
         steps = [*model_steps, *metric_steps(context, rows)]
         if config.fresh and not model_steps:  # with a model, this waits until its plan fits
@@ -157,7 +162,7 @@ class OfflineRunner:
                 self.emit(notice)
         self._said.update(notices)
         for model_run in self._model_runs:
-            if model_run.model is not chain.stages[0].model:
+            if model_run.model is not chain.groups[0].model:
                 model_run.check_ahead()
         return steps, rows
 
@@ -178,7 +183,7 @@ class OfflineRunner:
         if date.date() != now.date() and any("strftime_now" in str(m.info.tokenizer.chat_template) for m in models):
             self.emit(Notice(f"The chat template's date stays {date.date()} for this output; --fresh starts again."))
         chain = Chain(job, context.row_store, models)
-        chain.share_deadline(context.executor.preview)
+        share_deadline(models, chain.foreseen_prompts, context.executor.preview)
         self._model_runs = [ModelRun(context, model, date) for model in models]
         return chain
 
@@ -212,9 +217,14 @@ class OfflineRunner:
         for agreement, pairs in tally.agreements.items():
             if not tally.not_reached and (doubt := pairs.doubt(agreement.measures)):
                 self.emit(Notice(f"Agreement of `{agreement.title}`: {doubt}.", warning=True))
-        model_steps = [step for step in steps if isinstance(step, ModelStep)]
         report = new_report(
-            self.context, output_rows.chain, tally, model_steps, self._model_runs, self._recoveries, self._warnings
+            self.context,
+            output_rows.chain,
+            tally,
+            self._model_steps,
+            self._model_runs,
+            self._recoveries,
+            self._warnings,
         )
         for step in steps:
             step.add_to_report(report)

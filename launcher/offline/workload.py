@@ -8,21 +8,21 @@ from itertools import islice
 from statistics import fmean
 
 from gpuplan.errors import BadPrompt
-from gpuplan.job.answer_format import shared_length
-from gpuplan.job.prompts import Prompt
-from gpuplan.job.tokenizer import Tokens
+from gpuplan.job.decoding.answer_format import shared_length
+from gpuplan.job.prompt.prompts import Prompt
+from gpuplan.job.prompt.tokenizer import Tokens
+from gpuplan.launcher.frontend.kinds import kind_spec
 from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.ipc.events import Emit, Notice
-from gpuplan.launcher.offline.answer_lengths import expected_new_tokens
-from gpuplan.launcher.offline.work_items import WorkItem, WorkItems
-from gpuplan.launcher.request import PoolRequest
+from gpuplan.launcher.offline.storage.answer_lengths import expected_new_tokens
+from gpuplan.launcher.offline.storage.work_items import WorkItem, WorkItems
+from gpuplan.launcher.request import EncodeRequest, GenerateRequest
 from gpuplan.planner.plan import Workload
 
 QUIET_SECONDS = 2
 SAMPLE_ROWS = 500
 IMAGE_SAMPLE_ROWS = 20  # each size of image takes a run of the model's processor
 LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV cache
-MAX_SCORED_TOKENS = 512  # in a step: enough to keep the matrix units busy, and few logits
 
 
 class _Prompts:
@@ -34,6 +34,7 @@ class _Prompts:
         self._prompts: dict[int, Prompt | None] = {}
         self._cache_keys: dict[int, Tokens] = {}
         self._tell_at = time.monotonic() + QUIET_SECONDS
+        self.has_grammar = False  # in any of their requests
 
     def of(self, item: WorkItem) -> Prompt | None:
         """None if the item has no valid one."""
@@ -46,7 +47,9 @@ class _Prompts:
             self._prompts[item.id] = None if isinstance(prompt, BadPrompt) else prompt
             if isinstance(prompt, Prompt):
                 request = processor.request(0, prompt, b"", 0)
-                self._cache_keys[item.id] = () if isinstance(request, PoolRequest) else request.cache_key
+                self._cache_keys[item.id] = () if isinstance(request, EncodeRequest) else request.cache_key
+                if isinstance(request, GenerateRequest) and request.answer_format:
+                    self.has_grammar |= request.answer_format.has_grammar
         return self._prompts[item.id]
 
     def cache_key(self, item: WorkItem | None) -> Tokens:
@@ -80,11 +83,11 @@ def measure_workload(
     workload = Workload(
         prompt_tokens=mean,
         longest_prompt_tokens=max(lengths),
-        new_tokens=max((prompt.max_new_tokens for prompt in sampled if prompt.form), default=0),
+        new_tokens=max((prompt.max_new_tokens for prompt in sampled), default=0),
         shared_tokens=min(sum(shared) // len(usual), mean - 1),
         cached_tokens=min(sum(map(max, shared, with_predecessor)) // len(usual), mean - 1),
         rows=rows,
-        has_grammar=any(prompt.form.has_grammar for prompt in sampled if prompt.form),
+        has_grammar=prompts.has_grammar,
         repeated_rows=items.open_count() - rows,
         expected_new_tokens=expected_new_tokens(model, processors.values()),
         image_values=max((one.pixel_values for one in images), default=0),
@@ -95,13 +98,14 @@ def measure_workload(
 
 def with_answers_of(workload: Workload, processors: Mapping[int, Processor]) -> Workload:
     """Add what these tasks' answers need, which does not depend on the table."""
-    forms = [processor.form for processor in processors.values() if processor.form]
-    scores = any(processor.task.kind == "score" for processor in processors.values())
+    forms = [processor.answer_format for processor in processors.values() if processor.answer_format]
     return replace(
         workload,
         new_tokens=max(workload.new_tokens, *(processor.max_new_tokens for processor in processors.values())),
-        options=max((len(field.options) for form in forms for field in form.blanks), default=0),
-        forced_tokens=min((sum(len(field.lead) for field in form.blanks) for form in forms), default=0),
-        scored_tokens=MAX_SCORED_TOKENS if scores else 0,
-        has_grammar=workload.has_grammar or any(form.has_grammar for form in forms),
+        options=max((len(field.options) for answer_format in forms for field in answer_format.fields), default=0),
+        forced_tokens=min(
+            (sum(len(field.lead) for field in answer_format.fields) for answer_format in forms), default=0
+        ),
+        scored_tokens=max(kind_spec(processor.task.kind).scored_tokens for processor in processors.values()),
+        has_grammar=workload.has_grammar or any(answer_format.has_grammar for answer_format in forms),
     )

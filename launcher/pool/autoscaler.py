@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.ipc.events import Emit, Recovery
-from gpuplan.launcher.pool.placement import Placer
+from gpuplan.launcher.pool.placement.placer import Placer
 from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Plan

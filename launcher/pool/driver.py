@@ -60,12 +60,6 @@ class PoolDriver(Generic[Tag]):
         while not self.source.finished:
             self._step()
 
-    def run_and_close(self) -> None:
-        try:
-            self.run()
-        finally:
-            self.close()
-
     def close(self) -> None:
         """Close the pool. The source still gets what finishes meanwhile."""
         self._deliver(self.pool.close())

@@ -1,47 +1,22 @@
 """Where a model runs. Every command starts one the same way: plan, fetch the weights, start workers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from gpuplan.launcher.frontend.deployments import DeploymentSpec
 from gpuplan.launcher.frontend.download import fetch_weights, require_packages
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Notice, Planned
 from gpuplan.launcher.pool.interface import WorkerPool
-from gpuplan.launcher.pool.live_hardware import live_hardware
-from gpuplan.launcher.pool.placement import Placer, TakeSnapshot
+from gpuplan.launcher.pool.placement.live_hardware import live_hardware
+from gpuplan.launcher.pool.placement.placer import Placer, TakeSnapshot
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.pool.standby import Standby
+from gpuplan.planner.backends import BACKENDS
 from gpuplan.planner.hardware.types import Hardware
-from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, RuntimeOverrides, Workload
-from gpuplan.planner.planner import make_plan
-
-
-@dataclass(frozen=True)
-class DeploymentSpec:
-    """A model, and all that the planner needs to place it but the machine."""
-
-    checkpoint: Checkpoint
-    shape: ModelShape
-    workload: Workload
-    constraints: Constraints
-    overrides: RuntimeOverrides = NO_OVERRIDES
-
-    def plan_on(self, hardware: Hardware) -> Plan:
-        return make_plan(self.shape, hardware, self.workload, self.constraints, self.overrides)
-
-    def covering(self, later: "DeploymentSpec") -> "DeploymentSpec":
-        """`later`, which is this work and more, with room for all that has been measured of this."""
-        own, other = self.workload, later.workload
-        workload = replace(
-            other,
-            longest_prompt_tokens=max(own.longest_prompt_tokens, other.longest_prompt_tokens),
-            image_values=max(own.image_values, other.image_values),
-            image_bytes=max(own.image_bytes, other.image_bytes),
-        )
-        return replace(later, workload=workload)
+from gpuplan.planner.model.files.checkpoint import Checkpoint
+from gpuplan.planner.plan import Constraints, Plan
 
 
 class Launch(Protocol):
@@ -97,11 +72,9 @@ class LocalExecutor:
     def live(cls, constraints: Constraints, needs_worker: bool = True) -> "LocalExecutor":
         """If the first replica is likely to be one process, that is started now."""
         executor = cls(partial(live_hardware, constraints))
-        if (
-            needs_worker
-            and constraints.engine != "vllm"
-            and (constraints.pipeline or 1) * (constraints.tensor or 1) == 1
-        ):
+        spawns_workers = constraints.engine != "auto" and BACKENDS[constraints.engine].spawns_workers
+        is_split = (constraints.pipeline or 1) * (constraints.tensor or 1) > 1
+        if needs_worker and not spawns_workers and not is_split:
             executor.standby.start()
         return executor
 

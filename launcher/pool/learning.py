@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from gpuplan.launcher.pool.placement import TakeSnapshot
+from gpuplan.launcher.pool.placement.placer import TakeSnapshot
 from gpuplan.launcher.pool.replica import ReplicaHandle
-from gpuplan.planner.cost.memory import MemoryModel
+from gpuplan.planner.cost.backends import cost_model_of
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.calibration import save_speed
 from gpuplan.planner.hardware.measured import MeasuredSpeed
@@ -23,7 +23,7 @@ def learn_speed(replica: ReplicaHandle, take_snapshot: TakeSnapshot) -> None:
     lacks_paths = assignment.constraints.without or any(device.failed_paths for device in devices)
     if not is_typical or lacks_paths or sum(totals.seconds for totals in all_totals) < MIN_SECONDS:
         return
-    memory = MemoryModel(
+    costs = cost_model_of(assignment.backend, assignment.shape)(
         assignment.shape,
         assignment.workload,
         assignment.constraints,
@@ -31,7 +31,7 @@ def learn_speed(replica: ReplicaHandle, take_snapshot: TakeSnapshot) -> None:
         assignment.backend,
         assignment.replica.tensor,
     )
-    time = TimeModel(memory, replace(take_snapshot(), measured=()), assignment.route == "host")
+    time = TimeModel(costs, replace(take_snapshot(), measured=()), assignment.route == "host")
     factors = {}
     for totals in all_totals:
         step = totals.mean_step

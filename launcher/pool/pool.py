@@ -16,9 +16,9 @@ from gpuplan.launcher.pool.autoscaler import Autoscaler
 from gpuplan.launcher.pool.contention import Neighbours
 from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.learning import learn_speed
-from gpuplan.launcher.pool.path_faults import DroppedPaths, paths_to_drop
-from gpuplan.launcher.pool.placement import SNAPSHOT_SECONDS, Placer
-from gpuplan.launcher.pool.recovery import RecoveryPolicy
+from gpuplan.launcher.pool.placement.placer import SNAPSHOT_SECONDS, Placer
+from gpuplan.launcher.pool.recovery.path_faults import DroppedPaths, paths_to_drop
+from gpuplan.launcher.pool.recovery.policy import RecoveryPolicy
 from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.launcher.pool.request_queue import RequestQueue, max_extra_requests
 from gpuplan.launcher.pool.standby import Standby
@@ -27,7 +27,7 @@ from gpuplan.launcher.request import FailedResult, Partial, Request, Result
 from gpuplan.planner.fast_paths import listed
 from gpuplan.planner.hardware.failed_paths import remember_failure
 from gpuplan.planner.hardware.types import Device
-from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.plan import Placement, Plan, Replica
 from gpuplan.units import count, size
 

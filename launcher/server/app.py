@@ -18,12 +18,12 @@ from gpuplan.launcher.ipc.commands import ServerLimits
 from gpuplan.launcher.server import openai_api
 from gpuplan.launcher.server.async_client import AsyncPoolClient
 from gpuplan.launcher.server.bloom_api import Bloom
-from gpuplan.launcher.server.bodies import CLIENT_LEFT
-from gpuplan.launcher.server.connections import Listener
 from gpuplan.launcher.server.metrics import Metrics
-from gpuplan.launcher.server.network import is_loopback
 from gpuplan.launcher.server.openai_replies import error_body
-from gpuplan.launcher.server.origins import foreign_sender
+from gpuplan.launcher.server.transport.bodies import CLIENT_LEFT
+from gpuplan.launcher.server.transport.connections import Listener
+from gpuplan.launcher.server.transport.network import is_loopback
+from gpuplan.launcher.server.transport.origins import foreign_sender
 
 HEALTH = "/health"
 

@@ -14,8 +14,8 @@ from gpuplan.launcher.ipc.commands import ServerLimits
 from gpuplan.launcher.ipc.events import SHOWN_ROWS
 from gpuplan.launcher.ipc.messages import Cancel, Work
 from gpuplan.launcher.request import FailedResult, GenerateResult, Partial, Result
-from gpuplan.launcher.server.bodies import CLIENT_LEFT
 from gpuplan.launcher.server.preprocess import Prepared, PreparedRequest, Preprocessor
+from gpuplan.launcher.server.transport.bodies import CLIENT_LEFT
 from gpuplan.units import size
 
 RETRY_SECONDS = 5

@@ -10,8 +10,8 @@ from pydantic import Field
 from gpuplan.launcher.frontend.api_errors import ApiError, Body
 from gpuplan.launcher.request import GenerateResult, ScoreResult
 from gpuplan.launcher.server.async_client import AsyncPoolClient
-from gpuplan.launcher.server.bodies import parsed
 from gpuplan.launcher.server.preprocess import PreparedRequest, PreparedScore
+from gpuplan.launcher.server.transport.bodies import parsed
 
 INPUT_TOKENS = 512
 MAX_PADDED_TOKENS = 2**22
@@ -122,26 +122,24 @@ class Bloom:
         preprocessor = self.client.preprocessor
         allowed = self.client.server_limits.bloom_new_tokens
         temperature = 1.0 if body.temperature is None else body.temperature
-        prepared = preprocessor.completions(
-            text,
-            self.max_prompt_tokens,
-            body.num_return_sequences or 1,
-            max_new_tokens=min(body.max_new_tokens or allowed, allowed),
+        tokens = preprocessor.tokens(text, self.max_prompt_tokens)
+        max_new_tokens = min(body.max_new_tokens or allowed, allowed)
+        # transformers' `min_length` counts a decoder's prompt, or an encoder-decoder's start token.
+        counted = 1 if preprocessor.model.shape.encoder_decoder else len(tokens)
+        params = replace(
+            preprocessor.defaults,
+            max_new_tokens=max_new_tokens,
             temperature=temperature if body.do_sample else 0.0,
             top_p=body.top_p or 1.0,
             top_k=SAMPLING_TOP_K if body.top_k is None else body.top_k,
             repetition_penalty=body.repetition_penalty or 1.0,
             stop=(),
+            min_tokens=min(max(0, (body.min_length or 0) - counted), max_new_tokens),
+            no_repeat_tokens=body.no_repeat_ngram_size or 0,
         )
-        first = prepared[0].request
-        # transformers' `min_length` counts a decoder's prompt, or an encoder-decoder's start token.
-        counted = 1 if preprocessor.model.shape.encoder_decoder else len(first.prompt)
-        changes: dict[str, Any] = {
-            "stop_token_ids": first.stop_token_ids if body.eos_token_id is None else (body.eos_token_id,),
-            "min_tokens": (body.min_length or 0) - counted,
-            "no_repeat_tokens": body.no_repeat_ngram_size or 0,
-        }
-        return [replace(one, request=replace(one.request, **changes)) for one in prepared]
+        if body.eos_token_id is not None:
+            params = replace(params, ignore_eos=True, stop_token_ids=(body.eos_token_id,))
+        return preprocessor.completions(tokens, self.max_prompt_tokens, body.num_return_sequences or 1, params)
 
     def _prepare_score(self, condition: str, response: str) -> PreparedScore:
         preprocessor = self.client.preprocessor

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from gpuplan.job.schema import JsonSchema, alternatives_of, json_types, properties_of
+from gpuplan.job.spec.schema import JsonSchema, alternatives_of, json_types, properties_of
 
 Schemas = Mapping[str, JsonSchema]  # of each tool's arguments, by its name
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from starlette.requests import Request as Http
 
-from gpuplan.job.chats import Chat
-from gpuplan.job.schema import JsonSchema, json_grammar, schema_request
+from gpuplan.job.prompt.chats import Chat
+from gpuplan.job.spec.schema import JsonSchema, json_grammar, schema_request
 from gpuplan.launcher.frontend.api_errors import ApiError, FieldError
+from gpuplan.launcher.frontend.generation_params import GenerationParams
 from gpuplan.launcher.frontend.openai_requests import ChatCompletion
-from gpuplan.launcher.frontend.request_extras import Extras
 from gpuplan.launcher.request import GenerateResult
 from gpuplan.launcher.server.async_client import AsyncPoolClient
 from gpuplan.launcher.server.call_formats import ToolCall
@@ -26,10 +26,12 @@ class ChatRequest:
     call that breaks a `strict` tool's schema, or words that must follow a format, are then asked again under a grammar.
     """
 
-    def __init__(self, client: AsyncPoolClient, body: ChatCompletion, extras: Extras, max_prompt_tokens: int) -> None:
+    def __init__(
+        self, client: AsyncPoolClient, body: ChatCompletion, params: GenerationParams, max_prompt_tokens: int
+    ) -> None:
         self._client = client
         self._body = body
-        self._extras = extras
+        self._params = params
         self._max_prompt_tokens = max_prompt_tokens
         preprocessor = client.preprocessor
         prompter = preprocessor.raw.prompter
@@ -42,17 +44,13 @@ class ChatRequest:
             self._chat.add_paragraph(schema_request(body.response_schema))
         self._arguments = body.template_arguments(prompter.tokenizer) | toolbox.template_arguments
 
-        self._may_call_or_format = bool(toolbox.functions and extras.grammar and not toolbox.must_call)
+        self._may_call_or_format = bool(toolbox.functions and params.grammar and not toolbox.must_call)
         if toolbox.must_call:
-            extras = self._held_to(toolbox.call_schema())
+            params = self._held_to(toolbox.call_schema())
         elif self._may_call_or_format:
-            self._prepared(extras)  # so that a format that cannot be enforced is refused now
-            extras = replace(extras, grammar="", schema=None)
-        streams = bool(body.stream) and not self._may_call_or_format
-        prepared = self._prepared(extras, body.n or 1)
-        self.choices = [
-            ChatChoice(replace(one, request=replace(one.request, stream=streams)), toolbox, body) for one in prepared
-        ]
+            self._prepared(params)  # so that a format that cannot be enforced is refused now
+            params = replace(params, grammar="", schema=None, stream=False)
+        self.choices = [ChatChoice(one, toolbox, body) for one in self._prepared(params, body.n or 1)]
 
     async def settled(self, index: int, result: GenerateResult, http: Http) -> GenerateResult:
         """A choice's final result. Its entry in `choices` may be replaced."""
@@ -61,7 +59,7 @@ class ChatRequest:
             return result
         _, calls = toolbox.calls_in("", choice.prepared.request, result)
         if not calls and self._may_call_or_format:
-            prepared, result = await self._ask(self._extras, http)
+            prepared, result = await self._ask(self._params, http)
             self.choices[index] = ChatChoice(prepared, None, self._body)
         choice.mended_calls = [await self._mended(call, http) for call in calls]
         return result
@@ -75,18 +73,16 @@ class ChatRequest:
             raise ApiError(500, f"there is no answer: the model wrote no whole call to `{call.name}` in its schema.")
         return calls[0]
 
-    async def _ask(self, extras: Extras, http: Http) -> tuple[PreparedRequest, GenerateResult]:
-        (prepared,) = await self._client.preprocessor.run(lambda: self._prepared(extras))
+    async def _ask(self, params: GenerationParams, http: Http) -> tuple[PreparedRequest, GenerateResult]:
+        (prepared,) = await self._client.preprocessor.run(lambda: self._prepared(replace(params, stream=False)))
         (result,) = await self._client.submit([prepared], http).results(GenerateResult)
         return prepared, result
 
-    def _held_to(self, schema: JsonSchema) -> Extras:
-        return replace(self._extras, grammar=json_grammar(schema), schema=schema)
+    def _held_to(self, schema: JsonSchema) -> GenerationParams:
+        return replace(self._params, grammar=json_grammar(schema), schema=schema)
 
-    def _prepared(self, extras: Extras, n: int = 1) -> list[PreparedRequest]:
-        return self._client.preprocessor.chats(
-            self._chat, self._arguments, self._max_prompt_tokens, n, extras, **self._body.settings
-        )
+    def _prepared(self, params: GenerationParams, n: int = 1) -> list[PreparedRequest]:
+        return self._client.preprocessor.chats(self._chat, self._arguments, self._max_prompt_tokens, n, params)
 
 
 def _is_silent(message: dict[str, Any]) -> bool:

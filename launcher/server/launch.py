@@ -8,7 +8,8 @@ import uvicorn
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.launcher.frontend.assumed_prompts import served_prompts
+from gpuplan.launcher.frontend.deployments import only_model
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.ipc.commands import ServeConfig
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Answered, Emit, Event, Notice, Progress
@@ -18,14 +19,13 @@ from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.pool.throughput import ThroughputMeter
-from gpuplan.launcher.request import FailedResult, Partial, PoolRequest, Request, Result
+from gpuplan.launcher.request import EncodeRequest, FailedResult, Partial, Request, Result
 from gpuplan.launcher.run_dir import LOG
 from gpuplan.launcher.server.app import application
 from gpuplan.launcher.server.async_client import AsyncPoolClient, State
-from gpuplan.launcher.server.connections import KEEP_ALIVE_SECONDS, HttpServer, Listener
-from gpuplan.launcher.server.deployment import served_deployment
 from gpuplan.launcher.server.metrics import Metrics
 from gpuplan.launcher.server.preprocess import Prepared, Preprocessor
+from gpuplan.launcher.server.transport.connections import KEEP_ALIVE_SECONDS, HttpServer, Listener
 from gpuplan.launcher.signals import RunControl
 
 SHUTDOWN_SECONDS = 2
@@ -94,9 +94,9 @@ class Server:
     def _start_pool(self) -> Pool:
         config, job = self.config, self.config.job
         executor = LocalExecutor.live(config.constraints)
-        model = ModelInfo.of(job)
-        deployment = served_deployment(model, job, config.server_limits, config.constraints)
-        preprocessor = Preprocessor(model, job, deployment.shape.reads_images)
+        model = only_model(job, config.constraints)
+        deployment = model.deployment(served_prompts(model, config.server_limits))
+        preprocessor = Preprocessor(model.info, job, deployment.shape.reads_images)
         if job.turns or job.tasks or job.fields or job.metrics:
             self.emit(Notice("Clients send the prompts. Of the job file, only the model and the sampling keys apply."))
         for note in preprocessor.notes():
@@ -202,7 +202,7 @@ def _max_request_tokens(pool: Pool) -> int:
 def _shown(number: int, prepared: Prepared, result: Result) -> Answered:
     request = prepared.request
     prompt = prepared.processor.tokenizer.decode(
-        list(request.texts[0] if isinstance(request, PoolRequest) else request.prompt)
+        list(request.texts[0] if isinstance(request, EncodeRequest) else request.prompt)
     )
     if isinstance(result, FailedResult):
         return Answered(number, prompt, None, result.error)

@@ -5,15 +5,16 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from gpuplan.job.answers import packed_vector
-from gpuplan.job.grammar import vocabulary
-from gpuplan.job.tokenizer import Tokens, decode
+from gpuplan.job.decoding.grammar import vocabulary
+from gpuplan.job.prompt.tokenizer import Tokens, decode
 from gpuplan.launcher.frontend.api_errors import ApiError, FieldError, unsupported
+from gpuplan.launcher.frontend.assumed_prompts import SERVED_PROMPT_TOKENS
+from gpuplan.launcher.frontend.generation_params import GenerationParams
+from gpuplan.launcher.frontend.kinds.embed import packed_vector, shortened
 from gpuplan.launcher.frontend.openai_requests import (
     UNSUPPORTED,
     ChatCompletion,
@@ -21,14 +22,12 @@ from gpuplan.launcher.frontend.openai_requests import (
     Embeddings,
     SamplingFields,
 )
-from gpuplan.launcher.frontend.pooling import shortened
-from gpuplan.launcher.frontend.workload import SERVED_PROMPT_TOKENS
-from gpuplan.launcher.request import GenerateResult, Partial, PoolResult, ScoreResult, TokenLogprob
+from gpuplan.launcher.request import EncodeResult, GenerateResult, Partial, ScoreResult, TokenLogprob
 from gpuplan.launcher.server.async_client import AsyncPoolClient
-from gpuplan.launcher.server.bodies import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, parsed
 from gpuplan.launcher.server.chats import ChatRequest
 from gpuplan.launcher.server.openai_replies import Choice, CompletionChoice, Json, error_body
-from gpuplan.launcher.server.preprocess import Extras, PreparedRequest
+from gpuplan.launcher.server.preprocess import PreparedRequest
+from gpuplan.launcher.server.transport.bodies import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, parsed
 
 MAX_EMBEDDING_INPUTS = 2048  # OpenAI's limit, which is taken whatever the queue holds
 Outputs = AsyncIterator[tuple[int, Partial | GenerateResult]]  # each with its choice's index
@@ -86,7 +85,7 @@ class OpenAI:
         self._admit(body, 1)
         body.check_fields()
         chat = await preprocessor.run(
-            lambda: ChatRequest(self.client, body, self._extras(body), self.max_prompt_tokens)
+            lambda: ChatRequest(self.client, body, self._params(body), self.max_prompt_tokens)
         )
         stream = self.client.submit([choice.prepared for choice in chat.choices], http)
 
@@ -109,9 +108,9 @@ class OpenAI:
         vectors = []
         step = max(1, self.client.capacity // 2)  # so that other clients have room too
         for start in range(0, len(prepared), step):
-            results = await self.client.submit(prepared[start : start + step], http).results(PoolResult)
+            results = await self.client.submit(prepared[start : start + step], http).results(EncodeResult)
             vectors += [shortened(result.vector, dimensions) for result in results]
-        encoded = (packed_vector(v.tobytes()) if body.encoding_format == "base64" else v.tolist() for v in vectors)
+        encoded = (packed_vector(v) if body.encoding_format == "base64" else v.tolist() for v in vectors)
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(encoded)]
         read = sum(one.request.num_prompt_tokens for one in prepared)
         usage = {"prompt_tokens": read, "total_tokens": read}
@@ -127,7 +126,7 @@ class OpenAI:
         body.refuse_unsupported(UNSUPPORTED)
         self.client.require_room(prompts * (body.n or 1))
 
-    def _extras(self, body: SamplingFields) -> Extras:
+    def _params(self, body: SamplingFields) -> GenerationParams:
         if body.num_top_logprobs is not None:
             try:
                 vocabulary(self.client.preprocessor.model.tokenizer)  # built now, and not on the event loop
@@ -135,15 +134,12 @@ class OpenAI:
                 raise unsupported(
                     "logprobs", "needs each token's bytes, which this model's tokenizer does not give"
                 ) from None
-        return body.extras()
+        return body.params(self.client.preprocessor.defaults)
 
     def _prepare_completions(self, body: Completion) -> list[list[PreparedRequest]]:
         """Each prompt's requests."""
-        prepare, extras = self.client.preprocessor.completions, self._extras(body)
-        groups = (
-            prepare(prompt, self.max_prompt_tokens, body.n or 1, extras, **body.settings) for prompt in body.prompts
-        )
-        return [_streamed_if_asked(group, body) for group in groups]
+        prepare, params = self.client.preprocessor.completions, self._params(body)
+        return [prepare(prompt, self.max_prompt_tokens, body.n or 1, params) for prompt in body.prompts]
 
     async def _scored_prompts(
         self, http: Request, body: Completion, prompts: Sequence[Tokens]
@@ -181,10 +177,6 @@ class OpenAI:
             "created": int(time.time()),
             "model": self.model,
         }
-
-
-def _streamed_if_asked(prepared: list[PreparedRequest], body: SamplingFields) -> list[PreparedRequest]:
-    return [replace(one, request=replace(one.request, stream=bool(body.stream))) for one in prepared]
 
 
 async def _no_answers(prepared: Sequence[PreparedRequest]) -> Outputs:

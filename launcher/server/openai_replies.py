@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from gpuplan.job.grammar import vocabulary
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.decoding.grammar import vocabulary
+from gpuplan.job.prompt.tokenizer import Tokenizer
 from gpuplan.launcher.frontend.api_errors import ApiError, FieldError, TooLong
 from gpuplan.launcher.frontend.openai_requests import ChatCompletion
 from gpuplan.launcher.request import GenerateResult, Partial, TokenLogprob
@@ -76,7 +76,10 @@ class ChatChoice(Choice):
     def __init__(self, prepared: PreparedRequest, toolbox: Toolbox | None, body: ChatCompletion) -> None:
         """With no `toolbox`, the answer is no call."""
         request = prepared.request
-        super().__init__(prepared, stripped=not (request.continues_prompt or (request.form and request.form.grammar)))
+        super().__init__(
+            prepared,
+            stripped=not (request.continues_prompt or (request.answer_format and request.answer_format.grammar)),
+        )
         self._toolbox = toolbox if toolbox and toolbox.functions else None
         self._body = body
         self._marks = set(prepared.processor.tokenizer.added_tokens_decoder if self._toolbox else ())

@@ -8,30 +8,29 @@ import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from gpuplan.errors import BadInput, BadPrompt
-from gpuplan.job.answer_format import DEFAULT_THINKING_BUDGET
-from gpuplan.job.chats import Chat
-from gpuplan.job.detokenizer import Detokenizer
-from gpuplan.job.inputs import RowInput
-from gpuplan.job.prompts import Prompt
-from gpuplan.job.schema import JsonSchema
-from gpuplan.job.spec import Job
-from gpuplan.job.task import Task
-from gpuplan.job.validation import validator_of
+from gpuplan.job.decoding.answer_format import DEFAULT_THINKING_BUDGET
+from gpuplan.job.decoding.detokenizer import Detokenizer
+from gpuplan.job.decoding.validation import validator_of
+from gpuplan.job.prompt.chats import Chat
+from gpuplan.job.prompt.inputs import RowInput
+from gpuplan.job.prompt.prompts import Prompt
+from gpuplan.job.spec.job import Job
+from gpuplan.job.spec.task import Task
 from gpuplan.launcher.frontend.api_errors import ApiError, TooLong, unsupported
 from gpuplan.launcher.frontend.generating import GenerateProcessor
+from gpuplan.launcher.frontend.generation_params import GenerationParams
+from gpuplan.launcher.frontend.kinds.embed import EmbedProcessor
 from gpuplan.launcher.frontend.model_info import ModelInfo
-from gpuplan.launcher.frontend.pooling import EmbedProcessor
-from gpuplan.launcher.frontend.processor import Processor
-from gpuplan.launcher.frontend.request_extras import NO_EXTRAS, Extras
+from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
 from gpuplan.launcher.frontend.sampling_checks import sampling_obstacle
 from gpuplan.launcher.request import (
+    EncodeRequest,
+    EncodeResult,
     GenerateRequest,
     GenerateResult,
-    PoolRequest,
-    PoolResult,
     Preamble,
     Result,
     ScoreRequest,
@@ -40,7 +39,6 @@ from gpuplan.planner.backends import NATIVE, Backend
 
 MAX_CHARACTERS_A_TOKEN = 32  # on average over a prompt; beyond it, a prompt is refused unread
 EMBEDDING_BATCH = 32  # texts that are tokenized before the first too long is refused
-SETTINGS = {"max_new_tokens", "thinking_budget", "temperature", "top_p", "top_k", "repetition_penalty", "stop", "seed"}
 _TURN_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
 Value = TypeVar("Value")
 
@@ -51,13 +49,13 @@ class PreparedRequest:
 
     request: GenerateRequest
     processor: GenerateProcessor
-    schema: JsonSchema | None = None  # that the answer is to follow
 
     def check(self, result: GenerateResult) -> None:
         """Raise a 500 if a whole answer does not follow its schema."""
-        if self.schema is not None and result.finish_reason == "stop":
+        schema = self.processor.params.schema
+        if schema is not None and result.finish_reason == "stop":
             try:
-                validator_of(self.schema).parse(self.processor.json_text(result.tokens))
+                validator_of(schema).parse(self.processor.json_text(result.tokens))
             except ValueError as error:
                 raise ApiError(500, f"there is no answer: {error}.") from None
 
@@ -83,11 +81,11 @@ class PreparedScore:
 
 @dataclass(frozen=True)
 class PreparedEmbedding:
-    request: PoolRequest
+    request: EncodeRequest
     processor: Processor
 
     def text(self, result: Result) -> str:
-        assert isinstance(result, PoolResult)
+        assert isinstance(result, EncodeResult)
         return f"a vector of {len(result.vector):,} numbers"
 
 
@@ -101,6 +99,7 @@ class Preprocessor:
         self.model = model
         self.job = job
         self.takes_images = takes_images
+        self.defaults = replace(GenerationParams.of(job), max_new_tokens=None)  # of what a client leaves out
         self._backend = NATIVE
         self._max_request_tokens = 0
         self._ids = itertools.count()
@@ -108,13 +107,12 @@ class Preprocessor:
         self._chat_processor = functools.lru_cache(maxsize=256)(self._new_chat_processor)
         self._embedder: EmbedProcessor | None = None
         self._completer: GenerateProcessor | None = None
-        if model.shape.encoder_only and not model.shape.classifies:
-            task = Task.model_construct(
-                prompt="{0}", prompt_name=job.prompt_name, too_long=job.too_long, dimensions=job.dimensions
-            )
-            self._embedder = cast(EmbedProcessor, model.processor_for(task.as_kind("embed")))
+        if model.shape.output == "hidden_states":
+            keys = job.model_dump(include={"prompt_name", "too_long", "dimensions"})
+            task = Task(kind="embed", prompt="{text}", **keys)
+            self._embedder = EmbedProcessor(ProcessorArgs(model, task))
         else:
-            self._completer = model.processor(Task.model_construct(prompt="{0}", raw=True))
+            self._completer = GenerateProcessor.of(ProcessorArgs(model, Task(prompt="{text}", raw=True)))
 
     def notes(self) -> list[str]:
         """What the operator should know. Completions work even if chats do not."""
@@ -155,7 +153,7 @@ class Preprocessor:
         prompter = self.raw.prompter
         if isinstance(text, str):
             _check_characters(len(text), max_tokens)
-            text = prompter.encode([{"0": text}])[0]
+            text = prompter.encode([{"text": text}])[0]
             if framed:
                 text = prompter.framed(text)
         _check_length(len(text), max_tokens)
@@ -163,13 +161,13 @@ class Preprocessor:
         return text
 
     def completions(
-        self, prompt: str | list[int], max_tokens: int, n: int, extras: Extras = NO_EXTRAS, **settings: Any
+        self, prompt: str | list[int], max_tokens: int, n: int, params: GenerationParams
     ) -> list[PreparedRequest]:
         """`n` requests to continue a raw prompt of at most `max_tokens`."""
-        return self._requests(self.raw, Prompt(tuple(self.tokens(prompt, max_tokens)), 0), n, extras, settings)
+        return self._requests(self.raw, Prompt(tuple(self.tokens(prompt, max_tokens)), 0), n, params)
 
     def chats(
-        self, chat: Chat, arguments: dict[str, Any], max_tokens: int, n: int, extras: Extras, **settings: Any
+        self, chat: Chat, arguments: dict[str, Any], max_tokens: int, n: int, params: GenerationParams
     ) -> list[PreparedRequest]:
         """`n` requests to answer a chat. Each message is a cell, so one that spells an end-of-turn mark stays text.
 
@@ -184,7 +182,7 @@ class Preprocessor:
         prompt = prompter.with_context(None).prompt(cells)
         _check_length(len(prompt.tokens), max_tokens)
         prompt = replace(prompt, continues=prompt.continues and bool(arguments.get("continue_final_message")))
-        return self._requests(processor, prompt, n, extras, settings)
+        return self._requests(processor, prompt, n, params)
 
     def score(
         self, prompt: str | list[int], continuation: list[int], max_tokens: int, top_logprobs: int | None = None
@@ -201,15 +199,15 @@ class Preprocessor:
         batches = (texts[start : start + EMBEDDING_BATCH] for start in range(0, len(texts), EMBEDDING_BATCH))
         embedder = self._embedder
         prompts = (
-            prompt for batch in batches for prompt in embedder.prompts([RowInput({"0": text}) for text in batch])
+            prompt for batch in batches for prompt in embedder.prompts([RowInput({"text": text}) for text in batch])
         )
         for text, prompt in zip(texts, prompts, strict=True):
             if isinstance(prompt, BadPrompt):
                 advice = f"{prompt}. Shorten it, or serve with --set too_long=truncate."
-                raise TooLong(self._embedder.max_tokens, advice) if text.strip() else prompt
+                raise TooLong(self._embedder.texts.max_tokens, advice) if text.strip() else prompt
             _check_length(len(prompt.tokens), max_tokens)
             request = self._embedder.request(next(self._ids), prompt, b"", 0)
-            assert isinstance(request, PoolRequest)
+            assert isinstance(request, EncodeRequest)
             prepared.append(PreparedEmbedding(request, self._embedder))
         return prepared
 
@@ -232,42 +230,39 @@ class Preprocessor:
         template_args = json.loads(arguments)
         if not self.uses_template:
             template_args = {key: value for key, value in template_args.items() if key not in _TURN_ARGUMENTS}
-        keys = {"chat": self.job.chat, "template_args": template_args, "image_args": self.job.image_args}
-        return self.model.processor(Task.model_construct(None, messages="{messages}", **keys))
+        task = Task(messages="{messages}", chat=self.job.chat, image_args=self.job.image_args)
+        # A client's arguments are typed already, so they are not validated as a job file's are.
+        return GenerateProcessor.of(ProcessorArgs(self.model, task.model_copy(update={"template_args": template_args})))
 
     def _check_tokens(self, tokens: Sequence[int], holder: str) -> None:
         if tokens and max(tokens) >= (vocab_size := self.model.shape.vocab_size):
             raise ApiError(400, f"{holder} holds token {max(tokens)}, but the model has {vocab_size}.")
 
     def _requests(
-        self, processor: GenerateProcessor, prompt: Prompt, n: int, extras: Extras, settings: dict[str, Any]
+        self, processor: GenerateProcessor, prompt: Prompt, n: int, asked: GenerationParams
     ) -> list[PreparedRequest]:
-        """`n` samples of one prompt. A setting that the client leaves out is the job's."""
-        given = {name: value for name, value in settings.items() if value is not None}
-        room = self._answer_room(prompt.tokens, given.get("max_new_tokens", 1))
-        defaults = self.job.model_dump(include=SETTINGS)
-        if not processor.task.raw:
-            if "max_new_tokens" not in self.job.model_fields_set:  # clients expect a chat's whole answer
-                defaults["max_new_tokens"] = room
-            if self.job.thinking_budget is None and not (extras.grammar or extras.min_tokens):
-                defaults["thinking_budget"] = DEFAULT_THINKING_BUDGET  # also for a model that does not announce any
-        processor = processor.with_settings(defaults | given)
-        prompter = processor.prompter
-        max_new_tokens = given.get("max_new_tokens", min(room, prompter.form.max_tokens))
-        form = prompter.form
-        if prompter.task.raw or max_new_tokens < form.min_tokens:  # thinking is then text like any
-            form = replace(form, thinking=None)
-        prompt = replace(prompt, max_new_tokens=max_new_tokens, form=replace(form, grammar=extras.grammar))
-        extras.check(processor, max_new_tokens)
+        """`n` samples of one prompt."""
+        is_raw = processor.task.raw
+        limit = asked.max_new_tokens
+        room = self._answer_room(prompt.tokens, 1 if limit is None else limit)
+        is_limited = is_raw or "max_new_tokens" in self.job.model_fields_set  # clients expect a chat's whole answer
+        params = replace(asked, continues_prompt=(is_raw or prompt.continues) and not self.model.shape.encoder_decoder)
+        if limit is None:
+            params = replace(params, max_new_tokens=self.job.max_new_tokens if is_limited else room)
+        if params.thinking_budget is None and not (is_raw or params.grammar or params.min_tokens):
+            params = replace(params, thinking_budget=DEFAULT_THINKING_BUDGET)  # the model may think unannounced
+        processor = processor.with_params(params)
+        answer_format = processor.prompter.answer_format
+        max_new_tokens = min(room, answer_format.max_tokens) if limit is None else limit
+        if is_raw or max_new_tokens < answer_format.min_tokens:  # thinking is then text like any
+            answer_format = replace(answer_format, thinking=None)
+        prompt = replace(prompt, max_new_tokens=max_new_tokens, answer_format=answer_format)
+        processor.check_params(max_new_tokens)
         seed = secrets.randbits(63)
         requests = [processor.request(next(self._ids), prompt, b"%d" % sample, seed) for sample in range(n)]
         if obstacle := sampling_obstacle(requests[0].sampling, self._backend):
             raise ApiError(400, f"{obstacle}. Send a value in that range.")
-        continues = (prompter.task.raw or prompt.continues) and not prompter.encoder_decoder
-        return [
-            PreparedRequest(replace(extras.applied_to(request), continues_prompt=continues), processor, extras.schema)
-            for request in requests
-        ]
+        return [PreparedRequest(request, processor) for request in requests]
 
     def _answer_room(self, tokens: Sequence[int], wanted_tokens: int) -> int:
         """How many tokens can follow this prompt. Raises a 400 if that is fewer than are wanted."""

@@ -12,12 +12,12 @@ import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuplan.job.chats import with_parsed_arguments
-from gpuplan.job.grammar import check_grammar
-from gpuplan.job.response_template import PREFIX_TOKENS
-from gpuplan.job.schema import JsonSchema, as_meant, json_grammar
-from gpuplan.job.tokenizer import Tokenizer, any_of, decode
-from gpuplan.job.validation import validator_of
+from gpuplan.job.decoding.grammar import check_grammar
+from gpuplan.job.decoding.response_template import PREFIX_TOKENS
+from gpuplan.job.decoding.validation import validator_of
+from gpuplan.job.prompt.chats import with_parsed_arguments
+from gpuplan.job.prompt.tokenizer import Tokenizer, any_of, decode
+from gpuplan.job.spec.schema import JsonSchema, as_meant, json_grammar
 from gpuplan.launcher.frontend.api_errors import FieldError
 from gpuplan.launcher.frontend.openai_requests import ChatCompletion, Function, Tool, checked_schema
 from gpuplan.launcher.request import GenerateRequest, GenerateResult
@@ -106,7 +106,7 @@ class Toolbox:
 
     def calls_in(self, text: str, request: GenerateRequest, result: GenerateResult) -> tuple[str, list[ToolCall]]:
         """The reply's own words, and its calls. `text` is the result's, which has no special tokens."""
-        if request.form and request.form.grammar:  # it was held to JSON, with no tag
+        if request.answer_format and request.answer_format.grammar:  # it was held to JSON, with no tag
             return find_calls(text, self._schemas, json_tag=None)
         tag = self._format.json_tag if self._format else None
         answer = list(itertools.takewhile(lambda token: token not in request.stop_token_ids, result.tokens))

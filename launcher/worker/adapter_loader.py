@@ -13,8 +13,8 @@ from torch import Tensor
 from gpuplan.errors import BadInput
 from gpuplan.launcher.engine.hf.sharding import absent_modules
 from gpuplan.launcher.engine.packed.linear import PackedLinear
-from gpuplan.planner.model.adapter import needs_peft_forward
-from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.files.adapter import needs_peft_forward
+from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape
 
 PREFIX = "base_model.model."  # of the model's own names, inside peft's wrapper

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.prompt.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
 from gpuplan.launcher.engine.backends.native import NativeEngine
 from gpuplan.launcher.engine.backends.pooling import PoolingEngine
@@ -16,7 +16,7 @@ from gpuplan.launcher.engine.poolers import Embedder
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import Result
 from gpuplan.planner.backends import HF_GENERATE, NATIVE, VLLM, Backend
-from gpuplan.planner.model.sentence_modules import SentenceModules, read_sentence_modules
+from gpuplan.planner.model.files.sentence_modules import SentenceModules, read_sentence_modules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class EngineArgs:
     tokenizer: Tokenizer
     report: Callable[[Resized], None]
     on_results: Callable[[list[Result]], None]  # for results that come in the middle of a step
-    processor: Any = None  # the model's own, if the job has images
+    image_processor: Any = None  # the model's own, if the job has images
 
 
 def build_engine(args: EngineArgs) -> Engine[Any]:
@@ -61,7 +61,7 @@ def _native(args: EngineArgs) -> NativeEngine:
 
 def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
     assignment = args.assignment
-    if assignment.shape.encoder_only:
+    if not assignment.shape.generates:
         return _pooling(args)
     return GenerateEngine(
         args.model,
@@ -73,7 +73,7 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
         oom_backoff=assignment.oom_backoff,
         recurrent=assignment.shape.is_recurrent,
         workload=assignment.workload,
-        processor=args.processor,
+        image_processor=args.image_processor,
         rope=assignment.shape.scaled_rope,
     )
 
@@ -82,7 +82,7 @@ def _pooling(args: EngineArgs) -> PoolingEngine:
     assignment = args.assignment
     checkpoint, shape = assignment.checkpoint, assignment.shape
     embedder = None
-    if not shape.classifies:
+    if shape.output == "hidden_states":
         modules = SentenceModules(modes=("mean",)) if shape.cut_layers else read_sentence_modules(checkpoint)
         embedder = Embedder(modules, checkpoint.folder, args.model.get_input_embeddings().weight.device)
     sample = tuple(args.tokenizer.encode("One short text."))

@@ -13,7 +13,7 @@ import torch
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.ipc.messages import Assignment, BudgetRaised
-from gpuplan.planner.cost.memory import SIZING
+from gpuplan.planner.cost.sizing import SIZING
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.host import read_host
 from gpuplan.planner.plan import Constraints, Placement
@@ -208,7 +208,7 @@ def open_budget(assignment: Assignment, rank: int) -> CudaBudget | CpuBudget | V
         return VllmBudget(placements)
     budgets = assignment.budgets_bytes[rank : rank + len(placements)]
     if placements[0].device.kind == "cpu":
-        return CpuBudget(placements, budgets, assignment.constraints, assignment.shape.encoder_only)
+        return CpuBudget(placements, budgets, assignment.constraints, not assignment.shape.generates)
     visible = list(dict.fromkeys(device.uuid for device in assignment.replica.devices))
     ordinals = [visible.index(placement.device.uuid) for placement in placements]
     return CudaBudget(ordinals, placements, budgets, assignment.constraints)

@@ -20,15 +20,15 @@ from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.load_report import conversion_errors_raised
 from gpuplan.launcher.worker.packed_loader import PackedLoader
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensors
-from gpuplan.planner.model.adapter import needs_peft_forward, resize_vocabulary
 from gpuplan.planner.model.architectures import is_remote_code
-from gpuplan.planner.model.attention_arguments import UnknownAttention
-from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.encoder import encoder_architecture
-from gpuplan.planner.model.meta_model import build_meta_model, float32_modules, read_config, unquantized
-from gpuplan.planner.model.quantization_config import read_quantization_config
-from gpuplan.planner.model.stored_matrices import Locator
-from gpuplan.planner.model.tp_plan import split_dimension
+from gpuplan.planner.model.files.adapter import needs_peft_forward, resize_vocabulary
+from gpuplan.planner.model.files.checkpoint import Checkpoint
+from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
+from gpuplan.planner.model.hf.meta_model import build_meta_model, float32_modules, read_config, unquantized
+from gpuplan.planner.model.hf.tp_plan import split_dimension
+from gpuplan.planner.model.quantization.config import read_quantization_config
+from gpuplan.planner.model.quantization.stored_matrices import Locator
 from gpuplan.planner.model.weights import BITSANDBYTES, is_packed
 
 
@@ -100,7 +100,7 @@ class Loader:
                 f"the weights of {checkpoint.name} do not match its config: {len(wrong)} tensors are missing or "
                 f"of another size, such as {wrong[0]}. Download or save the model again."
             )
-        if len(self.layers) == len(shape.layers) and not shape.encoder_only and not shape.stored_quantization:
+        if len(self.layers) == len(shape.layers) and shape.generates and not shape.stored_quantization:
             self.unused_tensors = sorted(loading_info["unexpected_keys"])
 
     def _set_start_tokens(self, model: Any) -> None:
@@ -259,7 +259,7 @@ class Loader:
 class EncoderLoader(Loader):
     def _read_architecture(self) -> tuple[Any, Any]:
         shape = self.assignment.shape
-        return encoder_architecture(self.assignment.checkpoint, shape.classifies, shape.cut_layers)
+        return encoder_architecture(self.assignment.checkpoint, shape.output, shape.cut_layers)
 
 
 def _keep_nf4_layout(model: Any) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from gpuplan.errors import BadInput
 from gpuplan.launcher.engine.packed.matrix import Encoding, PackedMatrix, join_nibbles, split_nibbles
-from gpuplan.planner.model.quantization_config import QuantizationConfig
-from gpuplan.planner.model.safetensors_index import StoredTensor
-from gpuplan.planner.model.stored_matrices import StoredMatrix
+from gpuplan.planner.model.files.safetensors_index import StoredTensor
+from gpuplan.planner.model.quantization.config import QuantizationConfig
+from gpuplan.planner.model.quantization.stored_matrices import StoredMatrix
 
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in an int32 AWQ puts each of eight outputs
 

@@ -18,10 +18,16 @@ from gpuplan.launcher.engine.packed.matrix import PackedMatrix, quantize, widen
 from gpuplan.launcher.worker.packed_formats import read_packed
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard
 from gpuplan.planner.model.experts import is_routed_experts, is_transposed
-from gpuplan.planner.model.quantization_config import QuantizationConfig
-from gpuplan.planner.model.safetensors_index import StoredTensor
+from gpuplan.planner.model.files.safetensors_index import StoredTensor
+from gpuplan.planner.model.quantization.config import QuantizationConfig
+from gpuplan.planner.model.quantization.stored_matrices import (
+    Locator,
+    StoredMatrix,
+    Target,
+    is_activation_scale,
+    stored_matrices,
+)
 from gpuplan.planner.model.spec import Quantization
-from gpuplan.planner.model.stored_matrices import Locator, StoredMatrix, Target, is_activation_scale, stored_matrices
 
 
 @dataclass(frozen=True)

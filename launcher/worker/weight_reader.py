@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from gpuplan.errors import first_line
-from gpuplan.planner.cost.memory import LOAD_CHUNK_BYTES
-from gpuplan.planner.model.safetensors_index import StoredTensor, damaged, read_header
+from gpuplan.planner.cost.sizing import LOAD_CHUNK_BYTES
+from gpuplan.planner.model.files.safetensors_index import StoredTensor, damaged, read_header
 
 DTYPES = {
     "F64": torch.float64,

@@ -13,9 +13,9 @@ from typing import Any
 import transformers
 
 from gpuplan.errors import GpuplanError, first_line
-from gpuplan.job.grammar import vocabulary
-from gpuplan.job.tokenizer import load_tokenizer
-from gpuplan.job.vision import load_processor
+from gpuplan.job.decoding.grammar import vocabulary
+from gpuplan.job.prompt.tokenizer import load_tokenizer
+from gpuplan.job.prompt.vision import load_image_processor
 from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkFault
 from gpuplan.launcher.engine.distributed.peer_copies import CopiesThroughHost
@@ -37,9 +37,9 @@ from gpuplan.launcher.worker.engine_factory import EngineArgs, build_engine, eng
 from gpuplan.launcher.worker.link_test import open_communicator
 from gpuplan.launcher.worker.memory_budget import open_budget
 from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
-from gpuplan.planner.cost.memory import SIZING
+from gpuplan.planner.cost.sizing import SIZING
 from gpuplan.planner.cost.step_log import StepLog
-from gpuplan.planner.model.attention_arguments import UnknownAttention
+from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Worker:
         # Imports, the tokenizer and threads' stacks belong to the idle runtime, so they come before the budget.
         self.loader: Loader | None = None
         if not assignment.backend.manages_memory:
-            loader_class = EncoderLoader if assignment.shape.encoder_only else Loader
+            loader_class = Loader if assignment.shape.generates else EncoderLoader
             self.loader = loader_class(assignment, rank)
         checkpoint = assignment.checkpoint
         self.tokenizer: Any = None
@@ -111,9 +111,9 @@ class Worker:
             if assignment.workload.has_grammar:
                 with suppress(ValueError):  # llguidance cannot read this tokenizer, so `check_grammar` lets none in
                     vocabulary(self.tokenizer)
-        self.processor: Any = None
+        self.image_processor: Any = None
         if assignment.shape.reads_images:
-            self.processor = load_processor(checkpoint.folder, checkpoint.trust_remote_code)
+            self.image_processor = load_image_processor(checkpoint.folder, checkpoint.trust_remote_code)
         self.rank_channels: list[Channel[RankCommand, RankCommand]] = [
             Channel(pipe, self._deliver_from_rank) for pipe in pipes.commands.values()
         ]
@@ -169,8 +169,8 @@ class Worker:
         enable_fast_paths(rank, self.config, calls, self.trials)
         if proof:
             proof.check()
-        if self.processor:
-            rank.runner.use_images(self.processor)
+        if self.image_processor:
+            rank.runner.use_images(self.image_processor)
         return rank
 
     def _check_adapter(self, runner: ModelRunner | None) -> None:
@@ -192,7 +192,7 @@ class Worker:
                 tokenizer=self.tokenizer,
                 report=self.supervisor.send,
                 on_results=self._send_results,
-                processor=self.processor,
+                image_processor=self.image_processor,
             )
         )
         self.budget.finish_loading()

@@ -40,6 +40,10 @@ class Rates:
     int8_layer_seconds: float = 1.5e-3  # it looks for outliers on the host, which stalls the card
     int8_bandwidth: float = 0.6
 
+    def overlapped(self, one: float, other: float) -> float:
+        """The time of two things that partly go on at once."""
+        return float((one**self.overlap + other**self.overlap) ** (1 / self.overlap))
+
 
 FITTED = Rates(
     weight_bandwidth=0.896,

@@ -2,10 +2,18 @@
 
 import time
 from dataclasses import dataclass
-
-from gpuplan.planner.cost.step_time import Step
+from typing import NamedTuple
 
 MIN_STEPS_TO_TRIM = 4
+
+
+class StepShape(NamedTuple):
+    """The work in a forward pass."""
+
+    tokens: float
+    rows: float  # that get logits
+    context: float  # the mean position of its tokens
+    is_decode: bool  # each sequence has one token
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,7 @@ class StepTotals:
     seconds: float = 0.0
     longest_seconds: float = 0.0
 
-    def plus(self, step: Step, seconds: float) -> "StepTotals":
+    def plus(self, step: StepShape, seconds: float) -> "StepTotals":
         return StepTotals(
             steps=self.steps + 1,
             decode_steps=self.decode_steps + step.is_decode,
@@ -32,9 +40,9 @@ class StepTotals:
         )
 
     @property
-    def mean_step(self) -> Step:
+    def mean_step(self) -> StepShape:
         steps = self.steps
-        return Step(self.tokens / steps, self.rows / steps, self.context / steps, 2 * self.decode_steps > steps)
+        return StepShape(self.tokens / steps, self.rows / steps, self.context / steps, 2 * self.decode_steps > steps)
 
     @property
     def mean_seconds(self) -> float:
@@ -59,7 +67,7 @@ class StepLog:
         """Call it after a time with no work."""
         self._since = time.monotonic()
 
-    def record(self, step: Step) -> None:
+    def record(self, step: StepShape) -> None:
         """Call it once the device has finished the step."""
         now = time.monotonic()
         size = int(step.tokens).bit_length()

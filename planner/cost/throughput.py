@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuplan.planner.cost.memory import MemoryModel
+from gpuplan.planner.cost.backends.base import CostModel, StepSeconds
 from gpuplan.planner.cost.rates import FITTED, Rates
-from gpuplan.planner.cost.step_time import HOST_LINK, PCIE_LINK, CpuSteps, GpuSteps, MeanLayer, Step, StepSeconds
+from gpuplan.planner.cost.step_log import StepShape
+from gpuplan.planner.cost.step_time import HOST_LINK, PCIE_LINK, CpuSteps, GpuSteps, MeanLayer
 from gpuplan.planner.hardware.measured import MeasuredSpeed, Setting, closest
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.plan import BatchLimits, Placement, by_stage
@@ -22,28 +23,26 @@ class RowSeconds(NamedTuple):
 PIPELINE_UTILIZATION = 0.8  # stages wait for each other when their steps are uneven
 HOST_BYTES_PER_SECOND = 10e9  # host to card over PCIe, from pageable memory
 DISK_BYTES_PER_SECOND = 1e9
-MEASURED_UNCERTAINTY = 1.25  # a factor either way, as `Backend.uncertainty` is
+MEASURED_UNCERTAINTY = 1.25  # a factor either way, as `CostModel.uncertainty` is
 CPU_UNCERTAINTY = 2.0
 
 
 class TimeModel:
-    """Predicted speeds for what a memory model describes, corrected by what earlier runs have measured."""
+    """Predicted speeds for one cost model, corrected by what earlier runs have measured."""
 
-    def __init__(
-        self, memory: MemoryModel, hardware: Hardware, links_through_host: bool, rates: Rates = FITTED
-    ) -> None:
-        self.memory = memory
+    def __init__(self, costs: CostModel, hardware: Hardware, links_through_host: bool, rates: Rates = FITTED) -> None:
+        self.costs = costs
         self.hardware = hardware
         self.links_through_host = links_through_host
         self.rates = rates
-        self._parameters = memory.shape.parameters
-        self._layer = MeanLayer(memory)
+        self._parameters = costs.shape.parameters
+        self._layer = MeanLayer(costs)
         self._steps: dict[tuple[str, ...], tuple[GpuSteps | CpuSteps, MeasuredSpeed | None]] = {}  # by UUIDs
         self._row_seconds: dict[object, RowSeconds] = {}
-        workload = memory.workload
-        self._prefill_tokens = workload.prefill_tokens if memory.backend.prefix_caching else workload.prompt_tokens
+        workload = costs.workload
+        self._prefill_tokens = workload.prefill_tokens if costs.backend.prefix_caching else workload.prompt_tokens
 
-    def step_seconds(self, stage: Sequence[Device], step: Step) -> StepSeconds:
+    def step_seconds(self, stage: Sequence[Device], step: StepShape) -> StepSeconds:
         """The time of a forward pass on a stage with these tensor-parallel ranks."""
         steps, measured = self._steps_of(stage)
         seconds = steps.seconds(step)
@@ -67,7 +66,7 @@ class TimeModel:
 
     def rows_per_second(self, placements: Sequence[Placement], batch: BatchLimits, rows: int | None = None) -> float:
         """The throughput of one replica."""
-        stages = by_stage(placements, self.memory.tensor)
+        stages = by_stage(placements, self.costs.tensor)
         stage_seconds = []
         for stage in stages:
             cost = self.row_seconds([placement.device for placement in stage], batch, len(stages), rows)
@@ -81,17 +80,17 @@ class TimeModel:
             stage_seconds.append(seconds)
         return 1 / self._pipelined(stage_seconds, batch)
 
-    def replica_step_seconds(self, placements: Sequence[Placement], batch: BatchLimits, step: Step) -> float:
+    def replica_step_seconds(self, placements: Sequence[Placement], batch: BatchLimits, step: StepShape) -> float:
         """The time from one such step to the next, on a replica that offloads nothing."""
         stage_seconds = []
-        for stage in by_stage(placements, self.memory.tensor):
+        for stage in by_stage(placements, self.costs.tensor):
             seconds = self.step_seconds([placement.device for placement in stage], step)
             stage_seconds.append(len(stage[0].layers) * seconds.layer)
         stage_seconds[-1] += seconds.rest
         return self._pipelined(stage_seconds, batch)
 
     def _pipelined(self, stage_seconds: Sequence[float], batch: BatchLimits) -> float:
-        if len(stage_seconds) == 1 or not self.memory.backend.overlaps_stages:
+        if len(stage_seconds) == 1 or not self.costs.backend.overlaps_stages:
             return sum(stage_seconds)
         # With fewer sequences than stages, some stages are always idle. At worst they take turns.
         busy_share = PIPELINE_UTILIZATION * min(1.0, batch.sequences / len(stage_seconds))
@@ -99,29 +98,29 @@ class TimeModel:
 
     def load_seconds(self, device: Device) -> float:
         """The time to start a replica. The disk is read once, whatever the layout."""
-        shape = self.memory.shape
+        shape = self.costs.shape
         if measured := self._measured_exactly(device):
             return measured.load_seconds
         if shape.stored_quantization:
-            file_bytes = self.memory.weights.total * self.memory.tensor
+            file_bytes = self.costs.weights.total * self.costs.tensor
         else:
             file_bytes = self._parameters * (4 if shape.stored_dtype == "float32" else 2)
-        return self.memory.backend.start_seconds + file_bytes / DISK_BYTES_PER_SECOND
+        return self.costs.start_seconds + file_bytes / DISK_BYTES_PER_SECOND
 
     def uncertainty(self, device: Device) -> float:
         """The factor, either way, within which the real time should lie."""
         if self._measured_exactly(device):
             return MEASURED_UNCERTAINTY
-        return CPU_UNCERTAINTY if device.kind == "cpu" else self.memory.backend.uncertainty
+        return CPU_UNCERTAINTY if device.kind == "cpu" else self.costs.uncertainty
 
     def setting(self, device: Device) -> Setting:
         """What a measured speed is kept under."""
-        memory = self.memory
-        return Setting(device.name, memory.backend.name, str(memory.precision), self._parameters)
+        costs = self.costs
+        return Setting(device.name, costs.backend.name, str(costs.precision), self._parameters)
 
-    def _row_steps(self, batch: BatchLimits, n_stages: int, rows: int | None) -> list[tuple[Step, float]]:
+    def _row_steps(self, batch: BatchLimits, n_stages: int, rows: int | None) -> list[tuple[StepShape, float]]:
         """The usual prefill step and decode step, each with how many of them fall to one row."""
-        workload, backend = self.memory.workload, self.memory.backend
+        workload, backend = self.costs.workload, self.costs.backend
         new_tokens = workload.expected_new_tokens or workload.new_tokens
         decode_steps = max(0.0, new_tokens - workload.forced_tokens - 1)  # the prefill gives the first token
         sequences = float(batch.sequences)
@@ -145,13 +144,15 @@ class TimeModel:
 
         own_prefill = self._prefill_tokens + workload.forced_tokens
         chunk = min(batch.step_tokens, own_prefill * sequences)
-        prefill = Step(chunk, max(1.0, chunk / own_prefill), workload.prompt_tokens - self._prefill_tokens / 2, False)
-        decode = Step(running, running, workload.prompt_tokens + new_tokens / 2, True)
+        prefill = StepShape(
+            chunk, max(1.0, chunk / own_prefill), workload.prompt_tokens - self._prefill_tokens / 2, False
+        )
+        decode = StepShape(running, running, workload.prompt_tokens + new_tokens / 2, True)
         steps = [(prefill, own_prefill / chunk), (decode, decode_steps / running)]
-        if (tower := self.memory.shape.tower) and workload.image_values:  # as prompt tokens that take as many products
+        if (tower := self.costs.shape.tower) and workload.image_values:  # as prompt tokens that take as many products
             products = workload.image_values / tower.patch_values * tower.active_parameters
             steps.append(
-                (prefill, products / sum(layer.active_parameters for layer in self.memory.shape.layers) / chunk)
+                (prefill, products / sum(layer.active_parameters for layer in self.costs.shape.layers) / chunk)
             )
         return steps
 
@@ -160,10 +161,10 @@ class TimeModel:
         if key not in self._steps:
             steps: GpuSteps | CpuSteps
             if stage[0].kind == "cpu":
-                steps = CpuSteps(self.memory, self._layer, stage)
+                steps = CpuSteps(self.costs, self._layer, stage)
             else:
                 link = HOST_LINK if self.links_through_host else None if self.hardware.nvlinked(stage) else PCIE_LINK
-                steps = GpuSteps(self.memory, self._layer, stage, link, self.rates)
+                steps = GpuSteps(self.costs, self._layer, stage, link, self.rates)
             self._steps[key] = steps, self._measured(stage[0])
         return self._steps[key]
 

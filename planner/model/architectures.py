@@ -74,7 +74,7 @@ TRACED_FAMILIES = frozenset(
     }
 )
 TESTED_FAMILIES = PLAIN_FAMILIES | TRACED_FAMILIES
-# The native engine takes images for these. tests/kinds/test_images.py compares each with `generate`.
+# The native engine takes images for these. tests/launcher/frontend/kinds/test_images.py compares each with `generate`.
 SPLICED_IMAGE_FAMILIES = frozenset({"idefics3", "llava", "mistral3", "smolvlm"})
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
@@ -107,7 +107,7 @@ def is_remote_code(model: Any) -> bool:
     return not type(model).__module__.startswith("transformers.")
 
 
-def untuned_because(config: Any, remote_code: bool) -> str | None:
+def native_obstacle(config: Any, remote_code: bool) -> str | None:
     """What in the config keeps the native engine from running the model. If nothing does, a trace may yet."""
     text = text_config(config)
     if remote_code:

@@ -10,9 +10,9 @@ import torch
 
 from gpuplan.planner.model import architectures
 from gpuplan.planner.model.architectures import setting
-from gpuplan.planner.model.attention_arguments import UnknownAttention, is_latent_attention
+from gpuplan.planner.model.hf.attention_arguments import UnknownAttention, is_latent_attention
+from gpuplan.planner.model.hf.trace import ModelTrace, trace_model
 from gpuplan.planner.model.spec import AttentionShape, Layer
-from gpuplan.planner.model.trace import ModelTrace, trace_model
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +25,17 @@ class Caches:
     """The decoder's layers, with their caches but not yet their weights. The rest is as in `ModelShape`."""
 
     layers: list[Layer]
-    untuned_because: str | None = None
+    native_obstacle: str | None = None
     traced: bool = False
     layers_read_embeddings: bool = False
     layer_results: int = 0
 
 
-def read_caches(model: Any, layer_names: Sequence[str], untuned_because: str | None = None) -> Caches:
-    """`untuned_because` is a reason for taking `generate` that the model itself does not show."""
+def read_caches(model: Any, layer_names: Sequence[str], native_obstacle: str | None = None) -> Caches:
+    """`native_obstacle` is a reason for taking `generate` that the model itself does not show."""
     remote_code = architectures.is_remote_code(model)
-    untuned_because = untuned_because or architectures.untuned_because(model.config, remote_code)
-    if not untuned_because:
+    native_obstacle = native_obstacle or architectures.native_obstacle(model.config, remote_code)
+    if not native_obstacle:
         if architectures.is_among(model.config, architectures.PLAIN_FAMILIES):
             return Caches(
                 _from_config(model, layer_names), layer_results=2 if model.config.model_type == "bloom" else 0
@@ -43,8 +43,8 @@ def read_caches(model: Any, layer_names: Sequence[str], untuned_because: str | N
         try:
             return _from_trace(model, layer_names)
         except UnknownAttention as obstacle:
-            untuned_because = str(obstacle)
-    return Caches(_as_generate_caches(model, layer_names), untuned_because)
+            native_obstacle = str(obstacle)
+    return Caches(_as_generate_caches(model, layer_names), native_obstacle)
 
 
 def _from_config(model: Any, layer_names: Sequence[str]) -> list[Layer]:

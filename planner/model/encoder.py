@@ -8,22 +8,23 @@ import transformers
 
 from gpuplan.errors import BadInput, first_line
 from gpuplan.planner.model import architectures
-from gpuplan.planner.model.checkpoint import Checkpoint
+from gpuplan.planner.model.files.checkpoint import Checkpoint
+from gpuplan.planner.model.files.safetensors_index import stored_tensors
+from gpuplan.planner.model.files.sentence_modules import Dense, SentenceModules, read_sentence_modules
+from gpuplan.planner.model.hf.meta_model import read_config, stored_dtype, unquantized, uses_sdpa
 from gpuplan.planner.model.layers import language_model, layer_names, with_weights
-from gpuplan.planner.model.meta_model import read_config, stored_dtype, unquantized, uses_sdpa
-from gpuplan.planner.model.quantization_config import read_quantization_config
-from gpuplan.planner.model.safetensors_index import stored_tensors
-from gpuplan.planner.model.sentence_modules import Dense, SentenceModules, read_sentence_modules
-from gpuplan.planner.model.spec import Layer, ModelShape, Weight
+from gpuplan.planner.model.quantization.config import read_quantization_config
+from gpuplan.planner.model.spec import Layer, ModelShape, Output, Weight
 from gpuplan.planner.model.weight_inventory import WeightInventory
 
 
-def encoder_architecture(checkpoint: Checkpoint, classifies: bool, n_layers: int | None = None) -> tuple[Any, Any]:
+def encoder_architecture(checkpoint: Checkpoint, output: Output, n_layers: int | None = None) -> tuple[Any, Any]:
     """The config, and the model on the meta device: with its classification head, or with none.
 
-    `n_layers` cuts it after that many, as BERTScore does.
+    `n_layers` cuts it after that many layers.
     """
     config = read_config(checkpoint)
+    classifies = output == "labels"
     if n_layers is not None:
         if config.is_encoder_decoder or n_layers > getattr(config, "num_hidden_layers", 0):
             raise BadInput(
@@ -43,14 +44,14 @@ def encoder_architecture(checkpoint: Checkpoint, classifies: bool, n_layers: int
     return config, model.eval()
 
 
-def read_encoder_shape(checkpoint: Checkpoint, classifies: bool, n_layers: int | None = None) -> ModelShape:
+def read_encoder_shape(checkpoint: Checkpoint, output: Output, n_layers: int | None = None) -> ModelShape:
     """Measure it, without reading its weights. It keeps no cache, and computes no logits over a vocabulary."""
     if checkpoint.adapter:
         raise BadInput(
             f"an adapter can be applied only to a model that generates or scores. Merge {checkpoint.adapter.name} "
             "into its base with peft's `merge_and_unload`, and give the result as `model`."
         )
-    config, model = encoder_architecture(checkpoint, classifies, n_layers)
+    config, model = encoder_architecture(checkpoint, output, n_layers)
     text = architectures.text_config(config)
     packing = read_quantization_config(checkpoint, config, model)
     stored = list(stored_tensors(checkpoint, remote=packing is not None))
@@ -59,7 +60,7 @@ def read_encoder_shape(checkpoint: Checkpoint, classifies: bool, n_layers: int |
     front = {embedding: inventory.take(embedding)}
     names = layer_names(model, language_model(model) or model)
     layers = [_measured(name, model, text, inventory) for name in names]
-    modules = SentenceModules(modes=()) if classifies or n_layers else read_sentence_modules(checkpoint)
+    modules = SentenceModules(modes=()) if output == "labels" or n_layers else read_sentence_modules(checkpoint)
     last_layers = modules.last_layers
     context_tokens = _context_tokens(model, text)
     if context_tokens and architectures.setting(text, "rope_parameters"):  # no table of positions bounds it
@@ -83,10 +84,9 @@ def read_encoder_shape(checkpoint: Checkpoint, classifies: bool, n_layers: int |
         scaled_rope=architectures.scaled_rope(text),
         stored_dtype=stored_dtype(config, stored),
         stored_quantization=packing.quantization if packing else None,
-        untuned_because="it reads whole texts, and generates none",
+        native_obstacle="it reads whole texts, and generates none",
         explicit_scores=not uses_sdpa(model),
-        encoder_only=True,
-        classifies=classifies,
+        output=output,
         cut_layers=n_layers,
     )
 

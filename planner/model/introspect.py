@@ -9,7 +9,10 @@ from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError, first_line
 from gpuplan.planner.model import architectures
-from gpuplan.planner.model.adapter import (
+from gpuplan.planner.model.architectures import setting
+from gpuplan.planner.model.cache_spec import read_caches
+from gpuplan.planner.model.experts import is_routed_experts
+from gpuplan.planner.model.files.adapter import (
     adapter_weights,
     check_adapter,
     needs_peft_forward,
@@ -18,17 +21,15 @@ from gpuplan.planner.model.adapter import (
     trained_vocab_size,
     with_virtual_tokens,
 )
-from gpuplan.planner.model.architectures import setting
-from gpuplan.planner.model.cache_spec import read_caches
-from gpuplan.planner.model.checkpoint import Checkpoint
-from gpuplan.planner.model.experts import is_routed_experts
+from gpuplan.planner.model.files.checkpoint import Checkpoint
+from gpuplan.planner.model.files.safetensors_index import StoredTensor, stored_tensors
+from gpuplan.planner.model.hf import internals
+from gpuplan.planner.model.hf.meta_model import build_meta_model, read_config, stored_dtype, uses_sdpa
+from gpuplan.planner.model.hf.tied_head import untie_if_stored_apart
+from gpuplan.planner.model.hf.tp_plan import UNSPLIT, read_tp_plan
 from gpuplan.planner.model.layers import language_model, layer_names, with_weights
-from gpuplan.planner.model.meta_model import build_meta_model, read_config, stored_dtype, uses_sdpa
-from gpuplan.planner.model.quantization_config import read_quantization_config
-from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
+from gpuplan.planner.model.quantization.config import read_quantization_config
 from gpuplan.planner.model.spec import Layer, ModelShape, Tower
-from gpuplan.planner.model.tied_head import untie_if_stored_apart
-from gpuplan.planner.model.tp_plan import UNSPLIT, read_tp_plan
 from gpuplan.planner.model.weight_inventory import WeightInventory
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
     tp_plan = UNSPLIT
     towers = _towers(model, [*encoder, *decoder, head])
     caches = read_caches(model, decoder, needs_peft_forward(adapter))
-    if not caches.untuned_because and not packing and not adapter:
+    if not caches.native_obstacle and not packing and not adapter:
         tp_plan = read_tp_plan(model, caches.layers, head, embedding, tied)
 
     inventory = WeightInventory(checkpoint, model, head, tp_plan.styles, packing, stored)
@@ -101,13 +102,13 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         stored_dtype=stored_dtype(config, stored),
         stored_quantization=packing.quantization if packing else None,
         encoder_decoder=bool(config.is_encoder_decoder),
-        untuned_because=caches.untuned_because,
+        native_obstacle=caches.native_obstacle,
         explicit_scores=bool(config.is_encoder_decoder or not uses_sdpa(model)),
         splits=tp_plan.styles,
         split_divisor=tp_plan.divisor,
         splits_heads=tp_plan.splits_heads,
         traced=caches.traced,
-        needs_proof=caches.traced and not architectures.is_among(config, architectures.TESTED_FAMILIES),
+        needs_proof=caches.traced and not _is_tested(config),
         layers_read_embeddings=caches.layers_read_embeddings,
         experts=max((len(module.down_proj) for module in model.modules() if is_routed_experts(module)), default=0),
         has_adapter=adapter is not None,
@@ -115,6 +116,10 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         tower=_vision_tower(config, model, towers),
         scaled_rope=architectures.scaled_rope(text),
     )
+
+
+def _is_tested(config: Any) -> bool:
+    return internals.is_tested_version() and architectures.is_among(config, architectures.TESTED_FAMILIES)
 
 
 def _layer_names(model: Any) -> tuple[list[str], list[str]]:

@@ -5,6 +5,9 @@ from typing import Literal
 
 DType = Literal["float32", "bfloat16", "float16"]
 WeightLoader = Literal["gpuplan", "transformers", "vllm"]
+# What a model is loaded to give: logits over its vocabulary, its classification head's, or its last hidden states.
+Output = Literal["tokens", "labels", "hidden_states"]
+CacheKind = tuple[int, int | None, int]  # a layer's KV width, window and state width
 ITEMSIZE: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
@@ -99,6 +102,10 @@ class Layer:
     states: tuple[tuple[int, ...], ...] = ()  # the shape of each of a sequence's recurrent states, in order of use
     absorbed_numel: int = 0  # MLA: the engine's own copy of the matrix that expands the latent
 
+    @property
+    def cache_kind(self) -> CacheKind:
+        return self.kv_width, self.window, self.state_width
+
 
 @dataclass(frozen=True)
 class Tower:
@@ -149,20 +156,19 @@ class ModelShape:
     stored_dtype: DType | None
     stored_quantization: Quantization | None = None
     encoder_decoder: bool = False
-    encoder_only: bool = False  # it gives hidden states or labels for a whole text, and generates none
-    untuned_because: str | None = None  # why the native engine cannot run it
+    output: Output = "tokens"
+    native_obstacle: str | None = None  # why the native engine cannot run it
     explicit_scores: bool = False  # attention is computed without a fused kernel
     splits: dict[str, str] = field(default_factory=dict)  # module -> its tensor-parallel style
     split_divisor: int = 1  # a tensor-parallel size must divide this
     splits_heads: bool = False  # so each rank caches only its own
     traced: bool = False  # the layers' attention and states are from a forward pass, not from the config
-    needs_proof: bool = False  # no test covers the family, so warm-up compares the engine with its plain forward
+    needs_proof: bool = False  # untested on this transformers, so warm-up compares it with its plain forward
     layers_read_embeddings: bool = False  # as Gemma 4's per-layer inputs do, so every stage holds the embedding
     experts: int = 0  # routed, in a layer
     has_adapter: bool = False
     layer_results: int = 0  # the length of the tuple that a layer returns; 0 if it returns the hidden states bare
-    classifies: bool = False  # an encoder that is loaded with its classification head
-    cut_layers: int | None = None  # after which BERTScore's encoder is cut
+    cut_layers: int | None = None  # after which a metric's encoder is cut
     tower: Tower | None = None
     reads_images: bool = False  # in this job
     scaled_rope: ScaledRope | None = None
@@ -171,6 +177,11 @@ class ModelShape:
     def parameters(self) -> int:
         groups = [*self.front.values(), self.head, self.rest, *(layer.weights for layer in self.layers)]
         return sum(weight.numel for group in groups for weight in group)
+
+    @property
+    def generates(self) -> bool:
+        """False for a model that reads a whole text at once, and keeps no cache."""
+        return self.output == "tokens"
 
     @property
     def needs_vllm(self) -> bool:
@@ -198,7 +209,7 @@ class ModelShape:
     def with_images(self) -> "ModelShape":
         """The model as it runs a job that has images."""
         obstacle = None if self.tower and self.tower.is_spliced else "its images need masks or positions of their own"
-        return replace(self, reads_images=True, untuned_because=self.untuned_because or obstacle)
+        return replace(self, reads_images=True, native_obstacle=self.native_obstacle or obstacle)
 
     def kv_bytes_per_token(self, dtype: DType) -> int:
         return sum(layer.kv_width for layer in self.layers) * ITEMSIZE[dtype]

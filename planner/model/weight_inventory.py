@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
-from gpuplan.planner.model.checkpoint import Checkpoint
 from gpuplan.planner.model.experts import MATRICES, is_routed_experts, is_transposed
-from gpuplan.planner.model.meta_model import float32_modules
-from gpuplan.planner.model.quantization_config import QuantizationConfig
-from gpuplan.planner.model.safetensors_index import StoredTensor, stored_tensors
+from gpuplan.planner.model.files.checkpoint import Checkpoint
+from gpuplan.planner.model.files.safetensors_index import StoredTensor, stored_tensors
+from gpuplan.planner.model.hf import internals
+from gpuplan.planner.model.hf.meta_model import float32_modules
+from gpuplan.planner.model.hf.tp_plan import split_dimension
+from gpuplan.planner.model.quantization.config import QuantizationConfig
+from gpuplan.planner.model.quantization.stored_matrices import Locator, stored_matrices
 from gpuplan.planner.model.spec import Weight
-from gpuplan.planner.model.stored_matrices import Locator, stored_matrices
-from gpuplan.planner.model.tp_plan import split_dimension
 from gpuplan.planner.model.weights import packed_bytes
 
 
@@ -61,8 +61,8 @@ class WeightInventory:
             split=split_dimension(self.splits.get(path), name) is not None,
             float32_under=tuple(d for d, parts in self.float32.items() if any(f".{p}." in full for p in parts)),
         )
-        if name == "weight" and type(module) in (torch.nn.Linear, Conv1D):
-            output_dim = 1 if type(module) is Conv1D else 0  # Conv1D stores its matrix transposed
+        if name == "weight" and type(module) in (torch.nn.Linear, internals.Conv1D):
+            output_dim = 1 if type(module) is internals.Conv1D else 0  # Conv1D stores its matrix transposed
             weight = replace(weight, kind="linear", rows=parameter.shape[output_dim])
         elif name in MATRICES and is_routed_experts(module):
             rows = len(parameter) * parameter.shape[2 if is_transposed(module) else 1]

@@ -86,7 +86,7 @@ def _alternative(search: Search, option: _Option, best: Candidate | None) -> Alt
     return Alternative(
         flags=variant.flags,
         precision=candidate.precision,
-        path=variant.search.backend.name,
+        backend=variant.search.backend,
         layout=candidate.layout,
         seconds=None if search.workload.rows is None else candidate.seconds,
         speedup=best.seconds / candidate.seconds if best else None,

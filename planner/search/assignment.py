@@ -31,10 +31,12 @@ class DeviceAssigner:
     def assignments(self, n_replicas: int, pipeline: int, rows: int | None) -> Iterator[list[Replica]]:
         """For each grouping in which enough groups fit, its fastest replicas. `rows` is one replica's share."""
         memory = self._fitter.memory
-        rooms = self._rooms[: n_replicas * pipeline * memory.tensor]
-        if sum(rooms) < n_replicas * memory.tensor * memory.layer_sums[-1]:  # not even the layers' weights would fit
+        rooms = self._rooms[: n_replicas * pipeline * memory.costs.tensor]
+        if (
+            sum(rooms) < n_replicas * memory.costs.tensor * memory.layer_sums[-1]
+        ):  # not even the layers' weights would fit
             return
-        for groups in self._groupings(n_replicas, pipeline * self._fitter.memory.tensor):
+        for groups in self._groupings(n_replicas, pipeline * self._fitter.costs.tensor):
             fitted = (self._fit(group, rows) for group in groups)
             replicas = [replica for replica in fitted if replica]
             if len(replicas) >= n_replicas:
@@ -64,7 +66,7 @@ class DeviceAssigner:
         """Order a group into stages. The two ends hold the embedding and the head, so they get the largest devices."""
         memory = self._fitter.memory
         ordered = by_capacity(memory, group)
-        stages = [ordered[i : i + memory.tensor] for i in range(0, len(ordered), memory.tensor)]
+        stages = [ordered[i : i + memory.costs.tensor] for i in range(0, len(ordered), memory.costs.tensor)]
         all_equal = len({memory.max_peak_bytes(device) for device in group}) == 1
         return stages if all_equal else [*stages[1:], stages[0]]
 

@@ -60,7 +60,7 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
         yield f"Left out {devices_label(idle)}: {why}."
     yield _dtype_reason(search, best)
     yield _batch_reason(search, best)
-    if search.shape.encoder_only:
+    if not search.shape.generates:
         yield "It reads whole texts and keeps no KV cache, so texts of like length are batched by their tokens."
     elif not search.backend.continuous_batching:
         yield f"It runs through transformers' `generate`, in length-sorted batches, because {_fallback_cause(search)}."

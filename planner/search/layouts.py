@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from gpuplan.planner.cost.backends import cost_model_of
 from gpuplan.planner.cost.memory import MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, Hardware
@@ -105,8 +106,9 @@ class Search:
         return precision_tiers(self.shape, self.effective, self.backend, devices)
 
     def fitter(self, precision: Precision, tensor: int = 1) -> Fitter:
-        memory = MemoryModel(self.shape, self.workload, self.effective, precision, self.backend, tensor)
-        return Fitter(memory, TimeModel(memory, self.hardware, self.overrides.links_through_host))
+        cost_model = cost_model_of(self.backend, self.shape)
+        costs = cost_model(self.shape, self.workload, self.effective, precision, self.backend, tensor)
+        return Fitter(MemoryModel(costs), TimeModel(costs, self.hardware, self.overrides.links_through_host))
 
     def seconds_at_limit(self, candidate: Candidate) -> float:
         """The candidate's time if every answer ran to its limit."""

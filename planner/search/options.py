@@ -60,7 +60,7 @@ def choose_backend(shape: ModelShape, constraints: Constraints, generate_because
 
 def may_quantize_unasked(shape: ModelShape, constraints: Constraints) -> bool:
     """False for vectors, labels and scores, which get compared with those of earlier runs."""
-    return constraints.quantizes_unasked and not shape.encoder_only
+    return constraints.quantizes_unasked and shape.generates
 
 
 def precision_tiers(
@@ -99,8 +99,8 @@ def _dtype_tiers(
         if shape.stored_dtype == "bfloat16":
             return [[("bfloat16", devices)]]
         return [[("float32", devices)], [("bfloat16", devices)]]
-    if shape.encoder_only and shape.stored_dtype in ("float32", None):  # 16 bits would move its scores by a hundredth
-        narrow = replace(shape, encoder_only=False)
+    if not shape.generates and shape.stored_dtype in ("float32", None):  # 16 bits would move its scores by a hundredth
+        narrow = replace(shape, output="tokens")
         return [[("float32", devices)], *_dtype_tiers(narrow, constraints, devices)]
     if shape.stored_dtype == "float16" or not with_bfloat16:
         return [[("float16", devices)]]
@@ -113,7 +113,7 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, t
     """Why the model cannot be split over `tensor` ranks, or None if it can."""
     if tensor == 1:
         return None
-    if backend.has_own_kernels:
+    if backend.splits_every_matrix:
         return _vllm_tensor_obstacle(shape, precision, tensor)
     if precision.quantization:
         packed = "bitsandbytes" if precision.quantization.method in BITSANDBYTES else "quantized"

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from gpuplan.planner.cost.memory import SIZING, MemoryModel
+from gpuplan.planner.cost.memory import MemoryModel
+from gpuplan.planner.cost.sizing import SIZING
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, DeviceKind
 from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits, Placement, Replica, by_stage
@@ -30,10 +31,11 @@ class Fitter:
     def __init__(self, memory: MemoryModel, time: TimeModel, long_steps: bool = True) -> None:
         """Without `long_steps`, a backend that wants longer steps than usual does not get them."""
         self.memory = memory
-        self._long_steps = memory.backend.step_tokens if long_steps else {}
+        self.costs = memory.costs
+        self._long_steps = memory.costs.step_tokens if long_steps else {}
         self.time = time
-        self.n_layers = len(memory.shape.layers)
-        self.last_cut = memory.shape.last_cut if memory.backend.needs_native_support else self.n_layers - 1
+        self.n_layers = len(memory.costs.shape.layers)
+        self.last_cut = memory.costs.shape.last_cut if memory.costs.backend.needs_native_support else self.n_layers - 1
 
     def fit(self, stages: Stages, rows: int | None) -> Replica | None:
         """The replica with the largest useful batch, or None if not one sequence fits.
@@ -97,15 +99,14 @@ class Fitter:
 
     def batch(self, kind: DeviceKind, sequences: int, *, tight: bool) -> BatchLimits:
         """The limits for this many sequences. `tight` shortens the step, to save activation memory."""
-        backend = self.memory.backend
-        if not backend.continuous_batching:
+        if not self.costs.backend.continuous_batching:
             return self._static_batch(kind, sequences)
-        workload = self.memory.workload
+        workload = self.costs.workload
         unshared_tokens = workload.prompt_tokens - workload.shared_tokens
         kv_tokens = workload.shared_tokens + sequences * (unshared_tokens + workload.new_tokens)
         kv_tokens = max(kv_tokens, workload.max_sequence_tokens)
         # A paged cache rounds each sequence up to whole blocks, and keeps one spare.
-        kv_tokens += (sequences + 1) * backend.kv_block_tokens.get(kind, 0)
+        kv_tokens += (sequences + 1) * self.costs.block_tokens.get(kind, 0)
         step_tokens = min(SIZING[kind].step_tokens, max(workload.longest_prompt_tokens, sequences * unshared_tokens))
         if tight:
             step_tokens = min(step_tokens, sequences * TIGHT_STEP_TOKENS_PER_SEQUENCE)
@@ -114,16 +115,16 @@ class Fitter:
 
     def max_num_seqs(self, kind: DeviceKind, n_stages: int, rows: int | None) -> int:
         """The largest batch worth having, whatever the memory."""
-        usual = ENCODER_SEQUENCES if self.memory.shape.encoder_only else SIZING[kind].sequences * n_stages
-        limit = self.memory.constraints.batch or usual
+        usual = SIZING[kind].sequences * n_stages if self.costs.shape.generates else ENCODER_SEQUENCES
+        limit = self.costs.constraints.batch or usual
         if rows:
             limit = min(limit, rows)
         return max(1, limit)
 
     def _with_extra_sequences(self, stages: Stages, batch: BatchLimits, max_num_seqs: int) -> BatchLimits:
         """Allow as many more sequences as the cache holds if answers are short, and the spare memory has logits for."""
-        workload = self.memory.workload
-        if not self.memory.backend.admits_by_cache_use or workload.new_tokens <= HEADROOM_TOKENS:
+        workload = self.costs.workload
+        if not self.costs.backend.admits_by_cache_use or workload.new_tokens <= HEADROOM_TOKENS:
             return batch
         short_row_tokens = workload.prompt_tokens - workload.shared_tokens + HEADROOM_TOKENS
         num_short_rows = (batch.kv_tokens - workload.shared_tokens) // short_row_tokens
@@ -136,9 +137,9 @@ class Fitter:
 
     def _with_room_for_forks(self, stages: Stages, batch: BatchLimits) -> BatchLimits:
         """Give a job of few rows the places in which the engine weighs a wide field's options side by side."""
-        if not self.memory.backend.admits_by_cache_use:
+        if not self.costs.backend.admits_by_cache_use:
             return batch
-        num_forks = batch.sequences * (self.memory.workload.options // OPTIONS_PER_FORK)
+        num_forks = batch.sequences * (self.costs.workload.options // OPTIONS_PER_FORK)
         extra = min(self.max_num_seqs(stages[0][0].kind, len(stages), rows=None), num_forks) - batch.sequences
         if extra <= 0:
             return batch
@@ -150,16 +151,16 @@ class Fitter:
 
     def _static_batch(self, kind: DeviceKind, sequences: int) -> BatchLimits:
         """The limits of a padded batch. All of its prompts are prefilled at once, so its tokens are capped."""
-        workload = self.memory.workload
+        workload = self.costs.workload
         tokens = sequences * (workload.prompt_tokens + workload.new_tokens)
-        if not self.memory.constraints.batch:
+        if not self.costs.constraints.batch:
             tokens = min(tokens, MAX_STATIC_BATCH_STEPS * SIZING[kind].step_tokens)
         tokens = max(tokens, workload.max_sequence_tokens)
         # Prompts fill the largest share of those tokens when they are at their longest.
         prefill_tokens = math.ceil(tokens * workload.longest_prompt_tokens / workload.max_sequence_tokens)
         # The planned batch is that of mean rows. Shorter ones fit more, in the extra places.
         usual = min(sequences, tokens // (workload.prompt_tokens + workload.new_tokens))
-        if self.memory.shape.is_recurrent and workload.longest_prompt_tokens > workload.prompt_tokens:
+        if self.costs.shape.is_recurrent and workload.longest_prompt_tokens > workload.prompt_tokens:
             usual = 1  # a state would absorb padding, so only prompts of equal length share a batch
         return BatchLimits(usual, tokens, prefill_tokens, extra_sequences=sequences - usual)
 
@@ -222,7 +223,7 @@ class Fitter:
                 placements.append(Placement(device, i, layers, offloaded[i], footprint))
         return Replica(
             placements=tuple(placements),
-            tensor=self.memory.tensor,
+            tensor=self.costs.tensor,
             batch=batch,
             rows_per_second=self.time.rows_per_second(placements, batch, rows),
             load_seconds=self.time.load_seconds(stages[0][0]),

@@ -8,9 +8,10 @@ import jsonschema
 import pytest
 import yaml
 
-from gpuplan.cli import COMMANDS, build_parser, job_flags, main
+from gpuplan.cli import COMMANDS, build_parser, main
+from gpuplan.cli.arguments import job_flags
 from gpuplan.errors import BadInput
-from gpuplan.job.spec import Job, read_job
+from gpuplan.job.spec.job import Job, read_job
 from tests.support.commands import ROOT, as_in_csv, gpuplan, read_csv
 from tests.support.models import Plain
 

@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from tests.planner.published import CONFIGS
 from tests.support.commands import ROOT, gpuplan
 from tests.support.nvml import card
+from tests.support.published import CONFIGS
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from gpuplan.launcher.engine.packed.matrix import PackedMatrix
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.request import Sampling
-from gpuplan.planner.model.recurrent_ops import Scan
+from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 
 def empty(*size, dtype=torch.bfloat16):

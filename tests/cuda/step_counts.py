@@ -24,7 +24,7 @@ from gpuplan.launcher.request import GenerateRequest, Sampling
 from gpuplan.launcher.worker.engine_factory import engine_config
 from gpuplan.launcher.worker.memory_budget import open_budget
 from gpuplan.launcher.worker.model_loader import Loader
-from gpuplan.planner.cost.memory import SIZING
+from gpuplan.planner.cost.sizing import SIZING
 from gpuplan.planner.plan import Workload
 from tests.support import nullcuda
 from tests.support.engines import assignment_of, planned

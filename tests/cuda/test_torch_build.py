@@ -33,8 +33,8 @@ def test_the_doctor_prints_the_command_for_a_v100_on_one_line():
 def test_a_build_that_suits_is_let_through_with_no_context_opened():
     script = """
 import json, torch
-from gpuplan.launcher.pool.live_hardware import live_hardware
-from gpuplan.launcher.pool.software import installed_torch
+from gpuplan.launcher.pool.placement.live_hardware import live_hardware
+from gpuplan.launcher.pool.placement.software import installed_torch
 from gpuplan.planner.plan import Constraints
 live_hardware(Constraints())
 card = live_hardware(Constraints()).devices[0]

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 from transformers.image_utils import load_image
 
-from gpuplan.job.images import ImageSource, as_png, checked, decode_image, image_size
-from gpuplan.job.inputs import TaskInputs
-from gpuplan.job.task import Task
+from gpuplan.job.prompt.images import ImageSource, as_png, checked, decode_image, image_size
+from gpuplan.job.prompt.inputs import TaskInputs
+from gpuplan.job.spec.task import Task
 from tests.job.table.reading import read, save
 
 WIDE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8))

@@ -5,12 +5,12 @@ import pytest
 from tokenizers import AddedToken
 
 from gpuplan.errors import BadInput, BadPrompt
-from gpuplan.job.chat_template import ChatTemplate
-from gpuplan.job.detokenizer import Detokenizer
-from gpuplan.job.end_tokens import end_tokens
-from gpuplan.job.prompts import Prompter
-from gpuplan.job.task import Task
-from gpuplan.job.tokenizer import encode_all
+from gpuplan.job.decoding.detokenizer import Detokenizer
+from gpuplan.job.decoding.end_tokens import end_tokens
+from gpuplan.job.prompt.chat_template import ChatTemplate
+from gpuplan.job.prompt.prompts import Prompter
+from gpuplan.job.prompt.tokenizer import encode_all
+from gpuplan.job.spec.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
 
 BOS, END = 1, 6
@@ -160,6 +160,6 @@ def test_a_template_writes_the_date_that_it_is_given():
 
 def test_truncating_a_huge_cell_tokenizes_only_its_start():
     cutter = prompter(context=64, too_long="truncate", max_new_tokens=10)
-    with mock.patch("gpuplan.job.prompts.encode_all", wraps=encode_all) as encode:
+    with mock.patch("gpuplan.job.prompt.prompts.encode_all", wraps=encode_all) as encode:
         assert shown(cutter, {"text": "x" * 10**6}) == "<s><|user|>" + "x" * 50 + "<|end|><|assistant|>"
     assert sum(len(text) for call in encode.call_args_list for text in call.args[1]) < 2000

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuplan.errors import BadInput
-from gpuplan.job.spec import read_job
-from gpuplan.job.template import Template
+from gpuplan.job.spec.job import read_job
+from gpuplan.job.spec.template import Template
 from tests.support.commands import ROOT
 
 

@@ -10,8 +10,8 @@ from gpuplan.planner.plan import Constraints, Layout, RuntimeOverrides, Workload
 from gpuplan.planner.planner import make_plan
 from gpuplan.tui.plain.render import plan_text
 from gpuplan.units import parse_duration
-from tests.planner.published import CONFIGS, shape_of
 from tests.planner.test_planner import BIG, plan, with_free
+from tests.support.published import CONFIGS, shape_of
 
 EIGHT, MIXTURE = "meta-llama/Llama-3.1-8B-Instruct", "Qwen/Qwen3-30B-A3B"
 JOB = Workload(512, 512, 256, rows=10_000)
@@ -72,11 +72,11 @@ def test_waiting_is_proposed_for_a_better_precision_and_growing_for_more_replica
 
 
 def test_vllm_is_proposed_where_it_is_much_quicker_unless_the_job_cannot_use_it():
-    shape = replace(shape_of(EIGHT), untuned_because="its attention is unknown")
+    shape = replace(shape_of(EIGHT), native_obstacle="its attention is unknown")
     hardware = load_profile("h100")
     assert by_flags(make_plan(shape, hardware, JOB, Constraints()))["--engine vllm"].speedup > 3
     unsuited = make_plan(shape, hardware, JOB, Constraints(suits_vllm=False))
-    assert all(alternative.path != "vllm" for alternative in unsuited.alternatives)
+    assert all(alternative.backend.name != "vllm" for alternative in unsuited.alternatives)
 
 
 def test_a_refusal_names_what_would_fit():

@@ -9,7 +9,7 @@ from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, VLLM, Backen
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
-from tests.planner.published import shape_of
+from tests.support.published import shape_of
 
 MODEL = "meta-llama/Llama-3.2-3B-Instruct"
 
@@ -22,7 +22,7 @@ def plan(shape, **constraints):
 def test_a_plan_stores_its_backends_name_and_gives_its_record(name):
     decided = pickle.loads(pickle.dumps(plan(shape_of(MODEL), engine=name)))
     assert decided.fits
-    assert decided.path == decided.to_json()["path"] == name
+    assert decided.backend.name == decided.to_json()["path"] == name
     assert decided.backend is BACKENDS[name]
 
 
@@ -36,7 +36,7 @@ def test_a_further_backend_is_planned_from_its_record_alone(monkeypatch):
 
 
 def test_a_model_without_native_support_takes_generate_unless_the_flag_forbids():
-    shape = replace(shape_of(MODEL), untuned_because="it has recurrent layers")
+    shape = replace(shape_of(MODEL), native_obstacle="it has recurrent layers")
     assert plan(shape).backend is HF_GENERATE
     with pytest.raises(BadInput, match="it has recurrent layers"):
         plan(shape, engine="tuned")

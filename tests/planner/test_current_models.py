@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.published_peaks import shape_from, tsv
 from gpuplan.errors import BadInput
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.model import architectures
-from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.files.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
 from tests.support.commands import SHARED, needs_shared
+from tests.support.published import shape_from, tsv
 
 MEASURED = SHARED / "measured"
 CURRENT = tsv(MEASURED / "current.tsv") if MEASURED.is_dir() else []
@@ -39,10 +39,10 @@ def test_each_takes_the_native_engine_or_says_why_not(row):
     if (MEASURED / "configs" / name / "hf_quant_config.json").exists():
         assert "only vLLM loads. It needs --engine vllm" in decided.refusal
     elif any(part in name for part in SPARSE):
-        assert decided.path == "generate"
+        assert decided.backend.name == "generate"
         assert any("its attention is sparse" in reason for reason in decided.reasons)
     else:
-        assert decided.path == "tuned"
+        assert decided.backend.name == "tuned"
     is_published = row["published_weights_gb"] != "-" and "Embedding" not in name  # which is stored with no head
     if is_published and decided.precision.quantization == decided.shape.stored_quantization:
         # The published sizes include layers for multi-token prediction, and vLLM's padding.
@@ -124,7 +124,7 @@ def test_a_trace_finds_what_a_plain_familys_config_states(family, tiny, monkeypa
     ],
 )
 def test_a_family_that_the_engine_cannot_run_says_why(family, words):
-    assert words in shape_from({"model_type": family}).untuned_because
+    assert words in shape_from({"model_type": family}).native_obstacle
 
 
 def test_a_config_that_cannot_be_measured_gives_no_traceback():

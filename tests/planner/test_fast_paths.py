@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 
 from gpuplan.api.options import Options
-from gpuplan.cli import build_parser, flags
+from gpuplan.cli import build_parser
+from gpuplan.cli.arguments import flags
 from gpuplan.errors import BadInput
 from gpuplan.planner.fast_paths import FAST_PATHS, FUSED_SCAN, GRAPHS, PAGED, TRITON_PATHS, flag_name
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
-from tests.planner.published import shape_of
+from tests.support.published import shape_of
 
 
 @pytest.mark.parametrize(

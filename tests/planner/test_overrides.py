@@ -8,7 +8,7 @@ from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.hardware.types import Host
 from gpuplan.planner.plan import Constraints, Layout, RuntimeOverrides, Workload
 from gpuplan.planner.planner import make_plan
-from tests.planner.published import shape_of
+from tests.support.published import shape_of
 
 GIB = 2**30
 FALLEN_BACK = RuntimeOverrides(generate_because="a layer never reached the attention hook")

@@ -15,7 +15,7 @@ from gpuplan.planner.model.spec import INT8, NF4
 from gpuplan.planner.plan import Constraints, Layout, Workload
 from gpuplan.planner.planner import make_plan
 from gpuplan.tui.plain.render import plan_text
-from tests.planner.published import shape_of
+from tests.support.published import shape_of
 
 GIB = 2**30
 BIG, SEVEN, THREE = "meta-llama/Meta-Llama-3-70B", "meta-llama/Llama-2-7b-hf", "meta-llama/Llama-3.2-3B-Instruct"

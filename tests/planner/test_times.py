@@ -4,30 +4,19 @@ from dataclasses import replace
 import pytest
 
 import gpuplan
-from benchmarks import published_speeds
-from gpuplan.planner.cost.step_log import StepTotals
-from gpuplan.planner.cost.step_time import Step
+from gpuplan.planner.cost.step_log import StepShape, StepTotals
 from gpuplan.planner.hardware import calibration
 from gpuplan.planner.hardware.measured import AnswerLengths, MeasuredSpeed, Setting
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.plan import Workload
-from tests.planner.published import shape_of
 from tests.planner.test_planner import plan
-from tests.support.commands import SHARED, TableJob, needs_shared, with_fault
+from tests.support.commands import TableJob, with_fault
 from tests.support.models import sentences
+from tests.support.published import shape_of
 
 EIGHT = "meta-llama/Llama-3.1-8B-Instruct"
 JOB = Workload(512, 512, 256, rows=10_000)
 SETTING = Setting("h100", "tuned", "bfloat16", shape_of(EIGHT).parameters)
-
-
-@needs_shared
-def test_published_runs_are_predicted_and_their_tensor_sizes_ranked():
-    runs = published_speeds.planned_runs(SHARED / "measured")
-    assert sum(run.is_close() for run in runs) >= 0.75 * len(runs) > 0
-    pairs = published_speeds.tensor_pairs(runs)
-    assert pairs
-    assert all(published_speeds.is_ranked_rightly(*pair) for pair in pairs)
 
 
 def test_a_measured_speed_corrects_and_narrows_the_plan_for_that_card_alone():
@@ -54,8 +43,8 @@ def test_an_answer_that_was_cut_off_is_taken_to_reach_a_higher_limit():
 def test_one_suspended_step_does_not_count():
     totals = StepTotals()
     for seconds in (1, 1, 3600, 1):
-        totals = totals.plus(Step(8, 8, 100, True), seconds)
-    assert (totals.mean_step, totals.mean_seconds) == (Step(8, 8, 100, True), 1)
+        totals = totals.plus(StepShape(8, 8, 100, True), seconds)
+    assert (totals.mean_step, totals.mean_seconds) == (StepShape(8, 8, 100, True), 1)
 
 
 def test_speeds_blend_with_earlier_ones_and_go_when_the_device_is_calibrated_again():

@@ -5,10 +5,10 @@ python surface.py MODEL report.json > surface.json
 """
 
 import contextlib
-import dataclasses
 import inspect
 import io
 import json
+import operator
 import re
 import sys
 from pathlib import Path
@@ -17,7 +17,7 @@ import gpuplan
 from gpuplan.api.options import Options
 from gpuplan.cli import COMMANDS, main
 from gpuplan.job.metrics.spec import Metric
-from gpuplan.job.spec import Job
+from gpuplan.job.spec.job import Job
 
 
 def flags():
@@ -38,16 +38,14 @@ def json_fields(value, path):
             yield from json_fields(item, f"{path}.{key}")
 
 
-def attributes(value, path, depth=0):
-    """The public attributes of a returned object, and of those that it leads to."""
-    if isinstance(value, list | tuple):
-        for item in value[:1]:
-            yield from attributes(item, f"{path}[]", depth)
-    elif dataclasses.is_dataclass(value) and depth < 5:
-        for name in dir(value):
-            if not name.startswith("_"):
-                yield f"{path}.{name}"
-                yield from attributes(getattr(value, name), f"{path}.{name}", depth + 1)
+# The attributes of returned objects that the docs show. All others are the inside.
+DOCUMENTED = {"plan()": ("fits", "refusal", "batch.kv_tokens", "to_json"), "inspect()": ("to_json",)}
+
+
+def attributes(value, path):
+    for name in DOCUMENTED[path]:
+        operator.attrgetter(name)(value)
+        yield f"{path}.{name}"
 
 
 def signatures():

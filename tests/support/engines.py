@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from gpuplan.job.spec import read_job
-from gpuplan.job.task import Task
-from gpuplan.job.vision import load_processor
+from gpuplan.job.prompt.vision import load_image_processor
+from gpuplan.job.spec.job import read_job
+from gpuplan.job.spec.task import Task
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.model_calls import observe_calls
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
@@ -18,7 +18,9 @@ from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.packed.linear import PackedLinear
 from gpuplan.launcher.engine.proof import Proof
 from gpuplan.launcher.engine.sampling import sampler
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.launcher.frontend.generating import GenerateProcessor
+from gpuplan.launcher.frontend.kinds import model_of
+from gpuplan.launcher.frontend.processor import ProcessorArgs
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.launcher.worker.colocation import colocate_projections
@@ -32,8 +34,12 @@ CPU = torch.device("cpu")
 SCRATCH_BYTES = 40_000  # small, so that attention and sampling work in several pieces
 
 
+def generator_of(model, task):
+    return GenerateProcessor.of(ProcessorArgs(model, task))
+
+
 def planned(source, workload=None, devices="cpu", adapter=None, **constraints):
-    model = ModelInfo.of(read_job({"model": source, "adapter": adapter}))
+    model = model_of(read_job({"model": source, "adapter": adapter}))
     constraints = Constraints(devices=devices, **{"dtype": "float32"} | constraints)
     hardware = snapshot(devices, constraints.min_devices)
     return model, make_plan(model.shape, hardware, workload or Workload(60, 200, 20), constraints)
@@ -84,8 +90,10 @@ class Local:
             replica = self.assignment.replica
             placements = tuple(replace(placement, offloaded=offloaded) for placement in replica.placements)
             self.assignment = replace(self.assignment, replica=replace(replica, placements=placements))
-        self.loader = (EncoderLoader if self.plan.shape.encoder_only else Loader)(self.assignment, 0)
-        self.processor = load_processor(self.model.checkpoint.folder, False) if self.plan.shape.reads_images else None
+        self.loader = (Loader if self.plan.shape.generates else EncoderLoader)(self.assignment, 0)
+        self.processor = (
+            load_image_processor(self.model.checkpoint.folder, False) if self.plan.shape.reads_images else None
+        )
         self.module = self.loader.load([CPU] * len(self.assignment.placements(0)), lambda *_: None)
         self.scratch_bytes = scratch_bytes
         self.resizes = []
@@ -111,7 +119,7 @@ class Local:
 
     def ask(self, texts, batch=None, **keys):
         """Each text's answer to a task with these keys."""
-        processor = self.model.processor(Task(**{"prompt": "{text}"} | keys))
+        processor = generator_of(self.model, Task(**{"prompt": "{text}"} | keys))
         prompts = [processor.prompter.prompt({"text": text}) for text in texts]
         results = self.run([processor.request(n, p, b"%d" % n, 0) for n, p in enumerate(prompts)], **batch or {})
         return [processor.answer(result, prompt) for result, prompt in zip(results, prompts, strict=True)]

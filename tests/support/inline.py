@@ -7,12 +7,12 @@ from pathlib import Path
 
 from gpuplan.api.options import Options
 from gpuplan.api.tables import as_records, to_data, with_answers
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.ipc.commands import RunConfig
 from gpuplan.launcher.ipc.events import Notice, Progress
-from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.runner import OfflineRunner
+from gpuplan.launcher.offline.storage.row_store import RowStore
 from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl

@@ -4,11 +4,11 @@ import contextlib
 import time
 from functools import partial
 
-from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.job.spec.job import read_job
+from gpuplan.launcher.frontend.kinds import model_of
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
-from gpuplan.launcher.pool.placement import Placer
+from gpuplan.launcher.pool.placement.placer import Placer
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints, Workload
@@ -51,7 +51,7 @@ class Driven:
 
 @contextlib.contextmanager
 def pool_of(source, look=None, pool_config=None, workload=None, **constraints):
-    model = ModelInfo.of(read_job({"model": source}))
+    model = model_of(read_job({"model": source}))
     constraints = Constraints(**{"dtype": "float32", "devices": None if look else "cpu"} | constraints)
     events = []
     look = look or partial(snapshot, constraints.devices, constraints.min_devices)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
-from gpuplan.planner.model.recurrent_ops import Scan
+from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 
 def assert_scan_follows_its_formula(run_scan, rng, device):

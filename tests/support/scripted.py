@@ -2,10 +2,10 @@
 
 import math
 
-from gpuplan.job.prompts import Prompter
-from gpuplan.job.row_prompts import RowPrompts
-from gpuplan.job.task import Task
-from gpuplan.launcher.engine.decoding import new_decode_state
+from gpuplan.job.prompt.prompts import Prompter
+from gpuplan.job.prompt.row_prompts import RowPrompts
+from gpuplan.job.spec.task import Task
+from gpuplan.launcher.engine.decoding.states import new_decode_state
 from gpuplan.launcher.frontend.generating import GenerateProcessor
 from gpuplan.launcher.frontend.generation_settings import GenerationSettings
 

@@ -9,7 +9,7 @@ from gpuplan.launcher.monitor.plan_preview import PlanPreview
 from gpuplan.tui.app import Dashboard
 from gpuplan.tui.screens.machine import MachineScreen
 from gpuplan.tui.screens.run import RunScreen
-from tests.tui import scenes
+from tests.support import scenes
 
 SMALL, LARGE = (80, 24), (200, 60)
 

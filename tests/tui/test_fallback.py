@@ -6,8 +6,8 @@ from gpuplan.launcher import client
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.monitor import subscriber
 from gpuplan.tui import opening
+from tests.support import scenes
 from tests.support.commands import ROOT, until
-from tests.tui import scenes
 
 
 class ScriptedClient:

@@ -9,7 +9,7 @@ from gpuplan.tui.app import Dashboard
 from gpuplan.tui.screens.runs import RunsScreen
 from gpuplan.tui.widgets.processes import ProcessTable
 from gpuplan.units import GIB
-from tests.tui import scenes
+from tests.support import scenes
 from tests.tui.driving import LARGE, driven, machine_app, viewing
 
 

@@ -9,7 +9,7 @@ import pytest
 from gpuplan.launcher.monitor.registry import list_runs
 from tests.support.commands import GPUPLAN, TableJob, until, with_fault
 from tests.support.nvml import card
-from tests.tui.terminal import ALTERNATE_SCREEN, USUAL_SCREEN, Terminal
+from tests.support.terminal import ALTERNATE_SCREEN, USUAL_SCREEN, Terminal
 
 COLOUR = re.compile(rb"\x1b\[(?:[0-9]+;)*(?:[349][0-8]|10[0-7])[;m]")
 

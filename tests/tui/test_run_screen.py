@@ -4,9 +4,9 @@ import pytest
 
 from gpuplan.launcher.ipc import events
 from gpuplan.tui.screens.help import HELP
-from tests.tui import scenes
+from tests.support import scenes
+from tests.support.scenes import StillFeed
 from tests.tui.driving import LARGE, driven, run_app, viewing
-from tests.tui.scenes import StillFeed
 
 HOSTILE = "[bold red]x[/] [@click=app.quit]y \x1b[2J\x1b]0;title\x07\x9b31m \u202eevil \udc80 漢字"
 HOSTILE_AS_SHOWN = "[bold red]x[/] [@click=app.quit]y ?[2J?]0;title??31m ?evil ? 漢字"

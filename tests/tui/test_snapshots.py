@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tui import scenes
+from tests.support import scenes
 from tests.tui.driving import LARGE, SMALL, driven, machine_app, run_app, viewing
 
 

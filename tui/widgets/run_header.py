@@ -108,6 +108,6 @@ def _plan_line(plan: Plan, width: int) -> Text:
     where = devices_label(devices) if detailed or len(devices) <= MAX_DEVICES_NAMED else count(len(devices), "device")
     text = f"{plan.layout}, {plan.precision}, batch {plan.batch.sequences}, on {where}"
     if detailed:
-        text += f"; {plan.batch.kv_tokens:,} tokens of KV cache, {plan.path} path"
+        text += f"; {plan.batch.kv_tokens:,} tokens of KV cache, {plan.backend.name} path"
     warnings = Text(f"! {count(len(plan.warnings), 'warning')}", WARNING) if plan.warnings else Text()
     return spread(Text.assemble(("Plan ", FAINT), line(text)), warnings, width)

@@ -1,10 +1,11 @@
 """An entry under `metrics`."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gpuplan.job.base_model import JobSection, Text, listed
+from gpuplan.job.spec.base_model import JobSection, Text, listed
 
 # The output columns of each metric.
 COLUMNS = {
@@ -29,6 +30,14 @@ AGREEMENT = ("accuracy", "f1", "kappa", "pearson", "spearman")
 Name = Literal["rouge", "bleu", "meteor", "bertscore", "accuracy", "f1", "kappa", "pearson", "spearman"]
 
 
+class MetricEncoder(NamedTuple):
+    """The model that a metric runs."""
+
+    kind: str  # the metric's name, and that of its file in launcher/frontend/kinds/
+    model: str
+    layer: int  # after which it is cut
+
+
 class Metric(JobSection):
     """Compares prediction columns with a reference column, by each metric in `use`."""
 
@@ -48,6 +57,14 @@ class Metric(JobSection):
         """The encoder layer that BERTScore compares; 0 if it is neither given nor known."""
         model_name = self.bertscore_model.rsplit("/", 1)[-1]
         return self.bertscore_layer or BERTSCORE_LAYERS.get(model_name, 0)
+
+    def encoder(self, name: str) -> MetricEncoder | None:
+        """None for a metric that needs no model."""
+        return MetricEncoder(name, self.bertscore_model, self.layer) if name == "bertscore" else None
+
+    def with_model_found(self, find: Callable[[str], str | None]) -> Self:
+        """A copy whose model is named as `find` says. Its layer stays that of the old name."""
+        return self.model_copy(update={"bertscore_model": find(self.bertscore_model), "bertscore_layer": self.layer})
 
     @model_validator(mode="after")
     def _layer_is_known(self) -> Self:

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.prompt.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.hf_scoring import score
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
-from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import ScoreState, new_decode_state
+from gpuplan.launcher.engine.decoding.decode_state import DecodeState
+from gpuplan.launcher.engine.decoding.states import ScoreState, new_decode_state
 from gpuplan.launcher.engine.images import inputs_beside, model_inputs
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import start_sampling
 from gpuplan.launcher.ipc.messages import Resized
 from gpuplan.launcher.request import DecodeRequest, GenerateRequest, Result, ScoreRequest
-from gpuplan.planner.cost.step_time import Step
+from gpuplan.planner.cost.step_log import StepShape
 from gpuplan.planner.model.spec import ScaledRope
 from gpuplan.planner.plan import BatchLimits, Workload
 
@@ -53,17 +53,17 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         oom_backoff: int = 0,
         recurrent: bool = False,
         workload: Workload,
-        processor: Any = None,
+        image_processor: Any = None,
         rope: ScaledRope | None = None,
     ) -> None:
         """`on_results` is called after every token, with what has finished: a batch can take minutes.
 
-        `processor` is the model's own, for images.
+        `image_processor` is the model's own.
         """
         super().__init__(planned, report, oom_backoff)
         self.model = model
         self.workload = workload
-        self.processor = processor
+        self.image_processor = image_processor
         self.rope = rope
         self.tokenizer = tokenizer
         self.on_results = on_results
@@ -102,8 +102,8 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         tokens, mask = padded(prompts, self.pad_token_id, device, left=not self.model.config.is_encoder_decoder)
 
         width = tokens.shape[1]
-        decode_steps = (Step(len(rows), len(rows), context, is_decode=True) for context in count(width))
-        steps = chain([Step(tokens.numel(), len(rows), width / 2, is_decode=False)], decode_steps)
+        decode_steps = (StepShape(len(rows), len(rows), context, is_decode=True) for context in count(width))
+        steps = chain([StepShape(tokens.numel(), len(rows), width / 2, is_decode=False)], decode_steps)
 
         def force_tokens(_: Tensor, logits: Tensor) -> Tensor:
             """Return logits that leave `generate` no choice but each state's next token."""
@@ -118,10 +118,12 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
 
         images = [request.images for request in requests if isinstance(request, GenerateRequest) and request.images]
         image_inputs = (
-            inputs_beside(tokens, model_inputs(self.processor, images, device, self.model.dtype)) if images else {}
+            inputs_beside(tokens, model_inputs(self.image_processor, images, device, self.model.dtype))
+            if images
+            else {}
         )
         max_steps = longest.max_new_tokens
-        if longest.form is not None:
+        if longest.answer_format is not None:
             max_steps += 1  # a form may read the logits after its last token
         with suppress(_BatchEnded):
             self.model.generate(
@@ -138,7 +140,7 @@ class GenerateEngine(StaticBatchEngine[DecodeRequest]):
         assert isinstance(state, ScoreState)
         state.computed_prompt_tokens = len(request.prompt)
         result = score(self.model, state, self.limits.logits_rows(self.workload), self.scratch_bytes)
-        self.step_log.record(Step(request.max_tokens, len(request.continuation), request.max_tokens / 2, False))
+        self.step_log.record(StepShape(request.max_tokens, len(request.continuation), request.max_tokens / 2, False))
         del self.waiting[request.id], self.states[request.id]
         return result
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.decoding import ScoreState
+from gpuplan.launcher.engine.decoding.states import ScoreState
 from gpuplan.launcher.engine.hf.patches import change_input
 from gpuplan.launcher.engine.sampling.sampler import start_sampling
 from gpuplan.launcher.request import Result

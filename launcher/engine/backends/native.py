@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.prompt.tokenizer import Tokenizer
 from gpuplan.launcher.engine.base import Engine
-from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import ScoreState, new_decode_state
+from gpuplan.launcher.engine.decoding.decode_state import DecodeState
+from gpuplan.launcher.engine.decoding.states import ScoreState, new_decode_state
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, placeholder
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE, SamplingMetadata
@@ -246,7 +246,11 @@ class NativeEngine(Engine[DecodeRequest]):
 
 
 def _has_fields(request: DecodeRequest) -> bool:
-    return isinstance(request, GenerateRequest) and request.form is not None and bool(request.form.blanks)
+    return (
+        isinstance(request, GenerateRequest)
+        and request.answer_format is not None
+        and bool(request.answer_format.fields)
+    )
 
 
 def _is_stop_token(request: DecodeRequest, token: int) -> bool:

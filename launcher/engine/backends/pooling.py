@@ -1,4 +1,4 @@
-"""Run a model over each request's whole texts: for a classifier's logits, an embedding, or BERTScore."""
+"""Run a model over each request's whole texts: for a classifier's logits, an embedding, or two texts' likeness."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuplan.job.tokenizer import Tokens
+from gpuplan.job.prompt.tokenizer import Tokens
 from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine, padded
 from gpuplan.launcher.engine.fast_paths.compare import MODEL_TOLERANCE, row_errors
 from gpuplan.launcher.engine.lanes import NUM_LANES, Lanes, suits_lanes
-from gpuplan.launcher.engine.poolers import Embedder, bertscore
+from gpuplan.launcher.engine.poolers import Embedder, token_f1
 from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import FailedResult, PoolRequest, PoolResult, Result
-from gpuplan.planner.cost.memory import encoder_pass_tokens
-from gpuplan.planner.cost.step_time import Step
+from gpuplan.launcher.request import EncodeRequest, EncodeResult, FailedResult, Result
+from gpuplan.planner.cost.sizing import encoder_pass_tokens
+from gpuplan.planner.cost.step_log import StepShape
 from gpuplan.planner.model.spec import ScaledRope
 from gpuplan.planner.plan import BatchLimits
 
@@ -28,10 +28,10 @@ PASS_COST_TOKENS = {"cuda": 2048, "cpu": 48}
 
 class _Text(NamedTuple):
     tokens: Tokens
-    request: PoolRequest
+    request: EncodeRequest
 
 
-class PoolingEngine(StaticBatchEngine[PoolRequest]):
+class PoolingEngine(StaticBatchEngine[EncodeRequest]):
     """Answers a batch of requests at each step, in forward passes over texts of like length."""
 
     def __init__(
@@ -50,7 +50,7 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
         self.embedder = embedder
         self._scale_of = rope.scale_tokens if rope else lambda _: 0
         self.device: torch.device = model.get_input_embeddings().weight.device
-        self.warm_up_request = PoolRequest(-1, (sample,), "embed" if embedder else "logits")
+        self.warm_up_request = EncodeRequest(-1, (sample,), "embed" if embedder else "logits")
         self._config = model.config.get_text_config()
         self._own_pad_token_id = getattr(self._config, "pad_token_id", None)
         if self.device.type == "cpu":
@@ -69,11 +69,11 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
         requests = self.next_batch(lambda first, other: first.pooler == other.pooler)
         texts = [_Text(tokens, request) for request in requests for tokens in request.texts]
         vectors = self._outputs(texts)
-        if requests[0].pooler == "bertscore":
-            vectors = list(map(bertscore, vectors[::2], vectors[1::2]))
+        if requests[0].pooler == "token_f1":
+            vectors = list(map(token_f1, vectors[::2], vectors[1::2]))
         on_host = torch.stack(vectors).float().cpu().numpy()
         num_tokens = sum(len(text.tokens) for text in texts)
-        self.step_log.record(Step(num_tokens, len(texts), num_tokens / len(texts) / 2, is_decode=False))
+        self.step_log.record(StepShape(num_tokens, len(texts), num_tokens / len(texts) / 2, is_decode=False))
         self.num_generated_tokens += num_tokens  # the rate that is shown is then of tokens read
         for request in requests:
             del self.waiting[request.id]
@@ -112,11 +112,11 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
             order = order[count:]
 
     def _run(self, texts: Sequence[_Text]) -> Sequence[Tensor]:
-        """Each text's logits or embedding, or for BERTScore its hidden states."""
+        """Each text's logits or embedding, or for `token_f1` its hidden states."""
         output = self._forward(texts)
         if self.embedder is None:
             return output.unbind()
-        if texts[0].request.pooler == "bertscore":
+        if texts[0].request.pooler == "token_f1":
             return [states[: len(text.tokens)].float() for states, text in zip(output, texts, strict=True)]
         spans = np.array([(text.request.num_unpooled, len(text.tokens)) for text in texts])
         positions = np.arange(output.shape[1])
@@ -139,14 +139,14 @@ class PoolingEngine(StaticBatchEngine[PoolRequest]):
     def _ignores_padding(self) -> bool:
         """False for a model whose results padding changes, as convolutions or a head on the last position do."""
         request = self.warm_up_request
-        assert isinstance(request, PoolRequest)
+        assert isinstance(request, EncodeRequest)
         (tokens,) = request.texts
         text, longer = _Text(tokens, request), _Text((*tokens[:-1] * 3, tokens[-1]), request)
         alone, beside = (self._run(texts)[0][None] for texts in ([text], [text, longer]))
         return float(row_errors(beside, alone).max()) <= MODEL_TOLERANCE[self.model.dtype]
 
 
-def _result(request: PoolRequest, vector: np.ndarray) -> Result:
+def _result(request: EncodeRequest, vector: np.ndarray) -> Result:
     if np.isfinite(vector).all():
-        return PoolResult(request.id, array("f", vector.tobytes()))
+        return EncodeResult(request.id, array("f", vector.tobytes()))
     return FailedResult(request.id, "the model's output was NaN or infinite", "not_finite")

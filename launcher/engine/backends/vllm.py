@@ -8,17 +8,17 @@ from itertools import count
 from typing import Any
 
 from gpuplan.errors import GpuplanError, first_line
-from gpuplan.job.grammar import with_end_tokens
-from gpuplan.job.tokenizer import Tokenizer
+from gpuplan.job.decoding.grammar import with_end_tokens
+from gpuplan.job.prompt.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.vllm_limits import max_model_len, request_obstacle
 from gpuplan.launcher.engine.base import Engine
-from gpuplan.launcher.engine.decode_state import DecodeState
-from gpuplan.launcher.engine.decoding import ScoreState, new_decode_state
+from gpuplan.launcher.engine.decoding.decode_state import DecodeState
+from gpuplan.launcher.engine.decoding.states import ScoreState, new_decode_state
 from gpuplan.launcher.engine.faults import is_out_of_memory
 from gpuplan.launcher.engine.sampling.metadata import NOT_FINITE
 from gpuplan.launcher.ipc.messages import Assignment, Resized
 from gpuplan.launcher.request import DecodeRequest, FailedResult, Result, ScoreRequest, TokenLogprob
-from gpuplan.planner.cost.step_time import Step
+from gpuplan.planner.cost.step_log import StepShape
 from gpuplan.planner.fast_paths import GRAPHS
 from gpuplan.planner.hardware.host import read_host
 from gpuplan.planner.search.options import cuts_a_group
@@ -148,7 +148,7 @@ class VllmEngine(Engine[DecodeRequest]):
         if outputs:  # a step that finishes no prefill gives none, and counts with the next
             num_prefilled = sum(self._count_prefill(o.request_id, o.num_cached_tokens or 0) for o in outputs)
             context = sum(len(state.tokens) for state in self.states.values()) / len(self.states)
-            self.step_log.record(Step(len(outputs) + num_prefilled, len(outputs), context, not num_prefilled))
+            self.step_log.record(StepShape(len(outputs) + num_prefilled, len(outputs), context, not num_prefilled))
         for output in outputs:
             new = output.outputs[0]
             call = self._calls.get(output.request_id)

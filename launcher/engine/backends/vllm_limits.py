@@ -2,6 +2,7 @@
 
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.request import DecodeRequest, Sampling, ScoreRequest
+from gpuplan.planner.cost.backends.vllm import VllmCosts
 
 # SamplingParams refuses a higher temperature, and raises a lower one to the minimum.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
@@ -19,7 +20,7 @@ def max_model_len(assignment: Assignment) -> int:
     rope = assignment.shape.scaled_rope
     if rope and workload.max_sequence_tokens <= rope.original_tokens:  # beyond them, vLLM scales every row's RoPE
         wanted_tokens = min(wanted_tokens, rope.original_tokens)
-    block_tokens = assignment.backend.kv_block_tokens[replica.devices[0].kind]
+    block_tokens = VllmCosts.block_tokens[replica.devices[0].kind]
     usable_blocks = replica.batch.kv_tokens // block_tokens - 1  # vLLM holds one back
     return min(wanted_tokens, assignment.shape.context_tokens or wanted_tokens, usable_blocks * block_tokens)
 

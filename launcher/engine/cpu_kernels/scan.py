@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpuplan.launcher.engine.cpu_kernels.build import load_library
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
-from gpuplan.planner.model.recurrent_ops import Scan
+from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 _POINTERS = ("query", "key", "value", "decay", "beta", "output", "states", "segments")
 _SIZES = ("num_segments", "heads", "key_heads", "key_dim", "value_dim", "decay_dim")

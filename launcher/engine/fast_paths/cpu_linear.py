@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpuplan.planner.cost.memory import SIZING
+from gpuplan.planner.cost.sizing import SIZING
 
 TYPICAL_ROWS = 64  # the batch size for which oneDNN lays the weights out
 MANY_ROWS = 256  # from here on, torch's default is as fast

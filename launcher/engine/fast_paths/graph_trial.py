@@ -125,7 +125,7 @@ def _padded(decode: ForwardBatch) -> ForwardBatch:
     segments = [Segment(1, np.append(context, slot)) for context, slot in zip(contexts, decode.new_slots, strict=True)]
     segments += [Segment(1, np.array([CACHE.num_slots]))] * (GRAPH_ROWS - num_rows)
     batch = ForwardBatch.of(segments, np.pad(decode.tokens, (0, GRAPH_ROWS - num_rows)))
-    assert batch.state_rows is not None
-    state_rows = batch.state_rows.copy()
-    state_rows[num_rows:] = ZERO_STATE, DISCARDED_STATE
-    return replace(batch, state_rows=state_rows)
+    assert batch.state_indices is not None
+    state_indices = batch.state_indices.copy()
+    state_indices[num_rows:] = ZERO_STATE, DISCARDED_STATE
+    return replace(batch, state_indices=state_indices)

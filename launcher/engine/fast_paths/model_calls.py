@@ -20,7 +20,7 @@ from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.kv_cache import CacheSize, LayerCache, LayerSpec
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.planner.model.experts import is_routed_experts
-from gpuplan.planner.model.recurrent_ops import Scan
+from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 NUM_TOKENS = 4
 ROPE_FUNCTION = "apply_rotary_pos_emb"  # of each family's file

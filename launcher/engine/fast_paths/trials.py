@@ -23,7 +23,7 @@ from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import Sampling
 from gpuplan.planner.fast_paths import FUSED_SAMPLING, OVERLAP, PACKED
-from gpuplan.planner.model.recurrent_ops import Scan
+from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 SAMPLINGS = (
     Sampling(),

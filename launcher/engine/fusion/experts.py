@@ -18,7 +18,7 @@ from gpuplan.launcher.engine.fusion.replacement import TRIAL_TOKENS, Replacement
 from gpuplan.launcher.engine.kernels.experts import LARGE_TILE, SMALL_TILE, mixture
 from gpuplan.launcher.engine.kernels.pointwise import gated_activation
 from gpuplan.launcher.engine.packed.matrix import PackedMatrix, widened_pieces
-from gpuplan.planner.cost.memory import WIDEN_ELEMENTS
+from gpuplan.planner.cost.sizing import WIDEN_ELEMENTS
 
 
 def expert_replacements(calls: Mapping[nn.Module, ExpertsCall], device: torch.device) -> Iterator[Replacement]:

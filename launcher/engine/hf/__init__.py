@@ -1,1 +1,1 @@
-"""Every place where the engine hooks into, or patches, transformers' models."""
+"""The hooks and patches that let the native engine run transformers' own attention and layers."""

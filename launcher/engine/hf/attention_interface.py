@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from gpuplan.launcher.engine.attention.base import AttentionParams
-from gpuplan.planner.model.attention_arguments import refuse_unknown_arguments
+from gpuplan.planner.model.hf.attention_arguments import refuse_unknown_arguments
 
 NAME = "gpuplan"
 # Takes a layer's query, key and value as [tokens, heads, size], and how it weighs them.

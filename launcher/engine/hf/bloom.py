@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 from gpuplan.launcher.engine.attention.base import AttentionParams
 from gpuplan.launcher.engine.hf import attention_interface
 from gpuplan.launcher.engine.hf.patches import replace_forward
+from gpuplan.planner.model.hf import internals
 
 
 def use_engine_attention(model: Any, layers: range, device: torch.device) -> None:
     # The bias of position 1 is the slope.
-    slopes = build_alibi_tensor(torch.ones(1, 2), model.config.n_head, torch.float32)[:, 0, 1].contiguous().to(device)
+    slopes = (
+        internals.build_alibi_tensor(torch.ones(1, 2), model.config.n_head, torch.float32)[:, 0, 1]
+        .contiguous()
+        .to(device)
+    )
     for block in model.transformer.h[layers.start : layers.stop]:
         attention = block.self_attention
         params = AttentionParams(attention.inv_norm_factor, slopes=slopes)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 from transformers import AttentionInterface
-from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
-from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
+
+from gpuplan.planner.model.hf import internals
 
 GROUPED_EXPERTS = "gpuplan_grouped_mm"
 
@@ -17,7 +17,7 @@ def use_grouped_experts(model: Any) -> None:
     Left to choose, transformers copies an expert's weights for each token that is routed to it: for small batches,
     or in 5.17 for every decode step of `generate`. It overrules "grouped_mm" to do so, but not a name of ours.
     """
-    ExpertsInterface.register(GROUPED_EXPERTS, grouped_mm_experts_forward)
+    internals.ExpertsInterface.register(GROUPED_EXPERTS, internals.grouped_mm_experts_forward)
     chosen = model.get_experts_implementation()
     model.set_experts_implementation(
         {part: GROUPED_EXPERTS if name in ("auto", "grouped_mm") else name for part, name in chosen.items()}
@@ -38,6 +38,6 @@ def _ungrouped_sdpa(
 ) -> Any:
     groups = getattr(module, "num_key_value_groups", 1)
     if groups > 1 and attention_mask is None:
-        key, value = repeat_kv(key, groups), repeat_kv(value, groups)
+        key, value = internals.repeat_kv(key, groups), internals.repeat_kv(value, groups)
         module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # with no groups left to repeat
-    return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
+    return internals.sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gpuplan.launcher.engine.hf import attention_interface, llama4
-from gpuplan.planner.model import recurrent_ops
-from gpuplan.planner.model.attention_arguments import is_latent_attention
+from gpuplan.planner.model.hf import recurrent_ops
+from gpuplan.planner.model.hf.attention_arguments import is_latent_attention
 from gpuplan.planner.model.spec import ModelShape
 
 

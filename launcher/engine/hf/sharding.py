@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from gpuplan.launcher.engine.distributed.communicator import Communicator
 from gpuplan.launcher.engine.experts import use_looped_experts
+from gpuplan.planner.model.hf.tp_plan import BY_EXPERT, BY_OUTPUT, split_dimension
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.model.tp_plan import BY_EXPERT, BY_OUTPUT, split_dimension
 
 
 def shard_class(

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
-from gpuplan.planner.model.recurrent_ops import Scan
+from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 BLOCK_ELEMENTS = 4096  # of a state: 32 registers for each thread
 

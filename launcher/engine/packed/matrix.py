@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpuplan.planner.cost.memory import WIDEN_ELEMENTS
+from gpuplan.planner.cost.sizing import WIDEN_ELEMENTS
 from gpuplan.planner.model.spec import NF4, Quantization
 
 Encoding = Literal["integer", "e4m3", "e2m1", "nf4"]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
-from gpuplan.planner.model.recurrent_ops import Convolution
+from gpuplan.planner.model.hf.recurrent_ops import Convolution
 
 
 def convolve(op: Convolution, states: Tensor, segments: StateSegments) -> Tensor:

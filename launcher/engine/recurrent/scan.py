@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
-from gpuplan.planner.model.recurrent_ops import Scan
+from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 CHUNK_TOKENS = 64
 

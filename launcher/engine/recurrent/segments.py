@@ -24,8 +24,8 @@ class StateSegments:
 
     @classmethod
     def of_batch(cls, batch: ForwardBatch, device: torch.device) -> "StateSegments":
-        assert batch.state_rows is not None
-        host = np.column_stack((np.cumsum(batch.query_lens) - batch.query_lens, batch.query_lens, batch.state_rows))
+        assert batch.state_indices is not None
+        host = np.column_stack((np.cumsum(batch.query_lens) - batch.query_lens, batch.query_lens, batch.state_indices))
         return cls(upload(host, device), len(batch.tokens), host)
 
     @classmethod

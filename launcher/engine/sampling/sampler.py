@@ -14,7 +14,7 @@ from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw, column, g
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.transfers import Download, upload
 from gpuplan.launcher.request import TokenLogprob
-from gpuplan.planner.cost.memory import FLOAT32_BYTES
+from gpuplan.planner.cost.sizing import FLOAT32_BYTES
 
 
 class Sampled(NamedTuple):

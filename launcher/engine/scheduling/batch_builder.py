@@ -42,13 +42,15 @@ def build_batch(
     batch = ForwardBatch(
         tokens=_indices(tokens),
         new_slots=_indices(new_slots),
-        rows=_indices([sequence.row for sequence, _ in scheduled]),
+        rows=_indices([sequence.table_row for sequence, _ in scheduled]),
         query_lens=_indices([count for _, count in scheduled]),
         seq_lens=_indices([sequence.num_computed_tokens for sequence, _ in scheduled]),
         logits_indices=_indices(logits_indices),
-        cached_prefixes=tuple(CachedPrefix(sequence.row, sequence.slots[:length]) for sequence, length in started),
+        cached_prefixes=tuple(
+            CachedPrefix(sequence.table_row, sequence.slots[:length]) for sequence, length in started
+        ),
         window=_window_slots(scheduled, started) if has_windows else None,
-        state_rows=np.array([sequence.step_states for sequence, _ in scheduled]) if has_states else None,
+        state_indices=np.array([sequence.step_states for sequence, _ in scheduled]) if has_states else None,
         images=tuple(images),
         rope_tokens=_indices(rope_tokens) if any(rope_tokens) else None,
     )
@@ -65,7 +67,7 @@ def _image_spans(sequence: Sequence, start: int, end: int, batch_index: int) -> 
 
 def _window_slots(scheduled: Scheduled, started: Scheduled) -> WindowSlots:
     new_slots = [s.window_slots[s.num_computed_tokens - count : s.num_computed_tokens] for s, count in scheduled]
-    prefixes = (CachedPrefix(sequence.row, sequence.window_slots[:length].copy()) for sequence, length in started)
+    prefixes = (CachedPrefix(sequence.table_row, sequence.window_slots[:length].copy()) for sequence, length in started)
     return WindowSlots(np.concatenate(new_slots), tuple(prefixes))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuplan.job.tokenizer import Tokens
+from gpuplan.job.prompt.tokenizer import Tokens
 from gpuplan.launcher.engine.forward_batch import ZERO_STATE, Indices
 from gpuplan.launcher.engine.kv_cache import SlotAllocator
 from gpuplan.launcher.engine.scheduling.sequence import Sequence, no_slots
@@ -18,7 +18,7 @@ class Prefix:
 
     slots: Indices = field(default_factory=no_slots)
     window_slots: Indices = field(default_factory=no_slots)  # of its last tokens only
-    state_row: int = ZERO_STATE
+    state_index: int = ZERO_STATE
 
 
 class PrefixCache(ABC):

@@ -13,7 +13,7 @@ from gpuplan.launcher.engine.scheduling.prefix_cache import NeighbourCache, Pref
 from gpuplan.launcher.engine.scheduling.sequence import LogitsRows, Scheduled, Sequence
 from gpuplan.launcher.engine.scheduling.side_sequences import side_sequences
 from gpuplan.launcher.engine.scheduling.snapshots import SnapshotCache
-from gpuplan.launcher.engine.scheduling.windows import WindowPool
+from gpuplan.launcher.engine.scheduling.windows import WindowAllocator
 from gpuplan.launcher.request import DecodeRequest
 from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits
 
@@ -63,12 +63,12 @@ class Scheduler:
         self.limits = limits
         self._free_rows: list[int] = list(range(limits.max_sequences))
         self.allocator = SlotAllocator(limits.kv_tokens)
-        self.windows: WindowPool | None = None  # without it, windowed layers keep every token as the others do
+        self.windows: WindowAllocator | None = None  # without it, windowed layers keep every token as the others do
         if self.window and limits.window_tokens(self.window) < limits.kv_tokens:
-            self.windows = WindowPool(self.window, limits.window_tokens(self.window))
+            self.windows = WindowAllocator(self.window, limits.window_tokens(self.window))
         self._snapshots: SnapshotCache | None = None
         if self.windows or self.recurrent:
-            snapshot_rows = range(FIRST_STATE + limits.max_sequences, limits.state_rows)
+            snapshot_rows = range(FIRST_STATE + limits.max_sequences, limits.num_states)
             self._snapshots = SnapshotCache(self.allocator, self.windows, snapshot_rows)
         self._prefixes: PrefixCache = self._snapshots or NeighbourCache(self.allocator)
 
@@ -101,7 +101,7 @@ class Scheduler:
                 num_valid = 0
             self.windows.rewind(sequence, num_valid)
         if not num_valid:
-            sequence.state_row = ZERO_STATE
+            sequence.state_index = ZERO_STATE
             sequence.num_state_tokens = 0
         self.allocator.release(sequence.slots[num_valid:])
         sequence.slots = sequence.slots[:num_valid]
@@ -141,7 +141,7 @@ class Scheduler:
             self._answer_lengths.append(sequence.num_output_tokens)
         self.running.remove(sequence)
         sequence.running = False
-        self._free_rows.append(sequence.row)
+        self._free_rows.append(sequence.table_row)
         if self.windows:
             self.windows.rewind(sequence, 0)
         self._prefixes.release(sequence, reusable)
@@ -207,15 +207,15 @@ class Scheduler:
         sequence.num_computed_tokens += count
 
         if queries and start == queries.start and count == num_left:  # its state stays where the field's options part
-            sequence.step_states = (sequence.state_row, DISCARDED_STATE)
+            sequence.step_states = (sequence.state_index, DISCARDED_STATE)
             return count
         target = None
         if sequence.pauses and sequence.num_computed_tokens == sequence.pauses[0]:
             target = self._snapshots.take(sequence, self.running)
         if target is None:
-            target = FIRST_STATE + sequence.row
-        sequence.step_states = (sequence.state_row, target)
-        sequence.state_row = target
+            target = FIRST_STATE + sequence.table_row
+        sequence.step_states = (sequence.state_index, target)
+        sequence.state_index = target
         sequence.num_state_tokens = sequence.num_computed_tokens
         return count
 
@@ -260,12 +260,12 @@ class Scheduler:
         self.allocator.share(prefix.slots)
         sequence.slots = np.concatenate((prefix.slots, self.allocator.allocate(needed)))
         sequence.num_computed_tokens = sequence.num_state_tokens = len(prefix.slots)
-        sequence.state_row = prefix.state_row
+        sequence.state_index = prefix.state_index
         if self.windows:
             self.windows.start(sequence, prefix.window_slots)
         self.running.append(self.waiting.popleft())
         sequence.running = True
-        sequence.row = self._free_rows.pop()
+        sequence.table_row = self._free_rows.pop()
         self._num_admissions += 1
         sequence.admission = self._num_admissions
         self._prefixes.add(sequence, self.waiting[0] if self.waiting else None)

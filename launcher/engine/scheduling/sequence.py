@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuplan.job.tokenizer import Tokens
-from gpuplan.job.vision import PromptImages
-from gpuplan.launcher.engine.decode_state import SideQueries
+from gpuplan.job.prompt.tokenizer import Tokens
+from gpuplan.job.prompt.vision import PromptImages
+from gpuplan.launcher.engine.decoding.decode_state import SideQueries
 from gpuplan.launcher.engine.forward_batch import ZERO_STATE, Indices
 from gpuplan.launcher.request import DecodeRequest, ScoreRequest
 
@@ -26,7 +26,7 @@ class Sequence:
     slots: Indices = field(default_factory=no_slots)
     num_computed_tokens: int = 0  # those in the KV cache, or in a step in flight
     running: bool = False
-    row: int = -1  # of the slot table, while it runs
+    table_row: int = -1  # of the slot table, while it runs
     admission: int = 0  # a younger sequence has a higher one
     computed_prompt_tokens: int = 0  # over all its admissions
     # While the engine expects a token that is being sampled to be appended: what stands for it in the next step.
@@ -38,7 +38,7 @@ class Sequence:
     window_slots: Indices = field(default_factory=no_slots)
     window_start: int = 0
     # For recurrent layers. The state lags behind the computed tokens while a field's options are weighed.
-    state_row: int = ZERO_STATE
+    state_index: int = ZERO_STATE
     num_state_tokens: int = 0
     step_states: tuple[int, int] = (ZERO_STATE, ZERO_STATE)  # the rows that its last step read and wrote
     pauses: list[int] = field(default_factory=list)  # the lengths ahead at which a snapshot is to be taken

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpuplan.job.tokenizer import Tokens
-from gpuplan.launcher.engine.decode_state import SideQueries
+from gpuplan.job.prompt.tokenizer import Tokens
+from gpuplan.launcher.engine.decoding.decode_state import SideQueries
 from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, Indices
 from gpuplan.launcher.engine.kv_cache import SlotAllocator
 from gpuplan.launcher.engine.scheduling.sequence import Scheduled, Sequence
-from gpuplan.launcher.engine.scheduling.windows import WindowPool
+from gpuplan.launcher.engine.scheduling.windows import WindowAllocator
 
 
 def side_sequences(
@@ -17,7 +17,7 @@ def side_sequences(
     free_rows: list[int],
     token_budget: int,
     allocator: SlotAllocator,
-    windows: WindowPool | None,
+    windows: WindowAllocator | None,
     recurrent: bool,
 ) -> Scheduled:
     """A sequence for each side query of the scheduled ones, as far as the step has rows, slots and tokens to spare.
@@ -38,9 +38,9 @@ def side_sequences(
                 return sides
             slots = np.concatenate((slots_of[suffix[:num_shared]], spare_slots[:count]))
             spare_slots = spare_slots[count:]
-            side = Sequence(parent.request, [*tokens, *suffix], slots, len(slots), row=free_rows[len(sides)])
+            side = Sequence(parent.request, [*tokens, *suffix], slots, len(slots), table_row=free_rows[len(sides)])
             side.side_of = (queries, suffix)
-            side.step_states = (parent.state_row, DISCARDED_STATE)
+            side.step_states = (parent.state_index, DISCARDED_STATE)
             sides.append((side, count))
             if windows:
                 side.window_slots = np.concatenate((parent.window_slots[: queries.start], spare_window_slots[:count]))
@@ -52,7 +52,7 @@ def side_sequences(
 
 
 def _parents(
-    scheduled: Scheduled, windows: WindowPool | None, recurrent: bool
+    scheduled: Scheduled, windows: WindowAllocator | None, recurrent: bool
 ) -> Iterator[tuple[Sequence, SideQueries]]:
     """Those that get logits in this step, have side queries, and still have the cache from which those start."""
     for parent, _ in scheduled:

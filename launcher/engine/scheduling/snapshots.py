@@ -7,11 +7,11 @@ Prompts come in prefix order, so a few snapshots are enough.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gpuplan.job.tokenizer import Tokens
+from gpuplan.job.prompt.tokenizer import Tokens
 from gpuplan.launcher.engine.kv_cache import SlotAllocator
 from gpuplan.launcher.engine.scheduling.prefix_cache import Prefix, PrefixCache, shareable_length
 from gpuplan.launcher.engine.scheduling.sequence import Sequence, no_slots
-from gpuplan.launcher.engine.scheduling.windows import WindowPool
+from gpuplan.launcher.engine.scheduling.windows import WindowAllocator
 
 MIN_SNAPSHOT_TOKENS = 8  # that it must save, beyond the one before it
 
@@ -24,12 +24,12 @@ class _Snapshot:
 
 
 class SnapshotCache(PrefixCache):
-    """Owns the snapshots, and `state_rows` for their states. A sequence writes its state there, so none is copied."""
+    """Owns the snapshots and their `state_indices`. A sequence writes its state there, so none is copied."""
 
-    def __init__(self, allocator: SlotAllocator, windows: WindowPool | None, state_rows: range) -> None:
+    def __init__(self, allocator: SlotAllocator, windows: WindowAllocator | None, state_indices: range) -> None:
         self.allocator = allocator
         self.windows = windows
-        self.state_rows = state_rows
+        self.state_indices = state_indices
         self._snapshots: list[_Snapshot] = []  # the most recently used last
         self._pausing: list[Sequence] = []  # running sequences that have pauses ahead
         self._last_prompt: Tokens = ()
@@ -73,9 +73,9 @@ class SnapshotCache(PrefixCache):
         num_tokens = sequence.pauses.pop(0)
         if not sequence.pauses:
             self._pausing.remove(sequence)
-        in_use = {row for other in running if other is not sequence for row in (other.state_row, *other.step_states)}
-        by_age = {snapshot.prefix.state_row: snapshot for snapshot in self._snapshots}
-        rows = [*(row for row in self.state_rows if row not in by_age), *by_age]
+        in_use = {row for other in running if other is not sequence for row in (other.state_index, *other.step_states)}
+        by_age = {snapshot.prefix.state_index: snapshot for snapshot in self._snapshots}
+        rows = [*(row for row in self.state_indices if row not in by_age), *by_age]
         row = next((row for row in rows if row not in in_use), None)
         if row is None:
             return None

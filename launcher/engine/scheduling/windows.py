@@ -10,7 +10,7 @@ from gpuplan.planner.plan import WINDOW_SLACK_TOKENS
 REWIND_TOKENS = WINDOW_SLACK_TOKENS // 2  # kept behind the window. The other half lets slots be freed in runs
 
 
-class WindowPool:
+class WindowAllocator:
     """Gives each running sequence a slot for its positions from `window_start` to `num_computed_tokens`.
 
     `BatchLimits.window_tokens` has room for every sequence and snapshot, and for a step. So it never runs out.

@@ -15,12 +15,12 @@ import pytest
 from gpuplan.api.options import Options
 from gpuplan.api.tables import as_records, to_data
 from gpuplan.errors import BadInput
-from gpuplan.job.inputs import TaskInputs
-from gpuplan.job.spec import read_job
+from gpuplan.job.prompt.inputs import TaskInputs
+from gpuplan.job.spec.job import read_job
 from gpuplan.job.table import write_table
 from gpuplan.job.table.cells import is_media
 from gpuplan.job.table.formats import parquet
-from gpuplan.launcher.offline.row_store import RowStore
+from gpuplan.launcher.offline.storage.row_store import RowStore
 from gpuplan.units import MIB
 from tests.job.table.reading import read, save
 

@@ -10,9 +10,9 @@ from random import Random
 import pytest
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.job.outputs import Outputs
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from gpuplan.job.table import ReadOptions, check_output, default_output, open_table, write_table
+from gpuplan.launcher.offline.output.columns import Outputs
 from gpuplan.privacy import EVERYONE
 from tests.job.table.reading import read, save
 from tests.support.commands import read_csv

@@ -17,10 +17,10 @@ from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import choose
 from gpuplan.launcher.engine.scheduling.scheduler import Scheduler
 from gpuplan.launcher.request import Sampling
-from gpuplan.planner.model.attention_arguments import UnknownAttention
-from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.files.checkpoint import find_checkpoint
+from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
+from gpuplan.planner.model.hf.meta_model import build_meta_model, read_config
 from gpuplan.planner.model.introspect import read_shape
-from gpuplan.planner.model.meta_model import build_meta_model, read_config
 from gpuplan.planner.plan import BatchLimits
 from tests.support.commands import SHARED, needs_shared
 from tests.support.engines import Local, requests_for

@@ -30,7 +30,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny):
     rows = prompts(6)
     assert max(map(len, rows)) > 4 * WINDOW
     local = Local(tiny(family))
-    assert (local.plan.path, local.plan.shape.needs_proof) == ("tuned", False)
+    assert (local.plan.backend.name, local.plan.shape.needs_proof) == ("tuned", False)
     assert type(local.runner.attention) is CompiledBackend
     assert local.rank.can_overlap
     # Each family gets every backend and every batch. Which meets which turns from one family to the next.
@@ -77,7 +77,7 @@ def test_other_architectures_fall_back_and_still_agree(family, tiny):
     rows = prompts(7)
     plain, local = Plain(tiny(family)), Local(tiny(family))
     expected = [plain.generate(prompt, NEW_TOKENS)[0] for prompt in rows]
-    assert local.plan.path == "generate"
+    assert local.plan.backend.name == "generate"
     assert len(set(expected)) > 1
     assert any("`generate`" in reason for reason in local.plan.reasons)
     for sequences in (1, 4):

@@ -6,7 +6,7 @@ from transformers.models.seed_oss import modeling_seed_oss
 
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.proof import Proof
-from gpuplan.planner.model.attention_arguments import UnknownAttention
+from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
 from tests.support.engines import CPU, Local, assert_equals_plain, load, planned
 from tests.support.models import DELTA, EXPERTS, LATENT, WINDOW, Plain, prompts
 
@@ -27,7 +27,7 @@ KIMI = {"linear_head_dim": 8, "linear_num_heads": 2, "num_local_experts": 4, "la
 def test_an_unlisted_family_runs_on_the_native_engine(family, sizes, tiny):
     folder = tiny(family, **sizes)
     local = Local(folder)
-    assert (local.plan.path, local.plan.shape.needs_proof) == ("tuned", True)
+    assert (local.plan.backend.name, local.plan.shape.needs_proof) == ("tuned", True)
     assert_equals_plain(local, Plain(folder), prompts(4), 5, [(None, {"sequences": 3, "step_tokens": 17})])
     model, plan = planned(folder, pipeline=3)
     for rank, placement in enumerate(plan.placements):
@@ -37,7 +37,7 @@ def test_an_unlisted_family_runs_on_the_native_engine(family, sizes, tiny):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_layer_that_mixes_tokens_where_no_trace_looks_is_found(dtype, tiny, monkeypatch):
     folder = tiny("seed_oss", head_dim=16)
-    assert Local(folder, dtype=dtype).plan.path == "tuned"
+    assert Local(folder, dtype=dtype).plan.backend.name == "tuned"
     own = modeling_seed_oss.SeedOssMLP.forward
 
     def token_shift(module, hidden):

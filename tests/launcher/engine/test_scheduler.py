@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuplan.launcher.engine.decode_state import SideQueries
+from gpuplan.launcher.engine.decoding.decode_state import SideQueries
 from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, FIRST_STATE, ZERO_STATE
 from gpuplan.launcher.engine.scheduling.scheduler import MAX_DELAYED_STEPS, Scheduler
 from gpuplan.launcher.engine.slot_table import SlotTable
@@ -44,7 +44,7 @@ class Model:
             assert [self.cache[slot] for slot in slots.tolist()] == [whole[: n + 1] for n in range(len(slots))]
         if step.window:
             self._check_windows(step, prefixes, wholes)
-        if step.state_rows is not None:
+        if step.state_indices is not None:
             self._check_states(step, wholes)
         return prefixes
 
@@ -57,7 +57,7 @@ class Model:
                 assert self.window_cache[slots[at]] == whole[: at + 1]
 
     def _check_states(self, step, wholes):
-        rows = step.state_rows.tolist()
+        rows = step.state_indices.tolist()
         for n, ((source, target), count, whole) in enumerate(zip(rows, step.query_lens, wholes, strict=True)):
             assert self.states[source] == whole[:-count]
             assert ZERO_STATE < target < FIRST_STATE + self.size.max_num_seqs + self.size.num_snapshots

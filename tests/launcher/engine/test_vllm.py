@@ -7,14 +7,17 @@ import pytest
 
 import gpuplan
 from gpuplan.errors import BadInput
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.engine.backends.vllm import engine_arguments
 from gpuplan.launcher.engine.backends.vllm_limits import request_obstacle
 from gpuplan.launcher.frontend.api_errors import ApiError
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.launcher.frontend.deployments import DeploymentSpec
+from gpuplan.launcher.frontend.kinds import (
+    model_of,
+)
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.ipc.events import Recovery
-from gpuplan.launcher.pool.executor import DeploymentSpec, LocalExecutor
+from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.request import GenerateRequest, Sampling, ScoreRequest
 from gpuplan.launcher.server.preprocess import Preprocessor
 from gpuplan.planner.backends import NATIVE, VLLM
@@ -36,9 +39,9 @@ needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="ne
 @needs_shared
 def test_vllm_is_given_the_sizes_that_free_memory_allows():
     plan = gpuplan.plan(LLAMA, hardware="shared-a6000", engine="vllm", dtype="float16")
-    given = engine_arguments(assignment_of(ModelInfo.of(read_job({"model": LLAMA})), plan, ""))
+    given = engine_arguments(assignment_of(model_of(read_job({"model": LLAMA})), plan, ""))
     placements = plan.replicas[0].placements
-    assert (plan.path, plan.precision.quantization) == ("vllm", None)
+    assert (plan.backend.name, plan.precision.quantization) == ("vllm", None)
     assert given["tensor_parallel_size"] * given["pipeline_parallel_size"] == len(placements) > 1
     assert 512 + 256 <= given["max_model_len"] < plan.batch.kv_tokens
     for placement in placements:
@@ -79,7 +82,7 @@ def test_the_command_refuses_such_a_job_before_loading(tiny, tmp_path):
 @pytest.mark.parametrize("temperature", [2.5, 0.001])
 def test_a_server_on_vllm_answers_400_to_such_a_temperature(tiny, temperature):
     job = read_job({"model": tiny("llama")})
-    on_vllm, on_ours = (Preprocessor(ModelInfo.of(job), job) for _ in range(2))
+    on_vllm, on_ours = (Preprocessor(model_of(job), job) for _ in range(2))
     on_vllm.set_pool(VLLM, 100)
     on_ours.set_pool(NATIVE, 100)
     with pytest.raises(ApiError, match=f"`temperature` is {temperature}") as refused:
@@ -106,9 +109,9 @@ def test_it_is_chosen_by_the_flag_alone_and_proposed_only_where_it_suits(tiny, t
     def is_proposed(keys, **options):
         slow = {"hardware": "a100-40gb", "engine": "generate"}
         plan = gpuplan.plan({"model": str(tiny("llama")), "prompt": "{text}"} | keys, **slow | options)
-        return any(alternative.path == "vllm" for alternative in plan.alternatives)
+        return any(alternative.backend.name == "vllm" for alternative in plan.alternatives)
 
-    assert gpuplan.plan(tiny("llama"), hardware="a100-40gb").path == "tuned"
+    assert gpuplan.plan(tiny("llama"), hardware="a100-40gb").backend.name == "tuned"
     assert is_proposed({}, batch=1)
     assert not is_proposed({"temperature": 5}, batch=1)
     assert not is_proposed({}, hardware=None, devices="cpu")
@@ -142,7 +145,7 @@ def test_splits_and_vision_models_get_the_answers_of_generate(tiny, tmp_path, fa
 @needs_vllm
 def test_no_request_kills_the_replica_or_changes_its_neighbours_answer(tiny):
     source = tiny("llama", head_dim=HEAD_DIM)
-    model = ModelInfo.of(read_job({"model": source}))
+    model = model_of(read_job({"model": source}))
     good = GenerateRequest(0, prompts(1)[0], 6)
     extremes = [
         Sampling(temperature=2.0, top_k=2**31, seed=2**64 - 1),

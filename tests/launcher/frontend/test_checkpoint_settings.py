@@ -9,12 +9,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput
-from gpuplan.job.inputs import RowInput
-from gpuplan.job.task import Task
+from gpuplan.job.prompt.inputs import RowInput
+from gpuplan.job.spec.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE
-from gpuplan.planner.model.checkpoint import find_checkpoint
-from gpuplan.planner.model.fingerprint import fingerprint as fingerprint_of
-from tests.support.engines import Local, planned
+from gpuplan.planner.model.files.checkpoint import find_checkpoint
+from gpuplan.planner.model.files.fingerprint import fingerprint as fingerprint_of
+from tests.support.engines import Local, generator_of, planned
 from tests.support.models import Plain, sentences
 from tests.support.tokenizers import sentencepiece_model
 
@@ -72,18 +72,18 @@ def test_tokens_that_the_checkpoint_rules_out_are_not_written(setting, file, lla
 
 def test_stop_strings_are_honoured_and_so_is_a_bias_on_one_token(llama):
     edit(llama / "generation_config.json", stop_strings="END", sequence_bias=[[[9], 5.0]])
-    processor = planned(llama)[0].processor(Task(prompt="x", stop="!"))
+    processor = generator_of(planned(llama)[0], Task(prompt="x", stop="!"))
     request = processor.request(0, processor.prompter.prompt({}), b"", 0)
     assert (request.stop, request.sampling.logit_bias) == (("!", "END"), ((9, 5.0),))
     edit(llama / "generation_config.json", sequence_bias=[[[9, 10], 5.0]])
     with pytest.raises(BadInput, match="`sequence_bias` of several tokens"):
-        planned(llama)[0].processor(Task(prompt="x"))
+        generator_of(planned(llama)[0], Task(prompt="x"))
 
 
 def test_the_templates_end_of_turn_ends_a_chat_and_not_a_plain_text(llama):
     model = planned(llama)[0]
-    assert 6 in model.processor(Task(prompt="x")).ends
-    assert 6 not in model.processor(Task(prompt="x", chat=False)).ends
+    assert 6 in generator_of(model, Task(prompt="x")).ends
+    assert 6 not in generator_of(model, Task(prompt="x", chat=False)).ends
 
 
 @pytest.mark.parametrize(
@@ -98,9 +98,9 @@ def test_the_chat_template_is_found_wherever_transformers_keeps_it(file, llama):
         (llama / file).mkdir()
         (llama / file / "rag.jinja").write_text(CHAT_TEMPLATE)
         with pytest.raises(BadInput, match="chat_template: rag"):
-            planned(llama)[0].processor(Task(prompt="x"))
+            generator_of(planned(llama)[0], Task(prompt="x"))
         arguments = {"chat_template": "rag"}
-    processor = planned(llama)[0].processor(Task(prompt="x", template_args=arguments))
+    processor = generator_of(planned(llama)[0], Task(prompt="x", template_args=arguments))
     assert (processor.shown(RowInput({})), processor.notes) == ("<s><|user|>x<|end|><|assistant|>", [])
 
 
@@ -112,7 +112,7 @@ def test_the_only_tokenizer_file_may_be_a_sentencepiece_model(tiny, tmp_path):
     plain = Plain(folder)
     tokens, _ = plain.generate(plain.tokenizer.encode("a fever"), 8)
     local = Local(folder)
-    processor = local.model.processor(Task(prompt="a fever", max_new_tokens=8))
+    processor = generator_of(local.model, Task(prompt="a fever", max_new_tokens=8))
     assert local.run([processor.request(0, processor.prompter.prompt({}), b"", 0)])[0].tokens == tokens
 
 

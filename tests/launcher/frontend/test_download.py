@@ -17,7 +17,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher.frontend.download import fetch_weights
 from gpuplan.launcher.ipc.events import Downloading
 from gpuplan.planner.hardware.host import cache_folder
-from gpuplan.planner.model.checkpoint import find_model, is_downloaded
+from gpuplan.planner.model.files.checkpoint import find_model, is_downloaded
 from tests.support.commands import TableJob, gpuplan
 from tests.support.hub import FIRST, SECOND, STALL_BYTES
 from tests.support.models import sentences
@@ -93,7 +93,7 @@ def test_progress_is_reported_within_a_file_and_an_interrupt_does_not_wait_for_i
     save_file({"weight": np.zeros(2 * STALL_BYTES, np.uint8)}, weights)
     code = (
         "from gpuplan.launcher.frontend.download import fetch_weights\n"
-        "from gpuplan.planner.model.checkpoint import find_model\n"
+        "from gpuplan.planner.model.files.checkpoint import find_model\n"
         "fetch_weights(find_model('lab/tiny', 'main', False, None), lambda event: print(repr(event), flush=True))"
     )
     halfway = f"{Downloading(STALL_BYTES, weights.stat().st_size)!r}\n"

@@ -1,5 +1,5 @@
 from gpuplan.launcher.ipc import events
-from tests.tui import scenes
+from tests.support import scenes
 
 
 def test_a_run_waits_from_its_waiting_event_to_its_plan_and_no_warning_says_so():

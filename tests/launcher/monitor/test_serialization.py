@@ -14,7 +14,7 @@ from gpuplan.launcher.monitor import registry
 from gpuplan.launcher.monitor.serialization import dumps, loads
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
-from tests.tui import scenes
+from tests.support import scenes
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -37,6 +37,13 @@ def test_a_released_file_opens_whole(run, phase, file):
     text = (RELEASED / f"{run}.{file}.json").read_text()
     state = loads(text)
     assert (state.phase, os.fsencode(state.source)) == (phase, b"caf\xe9.csv")
+    assert_contains(json.loads(dumps(state)), json.loads(text))
+
+
+def test_an_encoders_record_from_commit_06a2d8f_opens_whole():
+    text = (RELEASED / "classifier.watch.json").read_text()
+    state = loads(text)
+    assert (state.plan.shape.output, state.plan.backend.name) == ("labels", "generate")
     assert_contains(json.loads(dumps(state)), json.loads(text))
 
 

@@ -25,9 +25,9 @@ from gpuplan.launcher.monitor.subscriber import FoundRun
 from gpuplan.launcher.supervisor import Supervisor
 from gpuplan.planner.hardware.types import Process
 from gpuplan.units import GIB
+from tests.support import scenes
 from tests.support.commands import until
 from tests.support.nvml import card
-from tests.tui import scenes
 
 
 @pytest.fixture(autouse=True)

@@ -9,13 +9,13 @@ import sys
 import pytest
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.job.spec import read_job
+from gpuplan.job.spec.job import read_job
 from gpuplan.job.table import write_table
 from gpuplan.launcher import run_lock
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, folder_for
 from gpuplan.launcher.ipc.events import Notice, Progress
-from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.runner import OfflineRunner
+from gpuplan.launcher.offline.storage.row_store import RowStore
 from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl

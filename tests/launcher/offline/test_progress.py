@@ -4,7 +4,7 @@ import time
 import pytest
 
 from gpuplan.launcher.ipc import events
-from gpuplan.launcher.offline.progress import TimeLeft
+from gpuplan.launcher.offline.steps.progress import TimeLeft
 from gpuplan.tui.plain.progress import PlainView
 
 

@@ -12,19 +12,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.job.answers import Answer
-from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.job.output.answers import Answer
+from gpuplan.job.spec.job import read_job
+from gpuplan.launcher.frontend.kinds import model_of
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig
 from gpuplan.launcher.ipc.events import Notice, Progress
-from gpuplan.launcher.offline.journal import Journal
-from gpuplan.launcher.offline.row_store import RowStore
 from gpuplan.launcher.offline.runner import OfflineRunner
+from gpuplan.launcher.offline.storage.journal import Journal
+from gpuplan.launcher.offline.storage.row_store import RowStore
 from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.run_dir import RunDir
 from gpuplan.launcher.signals import RunControl
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints
+from tests.support.engines import generator_of
 from tests.support.models import Plain, sentences
 from tests.support.tables import work_items
 
@@ -113,7 +114,7 @@ def test_a_shuffled_table_computes_each_document_once_and_each_repeated_prompt_o
     expected = {text: plain.chat(text, 3) for text in distinct}
     assert answers == [expected[text] for text in texts]
 
-    prompter = ModelInfo.of(job := read_job({"model": tiny("llama"), "prompt": "{text}"})).processor(job).prompter
+    prompter = generator_of(model_of(job := read_job({"model": tiny("llama"), "prompt": "{text}"})), job).prompter
     prompts = prompter.encode([{"text": text} for text in distinct])
     prefixes = len({tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)})
     # The second replica computes the chat template's start too, and may share the table's last document.

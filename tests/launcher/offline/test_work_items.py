@@ -6,10 +6,10 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuplan.job.answer_format import shared_length
-from gpuplan.job.spec import read_job
+from gpuplan.job.decoding.answer_format import shared_length
+from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.offline.column_order import column_order_advice
-from gpuplan.launcher.offline.prefix_order import BLOCK_BYTES
+from gpuplan.launcher.offline.storage.prefix_order import BLOCK_BYTES
 from tests.support.tables import work_items
 
 

@@ -127,7 +127,7 @@ def test_each_rank_loads_exactly_its_predicted_bytes(family, pipeline, tensor, t
 
 def test_a_model_that_cannot_be_staged_is_spread_by_accelerate(tiny):
     with pool_of(tiny("t5"), pipeline=2) as driven:
-        assert (driven.pool.plan.path, driven.pool.plan.layout.pipeline) == ("generate", 2)
+        assert (driven.pool.plan.backend.name, driven.pool.plan.layout.pipeline) == ("generate", 2)
         assert driven.answer(REQUESTS) == on_one_device(tiny("t5"))
 
 

@@ -10,20 +10,20 @@ import psutil
 import pytest
 
 from gpuplan.errors import DoesNotFit, GpuplanError
-from gpuplan.job.spec import read_job
-from gpuplan.launcher.frontend.model_info import ModelInfo
+from gpuplan.job.spec.job import read_job
+from gpuplan.launcher.frontend.kinds import model_of
 from gpuplan.launcher.ipc.commands import PoolConfig
 from gpuplan.launcher.pool.interface import Demand
-from gpuplan.launcher.pool.placement import Placer
+from gpuplan.launcher.pool.placement.placer import Placer
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.plan import Constraints, Workload
-from tests.planner.published import shape_of
 from tests.support.commands import SMOL, until
 from tests.support.engines import Local, requests_for
 from tests.support.models import prompts
 from tests.support.nvml import card
 from tests.support.pools import pool_of
+from tests.support.published import shape_of
 
 REQUESTS = requests_for(prompts(24), 10)
 ALICE = os.getppid()  # a real process that is not a worker
@@ -266,4 +266,4 @@ def test_wait_queues_for_full_precision_where_a_plain_start_would_quantize(nvml)
 def test_wait_does_not_queue_for_what_could_never_fit(nvml):
     nvml.set(card(0.6))
     with pytest.raises(DoesNotFit):
-        placer_for(ModelInfo.of(read_job({"model": SMOL})).shape).first(wait=True)
+        placer_for(model_of(read_job({"model": SMOL})).shape).first(wait=True)

@@ -4,11 +4,11 @@ import pytest
 
 from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.launcher.ipc.messages import Assignment, Fault
-from gpuplan.launcher.pool.recovery import RecoveryPolicy
+from gpuplan.launcher.pool.recovery.policy import RecoveryPolicy
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
-from tests.planner.published import shape_of
+from tests.support.published import shape_of
 
 
 def started(**flags):

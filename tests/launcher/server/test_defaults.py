@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 
-from tests.kinds.test_pooling import saved
+from tests.launcher.frontend.kinds.test_pooling import saved
 from tests.launcher.offline.test_cuts import taught
 from tests.support.servers import Server
 

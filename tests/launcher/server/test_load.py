@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuplan.errors import BadInput
-from gpuplan.launcher.server.network import listen, tunnel_command
+from gpuplan.launcher.server.transport.network import listen, tunnel_command
 from tests.support.commands import GPUPLAN, gpuplan, until, with_fault
 from tests.support.models import Plain, sentences
 from tests.support.servers import Server
-from tests.tui.terminal import Terminal
+from tests.support.terminal import Terminal
 
 CHAT = "/v1/chat/completions"
 BAD = [

@@ -2,7 +2,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from gpuplan.launcher.ipc.commands import ServerLimits
-from gpuplan.launcher.server.origins import foreign_sender
+from gpuplan.launcher.server.transport.origins import foreign_sender
 
 LIMITS = ServerLimits(allowed_origins=("https://ui.example",), allowed_hosts=("llm.example",))
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuplan.job import detokenizer
-from gpuplan.job.prompts import Prompt
+from gpuplan.job.decoding import detokenizer
+from gpuplan.job.prompt.prompts import Prompt
 from gpuplan.launcher.frontend.api_errors import ApiError
 from gpuplan.launcher.request import GenerateResult, Partial
 from gpuplan.launcher.server.preprocess import PreparedRequest

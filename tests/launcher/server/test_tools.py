@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from gpuplan.job.prompts import Prompt
+from gpuplan.job.prompt.prompts import Prompt
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
 from gpuplan.launcher.frontend.openai_requests import ChatCompletion
 from gpuplan.launcher.server.openai_replies import ChatChoice
 from gpuplan.launcher.server.preprocess import PreparedRequest
 from gpuplan.launcher.server.tools import Toolbox
-from tests.launcher.engine.test_thinking import HARMONY, HARMONY_TEMPLATE
+from tests.launcher.engine.decoding.test_thinking import HARMONY, HARMONY_TEMPLATE
 from tests.support.scripted import follow, processor_of
 from tests.support.tokenizers import with_marks
 

@@ -10,11 +10,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from gpuplan.errors import BadInput
-from gpuplan.job.task import Task
+from gpuplan.job.spec.task import Task
 from gpuplan.launcher.doctor.tiny_tokenizer import CHAT_TEMPLATE
 from gpuplan.launcher.ipc.events import Notice
 from gpuplan.launcher.worker.adapter_check import changes_anything
-from tests.support.engines import Local, load, planned
+from tests.support.engines import Local, generator_of, load, planned
 from tests.support.models import Plain, sentences
 from tests.support.pools import pool_of
 
@@ -53,7 +53,7 @@ def answers_of(local):
 
 def pooled(folder, **constraints):
     """The answers of real workers, and the warnings."""
-    processor = planned(folder)[0].processor(Task(prompt="{text}", max_new_tokens=8))
+    processor = generator_of(planned(folder)[0], Task(prompt="{text}", max_new_tokens=8))
     prompts = [processor.prompter.prompt({"text": text}) for text in TEXTS]
     with pool_of(folder, **constraints) as driven:
         results = driven.answer([processor.request(n, prompt, b"", 0) for n, prompt in enumerate(prompts)])

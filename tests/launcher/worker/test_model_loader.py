@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpuplan.planner.model.tp_plan import split_dimension
+from gpuplan.planner.model.hf.tp_plan import split_dimension
 from tests.support.engines import load, planned
 
 

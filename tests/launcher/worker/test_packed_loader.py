@@ -33,7 +33,7 @@ CASES = [
 def test_a_packed_checkpoint_equals_its_dequantized_weights(family, format, tiny, tmp_path):
     packed, plain = save_packed(tiny(family), tmp_path, format)
     local = Local(packed, fast_paths=False)
-    assert local.plan.path == "tuned"
+    assert local.plan.backend.name == "tuned"
     assert held_bytes(local.module) == local.plan.to_json()["model"]["weight_bytes"]
     assert held_bytes(local.module) < 0.85 * 4 * local.plan.shape.parameters
     assert_equals_plain(local, Plain(plain), prompts(2), new_tokens=3)

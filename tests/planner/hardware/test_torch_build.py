@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpuplan.errors import GpuplanError
-from gpuplan.launcher.pool.live_hardware import runnable_hardware
+from gpuplan.launcher.pool.placement.live_hardware import runnable_hardware
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.torch_build import WHEELS, TorchBuild, find_mismatch
 from tests.support.nvml import card

@@ -1,22 +1,20 @@
 import json
 import shutil
-import statistics
 from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
-from benchmarks.published_peaks import errors, published_shape, shape_from, tsv
 from gpuplan.errors import BadInput
-from gpuplan.planner.model.checkpoint import find_checkpoint
+from gpuplan.planner.model.files.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
 from gpuplan.planner.model.spec import INT8, Precision
 from gpuplan.planner.model.weights import weight_bytes
-from tests.planner.published import CONFIGS, shape_of
 from tests.support.commands import SHARED, needs_shared
 from tests.support.engines import held_bytes, load, planned
 from tests.support.models import GROUPED
+from tests.support.published import CONFIGS, published_shape, shape_from, shape_of, tsv
 
 MEASURED = SHARED / "measured"
 WEIGHTS = tsv(MEASURED / "weights.tsv") if MEASURED.is_dir() else []
@@ -43,14 +41,6 @@ def test_packed_checkpoints_come_to_their_published_sizes():
     assert total("unknown-org/Llama-2-7B-AWQ") / 2**30 == pytest.approx(3.62, rel=0.01)
     # Its files hold the scales in 16 bits; with no headers, they are taken to have 32.
     assert total("Qwen/Qwen3-32B-FP8") == pytest.approx(34_322_567_640, rel=2e-4)
-
-
-@needs_shared
-def test_the_formulas_meet_the_published_peaks():
-    found = errors(MEASURED)
-    assert len(found["all"]) == 64
-    assert statistics.median(map(abs, found["all"])) < 0.03
-    assert max(map(abs, found["bf16"])) < 0.04
 
 
 @needs_shared

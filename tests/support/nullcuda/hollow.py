@@ -14,8 +14,8 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
-from gpuplan.planner.model.checkpoint import find_checkpoint
-from gpuplan.planner.model.meta_model import build_meta_model, read_config
+from gpuplan.planner.model.files.checkpoint import find_checkpoint
+from gpuplan.planner.model.hf.meta_model import build_meta_model, read_config
 
 # The sizes of published models. Hidden size, MLP width, layers, heads, KV heads and vocabulary.
 _KEYS = (

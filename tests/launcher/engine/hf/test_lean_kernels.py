@@ -7,7 +7,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from gpuplan.launcher.engine.hf import lean_kernels
-from gpuplan.planner.model.meta_model import float32_modules, uses_sdpa
+from gpuplan.planner.model.hf.meta_model import float32_modules, uses_sdpa
 
 TOKENS = torch.arange(10, 50).view(2, 20)
 

@@ -1,0 +1,1 @@
+"""Answers, their columns and their summaries."""

@@ -1,0 +1,71 @@
+"""The columns of a written answer: its text, its fields, or its schema's properties."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpuplan.job.output.answers import TOKENS_COLUMN, Answer, Binning, CellGetter, OutputColumn, extra_column
+from gpuplan.job.spec.fields import AnswerField
+from gpuplan.job.spec.schema import JsonSchema, is_choice, property_types
+from gpuplan.job.spec.task import Task
+
+
+def written_columns(task: Task) -> list[OutputColumn]:
+    if task.schema is not None:
+        return list(_schema_columns(task.schema, task.output))
+    if task.fields:
+        return [column for field in task.answer_fields for column in _field_columns(field)]
+    return [OutputColumn(name=task.output, type=str, getter=lambda a: (a.text or "").strip(), is_value=True)]
+
+
+def included_columns(task: Task) -> dict[str, list[OutputColumn]]:
+    """The columns that each name under `include` adds."""
+    return {
+        "raw": [OutputColumn(name="raw", type=str, getter=lambda answer: answer.text)],
+        "tokens": [TOKENS_COLUMN],
+        "finish_reason": [OutputColumn(name="finish_reason", type=str, getter=lambda answer: answer.finish_reason)],
+        "logprob": [extra_column("logprob", float)],
+        "probabilities": [_probabilities_column(field.name) for field in task.answer_fields if field.options],
+    }
+
+
+def _probabilities_column(name: str) -> OutputColumn:
+    return OutputColumn(name=f"{name}_probabilities", type=object, getter=lambda a: a.extra["probabilities"][name])
+
+
+def _schema_columns(schema: JsonSchema, output: str) -> Iterator[OutputColumn]:
+    types = property_types(schema)
+    if not types:  # it is no object, or lists no properties
+        yield replace(extra_column("value", object), name=output)
+    for name, kind in types.items():
+        binning: Binning | None = "range" if kind in (int, float) else None
+        is_listed = kind in (str, bool) and is_choice(schema, name)
+        getter = _property_getter(name, kind)
+        yield OutputColumn(
+            name=name, type=kind, getter=getter, binning="values" if is_listed else binning, is_choice=is_listed
+        )
+
+
+def _field_columns(answer_field: AnswerField) -> Iterator[OutputColumn]:
+    name = answer_field.name
+    value = OutputColumn(name=name, type=str, getter=lambda a: a.extra["fields"][name][0], is_value=True)
+    statistic = OutputColumn(name=name, type=float, getter=lambda a: a.extra["fields"][name][1])
+    match answer_field.kind:
+        case "integer":
+            yield replace(value, type=int, binning="values")
+            yield replace(statistic, name=f"{name}_mean")
+        case "choice":
+            yield value if answer_field.templates else replace(value, binning="values", is_choice=True)
+            yield replace(statistic, name=f"{name}_prob")
+        case "number":
+            yield replace(value, type=int if answer_field.is_whole else float, binning="range")
+        case "text":
+            yield value
+
+
+def _property_getter(name: str, kind: type) -> CellGetter:
+    def cell(answer: Answer) -> object:
+        whole = answer.extra["value"]
+        value = whole.get(name) if isinstance(whole, dict) else None
+        return kind(value) if kind in (int, float) and value is not None else value
+
+    return cell

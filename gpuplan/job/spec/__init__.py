@@ -1,0 +1,1 @@
+"""The job file: its keys, and the types of their values."""

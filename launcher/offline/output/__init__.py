@@ -1,0 +1,1 @@
+"""The output table and the report."""

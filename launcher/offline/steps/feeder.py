@@ -1,0 +1,116 @@
+"""Feed a table's open work items to a pool, and journal what comes back."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
+from gpuplan.errors import BadPrompt
+from gpuplan.job.output.answers import Answer
+from gpuplan.job.prompt.prompts import Prompt
+from gpuplan.launcher.frontend.processor import Processor
+from gpuplan.launcher.ipc.events import PROGRESS_SECONDS
+from gpuplan.launcher.offline.steps.answer_writer import AnswerWriter
+from gpuplan.launcher.offline.steps.base import RunContext
+from gpuplan.launcher.offline.steps.trackers import RowTracker
+from gpuplan.launcher.offline.storage import resume
+from gpuplan.launcher.offline.storage.journal import JournalSection
+from gpuplan.launcher.offline.storage.work_items import WorkItem
+from gpuplan.launcher.pool.driver import POLL_SECONDS, RequestSource
+from gpuplan.launcher.pool.interface import Demand, WorkerPool
+from gpuplan.launcher.request import Request, Result
+
+UNSAVED_POLL_SECONDS = 0.02
+Tag = tuple[WorkItem, Prompt]
+
+
+class Feeder(RequestSource[Tag]):
+    """Tokenizes work items as the pool has room. A row is shown as done only once it is on disk."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        tracker: RowTracker,
+        answers: JournalSection,
+        processors: Mapping[int, Processor],
+        stops_on_overflow: bool = False,
+    ) -> None:
+        self.context = context
+        self.items = items = tracker.items
+        self.writer = AnswerWriter(answers)
+        self.processors = {index: processors[index] for index in items.tasks}
+        self.stops_on_overflow = stops_on_overflow
+        self.overflowed = False  # some logits were NaN or infinite
+        self.saw_thinking = False  # that the model's files did not announce
+        self._tracker = tracker
+        plan = tracker.pool.plan
+        self._dtype = plan.precision.dtype
+        self._seed = resume.run_seed(context.journal)
+        self._seed_is_keyed = resume.seed_is_keyed(context.journal)
+        self._unsent = items.by_prefix() if plan.backend.prefix_caching else items.longest_first()
+        self._left = items.count_to_run()
+        self._in_flight = 0
+        self._show_at = 0.0
+
+    @property
+    def finished(self) -> bool:
+        must_start_again = self.saw_thinking or (self.stops_on_overflow and self.overflowed)
+        return not self._left or self.context.control.stop_requested or must_start_again
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(paused=self.context.control.paused, rows_left=self._left)
+
+    @property
+    def poll_seconds(self) -> float:
+        return UNSAVED_POLL_SECONDS if self.writer.unsaved else POLL_SECONDS
+
+    def next_requests(self, room: int) -> list[tuple[Request, Tag]]:
+        items = list(islice(self._unsent, room))
+        # Each task's prompts are tokenized in one call.
+        prompts_by_task = {
+            task: iter(processor.prompts([item.input for item in items if item.task == task]))
+            for task, processor in self.processors.items()
+        }
+        tagged: list[tuple[Request, Tag]] = []
+        for item in items:
+            prompt = next(prompts_by_task[item.task])
+            if isinstance(prompt, BadPrompt):
+                self._finish(item, Answer(error=str(prompt)), None)
+            else:
+                identity = self.items.sampling_identity(item, self._seed) if self._seed_is_keyed else item.key
+                request = self.processors[item.task].request(item.id, prompt, identity, self._seed)
+                tagged.append((request, (item, prompt)))
+        self._in_flight += len(tagged)
+        return tagged
+
+    def handle_result(self, result: Result, tag: Tag) -> None:
+        item, prompt = tag
+        processor = self.processors[item.task]
+        if processor.shows_thinking(result, prompt):
+            self.saw_thinking = True
+            return
+        answer = processor.answer(result, prompt)
+        if answer.finish_reason == "not_finite":
+            self.overflowed = True
+            advice = ", which it may overflow: try --dtype bfloat16 or float32" if self._dtype == "float16" else ""
+            answer = replace(answer, error=f"{answer.error}, in {self._dtype}{advice}")
+        self._finish(item, answer, result)
+        self._in_flight -= 1
+
+    def after_poll(self, pool: WorkerPool) -> None:
+        now = time.monotonic()
+        if self._tracker.ready_at is None and pool.ready:
+            self._tracker.ready_at = now
+        if self._left:
+            self.writer.save_if_due()
+        else:
+            self.writer.save()
+        if not self.writer.unsaved and (now >= self._show_at or not self._left):
+            self._show_at = now + PROGRESS_SECONDS
+            self.context.emit(self._tracker.progress(self._in_flight, self.context.control.paused))
+
+    def _finish(self, item: WorkItem, answer: Answer, result: Result | None) -> None:
+        self.writer.unsaved.append((self.items.journal_key(item), answer))
+        self._left -= 1
+        self._tracker.finish(item, answer, result)

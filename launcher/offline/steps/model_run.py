@@ -1,0 +1,220 @@
+"""One model over a whole run: its section of the journal, its precision, and its pool while it is loaded."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from gpuplan.errors import DoesNotFit
+from gpuplan.launcher.frontend.deployments import DeploymentSpec, JobModel, PromptSizes
+from gpuplan.launcher.frontend.download import fetch_weights, require_packages
+from gpuplan.launcher.ipc.events import Notice, Recovery
+from gpuplan.launcher.offline.steps.base import ModelThinks, RunContext, StartAgain
+from gpuplan.launcher.offline.steps.feeder import Feeder
+from gpuplan.launcher.offline.steps.trackers import TaskTracker
+from gpuplan.launcher.offline.storage import resume, reuse
+from gpuplan.launcher.offline.storage.answer_lengths import remember_lengths
+from gpuplan.launcher.offline.storage.resume import RunFingerprint
+from gpuplan.launcher.offline.storage.task_items import TaskItems
+from gpuplan.launcher.pool.driver import PoolDriver
+from gpuplan.launcher.pool.executor import Launch
+from gpuplan.launcher.pool.interface import WorkerPool
+from gpuplan.launcher.pool.placement.placer import with_precision
+from gpuplan.planner.plan import NO_OVERRIDES, Plan, Workload
+from gpuplan.units import count
+
+logger = logging.getLogger(__name__)
+
+
+class ModelRun:
+    """Owns the model's pool. All of its answers are made with one commit in one precision, which the journal pins."""
+
+    def __init__(self, context: RunContext, model: JobModel, date: datetime) -> None:
+        self.context = context
+        self.model = model
+        self.answers = context.journal.section("")  # none, until a fingerprint is resumed or pinned
+        self._pool: WorkerPool | None = None  # while it is loaded
+        self._date = date
+        self._note_name = resume.note_name(context.config.job, model.source, model.ordinal)
+        self._stored = None if context.config.fresh else resume.pinned(context.journal, self._note_name)
+        self._fingerprint = context.fingerprint_of(
+            model.info.checkpoint, self._stored.fingerprint if self._stored else None
+        )
+        self._resumed: RunFingerprint | None = None  # once some of the stored answers are known to apply
+        self._overrides = NO_OVERRIDES
+        self._launch: Launch | None = None
+        self._deployment: DeploymentSpec | None = None
+
+    def check_ahead(self) -> None:
+        """Refuse now what would stop a later step from loading it, and fetch its weights."""
+        context, info = self.context, self.model.info
+        if self._stored:  # it may have nothing left to do
+            return
+        least = self.model.deployment(PromptSizes(Workload(1, 1, 1, rows=1)))
+        unhurried = replace(least.constraints, finish_within_seconds=None)
+        plan = context.executor.preview(replace(least, constraints=unhurried))
+        if plan is None:
+            return
+        if not plan.fits and not context.config.pool_config.wait:
+            raise DoesNotFit(plan.refusal)
+        require_packages(plan)
+        fetch_weights(info.checkpoint, context.emit)
+
+    def resume(self, items: TaskItems, subject: str = "") -> str | None:
+        """Close the items that the journal has answered, if those answers still apply. Returns what to say of it."""
+        open_before = items.open_count()
+        stored = self._stored if open_before else None
+        if stored:
+            self._stored = None
+            stored_quantized = self.model.info.shape.stored_quantization is not None
+            if change := stored.change(self._fingerprint, self.model.constraints, stored_quantized):
+                return f"The journal's answers{subject} are not reused: {change}."
+            self.answers = self.context.journal.section(stored.id)
+        if self.answers.name:
+            items.close_answered(self.answers.answered)
+            reuse.forget_outdated_scores(items, self.answers, self.model.processors)
+            reuse.reuse_whole_answers(items, self.answers)
+        if not stored:
+            return None
+        if items.open_count() == open_before:
+            return f"The journal's answers{subject} are to other prompts or settings, and are not reused."
+        self._resumed = stored
+        self._overrides = with_precision(NO_OVERRIDES, self.model.info.shape, stored.dtype, stored.quantization)
+        return f"Resuming{subject}: {count(sum(items.finished_rows()), 'row')} already answered, in {stored.precision}."
+
+    def suits(self, deployment: DeploymentSpec) -> bool:
+        """True if it is loaded, with room for this work's longest row."""
+        if self._pool is None:
+            return False
+        plan = self._pool.plan
+        has_room = deployment.workload.max_sequence_tokens <= min(r.batch.kv_tokens for r in plan.replicas)
+        return has_room and (plan.shape.reads_images or not deployment.shape.reads_images)
+
+    @property
+    def plan(self) -> Plan:
+        """That of the loaded model."""
+        assert self._pool is not None
+        return self._pool.plan
+
+    def load(self, deployment: DeploymentSpec, others: Sequence["ModelRun"]) -> None:
+        """Plan, pin and start. Of the `others` that are loaded, any that would be in the way is closed first."""
+        context = self.context
+        self.close()
+        deployment = replace(deployment, overrides=self._overrides)
+        why = ""
+        if self._resumed:
+            why = f"The answers so far are in {self._resumed.precision}, so the rest must be; --fresh starts again."
+        has_answers = self._resumed is not None or any(run._launch for run in (self, *others))
+        with context.control.deferred(False):
+            for other in others:
+                other._make_way_for(deployment)
+            launch = context.executor.prepare(
+                deployment, context.config.pool_config.wait or has_answers, context.emit, why
+            )
+            context.on_launch()
+        self._pin(launch.plan)
+        self._launch, self._deployment = launch, deployment
+        self._pool = launch.start(context.config.pool_config, context.emit)
+
+    def tracker(self, items: TaskItems) -> TaskTracker:
+        assert self._pool is not None
+        return TaskTracker(items, self._pool, self.model.processors)
+
+    def answer(self, tracker: TaskTracker, stays_loaded: bool) -> None:
+        """Answer the tracker's items. If float16 overflows and a wider dtype fits, the job starts again in that."""
+        context, plan = self.context, self.plan
+        may_widen = plan.precision.dtype == "float16" and self.model.constraints.dtype == "auto"
+        feeder = Feeder(context, tracker, self.answers, self.model.processors, stops_on_overflow=may_widen)
+        driver = PoolDriver(tracker.pool, feeder)
+        keeps_pool = False
+        try:
+            driver.run()
+            if may_widen and feeder.overflowed:
+                self._start_again_if_wider_fits()
+                feeder.stops_on_overflow = False
+                driver.run()
+            if feeder.saw_thinking:
+                raise ModelThinks(self.model.source.model)
+            keeps_pool = stays_loaded and not context.control.stop_requested
+        finally:
+            if not keeps_pool:
+                driver.close()
+                self._pool = None
+            feeder.writer.save()
+        remember_lengths(plan.shape.name, tracker.answer_lengths)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+            self._pool = None
+
+    def _start_again_if_wider_fits(self) -> None:
+        """Raise `StartAgain`, with the narrowest dtype beyond float16 that the devices do and have room for."""
+        assert self._launch is not None and self._deployment is not None
+        plan = self._launch.plan
+        has_bfloat16 = all(placement.device.bfloat16 for placement in plan.placements)
+        for dtype in ("bfloat16", "float32") if has_bfloat16 else ("float32",):
+            overrides = with_precision(NO_OVERRIDES, plan.shape, dtype, plan.precision.method)
+            if self._launch.plan_instead(replace(self._deployment, overrides=overrides)):
+                text = f"The model overflows float16; starting the job again in {dtype}"
+                self.context.emit(Recovery("dtype_widened", text))
+                self._overrides = overrides
+                self._resumed = None
+                self.answers = self.context.journal.section("")
+                raise StartAgain
+        text = "The model overflows float16, and no wider dtype fits: those rows fail."
+        self.context.emit(Notice(text, warning=True))
+
+    def _make_way_for(self, deployment: DeploymentSpec) -> None:
+        """Close, unless the other model loses no precision beside this one, and less time than a second load takes."""
+        if self._pool is None or self._launch is None:
+            return
+        beside = self.context.executor.preview(deployment)
+        alone = self._launch.plan_instead(deployment)
+        if beside and beside.fits and alone and beside.precision == alone.precision:
+            lost_seconds = beside.seconds - alone.seconds
+            if lost_seconds <= self._pool.plan.replicas[0].load_seconds:
+                return
+        self.close()
+
+    def _pin(self, plan: Plan) -> None:
+        """Record what the answers are made with. `--fresh` acts only now, so that a failed start costs no answers."""
+        journal, task, checkpoint = self.context.journal, self.model.source, self.model.info.checkpoint
+        if self.context.config.fresh and not journal.was_cleared:
+            journal.clear()
+        named_by_model = checkpoint.adapter if checkpoint.adapter and not task.adapter else checkpoint
+        fingerprint = RunFingerprint(
+            model=task.model,
+            revision=task.revision,
+            commit=named_by_model.commit,
+            fingerprint=self._fingerprint,
+            dtype=plan.precision.dtype,
+            quantization=plan.precision.method,
+        )
+        logger.debug("pinned %s", fingerprint)
+        resume.pin(journal, self._note_name, fingerprint, self._date)
+        reuse.note_how_answers_are_made(journal, self.model.processors)
+        journal.set_note(self._plan_note, plan.to_json())
+        self.answers = journal.section(fingerprint.id)
+        self._overrides = with_precision(NO_OVERRIDES, plan.shape, fingerprint.dtype, fingerprint.quantization)
+
+    @property
+    def pinned_keys(self) -> dict[str, str]:
+        """The job keys that say how its answers were made. Empty if there are none."""
+        pinned = resume.pinned(self.context.journal, self._note_name)
+        if pinned is None or pinned.id != self.answers.name:
+            return {}
+        keys = {"dtype": pinned.dtype} | ({"revision": pinned.commit} if pinned.commit else {})
+        return (
+            keys if self.model.info.shape.stored_quantization else keys | {"quantize": pinned.quantization or "never"}
+        )
+
+    @property
+    def journalled_plan(self) -> dict[str, Any] | None:
+        """The plan of the last run that loaded it."""
+        return self.context.journal.note(self._plan_note)
+
+    @property
+    def _plan_note(self) -> str:
+        return self._note_name.replace(resume.NOTE, "plan", 1)

@@ -1,0 +1,1 @@
+"""Where replicas go, by what is free now."""

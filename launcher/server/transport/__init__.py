@@ -1,0 +1,1 @@
+"""Sockets, and who and what may come through them."""

@@ -1,0 +1,1 @@
+"""Batch scripts for Slurm, Grid Engine and PBS."""

@@ -1,0 +1,66 @@
+"""The costs of the native engine: continuous batching over a cache that is allocated at the start."""
+
+import math
+from collections.abc import Sequence
+
+from gpuplan.planner.cost import rates as constants
+from gpuplan.planner.cost.backends.base import CostModel, Host, Kernels, Phase, StageRole, StepSeconds
+from gpuplan.planner.cost.rates import Rates
+from gpuplan.planner.cost.sizing import FLOAT32_BYTES, SIZING
+from gpuplan.planner.cost.step_log import StepShape
+from gpuplan.planner.fast_paths import FUSED_EXPERTS, FUSED_LAYERS, GRAPHS, OVERLAP, PAGED, suits_graphs
+from gpuplan.planner.hardware.types import Device
+from gpuplan.planner.model.spec import Layer
+from gpuplan.planner.plan import BatchLimits
+
+
+class NativeCosts(CostModel):
+    def cache_bytes(self, layer: Layer, kv_tokens: int, batch: BatchLimits) -> int:
+        if layer.window:  # all windowed layers have the same slots
+            kv_tokens = batch.window_tokens(self._max_window or layer.window)
+        kv_numel = layer.kv_width * kv_tokens // self.kv_shards + layer.absorbed_numel
+        return kv_numel * self.precision.itemsize + layer.state_width * batch.num_states * FLOAT32_BYTES
+
+    def phases(self, device: Device, batch: BatchLimits, role: StageRole) -> list[Phase]:
+        activations = max(self._portable_step_bytes(device, batch, role.last), self._tower_bytes(device, role))
+        paths = self.fast_paths(device)
+        loops_experts = self.has_experts and FUSED_EXPERTS not in paths
+        if self._has_graphs(paths, loops_experts) and not role.offloads:
+            activations += self._graph_bytes(batch, role, is_paged=PAGED in paths)
+        return [Phase(batch.kv_tokens, activations)]
+
+    def kernels(self, stage: Sequence[Device], paths: frozenset[str], rates: Rates) -> Kernels:
+        return Kernels(
+            per_layer=constants.NATIVE_KERNELS_PER_LAYER,
+            is_fused=FUSED_LAYERS in paths,
+            groups_experts=FUSED_EXPERTS in paths,
+            cache_passes=1 if PAGED in paths else 3,  # gathered, written and read
+        )
+
+    def with_host_seconds(self, card: StepSeconds, step: StepShape, host: Host) -> StepSeconds:
+        is_replayed = step.is_decode and self._has_graphs(host.paths, host.loops_experts)
+        launching = 0.0 if is_replayed else constants.NATIVE_LAYER_SECONDS + host.launch_seconds
+        layer = host.rates.overlapped(card.layer, (launching + host.stall_seconds) * host.slowness)
+        scheduling = (constants.NATIVE_STEP_SECONDS + constants.NATIVE_SEQUENCE_SECONDS * step.rows) * host.slowness
+        if OVERLAP not in host.paths:
+            return StepSeconds(layer, card.rest + scheduling)
+        # It schedules a step while the card runs the one before.
+        return StepSeconds(layer, max(card.rest, scheduling - card.layer * len(self.shape.layers)))
+
+    def _has_graphs(self, paths: frozenset[str], loops_experts: bool) -> bool:
+        """Whether decode steps are replayed. Looped experts wait for the host, which no graph can record."""
+        return GRAPHS in paths and self.tensor == 1 and suits_graphs(self.precision) and not loops_experts
+
+    def _graph_bytes(self, batch: BatchLimits, role: StageRole, *, is_paged: bool) -> int:
+        """What the decode graphs keep for themselves: a pool for their activations, and their logits twice."""
+        sizing = SIZING["cuda"]
+        rows = batch.max_sequences
+        if not (role.first and role.last):  # a micro-batch, of which there are at least two
+            rows = min(math.ceil(rows / 2), self.constraints.batch or sizing.sequences)
+        pool = rows * self.activation_bytes_per_token + self._dequant_bytes(batch)
+        logits = 2 * rows * self.shape.vocab_size * self.precision.itemsize if role.last else 0
+        if self.has_experts and is_paged:  # paged attention leaves the step's scratch free
+            return max(0, pool + logits - sizing.scratch_bytes)
+        # The portable attention gathers keys within the graph, and works on a few copies of them.
+        all_keys = rows * self.workload.max_sequence_tokens * self._max_kv_width * self.precision.itemsize
+        return max(pool, min(sizing.scratch_bytes, 4 * all_keys)) + logits

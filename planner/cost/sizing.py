@@ -1,0 +1,59 @@
+"""Sizes that the planner and the engine must agree on."""
+
+from dataclasses import dataclass
+
+from gpuplan.units import MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    """What differs between a GPU and a CPU. The engine reads the same figures."""
+
+    sequences: int  # for each stage: a larger batch gains little
+    step_tokens: int  # enough to keep the matrix units busy
+    scratch_bytes: int  # attention and sampling work in pieces of this size
+    slack_bytes: int  # what the allocator holds but cannot reuse, and cuBLAS's workspaces
+    slack_share: float  # more of that, as a share of the activations
+    link_bytes: int  # communication buffers
+    margin_bytes: int
+    margin_share: float  # of the peak
+
+    def with_slack(self, activation_bytes: int) -> int:
+        """What the allocator reserves to hold these activations."""
+        return activation_bytes + self.slack_bytes + int(activation_bytes * self.slack_share)
+
+
+SIZING = {
+    # The slack is that of torch's allocator with expandable segments. tests/cuda/test_peaks.py holds it to that.
+    "cuda": Sizing(
+        sequences=256,
+        step_tokens=2048,
+        scratch_bytes=128 * MIB,
+        slack_bytes=128 * MIB,
+        slack_share=0.1,
+        link_bytes=640 * MIB,
+        margin_bytes=256 * MIB,
+        margin_share=0.02,
+    ),
+    "cpu": Sizing(
+        sequences=64,
+        step_tokens=512,
+        scratch_bytes=4 * MIB,  # it stays in the processor's cache
+        slack_bytes=0,
+        slack_share=1.0,
+        link_bytes=8 * MIB,
+        margin_bytes=32 * MIB,
+        margin_share=0.05,
+    ),
+}
+LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
+WIDEN_ELEMENTS = {"cuda": 8 * 2**20, "cpu": 2**18}  # without a kernel, a packed matrix is widened in such pieces
+WIDEN_BYTES_PER_ELEMENT = 12  # of a piece: its codes, their values and their scales
+ENCODER_PASS_TOKENS = {"cuda": 16384, "cpu": 512}  # on a CPU, more would leave the cache
+FLOAT32_BYTES = 4
+INT32_BYTES = 4
+
+
+def encoder_pass_tokens(kind: str, step_tokens: int) -> int:
+    """The most padded tokens in one forward pass of an encoder. A step's texts are divided into several such."""
+    return min(step_tokens, ENCODER_PASS_TOKENS[kind])

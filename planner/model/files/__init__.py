@@ -1,0 +1,1 @@
+"""A model's files: on the Hub, in the cache or in a folder."""

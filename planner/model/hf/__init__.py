@@ -1,0 +1,1 @@
+"""Build transformers' models on the meta device, trace them and intercept them."""

@@ -1,0 +1,85 @@
+"""The paged kernel equals the portable attention, over a seeded sweep of shapes."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from gpuplan.launcher.engine.attention.base import AttentionParams
+from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
+from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs
+from gpuplan.launcher.engine.kv_cache import LayerCache, LayerSpec
+from gpuplan.launcher.engine.slot_table import SlotTable
+from tests.launcher.engine.kernels.setting import DEVICE, DTYPES, assert_close, normal
+
+
+def attend(backend, cache, segments, tensors, params, graph=False):
+    batch = ForwardBatch.of(segments, np.zeros(len(tensors[0]), dtype=np.int64))
+    table = SlotTable(len(segments), 1, DEVICE)
+    inputs = StepInputs(*table.update(batch).unbind())
+    attention = backend(DEVICE, 2**24)
+    metadata = attention.prepare_graph(inputs, table, 0) if graph else attention.prepare(batch, inputs, table)
+    return attention.forward(cache, *tensors, params, metadata)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_a_step_equals_sdpa_in_float32(seed, monkeypatch):
+    from gpuplan.launcher.engine.attention.paged import PagedBackend
+    from gpuplan.launcher.engine.kernels import attention as kernels
+
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    dtype = DTYPES[seed % 2]
+    kv_heads, group = rng.choice([(1, 1), (2, 1), (2, 3), (2, 4), (1, 7), (1, 20)])
+    heads = kv_heads * group
+    head_dim = rng.choice([12, 64, 80, 128, 256, 512])
+    latent_dim = head_dim - 8 if seed % 5 == 0 and kv_heads == 1 else 0
+    window = rng.choice([None, None, 1, 9, 70])
+    params = AttentionParams(
+        scale=rng.uniform(1, 2) * head_dim**-0.5,
+        window=window,
+        chunked=bool(window) and seed % 3 == 0,
+        softcap=rng.choice([None, None, 1.5]),
+        slopes=rng.choice([None, None, torch.rand(heads, device=DEVICE) / 4]),
+        sinks=rng.choice([None, None, 2 * normal(heads, dtype=torch.float32)]),
+    )
+    monkeypatch.setattr(kernels, "MIN_PROGRAMS", rng.choice([1, 8, 24]))  # no split, and some with no keys
+
+    decode_only = seed % 4 == 3
+    query_lens = [1, 1, 1] if decode_only else [rng.choice([1, 1, 2, 33, 140]) for _ in range(3)]
+    seq_lens = [n + rng.choice([0, 1, 63, 64, 200]) for n in query_lens]
+    slots = np.split(np.random.default_rng(seed).permutation(sum(seq_lens) + 50), np.cumsum(seq_lens))
+    segments = list(map(Segment, query_lens, slots))
+    cached = normal(sum(seq_lens) + 50, 1 if latent_dim else 2, kv_heads, head_dim, dtype=dtype)
+    cached[slots[-1]] = torch.nan  # what an earlier sequence may have left
+    merged = normal(sum(query_lens), heads + 2 * kv_heads, head_dim, dtype=dtype)
+    tensors = merged.split([heads, kv_heads, kv_heads], dim=1)
+
+    def cache_in(dtype):
+        spec = LayerSpec(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            dtype=dtype,
+            window=window,
+            chunked=params.chunked,
+            latent_dim=latent_dim,
+        )
+        return LayerCache(spec, cached.to(dtype, copy=True))
+
+    ours, theirs = cache_in(dtype), cache_in(torch.float32)
+    output = attend(PagedBackend, ours, segments, tensors, params, graph=decode_only)
+    assert_close(output, attend(SdpaBackend, theirs, segments, tensors, params)[..., : latent_dim or None])
+    torch.testing.assert_close(ours.tensor.float(), theirs.tensor, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_nan_spoils_its_own_sequence_and_no_other():
+    from gpuplan.launcher.engine.attention.paged import PagedBackend
+
+    dtype = DTYPES[0]
+    cache = LayerCache(LayerSpec(heads=4, kv_heads=1, head_dim=16, dtype=dtype), normal(30, 2, 1, 16, dtype=dtype))
+    cache.tensor[0, 0] = torch.nan
+    segments = [Segment(1, np.arange(10)), Segment(1, np.arange(10, 20)), Segment(2, np.arange(20, 30))]
+    output = attend(PagedBackend, cache, segments, normal(3, 4, 1, 16, dtype=dtype).unbind(), AttentionParams(0.25))
+    assert output.isnan().flatten(1).any(1).tolist() == [True, False, False, False]
