@@ -91,7 +91,7 @@ class Local:
             placements = tuple(replace(placement, offloaded=offloaded) for placement in replica.placements)
             self.assignment = replace(self.assignment, replica=replace(replica, placements=placements))
         self.loader = (Loader if self.plan.shape.generates else EncoderLoader)(self.assignment, 0)
-        self.processor = (
+        self.image_processor = (
             load_image_processor(self.model.checkpoint.folder, False) if self.plan.shape.reads_images else None
         )
         self.module = self.loader.load([CPU] * len(self.assignment.placements(0)), lambda *_: None)
@@ -110,8 +110,8 @@ class Local:
                 enable_fast_paths(self.rank, engine_config(self.assignment, 0), self.calls, trials)
             if proof:
                 proof.check()
-            if self.processor:
-                self.runner.use_images(self.processor)
+            if self.image_processor:
+                self.runner.use_images(self.image_processor)
 
     @functools.cached_property
     def calls(self):
@@ -137,7 +137,7 @@ class Local:
                 tokenizer=self.model.tokenizer,
                 report=self.resizes.append,
                 on_results=results.extend,
-                processor=self.processor,
+                image_processor=self.image_processor,
             )
         )
         for request in requests:

@@ -29,7 +29,7 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, hub = urlparse(self.path).backend.name, self.server
+        path, hub = urlparse(self.path).path, self.server
         files = {str(file.relative_to(hub.folder)): file for file in hub.folder.rglob("*") if file.is_file()}
         commit = FIRST if FIRST in path else hub.commit
         for refusal in hub.refusals:

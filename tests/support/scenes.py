@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.monitor.gpu_monitor import ForeignRun, MachineView
 from gpuplan.launcher.monitor.run_state import RunState
+from gpuplan.planner.backends import NATIVE
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.hardware.types import Host, Process
 from gpuplan.planner.model.spec import Layer, ModelShape, Precision, Weight
@@ -109,13 +110,13 @@ def plan(cards=5):
     batch, workload = BatchLimits(32, 12288, 2048), Workload(290, 1400, 40, rows=5000)
     if cards != 5:
         replicas = tuple(Replica((placed(d, 0, range(32), 15),), 1, batch, 9.0, 20.0) for d in devices)
-        return Plan(llama(SMALL), workload, Precision("float16"), "tuned", replicas, 600.0)
+        return Plan(llama(SMALL), workload, Precision("float16"), NATIVE, replicas, 600.0)
     cuts = (range(17), range(17, 27), range(27, 45), range(45, 63), range(63, 80))
     stages = tuple(placed(d, at, cuts[at], 1.64 * len(cuts[at])) for at, d in enumerate(devices))
     warnings = ("GPU 4 is shared with pid 1068220 (alice, python train.py), which holds 22.2 GiB.",)
     reasons = ("The weights fit on no one card, so the layers are split by each card's free memory.",)
     replica = Replica(stages, 1, batch, 4.0, 70.0)
-    return Plan(llama(), workload, Precision("float16"), "tuned", (replica,), 1300.0, reasons, warnings)
+    return Plan(llama(), workload, Precision("float16"), NATIVE, (replica,), 1300.0, reasons, warnings)
 
 
 def machine(cards=5, run=None, runs=()):
