@@ -1,11 +1,10 @@
-"""The summarise job on a random hybrid of about 100M parameters, against an earlier commit of gpuplan.
+"""The summarise job on a random hybrid of about 100M parameters, on the native engine and through `generate`.
 
-python -m benchmarks.hybrid DATA.csv [--baseline cdf7bd9] [--rounds 1]
+python -m benchmarks.hybrid DATA.csv [--limit 100] [--rounds 1]
 """
 
 import argparse
 import csv
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -44,41 +43,45 @@ def save_model(folder: Path) -> int:
     return model.num_parameters()
 
 
-def install(commit: str, folder: Path) -> None:
-    """Put that commit's package, without its dependencies, into a folder."""
-    source = f"git+file://{EXAMPLES.parent}@{commit}"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, source], check=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("data", type=Path)
-    parser.add_argument("--baseline", default="cdf7bd9")
+    parser.add_argument("--limit", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         parameters = save_model(folder / "model")
-        install(arguments.baseline, folder / "baseline")
         job = folder / "job.yaml"
         job.write_text(JOB.read_text().replace(read_job(JOB).model, str(folder / "model")))
 
-        def run(output: Path, env: dict[str, str]) -> tuple[float, float, list[str]]:
-            flags = ["-o", output, "--devices", "cpu", "--dtype", "float32"]
-            measured = measure([sys.executable, "-P", "-m", "gpuplan", "run", job, arguments.data, *flags], env=env)
+        def run(output: Path, engine: str) -> tuple[float, float, list[str]]:
+            flags = [
+                "-o",
+                output,
+                "--devices",
+                "cpu",
+                "--dtype",
+                "float32",
+                "--engine",
+                engine,
+                "--limit",
+                str(arguments.limit),
+            ]
+            measured = measure([sys.executable, "-P", "-m", "gpuplan", "run", job, arguments.data, *flags])
             with output.open(newline="", encoding="utf-8-sig") as file:
                 answers = [row["result"] for row in csv.DictReader(file)]
             return measured.report["generate_seconds"], measured.process_seconds, answers
 
         rows = []
         for number in range(arguments.rounds):
-            then, then_whole, expected = run(folder / f"then-{number}.csv", {"PYTHONPATH": str(folder / "baseline")})
-            now, now_whole, answers = run(folder / f"now-{number}.csv", {})
+            plain, plain_whole, expected = run(folder / f"plain-{number}.csv", "generate")
+            native, native_whole, answers = run(folder / f"native-{number}.csv", "tuned")
             equal = sum(ours == theirs for ours, theirs in zip(answers, expected, strict=True))
-            ratios = (f"{then / now:.2f}", f"{then_whole / now_whole:.2f}")
-            rows.append([f"{then:.1f}", f"{now:.1f}", *ratios, f"{equal}/{len(answers)}", len(set(answers))])
+            ratios = (f"{plain / native:.2f}", f"{plain_whole / native_whole:.2f}")
+            rows.append([f"{plain:.1f}", f"{native:.1f}", *ratios, f"{equal}/{len(answers)}", len(set(answers))])
     print(f"{parameters / 1e6:.0f}M parameters")
-    print(table([f"{arguments.baseline}, s", "now, s", "ratio", "whole process", "equal answers", "distinct"], rows))
+    print(table(["generate, s", "native, s", "ratio", "whole process", "equal answers", "distinct"], rows))
 
 
 if __name__ == "__main__":
