@@ -47,7 +47,7 @@ class Run:
     def predicted(self, rates: Rates = FITTED) -> float:
         if self.time is None or self.replica is None:
             return 0.0
-        time = TimeModel(self.time.memory, self.time.hardware, False, rates)
+        time = TimeModel(self.time.costs, self.time.hardware, False, rates)
         return time.rows_per_second(self.replica.placements, self.replica.batch) * int(self.row["output_tokens"])
 
     def is_close(self, rates: Rates = FITTED) -> bool:

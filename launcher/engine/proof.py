@@ -1,6 +1,7 @@
 """Prove at warm-up that the native engine computes what a model's own plain forward does.
 
-It is for families that no test covers. Each stage proves its own layers, so a pipeline's ranks need not meet.
+It is for families, and versions of transformers, that no test covers. Each stage proves its own layers, so a
+pipeline's ranks need not meet.
 """
 
 from collections.abc import Iterator

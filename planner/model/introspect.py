@@ -108,7 +108,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         split_divisor=tp_plan.divisor,
         splits_heads=tp_plan.splits_heads,
         traced=caches.traced,
-        needs_proof=caches.traced and not _is_tested(config),
+        needs_proof=not caches.native_obstacle and not _is_tested(config),
         layers_read_embeddings=caches.layers_read_embeddings,
         experts=max((len(module.down_proj) for module in model.modules() if is_routed_experts(module)), default=0),
         has_adapter=adapter is not None,

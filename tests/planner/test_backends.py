@@ -6,6 +6,7 @@ import pytest
 
 from gpuplan.errors import BadInput
 from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, VLLM, BackendName
+from gpuplan.planner.cost.backends import COST_MODELS, NativeCosts
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
@@ -23,11 +24,13 @@ def test_a_plan_stores_its_backends_name_and_gives_its_record(name):
     decided = pickle.loads(pickle.dumps(plan(shape_of(MODEL), engine=name)))
     assert decided.fits
     assert decided.backend.name == decided.to_json()["path"] == name
-    assert decided.backend is BACKENDS[name]
+    assert decided.backend == BACKENDS[name]
 
 
-def test_a_further_backend_is_planned_from_its_record_alone(monkeypatch):
-    heavy = replace(NATIVE, name="heavy", runtime_bytes={"cuda": 2**30}, kv_block_tokens={"cuda": 32})
+def test_a_further_backend_is_planned_from_its_record_and_its_cost_model(monkeypatch):
+    heavy = replace(NATIVE, name="heavy")
+    costs = type("HeavyCosts", (NativeCosts,), {"runtime_bytes": {"cuda": 2**30}, "block_tokens": {"cuda": 32}})
+    monkeypatch.setitem(COST_MODELS, heavy, costs)
     monkeypatch.setitem(BACKENDS, "heavy", heavy)
     native, other = (plan(shape_of(MODEL), engine=name, batch=8, max_gpus=1) for name in ("tuned", "heavy"))
     assert other.backend is heavy

@@ -8,8 +8,8 @@ from gpuplan.planner.cost.backends.pooling import PoolingCosts
 from gpuplan.planner.cost.backends.vllm import VllmCosts
 from gpuplan.planner.model.spec import ModelShape
 
-_COST_MODELS: dict[Backend, type[CostModel]] = {NATIVE: NativeCosts, HF_GENERATE: GenerateCosts, VLLM: VllmCosts}
+COST_MODELS: dict[Backend, type[CostModel]] = {NATIVE: NativeCosts, HF_GENERATE: GenerateCosts, VLLM: VllmCosts}
 
 
 def cost_model_of(backend: Backend, shape: ModelShape) -> type[CostModel]:
-    return _COST_MODELS[backend] if shape.generates else PoolingCosts
+    return COST_MODELS[backend] if shape.generates else PoolingCosts

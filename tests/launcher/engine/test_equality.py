@@ -13,6 +13,7 @@ from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.planner.model.architectures import TESTED_FAMILIES, TRACED_FAMILIES
+from gpuplan.planner.model.hf.internals import is_tested_version
 from tests.support.engines import CPU, Local, assert_equals_plain, held_bytes, load, planned, requests_for
 from tests.support.models import FAMILIES, WINDOW, Plain, prompts
 
@@ -30,7 +31,7 @@ def test_tokens_and_logits_equal_plain_generate(family, tiny):
     rows = prompts(6)
     assert max(map(len, rows)) > 4 * WINDOW
     local = Local(tiny(family))
-    assert (local.plan.backend.name, local.plan.shape.needs_proof) == ("tuned", False)
+    assert (local.plan.backend.name, local.plan.shape.needs_proof) == ("tuned", not is_tested_version())
     assert type(local.runner.attention) is CompiledBackend
     assert local.rank.can_overlap
     # Each family gets every backend and every batch. Which meets which turns from one family to the next.

@@ -83,12 +83,13 @@ def test_the_command_refuses_such_a_job_before_loading(tiny, tmp_path):
 def test_a_server_on_vllm_answers_400_to_such_a_temperature(tiny, temperature):
     job = read_job({"model": tiny("llama")})
     on_vllm, on_ours = (Preprocessor(model_of(job), job) for _ in range(2))
+    params = replace(on_ours.defaults, temperature=temperature)
     on_vllm.set_pool(VLLM, 100)
     on_ours.set_pool(NATIVE, 100)
     with pytest.raises(ApiError, match=f"`temperature` is {temperature}") as refused:
-        on_vllm.completions("x", 100, 1, temperature=temperature)
+        on_vllm.completions("x", 100, 1, params)
     assert refused.value.status == 400
-    (question,) = on_ours.completions("x", 100, 1, temperature=temperature)
+    (question,) = on_ours.completions("x", 100, 1, params)
     assert question.request.sampling.temperature == temperature
 
 
