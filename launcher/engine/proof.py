@@ -21,6 +21,7 @@ from gpuplan.launcher.engine.hf import attention_interface
 from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
+from gpuplan.planner.model.spec import Precision
 
 SEQUENCES = 3
 # Each sequence's tokens in each step. They are few, so that most tokens would show any leak between sequences or steps.
@@ -28,13 +29,16 @@ CHUNKS = (3, 1, 2, 1, 1, 4)
 LENGTH = sum(CHUNKS)
 # Of the tokens, the share that must agree. In 16 bits, rounding sends the odd token to another expert.
 MIN_AGREEING = 0.75
+# bitsandbytes picks the outlying columns from all of a step's tokens, so its results vary with the step.
+INT8_TOLERANCE = 0.25
 
 
 class Proof:
     """The plain forward's results for a few random sequences. Make it before any fast path changes the model."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, precision: Precision) -> None:
         self.runner = runner
+        self._tolerance = INT8_TOLERANCE if precision.method == "int8" else MODEL_TOLERANCE[runner.dtype]
         generator = torch.Generator().manual_seed(0)
         self.tokens = torch.randint(runner.shape.vocab_size // 2, (SEQUENCES, LENGTH), generator=generator)
         hidden = torch.randn((SEQUENCES, LENGTH, runner.shape.hidden_size), generator=generator)
@@ -56,7 +60,7 @@ class Proof:
             steps = [self._step(start, stop) for start, stop in pairwise((0, *accumulate(CHUNKS)))]
             error = float(row_errors(torch.cat(steps, dim=1), self.expected).quantile(MIN_AGREEING))
         self.runner.kv_cache.free()
-        if not error <= MODEL_TOLERANCE[self.runner.dtype]:
+        if not error <= self._tolerance:
             raise UnknownAttention(f"its results differ from those of its own plain forward by {error:.1e}")
 
     def _plain(self, index: int) -> Tensor:

@@ -164,7 +164,7 @@ class Worker:
             report=self.supervisor.send,
         )
         self._check_adapter(rank.runner)
-        proof = Proof(rank.runner) if shape.needs_proof else None
+        proof = Proof(rank.runner, self.assignment.precision) if shape.needs_proof else None
         calls = proof.observe_calls() if proof else observe_calls(rank.runner)
         enable_fast_paths(rank, self.config, calls, self.trials)
         if proof:

@@ -102,7 +102,7 @@ class Local:
             shape = self.plan.shape
             self.runner = ModelRunner(self.module, shape, range(len(shape.layers)), CPU, scratch_bytes)
             self.rank = Rank(self.runner)
-            proof = Proof(self.runner) if shape.needs_proof else None
+            proof = Proof(self.runner, self.plan.precision) if shape.needs_proof else None
             if fast_paths:
                 if proof:
                     self.calls = proof.observe_calls()

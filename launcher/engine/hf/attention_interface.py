@@ -31,6 +31,11 @@ def attending(attend: Attend) -> Iterator[None]:
         _attend.reset(token)
 
 
+def is_engine_step() -> bool:
+    """False in a model's plain forward, with which a proof compares the engine."""
+    return _attend.get(None) is not None
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
     """Attend with the current step's backend: from [1, heads, tokens, size] to [1, tokens, heads, size]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
@@ -53,8 +58,7 @@ class LatentAttention:
 
     def __call__(self, latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:
         """Pass both on as they are, where the module expects keys and values."""
-        is_engine_step = _attend.get(None) is not None
-        return (latent, rotary_key) if is_engine_step else self.own_expand_kv(latent, rotary_key)
+        return (latent, rotary_key) if is_engine_step() else self.own_expand_kv(latent, rotary_key)
 
     def attend(self, query: Tensor, latent: Tensor, rotary_key: Tensor, params: AttentionParams) -> Tensor:
         _, latent_dim, plain_dim = self.to_keys.shape

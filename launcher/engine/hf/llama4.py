@@ -16,7 +16,10 @@ def scale_queries_by_position(model: Any, blocks: Sequence[Any]) -> None:
 
     def compute_scales(_model: Any, _args: object, kwargs: dict[str, Any]) -> None:
         nonlocal scales
-        periods = torch.floor((kwargs["position_ids"].float() + 1) / config.floor_scale)
+        tokens, positions = kwargs["input_ids"], kwargs.get("position_ids")
+        if positions is None:  # a plain forward
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        periods = torch.floor((positions.float() + 1) / config.floor_scale)
         scales = 1 + config.attn_scale * periods.log1p()[..., None]
 
     model.register_forward_pre_hook(compute_scales, with_kwargs=True)

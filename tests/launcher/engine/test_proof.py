@@ -6,6 +6,7 @@ from transformers.models.seed_oss import modeling_seed_oss
 
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.proof import Proof
+from gpuplan.planner.model.hf import internals
 from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
 from tests.support.engines import CPU, Local, assert_equals_plain, load, planned
 from tests.support.models import DELTA, EXPERTS, LATENT, WINDOW, Plain, prompts
@@ -31,13 +32,23 @@ def test_an_unlisted_family_runs_on_the_native_engine(family, sizes, tiny):
     assert_equals_plain(local, Plain(folder), prompts(4), 5, [(None, {"sequences": 3, "step_tokens": 17})])
     model, plan = planned(folder, pipeline=3)
     for rank, placement in enumerate(plan.placements):
-        Proof(ModelRunner(load(model, plan, rank), plan.shape, placement.layers, CPU, 2**20)).check()
+        Proof(ModelRunner(load(model, plan, rank), plan.shape, placement.layers, CPU, 2**20), plan.precision).check()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_layer_that_mixes_tokens_where_no_trace_looks_is_found(dtype, tiny, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [("llama", "never"), ("bloom", "never"), ("llama4_text", "never"), ("granitemoehybrid", "int8")],
+)
+def test_on_an_untested_transformers_a_listed_family_proves_itself_too(family, quantize, tiny, monkeypatch):
+    monkeypatch.setattr(internals, "TESTED_VERSION", "0")
+    local = Local(tiny(family), quantize=quantize)
+    assert (local.plan.backend.name, local.plan.shape.needs_proof) == ("tuned", True)
+
+
+@pytest.mark.parametrize("precision", [{"dtype": "float32"}, {"dtype": "bfloat16"}, {"quantize": "int8"}])
+def test_a_layer_that_mixes_tokens_where_no_trace_looks_is_found(precision, tiny, monkeypatch):
     folder = tiny("seed_oss", head_dim=16)
-    assert Local(folder, dtype=dtype).plan.backend.name == "tuned"
+    assert Local(folder, **precision).plan.backend.name == "tuned"
     own = modeling_seed_oss.SeedOssMLP.forward
 
     def token_shift(module, hidden):
@@ -45,4 +56,4 @@ def test_a_layer_that_mixes_tokens_where_no_trace_looks_is_found(dtype, tiny, mo
 
     monkeypatch.setattr(modeling_seed_oss.SeedOssMLP, "forward", token_shift)
     with pytest.raises(UnknownAttention, match="differ from those of its own plain forward"):
-        Local(folder, dtype=dtype)
+        Local(folder, **precision)
