@@ -40,7 +40,8 @@ class Proof:
         self.runner = runner
         self._tolerance = INT8_TOLERANCE if precision.method == "int8" else MODEL_TOLERANCE[runner.dtype]
         generator = torch.Generator().manual_seed(0)
-        self.tokens = torch.randint(runner.shape.vocab_size // 2, (SEQUENCES, LENGTH), generator=generator)
+        size = (SEQUENCES, LENGTH)
+        self.tokens = torch.randint(0, runner.shape.vocab_size // 2, size, dtype=torch.long, generator=generator)
         hidden = torch.randn((SEQUENCES, LENGTH, runner.shape.hidden_size), generator=generator)
         self.hidden = None if runner.is_first_stage else hidden.to(runner.device, runner.dtype)
         runner.model.set_attn_implementation("eager")
