@@ -7,8 +7,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.launcher.frontend.assumed_prompts import assumed_prompts
-from gpuplan.launcher.frontend.deployments import only_model
+from gpuplan.job.spec.job import read_job
+from gpuplan.job.spec.task import MODEL_KEYS
+from gpuplan.launcher.frontend.deployments import PromptSizes, only_model
 from gpuplan.launcher.ipc.commands import BenchConfig, PoolConfig
 from gpuplan.launcher.ipc.events import Benched, Emit, Event, Notice, Recovery
 from gpuplan.launcher.ipc.messages import Rebatch
@@ -16,7 +17,7 @@ from gpuplan.launcher.pool.driver import answer_all, wait_until_loaded
 from gpuplan.launcher.pool.executor import LocalExecutor
 from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.request import FailedResult, GenerateRequest
-from gpuplan.planner.plan import Replica
+from gpuplan.planner.plan import Replica, Workload
 from gpuplan.planner.search.layouts import Search
 
 SETTLE_SECONDS = 0.3  # for the heartbeats that carry the workers' peaks
@@ -24,13 +25,14 @@ SETTLE_SECONDS = 0.3  # for the heartbeats that carry the workers' peaks
 
 def bench(config: BenchConfig, executor: LocalExecutor, emit: Emit) -> Benched:
     """Time each batch size. Sizes go upward, so that the peak so far is the peak of the latest."""
-    job_model = only_model(config.job, replace(config.constraints, replicas=config.constraints.replicas or 1))
+    job = read_job(config.job.model_dump(include={*MODEL_KEYS, "kind"}, exclude_unset=True))  # its prompts are ours
+    job_model = only_model(job, replace(config.constraints, replicas=config.constraints.replicas or 1))
     model = job_model.info
     model.check_generates()
     new_tokens = config.job.max_new_tokens
     if (context := model.shape.context_tokens) and config.input_tokens + new_tokens > context:
         raise BadInput(f"the model's context holds {context:,} tokens. Lower --input-tokens or --max-new-tokens.")
-    deployment = job_model.deployment(assumed_prompts(job_model, config.input_tokens))
+    deployment = job_model.deployment(PromptSizes(Workload(config.input_tokens, config.input_tokens, new_tokens)))
     launch = executor.prepare(deployment, False, emit)
     plan = launch.plan
     largest = plan.batch.sequences

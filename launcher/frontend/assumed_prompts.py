@@ -26,7 +26,7 @@ def assumed_prompts(model: JobModel, input_tokens: int | None, rows: int | None 
 
 
 def loaded_prompts(model: JobModel, input_tokens: int | None) -> PromptSizes:
-    """With room for whatever a model that stays loaded may be asked: scores and schemas too."""
+    """Assume prompts for a model that stays loaded. It may be asked for scores and schemas too."""
     workload, has_images = assumed_prompts(model, input_tokens)
     workload = _for_any_request(model, workload)
     return _with_one_image(model, workload) if has_images else PromptSizes(workload)
@@ -39,8 +39,8 @@ def served_prompts(model: JobModel, limits: ServerLimits) -> PromptSizes:
     """
     shape, engine = model.info.shape, model.constraints.engine
     longest = min(limits.input_tokens or SERVED_PROMPT_TOKENS, shape.context_tokens or 2**31)
-    usual = assumed_prompts(model, min(ASSUMED_PROMPT_TOKENS, longest)).workload
-    workload = _for_any_request(model, replace(usual, longest_prompt_tokens=longest))
+    new_tokens = model.source.max_new_tokens if shape.generates else 0
+    workload = _for_any_request(model, Workload(min(ASSUMED_PROMPT_TOKENS, longest), longest, new_tokens))
     if limits.images:
         try:
             return _with_one_image(model, workload)

@@ -65,7 +65,7 @@ class JobModel:
 
     @cached_property
     def processors(self) -> dict[int, Processor]:
-        """They need the tokenizer, which a plan with no table does without."""
+        """Make each task's processor. This loads the tokenizer, which a plan with no table does without."""
         return {index: new_processor(args) for index, args in self.tasks.items()}
 
     def deployment(self, prompts: PromptSizes) -> DeploymentSpec:
@@ -158,5 +158,5 @@ def _constraints(source: ModelTask, tasks: Mapping[str, Task], flags: Constraint
 
 
 def _without_layout(flags: Constraints) -> Constraints:
-    """For an encoder in a job that has another model too, for which the layout flags are meant."""
+    """Drop the layout flags. In a job with several models, they are meant for the one that generates."""
     return replace(flags, replicas=None, pipeline=None, tensor=None, engine="auto")

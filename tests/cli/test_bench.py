@@ -32,3 +32,8 @@ def test_each_batch_size_is_measured_beside_its_prediction(layout, tiny, fault):
 
 def test_a_length_beyond_the_context_is_refused(tiny):
     assert "context holds 512" in gpuplan("bench", tiny("llama"), "--input-tokens", 500).stderr
+
+
+def test_an_encoder_is_refused_for_what_it_is():
+    done = gpuplan("bench", "sentence-transformers/all-MiniLM-L6-v2")
+    assert (done.returncode, "embeds texts, and does not generate" in done.stderr) == (2, True)

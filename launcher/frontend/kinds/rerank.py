@@ -96,7 +96,7 @@ def _suits(task: Task, checkpoint: Checkpoint) -> bool:
 
 
 def _is_reranker(checkpoint: Checkpoint) -> bool:
-    """Whether a head with one output, which is given a pair, is a reranker's and not a reward's or a regression's."""
+    """Tell a reranker from a reward model or a regression, which also have one output and may be given a pair."""
     config = checkpoint.json("config.json")
     name = checkpoint.name.rstrip("/").rpartition("/")[2].lower()
     is_saved_as_one = stated_kind(checkpoint) or config.keys() & {"sentence_transformers", _OLD_ACTIVATION_KEY}
