@@ -55,6 +55,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
 
 
 @pytest.mark.exhaustive
+@pytest.mark.real_start
 def test_workers_whose_positions_are_wrong_fail_the_check(tmp_path):
     """Only a worker imports `worker.worker`, so transformers' own answers stay right."""
     startup = """
