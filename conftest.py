@@ -21,6 +21,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # `pytest &` in a script starts with SIGINT ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["HF_HUB_CACHE"] = str(cache_folder())  # models stay shared, though each test has a cache of its own
+os.environ["GPUPLAN_CONFIG"] = os.devnull  # no test sees the site's defaults, or the user's
 forking.install()
 
 

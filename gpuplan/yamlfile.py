@@ -51,6 +51,19 @@ def read_yaml(path: Path, what: str) -> Any:
     return parse_yaml(text, str(path))
 
 
+def read_settings(path: Path, what: str) -> list[tuple[int, str, Any]]:
+    """Read a file of `key: value` lines, as each key's line number, the key and its value."""
+    text = _read_text(path, what)
+    values = parse_yaml(text, str(path))
+    root = yaml.compose(text, Loader=yaml.SafeLoader)
+    if root is None or values is None:
+        return []
+    if not isinstance(values, dict):
+        raise BadInput(f"{path}, line {root.start_mark.line + 1}: a {what} holds `key: value` lines.")
+    lines = {key.value: key.start_mark.line + 1 for key, _ in root.value}
+    return [(lines.get(key, 1), key, value) for key, value in values.items()]
+
+
 def parse_yaml(text: str, path: str) -> Any:
     """The values in `text`, as `read_yaml` gives them. `path` names it in messages."""
     try:

@@ -10,6 +10,12 @@ NEEDS_KEY = "GPUPLAN_NEEDS_KEY"
 GRID_ENGINE_REQUEUE = 99  # the exit status that asks for it
 
 
+def is_scheduled() -> bool:
+    """True within a job of Slurm, PBS, LSF or Grid Engine, whose devices are its own."""
+    in_grid_engine = "SGE_ROOT" in os.environ and "JOB_ID" in os.environ
+    return in_grid_engine or any(map(os.environ.get, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_HGR_gpu")))
+
+
 def slurm_time_limit(site_text: str) -> int | None:
     """The seconds that the job's partition allows. None if there is no limit, or no Slurm here to ask."""
     named = re.findall(r"(?:--partition[= ]|(?:^| )-p) *([\w.,-]+)", site_text)

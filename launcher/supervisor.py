@@ -13,11 +13,12 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
-from gpuplan.errors import INTERRUPTED, GpuplanError, first_line
+from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, first_line
 from gpuplan.launcher.doctor.bench import bench
 from gpuplan.launcher.interactive.session import Session
 from gpuplan.launcher.ipc import events
@@ -36,6 +37,8 @@ from gpuplan.launcher.ipc.commands import (
     TableCall,
 )
 from gpuplan.launcher.ipc.events import Event
+from gpuplan.launcher.monitor.after import may_await_its_input, wait_for_run
+from gpuplan.launcher.monitor.notify import send_ending
 from gpuplan.launcher.monitor.publisher import Publisher
 from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.launcher.offline.preflight import read_input
@@ -95,6 +98,8 @@ class Supervisor:
             self._client.flush(60)
 
     def emit(self, event: Event | CallResult) -> None:
+        if isinstance(event, events.Finished | events.Failed):
+            self._notify(event)
         if self._client_takes(event):
             self._client.send(event)
         if isinstance(event, CallResult):
@@ -106,16 +111,21 @@ class Supervisor:
             self._detach_if_asked()
 
     def _run(self, config: RunConfig) -> None:
-        row_store = read_input(config)
+        row_store = None if may_await_its_input(config) else read_input(config)
         run_dir = self._open_run_dir(config)
         with contextlib.closing(run_dir), contextlib.ExitStack() as stack:
+            wait_for_run(config.hooks.after, self.emit)
+            if row_store is None:
+                row_store = read_input(config)
             executor: Executor
             if config.ray:
                 from gpuplan.launcher.cluster.connect import joined
 
                 executor = stack.enter_context(joined(config.ray, config.constraints, self.control))
             else:
-                executor = LocalExecutor.live(config.constraints, needs_worker=bool(config.job.named_tasks))
+                executor = LocalExecutor.live(
+                    config.constraints, config.pool_config, needs_worker=bool(config.job.named_tasks)
+                )
             runner = OfflineRunner(config, row_store, run_dir, executor, self.control, self.emit, self._detach_if_asked)
             finished = runner.run()
         self.emit(finished)
@@ -125,16 +135,22 @@ class Supervisor:
 
         os.set_inheritable(config.listener, False)
         with contextlib.closing(self._open_run_dir(config)):
-            Server(config, self.control, self.emit, self._detach_if_asked).run()
+            Server(config, self.control, self.emit, self._detach_if_asked).run(
+                partial(wait_for_run, config.hooks.after)
+            )
         self.emit(events.Failed("the server was stopped.", INTERRUPTED))
 
     def _keep_loaded(self, config: SessionConfig) -> None:
-        session = Session(config, LocalExecutor.live(config.constraints), self._calls, self.control, self.emit)
+        executor = LocalExecutor.live(config.constraints, config.pool_config)
+        session = Session(config, executor, self._calls, self.control, self.emit)
         self._wake = session.pool.wake
         session.serve()
 
     def _open_run_dir(self, config: RunConfig | ServeConfig) -> RunDir:
         """Lock the run's folder, log to it, and let viewers attach."""
+        state = RunState.of(config, os.getpid())
+        if config.hooks.after == state.id:
+            raise BadInput("--after names this run itself. Leave the flag out, and the same command resumes.")
         run_dir = RunDir(config.folder)
         self._log_to(run_dir.log)
 
@@ -143,9 +159,17 @@ class Supervisor:
             self.emit(events.Notice(f"{run_dir.path} was removed, and is made again with the answers.", warning=True))
 
         run_dir.on_remade = on_remade
-        self._publisher = Publisher(RunState.of(config, os.getpid()), self._handle_action, self.emit)
+        self._publisher = Publisher(state, self._handle_action, self.emit)
         self._publisher.start()
         return run_dir
+
+    def _notify(self, ending: events.Finished | events.Failed) -> None:
+        config = self.command
+        if isinstance(config, RunConfig | ServeConfig) and config.hooks.notify_url:
+            state = self._publisher.state if self._publisher else RunState.of(config, os.getpid())
+            with self.control.deferred():
+                if not send_ending(config.hooks.notify_url, state.after(ending, time.time())):
+                    self.emit(events.Notice("The message of --notify could not be sent.", warning=True))
 
     def _log_to(self, path: Path) -> None:
         with contextlib.suppress(OSError):  # an earlier run has made it

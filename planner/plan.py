@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from gpuplan.planner.backends import Backend
 from gpuplan.planner.backends import BackendName as BackendName
@@ -47,6 +47,14 @@ class Workload:
         return self.longest_prompt_tokens + self.new_tokens
 
 
+class ConfiguredDefault(NamedTuple):
+    """A flag's value that a config file gave."""
+
+    key: str
+    value: str
+    path: str
+
+
 @dataclass(frozen=True)
 class Constraints:
     """What the flags and the job allow. The rest is planned; what a run learns is in `RuntimeOverrides`."""
@@ -62,15 +70,28 @@ class Constraints:
     engine: BackendName | Literal["auto"] = "auto"
     max_memory_bytes: int | None = None
     reserve_bytes: int = 0
+    idle_only: bool = False
     offload: bool | None = None  # None: as the last resort, on GPUs
     finish_within_seconds: float | None = None
     without: frozenset[str] = frozenset()  # fast paths
     quantizes_unasked: bool = True  # False where results get compared with earlier ones, as scores do
     suits_vllm: bool = True  # False if vLLM would refuse or alter the job's sampling settings
+    configured: tuple[ConfiguredDefault, ...] = ()
+
+    def spared_bytes(self, device: Device) -> int:
+        """What must stay free on the device: `--reserve`, or the neighbours' headroom if that is more."""
+        return max(self.reserve_bytes, device.headroom_bytes)
 
     def offered_bytes(self, device: Device) -> int:
-        """The device's free memory, within `--max-memory` and `--reserve`."""
-        return max(0, min(device.free_bytes - self.reserve_bytes, self.max_memory_bytes or device.free_bytes))
+        """The device's free memory, less what is spared, and within `--max-memory`."""
+        return max(0, min(device.free_bytes - self.spared_bytes(device), self.max_memory_bytes or device.free_bytes))
+
+    def is_configured(self, key: str) -> bool:
+        """True if this flag's value comes from a config file, and not from the command."""
+        return any(default.key == key for default in self.configured)
+
+    def without_default(self, key: str) -> "Constraints":
+        return replace(self, configured=tuple(default for default in self.configured if default.key != key))
 
     def max_devices(self, n_offered: int) -> int:
         return min(n_offered, self.max_gpus or n_offered)
@@ -190,6 +211,11 @@ class Placement:
     layers: range
     offloaded: int  # how many of `layers`, counted from the end, stay in host memory
     footprint: Footprint
+
+    @property
+    def left_bytes(self) -> int:
+        """What stays free on the device."""
+        return self.device.free_bytes - self.footprint.budget_bytes
 
 
 @dataclass(frozen=True)
@@ -351,6 +377,7 @@ def _placement_json(placement: Placement) -> dict[str, Any]:
         "name": device.name,
         "kind": device.kind,
         "free_bytes": device.free_bytes,
+        "headroom_bytes": device.headroom_bytes,
         "stage": placement.stage,
         "layers": [placement.layers.start, placement.layers.stop],
         "offloaded_layers": placement.offloaded,

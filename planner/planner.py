@@ -11,8 +11,8 @@ from gpuplan.planner.model.spec import ModelShape
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, RuntimeOverrides, Workload
 from gpuplan.planner.search import alternatives, explain, variants
-from gpuplan.planner.search.layouts import Candidate, Search, best_of
-from gpuplan.planner.search.options import check_constraints, offered_devices, tensor_obstacle
+from gpuplan.planner.search.layouts import Candidate, Search, best_of, quickest_of
+from gpuplan.planner.search.options import check_constraints, naming_config_files, offered_devices, tensor_obstacle
 from gpuplan.units import duration, size
 
 
@@ -20,6 +20,7 @@ class _Choice(NamedTuple):
     plan: Plan
     search: Search  # that led to it
     best: Candidate | None  # None if nothing fits
+    quickest: Candidate | None = None  # with no regard to the cards that it takes
 
 
 def make_plan(
@@ -34,7 +35,8 @@ def make_plan(
     If memory or time is short, the plan has no replicas and carries a refusal. Constraints that no amount of memory
     would satisfy raise BadInput.
     """
-    choice = _choose(shape, hardware, workload, constraints, overrides)
+    with naming_config_files(constraints):
+        choice = _choose(shape, hardware, workload, constraints, overrides)
     if overrides.dtype:  # a run has pinned its precision, so there is nothing more to choose
         return choice.plan
     if constraints.finish_within_seconds and choice.best:
@@ -43,14 +45,17 @@ def make_plan(
 
 
 def _with_alternatives(choice: _Choice) -> Plan:
-    plan, search, best = choice
+    plan, search, best, quickest = choice
     found = alternatives.alternatives(search, offered_devices(search.hardware, search.constraints.devices), best)
-    return replace(plan, alternatives=found, warnings=(*plan.warnings, *alternatives.warning(found)))
+    warnings = (*plan.warnings, *alternatives.warning(found))
+    if best and quickest:
+        found = (*alternatives.on_more_cards(search, best, quickest), *found)
+    return replace(plan, alternatives=found, warnings=warnings)
 
 
 def _in_time(first: _Choice, seconds: float) -> Plan:
     """The best precision that is predicted to finish within `seconds`, or else a refusal."""
-    plan, search, _ = first
+    plan, search = first.plan, first.search
     if search.workload.rows is None:
         raise BadInput("--finish-within needs a job that ends. Give a table, or --rows.")
     if plan.seconds <= seconds:
@@ -94,9 +99,9 @@ def _choose(
     if workload.longest_prompt_tokens > usual_tokens:
         usual = Search(shape, hardware, replace(workload, longest_prompt_tokens=usual_tokens), constraints, overrides)
         if candidates := usual.run(offered):
-            plan, _, best = _best_choice(usual, offered, candidates)
+            choice = _best_choice(usual, offered, candidates)
             warning = f"The longest row ({workload.longest_prompt_tokens:,} tokens) may not fit, and then fails alone."
-            return _Choice(replace(plan, warnings=(*plan.warnings, warning)), usual, best)
+            return choice._replace(plan=replace(choice.plan, warnings=(*choice.plan.warnings, warning)))
     return _Choice(_refused_plan(search, offered), search, None)
 
 
@@ -109,7 +114,7 @@ def _needing_vllm(plan: Plan) -> Plan:
 
 
 def _best_choice(search: Search, offered: Sequence[Device], candidates: Sequence[Candidate]) -> _Choice:
-    best = best_of(candidates)
+    best = best_of(candidates, search.constraints.finish_within_seconds)
     time = search.fitter(best.precision, best.layout.tensor).time
     plan = Plan(
         shape=search.shape,
@@ -124,7 +129,7 @@ def _best_choice(search: Search, offered: Sequence[Device], candidates: Sequence
         warnings=tuple(explain.warnings(search, offered, best)),
         rejected=tuple(explain.rejected(search, offered, best, candidates)),
     )
-    return _Choice(plan, search, best)
+    return _Choice(plan, search, best, quickest_of(candidates))
 
 
 def _refused_plan(search: Search, offered: Sequence[Device]) -> Plan:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from gpuplan.launcher.sharing.overview import Sharing
 from gpuplan.planner.hardware.types import Device, Hardware, Process
 from gpuplan.planner.plan import Placement, Plan
 from gpuplan.tui import plan_content
 from gpuplan.tui.plain.render import printable, reading
+from gpuplan.tui.sharing_content import sharing_lines
 from gpuplan.units import size
 
 _LEFT = 'style="text-align: left; white-space: pre-wrap"'
@@ -15,7 +17,7 @@ _LEFT = 'style="text-align: left; white-space: pre-wrap"'
 def plan_html(plan: Plan) -> str:
     if not plan.fits:
         return _table((), [("Does not fit", plan.refusal or "")])
-    header = ("Device", "Layers", "Weights", "KV cache", "Activations and overhead", "Peak", "Margin", "Free")
+    header = ("Device", "Layers", "Weights", "KV cache", "Activations and overhead", "Peak", "Margin", "Leaves")
     reasons = [(section.title, item) for section in plan_content.explanation(plan) for item in section.items]
     return (
         _table((), [*plan_content.overview(plan), ("Speed", plan_content.speed(plan))])
@@ -24,8 +26,9 @@ def plan_html(plan: Plan) -> str:
     )
 
 
-def hardware_html(hardware: Hardware) -> str:
+def hardware_html(hardware: Hardware, sharing: Sharing) -> str:
     facts = [("Note", note) for note in (hardware.fault, *hardware.notes) if note]
+    facts += sharing_lines(hardware, sharing)
     if host := hardware.host:
         facts.append(("Host memory", f"{size(host.free_bytes)} free of {size(host.total_bytes)}"))
     if hardware.driver:
@@ -45,7 +48,7 @@ def _placement_cells(placement: Placement) -> Sequence[str]:
     shares = (share.amount for share in plan_content.peak_shares(placement))
     sizes = (*shares, footprint.peak_bytes, footprint.margin_bytes)
     layers = f"{placement.layers.start}-{placement.layers.stop - 1}"
-    return placement.device.label, layers, *map(size, sizes), size(placement.device.free_bytes)
+    return placement.device.label, layers, *map(size, sizes), size(placement.left_bytes)
 
 
 def _device_cells(device: Device) -> Sequence[str]:

@@ -10,7 +10,7 @@ from gpuplan.units import count, duration, size
 
 LEGEND = "W weights  K KV cache  a activations and overhead  m margin  x others  . free"
 FREE_MARK = "."
-BAR_WIDTH = 24  # so that a device's line fits 80 columns
+BAR_WIDTH = 20  # so that a device's line fits 80 columns
 NOTABLE_SAVING = 0.1  # of a prompt
 
 
@@ -52,7 +52,7 @@ def memory_shares(placement: Placement) -> list[Share]:
 
 def memory_total(plan: Plan, placement: Placement) -> str:
     """The words beside a device's bar."""
-    text = f"{size(placement.footprint.peak_bytes)} of {size(placement.device.free_bytes)} free"
+    text = f"takes {size(placement.footprint.budget_bytes)}, leaves {size(placement.left_bytes)}"
     if plan.layout.pipeline > 1:
         text += f", layers {placement.layers.start}-{placement.layers.stop - 1}"
     return text
@@ -61,7 +61,7 @@ def memory_total(plan: Plan, placement: Placement) -> str:
 def memory_terms(placement: Placement) -> str:
     """The words below a device's bar."""
     terms = " + ".join(f"{share.mark} {size(share.amount)}" for share in peak_shares(placement))
-    return f"{terms}; margin {size(placement.footprint.margin_bytes)}"
+    return f"{terms} + m {size(placement.footprint.margin_bytes)}"
 
 
 def speed(plan: Plan) -> str:

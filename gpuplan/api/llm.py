@@ -166,6 +166,8 @@ def load(model: JobSource, *, input_tokens: int | None = None, quiet: bool = Fal
     """Plan and load a model or a job file's. `options` are those of `run`, and job keys."""
     refuse_extra_ranks()
     keys = {name: options.pop(name) for name in list(options) if name in Job.model_fields}
+    if hook := next((name for name in ("after", "notify") if options.get(name)), None):
+        raise BadInput(f"`{hook}` is for a run or a server, which has an end. Pass it to gpuplan.run().")
     given, job = Options.of(options), read_job_or_model(model, keys)
     if not (job.prompt or job.messages):
         job = read_job(job, {"prompt": "{prompt}"})

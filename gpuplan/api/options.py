@@ -1,21 +1,27 @@
 """Keyword arguments, which are the command line's flags by other names."""
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from gpuplan.api.config import NOTIFY_URL, Setting, notify_url, read_config
 from gpuplan.errors import BadInput, nearest
 from gpuplan.job.spec.job import Job
 from gpuplan.job.table import ReadOptions
-from gpuplan.launcher.ipc.commands import PoolConfig
+from gpuplan.launcher.batch_job import is_scheduled
+from gpuplan.launcher.ipc.commands import Hooks, PoolConfig
 from gpuplan.planner.fast_paths import paths_named
-from gpuplan.planner.plan import Constraints
+from gpuplan.planner.hardware.detect import check_devices_syntax
+from gpuplan.planner.plan import ConfiguredDefault, Constraints
 from gpuplan.units import parse_bytes, parse_duration
 from gpuplan.yamlfile import validate
 
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
+Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
+_OF_ONE_RUN = ("limit", "after")  # so they can have no default in a config file
 
 
 def _joined(value: Any) -> Any:
@@ -42,11 +48,16 @@ class Options(BaseModel):
     engine: Literal["auto", "tuned", "generate", "vllm"] = "auto"
     max_memory: Annotated[Bytes, Field(gt=0)] | None = None
     reserve: Bytes = 0
+    idle_only: bool = False
     offload: bool | None = None
-    finish_within: Annotated[float, BeforeValidator(parse_duration), Field(gt=0)] | None = None
+    finish_within: Seconds | None = None
     without: Annotated[frozenset[str], BeforeValidator(_fast_paths)] = frozenset()
     wait: bool = False
     grow: bool = False
+    give_way: bool = False
+    idle: Seconds | None = None
+    after: Annotated[str, BeforeValidator(str)] | None = None
+    notify: bool = False
     hang_seconds: float = Field(PoolConfig.hang_seconds, gt=0)
     delimiter: str | None = None
     encoding: str | None = None
@@ -56,17 +67,58 @@ class Options(BaseModel):
     formula_guard: bool = True
     limit: Count | None = None
 
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
-        return validate(cls, {name: value for name, value in given.items() if value is not None}, "the options")
+    _configured: tuple[ConfiguredDefault, ...] = ()
 
     @classmethod
-    def and_job_keys(cls, given: Mapping[str, Any]) -> tuple["Options", dict[str, Any]]:
+    def of(cls, given: Mapping[str, Any], runs_here: bool = True) -> "Options":
+        """The given options, over the config files' defaults.
+
+        A default for `devices` applies only where nothing else chooses the cards: Ray, a scheduler or the environment.
+        """
+        given = {name: value for name, value in given.items() if value is not None}
+        settings = cls._checked_settings()
+        if not runs_here or is_scheduled() or os.environ.get("CUDA_VISIBLE_DEVICES"):
+            settings.pop("devices", None)
+        used = [setting for setting in settings.values() if setting.key not in given and setting.value is not None]
+        options = validate(cls, {setting.key: setting.value for setting in used} | given, "the options")
+        options._configured = tuple(ConfiguredDefault(one.key, _joined(one.value), str(one.path)) for one in used)
+        return options
+
+    @classmethod
+    def _checked_settings(cls) -> dict[str, Setting]:
+        """The last setting of each key. One with no value takes back an earlier file's."""
+        keys = [name for name in cls.model_fields if name not in _OF_ONE_RUN]
+        settings: dict[str, Setting] = {}
+        for setting in read_config():
+            if setting.key == NOTIFY_URL:
+                continue
+            if setting.key in _OF_ONE_RUN:
+                raise BadInput(f"{setting.location}: `{setting.key}` is for one run, so it can only be a flag.")
+            if setting.key not in keys:
+                hint = nearest(setting.key, [*keys, NOTIFY_URL])
+                raise BadInput(f"{setting.location}: unknown key `{setting.key[:40]}`. {hint}")
+            if setting.value is not None:
+                cls._check(setting)
+            settings.pop(setting.key, None)
+            settings[setting.key] = setting
+        return settings
+
+    @classmethod
+    def _check(cls, setting: Setting) -> None:
+        try:
+            devices = validate(cls, {setting.key: setting.value}, setting.location).devices
+            check_devices_syntax(devices or "")
+        except BadInput as error:
+            message = str(error).removeprefix(f"{setting.location}: ")
+            raise BadInput(f"{setting.location}: {message}") from None
+
+    @classmethod
+    def and_job_keys(cls, given: Mapping[str, Any], runs_here: bool = True) -> tuple["Options", dict[str, Any]]:
         """Divide a call's keywords into options and job keys. `dtype` and `quantize` count as options."""
         keys = {name: value for name, value in given.items() if name not in cls.model_fields}
         if unknown := [name for name in keys if name not in Job.model_fields]:
             raise BadInput(f"unknown key `{unknown[0]}`. {nearest(unknown[0], [*cls.model_fields, *Job.model_fields])}")
-        return cls.of({name: value for name, value in given.items() if name not in keys}), keys
+        return cls.of({name: value for name, value in given.items() if name not in keys}, runs_here), keys
 
     @property
     def constraints(self) -> Constraints:
@@ -82,14 +134,33 @@ class Options(BaseModel):
             engine=self.engine,
             max_memory_bytes=self.max_memory,
             reserve_bytes=self.reserve,
+            idle_only=self.idle_only,
             offload=self.offload,
             finish_within_seconds=self.finish_within,
             without=self.without,
+            configured=self._configured,
         )
 
     @property
     def pool_config(self) -> PoolConfig:
-        return PoolConfig(wait=self.wait, grow=self.grow, hang_seconds=self.hang_seconds)
+        return PoolConfig(
+            wait=self.wait,
+            grow=self.grow,
+            hang_seconds=self.hang_seconds,
+            heeds_others=not is_scheduled(),
+            give_way=self.give_way,
+            idle_seconds=self.idle,
+        )
+
+    def hooks(self) -> Hooks:
+        """Find the run that `after` names, and check the address to notify. Either raises `BadInput`."""
+        from gpuplan.launcher.monitor.notify import checked_address
+        from gpuplan.launcher.monitor.registry import find_run
+
+        return Hooks(
+            after=find_run(self.after).id if self.after else None,
+            notify_url=checked_address(notify_url()) if self.notify else None,
+        )
 
     @property
     def reading(self) -> ReadOptions:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -10,12 +10,16 @@ from gpuplan.api.options import Options
 from gpuplan.api.tables import as_records, to_data
 from gpuplan.errors import BadInput
 from gpuplan.job.spec.job import JobSource, read_job_or_model
+from gpuplan.launcher.batch_job import is_scheduled
 from gpuplan.launcher.frontend.assumed_prompts import assumed_prompts
 from gpuplan.launcher.frontend.deployments import JobModel, PromptSizes, job_models, share_deadline
 from gpuplan.launcher.offline.chain import Chain
 from gpuplan.launcher.offline.column_order import column_order_advice
 from gpuplan.launcher.offline.storage.row_store import RowStore
 from gpuplan.launcher.offline.storage.work_items import WorkItems
+from gpuplan.launcher.sharing.board import Board
+from gpuplan.launcher.sharing.ledger import unasked
+from gpuplan.launcher.sharing.overview import Sharing, read_sharing
 from gpuplan.planner.hardware.detect import names_cpu, snapshot
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.hardware.types import Hardware
@@ -47,19 +51,25 @@ class PrintablePlan(Plan):
 class PrintableHardware(Hardware):
     """A machine that `print` shows as the command does, and a notebook as tables."""
 
+    sharing: Sharing = field(default_factory=Sharing)
+
+    def to_json(self) -> dict[str, Any]:
+        return self.sharing.added_to(super().to_json())
+
     def __str__(self) -> str:
-        return hardware_text(self)
+        return hardware_text(self, self.sharing)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return hardware_html(self)
+        return hardware_html(self, self.sharing)
 
 
 def inspect() -> PrintableHardware:
     """This machine's devices, their free memory, and who holds the rest."""
-    return PrintableHardware(**vars(snapshot()))
+    hardware = snapshot()
+    return PrintableHardware(**vars(hardware), sharing=read_sharing(hardware))
 
 
 def plan(
@@ -77,14 +87,18 @@ def plan(
     if any(count is not None and count < 1 for count in (input_tokens, rows)):
         raise BadInput("`input_tokens` and `rows` must be 1 or more.")
     flags = given.constraints
+    if hardware and names_cpu(flags.devices or "") and flags.is_configured("devices"):
+        flags = replace(flags.without_default("devices"), devices=None)
     if hardware and names_cpu(flags.devices or ""):
         raise BadInput("--devices cpu means this machine's CPU, so it cannot go with --hardware.")
     machine = load_profile(os.fspath(hardware)) if hardware else snapshot(flags.devices, flags.min_devices)
+    if not hardware and not is_scheduled():
+        machine = unasked(machine, Board())
     row_store = None if data is None else RowStore(spec, to_data(spec, as_records(spec, data), given))
     if not spec.named_tasks:
         raise BadInput("this job is metrics alone, so there is no model to plan for.")
     notes = [*filter(None, [machine.fault]), *machine.notes]
-    if given.wait or given.grow:
+    if options.get("wait") or options.get("grow"):  # a config file's are about runs
         machine = machine.emptied()
         notes.append("This is the plan for when everyone else has left.")
     models = job_models(spec, flags)

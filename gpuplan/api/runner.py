@@ -47,7 +47,7 @@ def run(
     `job` may be a model's name. `options` are the command's flags, and job keys, which overrule the job's own.
     A call that is interrupted keeps its finished rows, and the same call resumes.
     """
-    given, keys = Options.and_job_keys(options)
+    given, keys = Options.and_job_keys(options, runs_here=not ray)
     spec = read_job_or_model(job, keys)
     records = as_records(spec, data)
     config = replace(
@@ -55,6 +55,7 @@ def run(
         fresh=fresh,
         overwrite=overwrite,
         ray=ray,
+        hooks=given.hooks(),
         job_file=file_of(job),
     )
     refuse_extra_ranks(work=[cached_run_folder(spec, config.data), output] if detect_external_launcher() else None)

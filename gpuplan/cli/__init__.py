@@ -3,11 +3,26 @@
 import os
 import sys
 import textwrap
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from typing import Any
 
-from gpuplan.cli import bench, completion, doctor, download, init, inspect, plan, run, schema, serve, submit, watch
+from gpuplan.cli import (
+    ask,
+    bench,
+    completion,
+    doctor,
+    download,
+    init,
+    inspect,
+    plan,
+    run,
+    schema,
+    serve,
+    stop,
+    submit,
+    watch,
+)
 from gpuplan.cli.arguments import flags
 from gpuplan.errors import INTERRUPTED, BadInput, GpuplanError, nearest
 from gpuplan.log import configure_logging
@@ -16,7 +31,22 @@ from gpuplan.tui.terminal import has_terminal, print_in_any_locale
 
 COMMANDS = {
     command.__name__.rpartition(".")[2]: command
-    for command in (run, init, plan, inspect, watch, serve, bench, download, submit, doctor, schema, completion)
+    for command in (
+        run,
+        init,
+        plan,
+        inspect,
+        watch,
+        stop,
+        ask,
+        serve,
+        bench,
+        download,
+        submit,
+        doctor,
+        schema,
+        completion,
+    )
 }
 EXAMPLES = """gpuplan run Qwen/Qwen3-8B reviews.csv --prompt "Summarise: {text}"
 gpuplan init Qwen/Qwen3-8B reviews.csv   # writes job.yaml
@@ -74,10 +104,13 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if not arguments and has_terminal():
         arguments = ["inspect", "--watch"]
+    program: list[str] = []
+    if arguments[:1] == ["ask"] and "--" in arguments:  # the rest is another program's
+        arguments, program = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
     while (at := next((n for n, word in enumerate(arguments[:-1]) if word in _VERBATIM), None)) is not None:
         arguments[at : at + 2] = ["=".join(arguments[at : at + 2])]
     parser, subparsers = build_parser()
-    options, unknown = parser.parse_known_args(arguments)
+    options, unknown = parser.parse_known_args(arguments, Namespace(program=program))
     if options.command is None:
         parser.print_help()
         return 2 if arguments else 0
@@ -86,6 +119,8 @@ def _dispatch(arguments: list[str]) -> int:
     if unknown:
         known = subparsers[options.command]._option_string_actions
         hint = f" {nearest(unknown[0].partition('=')[0], known)}" if unknown[0].startswith("-") else ""
+        if options.command == "ask" and not hint:
+            hint = " Put `--` before the command to run."
         raise BadInput(f"`gpuplan {options.command}` does not take `{unknown[0]}`.{hint}")
     configure_logging(options.verbose)
     return int(COMMANDS[options.command].main(options))

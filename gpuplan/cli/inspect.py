@@ -5,9 +5,13 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuplan.errors import BadInput
 from gpuplan.tui.terminal import has_terminal
+
+if TYPE_CHECKING:
+    from gpuplan.planner.hardware.types import Hardware
 
 REPEAT_SECONDS = 10
 EXAMPLES = """gpuplan inspect
@@ -23,12 +27,11 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from gpuplan.planner.hardware.detect import snapshot
-    from gpuplan.tui.plain.render import hardware_text
 
     if arguments.watch:
         return _watch(arguments)
     hardware = snapshot()
-    print(json.dumps(hardware.to_json(), indent=2) if arguments.json else hardware_text(hardware))
+    print(_shown(hardware, arguments.json, indent=2))
     if arguments.save_profile:
         from gpuplan.planner.hardware.profiles import save_profile
 
@@ -39,7 +42,6 @@ def main(arguments: Namespace) -> int:
 
 def _watch(arguments: Namespace) -> int:
     from gpuplan.planner.hardware.detect import snapshot
-    from gpuplan.tui.plain.render import hardware_text
 
     if arguments.save_profile:
         raise BadInput("--save-profile records one moment, so it cannot go with --watch.")
@@ -48,11 +50,16 @@ def _watch(arguments: Namespace) -> int:
 
         return show_machine()
     while True:
-        hardware = snapshot()
-        text = (
-            json.dumps(hardware.to_json())
-            if arguments.json
-            else f"{time.strftime('%F %T')}\n{hardware_text(hardware)}\n"
-        )
-        print(text, flush=True)
+        text = _shown(snapshot(), arguments.json, indent=None)
+        print(text if arguments.json else f"{time.strftime('%F %T')}\n{text}\n", flush=True)
         time.sleep(REPEAT_SECONDS)
+
+
+def _shown(hardware: "Hardware", as_json: bool, indent: int | None) -> str:
+    from gpuplan.launcher.sharing.overview import read_sharing
+    from gpuplan.tui.plain.render import hardware_text
+
+    sharing = read_sharing(hardware)
+    if as_json:
+        return json.dumps(sharing.added_to(hardware.to_json()), indent=indent)
+    return hardware_text(hardware, sharing)

@@ -30,7 +30,11 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--fresh", action="store_true", help="forget the answers of earlier runs")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that gpuplan did not write")
     parser.add_argument(
-        "--no-formula-guard", dest="formula_guard", action="store_false", help="no apostrophes before CSV answers"
+        "--no-formula-guard",
+        dest="formula_guard",
+        action="store_false",
+        default=None,
+        help="no apostrophes before CSV answers",
     )
     parser.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: HOST:PORT, auto or local")
     job_flags.add_job_keys(parser)
@@ -82,7 +86,7 @@ def _config(arguments: Namespace) -> "RunConfig":
     from gpuplan.job.table import default_output
     from gpuplan.launcher.ipc.commands import Data, RunConfig, file_of, folder_for, source_of
 
-    options = Options.of(flags.options_in(arguments))
+    options = Options.of(flags.options_in(arguments), runs_here=not arguments.ray)
     job = job_flags.job_of(arguments)
     output = arguments.output or default_output(arguments.data)
     return RunConfig(
@@ -92,6 +96,7 @@ def _config(arguments: Namespace) -> "RunConfig":
         folder=folder_for(output),
         output=output,
         pool_config=options.pool_config,
+        hooks=options.hooks(),
         report=arguments.report,
         job_file=file_of(arguments.job),
         fresh=arguments.fresh,

@@ -42,6 +42,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--images", action=BooleanOptionalAction, help="take images in chats (default: if that keeps the native engine)"
     )
+    parser.add_argument("--idle", metavar="TIME", help="unload after so long with no request, such as 30m")
     job_flags.add_job_keys(parser, prompts=False)
     flags.add_pool_flags(parser)
     flags.add_layout(parser)
@@ -86,6 +87,7 @@ def _serve(arguments: Namespace, server_limits: "ServerLimits", listener: socket
         tunnel=tunnel,
         server_limits=server_limits,
         pool_config=options.pool_config,
+        hooks=options.hooks(),
         detach=arguments.detach,
     )
     client = SupervisorClient(config)

@@ -28,6 +28,7 @@ _UNFIT = {
     "detach": "the scheduler would take the job for finished",
     "preview": "it writes nothing",
     "ray": "a script asks for one node",
+    "after": "the job would hold its cards meanwhile. Use the scheduler's own dependencies, with --submit-flags",
 }
 EXAMPLES = "gpuplan submit --scheduler slurm --hardware 8xa100-40gb -o job.sh -- run job.yaml reviews.csv"
 
@@ -166,6 +167,7 @@ def _planned(command: str, inner: Namespace, hardware: str | None) -> tuple["Pla
     from gpuplan.planner.hardware.profiles import load_profile
 
     options = flags.options_in(inner)
+    options["devices"] = inner.devices or ""  # not a config file's
     if command == "run":
         first = api.plan(job_flags.job_of(inner), Data(source_of(inner.data)), hardware=hardware, **options)
         plans: list[Plan] = [first, *first.later]

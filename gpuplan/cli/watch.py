@@ -1,5 +1,6 @@
 """Attach the dashboard to one of your runs, running or finished."""
 
+import json
 import sys
 import time
 from argparse import ArgumentParser, Namespace
@@ -16,6 +17,7 @@ gpuplan watch reviews.out.csv"""
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", nargs="?", help="its output, id or pid; default: the one that is running")
     parser.add_argument("--list", action="store_true", help="list your runs")
+    parser.add_argument("--json", action="store_true", help="print the list as JSON")
     parser.add_argument("--no-tui", action="store_true", help="plain progress lines, as in a pipe")
 
 
@@ -25,6 +27,9 @@ def main(arguments: Namespace) -> int:
     from gpuplan.tui.terminal import has_terminal
 
     runs = find_runs(list_runs(), arguments.run) if arguments.run else list_runs()
+    if arguments.json:
+        print(json.dumps([run.to_json() for run in runs], indent=2))
+        return 0
     if not runs:
         print(NO_RUNS, file=sys.stderr)
         return 0

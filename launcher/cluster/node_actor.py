@@ -57,11 +57,12 @@ class NodeActor:
         return self._named(snapshot(constraints.devices, constraints.min_devices))
 
     def start(self, deployment: DeploymentSpec, expected: str, config: PoolConfig) -> Plan | GpuplanError:
+        config = replace(config, heeds_others=False, idle_seconds=None)  # Ray has granted its cards
         try:
             checkpoint = _found_here(deployment.checkpoint)
             if fingerprint(checkpoint) != expected:
                 raise BadInput(f"its copy of {checkpoint.name} differs from the one that the run began with.")
-            executor = LocalExecutor(lambda: self._named(live_hardware(deployment.constraints)))
+            executor = LocalExecutor(lambda: self._named(live_hardware(deployment.constraints)), config)
             launch = executor.prepare(replace(deployment, checkpoint=checkpoint), False, lambda _: None)
             self._pool = launch.start(config, self._events.append)
         except GpuplanError as error:

@@ -10,7 +10,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.spec.job import read_job
 from gpuplan.job.spec.task import MODEL_KEYS
 from gpuplan.launcher.frontend.deployments import PromptSizes, only_model
-from gpuplan.launcher.ipc.commands import BenchConfig, PoolConfig
+from gpuplan.launcher.ipc.commands import FIXED_POOL, BenchConfig
 from gpuplan.launcher.ipc.events import Benched, Emit, Event, Notice, Recovery
 from gpuplan.launcher.ipc.messages import Rebatch
 from gpuplan.launcher.pool.driver import answer_all, wait_until_loaded
@@ -47,7 +47,7 @@ def bench(config: BenchConfig, executor: LocalExecutor, emit: Emit) -> Benched:
         emit(event)
 
     started = time.monotonic()
-    pool = launch.start(PoolConfig(), record_and_emit)
+    pool = launch.start(FIXED_POOL, record_and_emit)
     rng = random.Random(0)
     batches = []
     try:

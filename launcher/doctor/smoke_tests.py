@@ -49,7 +49,9 @@ class Trial:
         self._cards_before = _cards_now(hardware.devices)
         placer = Placer(model.shape, workload, constraints, lambda: hardware, self._events.append)
         self.plan = _altered(placer.first(wait=False), alter)
-        self.pool = Pool(model.checkpoint, self.plan, placer, PoolConfig(hang_seconds=30), self._events.append)
+        self.pool = Pool(
+            model.checkpoint, self.plan, placer, PoolConfig(hang_seconds=30, heeds_others=False), self._events.append
+        )
 
     @property
     def recoveries(self) -> list[Recovery]:

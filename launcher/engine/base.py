@@ -54,6 +54,11 @@ class Engine(ABC, Generic[RequestKind]):
             extra_sequences=0 if self.oom_backoff else self.planned.extra_sequences,
         )
 
+    @property
+    def has_steps_in_flight(self) -> bool:
+        """True while a step that has been begun still needs the KV cache."""
+        return False
+
     def step_with_backoff(
         self, check_memory: Callable[[], None] = lambda: None, raise_budget: Callable[[], bool] = lambda: False
     ) -> list[Result]:

@@ -145,7 +145,11 @@ def share_deadline(
 
 
 def _constraints(source: ModelTask, tasks: Mapping[str, Task], flags: Constraints) -> Constraints:
-    """A flag overrules the job file. Raises `BadInput` if `--engine` cannot run these tasks."""
+    """A flag overrules the job file, and that a config file. Raises `BadInput` if `--engine` cannot run the tasks."""
+    if flags.is_configured("dtype") and ("dtype" in source.model_fields_set or source.dtype != "auto"):
+        flags = replace(flags.without_default("dtype"), dtype=None)
+    if flags.is_configured("quantize") and ("quantize" in source.model_fields_set or source.quantize != "auto"):
+        flags = replace(flags.without_default("quantize"), quantize=None)
     if flags.engine != "auto":
         check_sampling(tasks, BACKENDS[flags.engine])
     return replace(

@@ -44,7 +44,7 @@ class LentPool:
         return self._pool.statuses()
 
     def set_demand(self, demand: Demand) -> None:
-        self._pool.set_demand(replace(demand, rows_left=None))  # a new plan must suit later calls too
+        self._pool.set_demand(replace(demand, rows_left=None, is_last=False))  # a new plan must suit later calls too
 
     def submit(self, requests: Iterable[Request]) -> None:
         renumbered = []

@@ -17,6 +17,21 @@ class PoolConfig:
     wait: bool = False
     grow: bool = False
     hang_seconds: float = 180.0
+    heeds_others: bool = True  # it answers asks, and keeps its place in the queue. Not on cards that were granted
+    give_way: bool = False  # it gives up even its last replica
+    idle_seconds: float | None = None  # with no request, after which it unloads the model
+
+
+DEFAULT_POOL = PoolConfig()
+FIXED_POOL = PoolConfig(heeds_others=False)  # for measurements
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What comes before a run or a server, and after it."""
+
+    after: str | None = None  # the id of a run that must end first
+    notify_url: str | None = field(default=None, repr=False)  # it holds a token
 
 
 @dataclass(frozen=True)
@@ -45,7 +60,8 @@ class RunConfig:
     folder: Path  # for the journal and the log
     output: Path | None
     _: KW_ONLY
-    pool_config: PoolConfig = PoolConfig()
+    pool_config: PoolConfig = DEFAULT_POOL
+    hooks: Hooks = Hooks()
     report: Path | None = None
     job_file: Path | None = None  # its words reach the report, and may reach the output
     fresh: bool = False
@@ -62,7 +78,7 @@ class SessionConfig:
 
     job: Job
     constraints: Constraints
-    pool_config: PoolConfig = PoolConfig()
+    pool_config: PoolConfig = DEFAULT_POOL
     input_tokens: int | None = None
 
 
@@ -92,7 +108,8 @@ class ServeConfig:
     listener: int  # a socket that listens already, and that the supervisor inherits
     tunnel: str | None = None  # the command that reaches it from elsewhere
     server_limits: ServerLimits = ServerLimits()
-    pool_config: PoolConfig = PoolConfig()
+    pool_config: PoolConfig = DEFAULT_POOL
+    hooks: Hooks = Hooks()
     detach: bool = False
 
 

@@ -16,6 +16,7 @@ RecoveryKind = Literal[
     "out_of_memory",
     "regrown",
     "neighbour",
+    "gave_way",
     "waiting",
     "replanned",
     "grown",
@@ -100,6 +101,7 @@ class Progress:
     paused: bool = False
     scoring: bool = False  # the answers are done, and this is about the metrics
     serving: bool = False  # the rows are a server's prompts: those answered, and those asked so far
+    asleep: bool = False  # a server has unloaded its model, until the next request
     scores: dict[str, ScoreSummary] = field(default_factory=dict)  # by column, of the answers that this step has had
 
 

@@ -41,6 +41,7 @@ class Assignment:
     route: Route = "direct"
     oom_backoff: int = 0  # of the batch, after running out of memory
     link_seconds: float = 60.0  # for the test of the links
+    heeds_asks: bool = True  # a budget that is lifted leaves what is kept for askers
     # What the worker may take should its budget prove too small, and the fast paths that it must do without.
     constraints: Constraints = field(default_factory=Constraints)
 
@@ -85,6 +86,19 @@ class Cancel:
 @dataclass(frozen=True)
 class Rebatch:
     batch: BatchLimits
+
+
+@dataclass(frozen=True)
+class Rebudget:
+    """Free the KV cache, and go on within new budgets. The driver rank passes it on, and every rank answers."""
+
+    batch: BatchLimits
+    budgets_bytes: tuple[int, ...]  # for each of the replica's devices
+
+
+@dataclass(frozen=True)
+class Rebudgeted:
+    """This rank now keeps to its new budget."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +172,7 @@ class Heartbeat:
     max_num_seqs: int = 0
     kv_share: float = 0.0
     reserved_bytes: tuple[int, ...] = ()  # what torch's CUDA allocator holds now, on each of those devices
+    held_bytes: tuple[int, ...] = ()  # all that the worker holds now, on each
     steps: tuple[StepTotals, ...] = ()  # since it was ready
 
 
@@ -184,7 +199,7 @@ class Fault:
     trial: str | None = None  # the fast path that the worker was trying
 
 
-ToWorker = Assignment | Work | Cancel | Rebatch | Stop
+ToWorker = Assignment | Work | Cancel | Rebatch | Rebudget | Stop
 FromWorker = (
     Loaded
     | Trying
@@ -198,5 +213,6 @@ FromWorker = (
     | Heartbeat
     | Resized
     | BudgetRaised
+    | Rebudgeted
     | Fault
 )

@@ -16,6 +16,7 @@ import pynvml
 from gpuplan.errors import GpuplanError, first_line
 from gpuplan.launcher.monitor.registry import list_runs
 from gpuplan.launcher.monitor.run_state import RunState
+from gpuplan.launcher.sharing.overview import Sharing, read_sharing
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.types import Device, Hardware
 
@@ -56,6 +57,7 @@ class MachineView:
     history: dict[str, tuple[Reading, ...]] = field(default_factory=dict)  # by UUID
     runs: tuple[RunState, ...] = ()
     foreign_runs: tuple[ForeignRun, ...] = ()
+    sharing: Sharing = field(default_factory=Sharing)
     error: str | None = None  # why the last sample failed
     cpu_percent: dict[int, int] = field(default_factory=dict)  # of a core, by pid, since the sample before
 
@@ -87,7 +89,7 @@ class LiveMachine:
     def sample(self) -> None:
         try:
             hardware = _with_cpu_load(snapshot())
-            self.view = self.view.after(hardware)
+            self.view = replace(self.view.after(hardware), sharing=read_sharing(hardware))
             if self.wants_runs:
                 self.view = replace(self.view, runs=tuple(list_runs()), foreign_runs=foreign_runs(hardware))
             self.view = replace(self.view, error=None)

@@ -111,6 +111,15 @@ def find_runs(runs: Sequence[RunState], name: str) -> list[RunState]:
     raise BadInput(f"you have no run called `{name}`. `gpuplan watch --list` shows each one's id and output.")
 
 
+def find_run(name: str) -> RunState:
+    """The one run of this name. Among several, one that is still going."""
+    runs = find_runs(list_runs(), name)
+    found = [run for run in runs if not run.ended] or runs[:1]
+    if len(found) > 1:
+        raise BadInput(f"`{name}` could mean several runs. Give one's id: {', '.join(run.id for run in found)}.")
+    return found[0]
+
+
 def is_local(run: RunState) -> bool:
     return run.host == socket.gethostname()
 

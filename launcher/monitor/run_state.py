@@ -21,7 +21,9 @@ MAX_RATES = 400
 MAX_CHARACTERS = 100_000  # of one prompt or answer
 
 Action = Literal["pause", "continue", "stop", "detach"]
-Phase = Literal["planning", "waiting", "loading", "running", "scoring", "paused", "done", "stopped", "failed", "lost"]
+Phase = Literal[
+    "planning", "waiting", "loading", "running", "scoring", "paused", "idle", "done", "stopped", "failed", "lost"
+]
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ class RunState:
         if self.progress.paused:
             return "paused"
         if not self.progress.workers:
-            return "waiting"
+            return "idle" if self.progress.asleep else "waiting"
         return "loading" if all(worker.state == "loading" for worker in self.progress.workers) else "running"
 
     @property
@@ -149,6 +151,24 @@ class RunState:
         if self.report:
             return self.report["scores"]
         return self.progress.scores if self.progress else {}
+
+    def to_json(self) -> dict[str, object]:
+        """The run's entry in `gpuplan watch --list --json`. It holds no row's text."""
+        rows_done, rows, rows_failed = self.counts or (None, None, None)
+        return {
+            "id": self.id,
+            "output": self.output,
+            "state": self.phase,
+            "model": self.model,
+            "source": self.source,
+            "host": self.host,
+            "pid": self.pid,
+            "started_at": self.started_at,
+            "rows": rows,
+            "rows_done": rows_done,
+            "rows_failed": rows_failed,
+            "exit_status": self.exit_status if self.ended else None,
+        }
 
     def uses(self, device: Device) -> bool:
         """True if the run is on the device, or may yet be: with no plan, or while it waits, any device counts."""

@@ -1,7 +1,7 @@
 """Notice other processes taking memory on the cards that a pool uses."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuplan.planner.hardware.types import Device, Hardware, Process
 from gpuplan.units import GIB, size
@@ -37,6 +37,16 @@ class Neighbours:
     def culprit(self, devices: Collection[Device]) -> str | None:
         """The latest arrival on one of these cards since they were planned for, in words."""
         return next((str(self._latest[device.uuid]) for device in devices if device.uuid in self._latest), None)
+
+    def apart_from_own(self, device: Device, reported_bytes: int) -> tuple[Device, int]:
+        """The device as it would be without the pool's workers, and what those hold there.
+
+        `reported_bytes` is their own figure, for where NVML does not list them.
+        """
+        own = [process for process in device.processes if (device.uuid, process.pid) in self._ours]
+        own_bytes = sum(process.used_bytes or 0 for process in own) or reported_bytes
+        rest = tuple(process for process in device.processes if process not in own)
+        return replace(device, processes=rest, free_bytes=device.free_bytes + own_bytes), own_bytes
 
     def arrivals(self, hardware: Hardware, uuid: str, own_pids: Collection[int], loading: bool) -> Iterator[Arrival]:
         """The other processes that have taken notably more of this card since the last call."""

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gpuplan.launcher.frontend.deployments import DeploymentSpec
 from gpuplan.launcher.frontend.download import fetch_weights, require_packages
-from gpuplan.launcher.ipc.commands import PoolConfig
+from gpuplan.launcher.ipc.commands import DEFAULT_POOL, PoolConfig
 from gpuplan.launcher.ipc.events import Emit, Notice, Planned
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.pool.placement.live_hardware import live_hardware
@@ -61,7 +61,9 @@ class LocalLaunch:
 class LocalExecutor:
     """This machine."""
 
-    def __init__(self, take_snapshot: TakeSnapshot) -> None:
+    def __init__(self, take_snapshot: TakeSnapshot, config: PoolConfig = DEFAULT_POOL) -> None:
+        self._config = config
+        self._has_begun = False
         self.take_snapshot = take_snapshot
         hardware = take_snapshot()
         self.driver = hardware.driver
@@ -69,9 +71,11 @@ class LocalExecutor:
         self.standby = Standby()
 
     @classmethod
-    def live(cls, constraints: Constraints, needs_worker: bool = True) -> "LocalExecutor":
+    def live(
+        cls, constraints: Constraints, config: PoolConfig = DEFAULT_POOL, needs_worker: bool = True
+    ) -> "LocalExecutor":
         """If the first replica is likely to be one process, that is started now."""
-        executor = cls(partial(live_hardware, constraints))
+        executor = cls(partial(live_hardware, constraints), config)
         spawns_workers = constraints.engine != "auto" and BACKENDS[constraints.engine].spawns_workers
         is_split = (constraints.pipeline or 1) * (constraints.tensor or 1) > 1
         if needs_worker and not spawns_workers and not is_split:
@@ -92,6 +96,8 @@ class LocalExecutor:
             take_snapshot=self.take_snapshot,
             emit=emit,
             overrides=deployment.overrides,
+            config=self._config,
+            has_begun=self._has_begun,
         )
         try:
             plan = placer.first(wait, why)
@@ -105,4 +111,5 @@ class LocalExecutor:
         except BaseException:
             placer.reservations.release()
             raise
+        self._has_begun = True
         return LocalLaunch(checkpoint, plan, placer, placer.hardware(), self.standby)

@@ -15,6 +15,7 @@ class Demand:
 
     paused: bool = False  # start no further request; those under way finish
     rows_left: int | None = None  # None: a long job. It sizes later plans, and decides if a new replica repays its load
+    is_last: bool = False  # no work follows those rows, so a replica that has none of them may exit
 
 
 class WorkerPool(Protocol):

@@ -14,6 +14,7 @@ from gpuplan.launcher.ipc.events import Emit, Notice, Planned, Recovery, Recover
 from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker
 from gpuplan.launcher.pool.autoscaler import Autoscaler
 from gpuplan.launcher.pool.contention import Neighbours
+from gpuplan.launcher.pool.giving.giver import Giver
 from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.learning import learn_speed
 from gpuplan.launcher.pool.placement.placer import SNAPSHOT_SECONDS, Placer
@@ -26,7 +27,7 @@ from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import FailedResult, Partial, Request, Result
 from gpuplan.planner.fast_paths import listed
 from gpuplan.planner.hardware.failed_paths import remember_failure
-from gpuplan.planner.hardware.types import Device
+from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.plan import Placement, Plan, Replica
 from gpuplan.units import count, size
@@ -70,7 +71,8 @@ class Pool:
         self._demand = Demand(rows_left=plan.workload.rows)
         self._neighbours = Neighbours()
         self._recovery = RecoveryPolicy(placer.constraints)
-        self._autoscaler = Autoscaler(placer, plan, config.grow, emit)
+        self._autoscaler = Autoscaler(placer, plan, config, emit)
+        self._giver = Giver(placer, config, self._neighbours, self._move, emit)
         self._retired_tokens = 0
         self._warnings: set[str] = set()
         self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
@@ -82,6 +84,11 @@ class Pool:
         return any(replica.ready for replica in self.replicas)
 
     @property
+    def asleep(self) -> bool:
+        """True while the model is unloaded for want of requests. The next one loads it."""
+        return self._autoscaler.asleep
+
+    @property
     def new_tokens(self) -> int:
         return self._retired_tokens + sum(replica.heartbeat.new_tokens for replica in self.replicas)
 
@@ -90,7 +97,7 @@ class Pool:
         return max_extra_requests(self.plan, len(self.replicas))
 
     def room(self) -> int:
-        wanted = sum(replica.batch.max_sequences + SPARE_REQUESTS + self._max_extra for replica in self.replicas)
+        wanted = sum(replica.limits.max_sequences + SPARE_REQUESTS + self._max_extra for replica in self.replicas)
         return max(0, wanted - len(self.queue))
 
     def statuses(self) -> tuple[WorkerStatus, ...]:
@@ -100,7 +107,11 @@ class Pool:
         self._demand = demand
 
     def submit(self, requests: Iterable[Request]) -> None:
+        requests = list(requests)
         self.queue.add(requests)
+        self._giver.expect(max((request.max_tokens for request in requests), default=0))
+        if requests and self.asleep:
+            self._snapshot_at = 0  # at once
 
     def abort(self, ids: Collection[int]) -> None:
         self.queue.cancel(ids)
@@ -113,6 +124,8 @@ class Pool:
 
     def poll(self, timeout_seconds: float) -> list[Partial | Result]:
         self._dispatch()
+        if self.queue or any(replica.in_flight or not replica.ready for replica in self.replicas):
+            self._autoscaler.note_work()
         self._receive(0 if self._outputs else timeout_seconds)
         for replica in list(self.replicas):
             if replica.closed or replica.faults:
@@ -120,9 +133,14 @@ class Pool:
                 self._recover(replica, replica.cause_of_death())
             elif hang := replica.hang(self.config.hang_seconds):
                 self._recover(replica, hang)
-        if time.monotonic() >= self._snapshot_at:
+        is_due = time.monotonic() >= self._snapshot_at
+        if is_due or self._giver.is_due():
+            self._giver.review(self._watch_neighbours())
+        self._let_go_of_leavers()
+        if is_due:
             self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
-            self._watch_neighbours()
+            for replica in self._autoscaler.surplus(self.replicas, self._demand):
+                self._retire(replica)
             self._scale_up()
         self._dispatch()
         return self._take_outputs()
@@ -138,6 +156,7 @@ class Pool:
         for replica in list(self.replicas):
             self._retire(replica)
         self.placer.reservations.release()
+        self._giver.close()
         return self._take_outputs()
 
     def _take_outputs(self) -> list[Partial | Result]:
@@ -159,11 +178,13 @@ class Pool:
             route=self._recovery.route,
             oom_backoff=self._recovery.oom_backoff(replica.devices),
             link_seconds=min(LINK_TEST_SECONDS, self.config.hang_seconds),
+            heeds_asks=self.placer.heeds_asks,
             constraints=self.placer.constraints,
         )
         self._neighbours.planned_beside(replica.devices)
         handle = ReplicaHandle(assignment, folder, lambda *delivery: self._inbox.put(delivery), self._standby)
         self.replicas.append(handle)
+        self._giver.add(handle, plan)
         budgets = ", ".join(map(size, assignment.budgets_bytes))
         logger.debug(
             "%s: started pids %s, with %s and budgets of %s", handle.label, handle.pids, replica.batch, budgets
@@ -173,14 +194,14 @@ class Pool:
         """Give each replica as many requests as it has credit for."""
         if self._demand.paused:
             return
-        ready = [replica for replica in self.replicas if replica.ready]
+        ready = [replica for replica in self.replicas if replica.ready and not replica.is_leaving]
         soundest = min(ready, key=lambda replica: self._recovery.failures(replica.devices), default=None)
-        for replica in self.replicas:
+        for replica in ready:
             if not replica.credit:
                 continue
             fitting = []
             for request in self.queue.take(replica.credit, replica.in_flight, replica is soundest, self._max_extra):
-                if request.max_tokens <= replica.batch.kv_tokens:
+                if request.max_tokens <= replica.limits.kv_tokens:
                     fitting.append(request)
                 else:
                     self._requeue_or_fail(request)
@@ -188,8 +209,8 @@ class Pool:
                 replica.submit(fitting)
 
     def _requeue_or_fail(self, request: Request) -> None:
-        """For a request that is too long for one replica's KV cache. Another's may be larger."""
-        largest = max(replica.batch.kv_tokens for replica in self.replicas)
+        """For a request that is too long for one replica's KV cache. Another's may be larger, or it may grow back."""
+        largest = max(max(replica.batch.kv_tokens, replica.limits.kv_tokens) for replica in self.replicas)
         if request.max_tokens <= largest:
             self.queue.add([request])
             return
@@ -243,6 +264,9 @@ class Pool:
             case messages.Ready():
                 logger.debug("%s: ready", replica.label)
                 self._autoscaler.reserve_for(self.replicas)
+                self._giver.has_news = True
+            case messages.Rebudgeted():
+                self._giver.has_news = True
 
     def _warn(self, text: str) -> None:
         """Give a warning once, though every replica may call for it."""
@@ -263,6 +287,11 @@ class Pool:
 
         if dropped := paths_to_drop(fault, replica.paths_in_use):
             self._drop_paths(replica, fault, dropped)
+            return
+        if fault.kind == "memory" and self._giver.excuses(replica):
+            self.queue.requeue(replica.in_flight.values(), fault=None)
+            text = "out of memory in what it had kept for itself; starting again, and giving no more away"
+            self._report("out_of_memory", replica.devices, f"{replica.label}: {text}")
             return
         lone_row = self.queue.quarantined(replica.in_flight)
         response = self._recovery.respond(replica.assignment, fault, self._neighbours.culprit(replica.devices))
@@ -316,6 +345,7 @@ class Pool:
     def _retire(self, replica: ReplicaHandle) -> None:
         replica.kill()
         self.replicas.remove(replica)
+        self._giver.remove(replica)
         learn_speed(replica, self.placer.hardware)
         self._retired_tokens += replica.heartbeat.new_tokens
         for placement, peak_bytes in zip(replica.assignment.replica.placements, replica.peaks_bytes, strict=True):
@@ -323,8 +353,23 @@ class Pool:
             if peak_bytes >= earlier_bytes:
                 self.peaks[placement.device.uuid] = placement, peak_bytes
 
+    def _let_go_of_leavers(self) -> None:
+        """Retire the replicas that are giving way, once their streams have ended. Their rows are not blamed."""
+        for replica in [replica for replica in self.replicas if replica.is_leaving and not replica.is_streaming]:
+            self._retire(replica)
+            self.queue.requeue(replica.in_flight.values(), fault=None)
+            self._autoscaler.vacate(replica)
+            self._autoscaler.reserve_for(self.replicas)
+
+    def _move(self, replica: ReplicaHandle) -> bool:
+        plan = self._autoscaler.successor(replica, self.replicas, self._recovery.dropped, self._demand.rows_left)
+        if plan:
+            self._start(plan, plan.replicas[0])
+        return plan is not None
+
     def _scale_up(self) -> None:
-        plan = self._autoscaler.further_replicas(self.replicas, self._recovery.dropped, self._demand.rows_left)
+        dropped = self._recovery.dropped
+        plan = self._autoscaler.further_replicas(self.replicas, dropped, self._giver.avoids, self._demand)
         if plan is None:
             return
         new_split = not self.replicas and plan.layout.tensor != self.plan.layout.tensor
@@ -334,8 +379,8 @@ class Pool:
         for replica in plan.replicas:
             self._start(plan, replica)
 
-    def _watch_neighbours(self) -> None:
-        """Report the processes that have taken memory on our cards, and fail a load that no longer fits."""
+    def _watch_neighbours(self) -> Hardware:
+        """Take a snapshot. Report who has taken memory on our cards, and fail a load that no longer fits."""
         hardware = self.placer.hardware()
         own_pids = {pid for replica in self.replicas for pid in replica.family_pids()}
         for replica in self.replicas:
@@ -344,6 +389,7 @@ class Pool:
                     self._report("neighbour", [device], str(arrival))
                     if arrival.device.free_bytes < wanted_bytes - device.context_bytes:
                         replica.faults[0] = Fault("neighbour", f"{arrival.process.label} took the memory")
+        return hardware
 
     def _report(self, kind: RecoveryKind, devices: Iterable[Device], text: str) -> None:
         self.emit(Recovery(kind, text, tuple(device.index for device in devices)))

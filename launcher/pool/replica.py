@@ -19,11 +19,11 @@ from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker, Heartbe
 from gpuplan.launcher.pool.clock import AwakeClock
 from gpuplan.launcher.pool.standby import Standby
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
-from gpuplan.launcher.request import Request
+from gpuplan.launcher.request import GenerateRequest, Request
 from gpuplan.launcher.run_dir import keep_working_folder
 from gpuplan.launcher.worker import main
 from gpuplan.planner.hardware.types import Device
-from gpuplan.planner.plan import devices_label
+from gpuplan.planner.plan import BatchLimits, devices_label
 
 LOAD_PATIENCE = 5  # times the hang limit: imports from a network mount say nothing for minutes
 STEP_PATIENCE = 10  # times the longest step so far
@@ -39,7 +39,11 @@ class ReplicaHandle:
         self.assignment = assignment
         self.label = assignment.replica.label
         self.devices = assignment.replica.devices
-        self.batch = assignment.replica.batch
+        self.batch = assignment.replica.batch  # as planned
+        self.limits = self.batch  # as they are now
+        self.is_leaving = False  # it gets no more requests, and is retired once its streams have ended
+        self.was_rebudgeted = False
+        self.unanswered_rebudgets = 0  # over its ranks
         self.ready = False
         self.credit = 0  # how many requests the driver rank has asked for
         self.in_flight: dict[int, Request] = {}
@@ -50,6 +54,7 @@ class ReplicaHandle:
         self.closed: list[int] = []  # ranks whose processes have gone, first to last
         self.heartbeat = Heartbeat(())  # the driver rank's latest
         self.peaks_bytes = [0] * len(self.devices)
+        self.held_bytes = [0] * len(self.devices)
         self._folder = folder
         self._loaded: dict[int, messages.Loaded] = {}
         self._clock = AwakeClock()
@@ -76,6 +81,17 @@ class ReplicaHandle:
         if here:
             self.send(messages.Cancel(here))
 
+    def rebudget(self, limits: BatchLimits, budgets_bytes: tuple[int, ...]) -> None:
+        self.limits = limits
+        self.was_rebudgeted = True
+        self.unanswered_rebudgets += self.assignment.ranks
+        self.send(messages.Rebudget(limits, budgets_bytes))
+
+    @property
+    def is_streaming(self) -> bool:
+        """True if a client has seen part of an answer here. In 16 bits, it might come out otherwise if redone."""
+        return any(isinstance(request, GenerateRequest) and request.stream for request in self.in_flight.values())
+
     def send(self, message: ToWorker) -> None:
         """Send to the driver rank."""
         self._channels[self.assignment.driver].send(message)
@@ -100,8 +116,11 @@ class ReplicaHandle:
                 self.load_seconds = now - self._started_at
             case messages.Credit(requests):
                 self.credit = requests
+            case messages.Rebudgeted():
+                self.unanswered_rebudgets -= 1
             case Heartbeat(peaks):
                 self.peaks_bytes[rank : rank + len(peaks)] = peaks
+                self.held_bytes[rank : rank + len(message.held_bytes)] = message.held_bytes
                 if rank == self.assignment.driver:
                     self.heartbeat = message
             case Fault():

@@ -39,7 +39,7 @@ def application(pool_client: AsyncPoolClient, metrics: Metrics, model: str, list
     @app.get(HEALTH)
     async def health() -> dict[str, str]:
         pool_client.require_ready()
-        return {"state": "ready"}
+        return {"state": pool_client.status.state}
 
     @app.get("/metrics")
     async def figures() -> Response:

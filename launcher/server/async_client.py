@@ -19,7 +19,7 @@ from gpuplan.launcher.server.transport.bodies import CLIENT_LEFT
 from gpuplan.units import size
 
 RETRY_SECONDS = 5
-State = Literal["planning", "waiting", "downloading", "loading", "ready", "paused", "stopping"]
+State = Literal["planning", "waiting", "downloading", "loading", "ready", "idle", "waking", "paused", "stopping"]
 Kind = TypeVar("Kind", bound=Result)
 
 
@@ -64,6 +64,11 @@ class PoolStatus:
     max_num_seqs: int = 0  # over all replicas
     preprocessor: Preprocessor | None = None  # set before the state is first "ready"
 
+    @property
+    def takes_requests(self) -> bool:
+        """True once it is ready. After `--idle` has unloaded the model, requests wait while it is loaded again."""
+        return self.state in ("ready", "idle", "waking")
+
 
 @dataclass
 class Totals:
@@ -101,7 +106,7 @@ class AsyncPoolClient:
     def require_ready(self) -> None:
         """Raise a 503 that says how far the model has got, unless it takes requests."""
         state = self.status.state
-        if state == "ready":
+        if self.status.takes_requests:
             return
         done, total = self.status.progress_bytes if state in ("downloading", "loading") else (0, 0)
         how_far = f", {size(done)} of {size(total)}" if total else ""

@@ -42,7 +42,8 @@ class Server:
         self.client = AsyncPoolClient(config.server_limits)
         self.metrics = Metrics(self.client)
 
-    def run(self) -> None:
+    def run(self, wait_for_turn: Callable[[Emit], None]) -> None:
+        """Serve until stopped. `wait_for_turn` is called once HTTP is up, and before the model is planned."""
         http = self._http_server()
         serving = http.serve([http.listener])
         thread = threading.Thread(target=self.client.loop.run_until_complete, args=(serving,), daemon=True)
@@ -51,6 +52,7 @@ class Server:
         if self.config.tunnel:
             self.emit(Notice(f"To reach it from your own machine: {self.config.tunnel}"))
         try:
+            wait_for_turn(self.emit)
             pool = self._start_pool()
             self.client.wake_pool = pool.wake
             with self.control.deferred():
@@ -93,7 +95,7 @@ class Server:
 
     def _start_pool(self) -> Pool:
         config, job = self.config, self.config.job
-        executor = LocalExecutor.live(config.constraints)
+        executor = LocalExecutor.live(config.constraints, config.pool_config)
         model = only_model(job, config.constraints)
         deployment = model.deployment(served_prompts(model, config.server_limits))
         preprocessor = Preprocessor(model.info, job, deployment.shape.reads_images)
@@ -119,6 +121,7 @@ class _HttpRequests(RequestSource[None]):
         self._outputs: list[Partial | Result] = []
         self._throughput = ThroughputMeter()
         self._progress_at = 0.0
+        self._has_slept = False
 
     @property
     def finished(self) -> bool:
@@ -171,6 +174,9 @@ class _HttpRequests(RequestSource[None]):
             return "paused"
         if self.pool.ready:
             return "ready"
+        self._has_slept |= self.pool.asleep
+        if self._has_slept:
+            return "idle" if self.pool.asleep else "waking"
         return "loading" if self.pool.replicas else "waiting"
 
     def _progress(self) -> Progress:
@@ -188,6 +194,7 @@ class _HttpRequests(RequestSource[None]):
             latest=tuple(_shown(*client.latest.popleft()) for _ in range(len(client.latest))),
             paused=self.server.control.paused,
             serving=True,
+            asleep=self.pool.asleep,
         )
 
 

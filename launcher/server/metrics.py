@@ -27,7 +27,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         pool_client, totals = self.pool_client, self.pool_client.totals
-        yield GaugeMetricFamily("gpuplan_ready", "1 while requests are taken", pool_client.status.state == "ready")
+        yield GaugeMetricFamily("gpuplan_ready", "1 while requests are taken", pool_client.status.takes_requests)
         yield GaugeMetricFamily("gpuplan_open_prompts", "Prompts that wait or run", len(pool_client.in_flight))
         yield CounterMetricFamily("gpuplan_prompt_tokens", "Tokens of the prompts answered", totals.prompt_tokens)
         yield CounterMetricFamily("gpuplan_new_tokens", "Tokens of the answers", totals.new_tokens)

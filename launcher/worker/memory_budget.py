@@ -6,6 +6,8 @@ import re
 import resource
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from operator import add
 from pathlib import Path
 
 import psutil
@@ -13,9 +15,12 @@ import torch
 
 from gpuplan.errors import GpuplanError
 from gpuplan.launcher.ipc.messages import Assignment, BudgetRaised
+from gpuplan.launcher.sharing.board import Board
+from gpuplan.launcher.sharing.ledger import less_asks, read_asks
 from gpuplan.planner.cost.sizing import SIZING
 from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.host import read_host
+from gpuplan.planner.hardware.types import MIN_HIDDEN_BYTES, Device, headroom_beside
 from gpuplan.planner.plan import Constraints, Placement
 from gpuplan.units import MIB, size
 
@@ -27,6 +32,25 @@ _UNTOUCHED_BYTES = 192 * MIB
 _UNTOUCHED_BYTES_PER_THREAD = 32 * MIB
 
 
+class Allowance:
+    """How far a budget may be lifted: within the flags, and leaving what is kept for neighbours and askers."""
+
+    def __init__(self, constraints: Constraints, heeds_asks: bool) -> None:
+        self._constraints = constraints
+        self._heeds_asks = heeds_asks
+
+    def on_offer(self, planned: Device, held_bytes: int, free_bytes: int) -> int:
+        """For a worker that holds this much of a device, on which that much is free now."""
+        planned_bytes = planned.free_bytes + planned.kept_bytes
+        device = replace(planned, free_bytes=min(planned_bytes, held_bytes + free_bytes))
+        grown_bytes = planned_bytes - device.free_bytes
+        if device.kind == "cuda" and grown_bytes >= MIN_HIDDEN_BYTES:
+            device = replace(device, headroom_bytes=headroom_beside(planned.others_bytes + grown_bytes))
+        if self._heeds_asks:
+            device = less_asks(device, read_asks(Board()))
+        return self._constraints.offered_bytes(device)
+
+
 class CudaBudget:
     """Caps torch's allocator on each of a worker's cards."""
 
@@ -35,7 +59,7 @@ class CudaBudget:
         ordinals: Sequence[int],
         placements: Sequence[Placement],
         budgets_bytes: Sequence[int],
-        constraints: Constraints,
+        allowance: Allowance,
     ) -> None:
         if not torch.cuda.is_available():
             raise GpuplanError(
@@ -46,8 +70,8 @@ class CudaBudget:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
         # Context and NCCL buffers lie outside torch's allocator, which can neither cap nor count them.
         self.outside_bytes = [placement.footprint.runtime_bytes for placement in placements]
-        self._offered_bytes = [constraints.offered_bytes(placement.device) for placement in placements]
-        self._reserve_bytes = constraints.reserve_bytes
+        self._planned = [placement.device for placement in placements]
+        self._allowance = allowance
         self._cap(budgets_bytes)
 
     def finish_loading(self) -> None:
@@ -60,10 +84,9 @@ class CudaBudget:
         """Lift the caps to what is on offer now. None if that is no more, as when a neighbour has filled the card."""
         before = self._budgets_bytes
         budgets = []
-        for i, device in enumerate(self.devices):
-            held_bytes = torch.cuda.memory_reserved(device) + self.outside_bytes[i]
-            free_bytes, _ = torch.cuda.mem_get_info(device)
-            on_offer = min(self._offered_bytes[i], held_bytes + free_bytes - self._reserve_bytes)
+        for i, held_bytes in enumerate(self.held_bytes()):
+            free_bytes, _ = torch.cuda.mem_get_info(self.devices[i])
+            on_offer = self._allowance.on_offer(self._planned[i], held_bytes, free_bytes)
             worthwhile = on_offer > before[i] + SIZING["cuda"].margin_bytes
             budgets.append(on_offer if worthwhile else before[i])
         if budgets == before:
@@ -79,6 +102,16 @@ class CudaBudget:
     def reserved_bytes(self) -> tuple[int, ...]:
         return tuple(map(torch.cuda.memory_reserved, self.devices))
 
+    def held_bytes(self) -> tuple[int, ...]:
+        return tuple(map(add, self.reserved_bytes(), self.outside_bytes))
+
+    def resize(self, budgets_bytes: Sequence[int]) -> None:
+        """Give what has been freed back to the driver, and keep to new budgets."""
+        for device in self.devices:
+            torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+        self._cap(budgets_bytes)
+
     def _cap(self, budgets_bytes: Sequence[int]) -> None:
         self._budgets_bytes = list(budgets_bytes)
         for device, budget, outside in zip(self.devices, budgets_bytes, self.outside_bytes, strict=True):
@@ -90,11 +123,11 @@ class CpuBudget:
     """Counts what the process holds beyond what it held when this was made, mapped weights included."""
 
     def __init__(
-        self, placements: Sequence[Placement], budgets_bytes: Sequence[int], constraints: Constraints, is_encoder: bool
+        self, placements: Sequence[Placement], budgets_bytes: Sequence[int], allowance: Allowance, is_encoder: bool
     ) -> None:
         self.devices = [torch.device("cpu")] * len(placements)
-        self._offered_bytes = sum(constraints.offered_bytes(placement.device) for placement in placements)
-        self._reserve_bytes = constraints.reserve_bytes
+        self._planned = [placement.device for placement in placements]
+        self._allowance = allowance
         self._data_limit: int | None = None  # the address-space limit, where this has set it
         self.budget_bytes = sum(budgets_bytes)
         self._offloads = any(placement.offloaded for placement in placements)
@@ -121,11 +154,24 @@ class CpuBudget:
         if not self._offloads:
             _mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
             _mallopt(_M_TRIM_THRESHOLD, 512 * MIB)
+        self._limit_data()
+
+    def resize(self, budgets_bytes: Sequence[int]) -> None:
+        """Give what has been freed back to the system, and keep to new budgets."""
+        _trim()
+        self._trim_above_bytes = self._trim_above_bytes * sum(budgets_bytes) // self.budget_bytes
+        self.budget_bytes = sum(budgets_bytes)
+        self._limit_data()
+
+    def _limit_data(self) -> None:
+        """Have the system refuse address space far beyond the budget, unless someone else's limit is lower."""
         if data_bytes := _proc_status_bytes("VmData"):
             limit = data_bytes + self.budget_bytes - self._held_bytes() + _UNTOUCHED_BYTES
             limit += torch.get_num_threads() * _UNTOUCHED_BYTES_PER_THREAD
             soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-            if soft == resource.RLIM_INFINITY or limit < soft:
+            if hard != resource.RLIM_INFINITY:
+                limit = min(limit, hard)
+            if soft in (resource.RLIM_INFINITY, self._data_limit) or limit < soft:
                 resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
                 self._data_limit = limit
 
@@ -140,7 +186,9 @@ class CpuBudget:
     def raise_budget(self) -> BudgetRaised | None:
         """Lift the budget to what is on offer now. None if that is no more, or if the limit is someone else's."""
         before = self.budget_bytes
-        after = min(self._offered_bytes, self._held_bytes() + read_host().free_bytes - self._reserve_bytes)
+        free_bytes = read_host().free_bytes // len(self._planned)
+        holdings = zip(self._planned, self.held_bytes(), strict=True)
+        after = sum(self._allowance.on_offer(device, held_bytes, free_bytes) for device, held_bytes in holdings)
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if after <= before + SIZING["cpu"].margin_bytes or soft != self._data_limit:
             return None
@@ -153,6 +201,10 @@ class CpuBudget:
 
     def reserved_bytes(self) -> tuple[int, ...]:
         return ()
+
+    def held_bytes(self) -> tuple[int, ...]:
+        held_bytes = max(0, self._held_bytes())
+        return tuple(int(held_bytes * share) for share in self.shares)
 
     def _held_bytes(self) -> int:
         return int(self._process.memory_info().rss) - self.idle_bytes
@@ -181,6 +233,12 @@ class VllmBudget:
     def raise_budget(self) -> None:
         pass
 
+    def resize(self, budgets_bytes: Sequence[int]) -> None:
+        raise NotImplementedError("vLLM's KV cache has one size")
+
+    def held_bytes(self) -> tuple[int, ...]:
+        return self.peak_bytes()
+
     def reserved_bytes(self) -> tuple[int, ...]:
         return ()
 
@@ -207,11 +265,12 @@ def open_budget(assignment: Assignment, rank: int) -> CudaBudget | CpuBudget | V
     if assignment.backend.manages_memory:
         return VllmBudget(placements)
     budgets = assignment.budgets_bytes[rank : rank + len(placements)]
+    allowance = Allowance(assignment.constraints, assignment.heeds_asks)
     if placements[0].device.kind == "cpu":
-        return CpuBudget(placements, budgets, assignment.constraints, not assignment.shape.generates)
+        return CpuBudget(placements, budgets, allowance, not assignment.shape.generates)
     visible = list(dict.fromkeys(device.uuid for device in assignment.replica.devices))
     ordinals = [visible.index(placement.device.uuid) for placement in placements]
-    return CudaBudget(ordinals, placements, budgets, assignment.constraints)
+    return CudaBudget(ordinals, placements, budgets, allowance)
 
 
 def _proc_status_bytes(field: str) -> int | None:

@@ -204,10 +204,10 @@ class Worker:
         engine.step_log = StepLog()
         self._heartbeat(force=True)
         self.supervisor.send(messages.Ready())
-        self._serve(engine)
+        self._serve(engine, rank)
         self._heartbeat(force=True)
 
-    def _serve(self, engine: Engine[Any]) -> None:
+    def _serve(self, engine: Engine[Any], rank: Rank | None) -> None:
         """Step the engine whenever no message waits, until told to stop."""
         credit_outstanding = False
         while True:
@@ -229,6 +229,8 @@ class Worker:
                     self._heartbeat(force=not engine.num_unfinished())
                 case messages.Rebatch(limits):
                     engine.rebatch(limits)
+                case messages.Rebudget() as rebudget:
+                    self._replace_cache(engine, rebudget, rank)
                 case messages.Stop() | Closed():
                     return
                 case unknown:
@@ -244,6 +246,8 @@ class Worker:
                     rank.allocate(command)
                 case ForwardBatch():
                     rank.run(command)
+                case messages.Rebudget():
+                    self._rebudget(command, rank)
                 case messages.Stop() | Closed():
                     break
                 case _:
@@ -251,6 +255,24 @@ class Worker:
             self.budget.check()
             self._heartbeat(force=isinstance(command, CacheSize))
         self._heartbeat(force=True)
+
+    def _replace_cache(self, engine: Engine[Any], command: messages.Rebudget, rank: Rank | None) -> None:
+        engine.rebatch(command.batch)
+        engine.reset_cache()
+        while engine.has_steps_in_flight:
+            self._send_results(engine.step_with_backoff(raise_budget=self._raise_budget))
+        self._rebudget(command, rank)
+        if rank:  # allocate at once, even with no work, or others would take that memory for free
+            self._send_results(engine.step_with_backoff(raise_budget=self._raise_budget))
+
+    def _rebudget(self, command: messages.Rebudget, rank: Rank | None) -> None:
+        """Give the KV cache's memory back, and take on the new budget."""
+        if rank:
+            rank.broadcast(command)
+            rank.free_cache()
+        self.budget.resize(command.budgets_bytes[self.rank : self.rank + len(self.budget.devices)])
+        self._heartbeat(force=True)
+        self.supervisor.send(messages.Rebudgeted())
 
     def _deliver_from_rank(self, command: RankCommand | Closed) -> None:
         if not self.is_driver:  # the driver gets only a follower's `Closed`, which the supervisor deals with
@@ -286,7 +308,9 @@ class Worker:
     def _heartbeat(self, force: bool) -> None:
         if not self._should_report(force):
             return
-        heartbeat = messages.Heartbeat(self.budget.peak_bytes(), reserved_bytes=self.budget.reserved_bytes())
+        heartbeat = messages.Heartbeat(
+            self.budget.peak_bytes(), reserved_bytes=self.budget.reserved_bytes(), held_bytes=self.budget.held_bytes()
+        )
         if self.engine is not None:
             sequences, kv_share = self.engine.usage()
             heartbeat = replace(

@@ -13,6 +13,7 @@ from gpuplan.planner.hardware.types import names_cpu as names_cpu
 from gpuplan.units import parse_bytes
 
 MAX_CPU_DEVICES = 256
+_CARDS = r"(cuda:|gpu:)?[0-9]{1,4}([-:][0-9]{1,4})?|(GPU|MIG)-\S*"
 
 
 def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
@@ -36,6 +37,14 @@ def snapshot(devices: str | None = None, cpu_count: int = 1) -> Hardware:
     core = calibrations.get(cpu_model()[0])
     cpus = cpu_devices(host, cpu_count, budget_bytes, core.speed if core else CORE_SPEED)
     return with_failed_paths(replace(hardware, devices=cpus, measured=load_speeds()))
+
+
+def check_devices_syntax(devices: str) -> None:
+    """Refuse a value of `--devices` that could name no device on any machine."""
+    if names_cpu(devices):
+        _cpu_setting(devices, 1)
+    elif devices and not all(re.fullmatch(_CARDS, entry.strip()) for entry in devices.split(",")):
+        raise BadInput(f"`{devices[:80]}` names no devices. Write them like 2-7, 0,3 or cpu, or give UUIDs.")
 
 
 def _cpu_setting(devices: str, default_count: int) -> tuple[int, int | None]:

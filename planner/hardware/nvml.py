@@ -23,8 +23,8 @@ LOAD_SECONDS = 2  # a process with no sample so recent is idle
 _P2P_READ, _P2P_NVLINK = 0, 2  # pynvml's own constant for the first is a tuple, which ctypes refuses
 
 
-def read_gpus(host: Host) -> Hardware:
-    """The cards that CUDA_VISIBLE_DEVICES leaves. There may be none."""
+def read_gpus(host: Host, hidden_too: bool = False) -> Hardware:
+    """The cards that CUDA_VISIBLE_DEVICES leaves, or with `hidden_too` all. There may be none."""
     try:
         pynvml.nvmlInit()
     except _FAILURES as error:
@@ -33,7 +33,7 @@ def read_gpus(host: Host) -> Hardware:
             return Hardware((), host)
         return Hardware((), host, fault=_driver_fault(error))
     try:
-        return _Reader(host).read()
+        return _Reader(host).read(None if hidden_too else visibility_setting(os.environ))
     except _FAILURES as error:
         return Hardware((), host, fault=_driver_fault(error))
     finally:
@@ -62,9 +62,8 @@ class _Reader:
         self.notes: list[str] = []
         self.handles: dict[str, Any] = {}
 
-    def read(self) -> Hardware:
+    def read(self, setting: str | None) -> Hardware:
         cards = [self._card(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        setting = visibility_setting(os.environ)
         devices, note = visible(cards, setting)
         fault = None
         if not devices and self.notes and setting != "" and not note:

@@ -1,15 +1,22 @@
 """An immutable snapshot of a machine: its devices, who holds their memory, and their links."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from gpuplan.planner.hardware.measured import MeasuredSpeed
+from gpuplan.units import GIB, MIB
 
 BUSY_PERCENT = 10  # below this a card is only being polled, or drawing a desktop
 NODE_CARDS = 8  # the most that a usual machine holds
 MAX_MORE_CARDS = 8  # that a plan proposes to add
+MIN_HEADROOM_BYTES = 2 * GIB
+HEADROOM_SHARE = 0.1  # of what the others hold
+MIN_CONTEXT_BYTES = 64 * MIB  # less is no CUDA context, but a daemon or an idle display server
+MAX_DESKTOP_BYTES = GIB
+MIN_HIDDEN_BYTES = GIB  # less may be the driver's own
 CudaVersion = tuple[int, int]
 DeviceKind = Literal["cuda", "cpu"]
 ComputeMode = Literal["default", "exclusive", "prohibited"]
@@ -18,6 +25,11 @@ ComputeMode = Literal["default", "exclusive", "prohibited"]
 def names_cpu(devices: str) -> bool:
     """True if this value of `--devices` asks for the CPU."""
     return devices.strip().lower().startswith("cpu")
+
+
+def headroom_beside(others_bytes: int) -> int:
+    """What to leave free on a card where others hold this much, for them to grow into."""
+    return max(MIN_HEADROOM_BYTES, math.ceil(others_bytes * HEADROOM_SHARE))
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,12 @@ class Process:
     graphics: bool = False
     gpu_percent: int | None = None  # of the card's multiprocessors, lately. MIG slices and some drivers do not say
     cpu_seconds: float | None = None  # since it started
+
+    @property
+    def is_neighbour(self) -> bool:
+        """True if it is another user's, and more than a display server."""
+        least_bytes = MAX_DESKTOP_BYTES if self.graphics else MIN_CONTEXT_BYTES
+        return not self.ours and (not self.graphics if self.used_bytes is None else self.used_bytes >= least_bytes)
 
     @property
     def label(self) -> str:
@@ -65,6 +83,8 @@ class Device:
     capability: tuple[int, int] | None = None
     reserved_bytes: int = 0  # by the driver
     claimed_bytes: int = 0  # by other gpuplan runs that are still loading; not part of `free_bytes`
+    kept_bytes: int = 0  # for `gpuplan ask` and for runs that wait; not part of `free_bytes` either
+    headroom_bytes: int = 0  # of `free_bytes`, what a plan leaves for the neighbours to grow into
     processes: tuple[Process, ...] = ()
     utilization_percent: int | None = None
     temperature_celsius: int | None = None
@@ -90,7 +110,29 @@ class Device:
     def unaccounted_bytes(self) -> int:
         """Memory in use by no process that we can see: containers hide each other's."""
         listed = sum(process.used_bytes or 0 for process in self.processes)
-        return max(0, self.total_bytes - self.free_bytes - self.reserved_bytes - self.claimed_bytes - listed)
+        promised = self.claimed_bytes + self.kept_bytes
+        return max(0, self.total_bytes - self.free_bytes - self.reserved_bytes - promised - listed)
+
+    @property
+    def neighbours(self) -> tuple[Process, ...]:
+        return tuple(process for process in self.processes if process.is_neighbour)
+
+    @property
+    def others_bytes(self) -> int:
+        """What other users hold on this card, or are about to."""
+        if self.kind == "cpu":
+            return 0
+        hidden = self.unaccounted_bytes if self.unaccounted_bytes >= MIN_HIDDEN_BYTES else 0
+        return sum(process.used_bytes or 0 for process in self.neighbours) + hidden + self.claimed_bytes
+
+    @property
+    def is_others(self) -> bool:
+        """True if another user holds memory here, computing or not."""
+        return bool(self.others_bytes or self.neighbours)
+
+    @property
+    def wanted_headroom_bytes(self) -> int:
+        return headroom_beside(self.others_bytes) if self.is_others else 0
 
     @property
     def computing(self) -> bool:
@@ -103,14 +145,24 @@ class Device:
         return self.utilization_percent >= BUSY_PERCENT
 
     @property
+    def is_taken(self) -> bool:
+        """True if a plan should keep off it: it is others', or is promised to them, or someone is computing there."""
+        return self.is_others or self.busy or (self.kind == "cuda" and self.kept_bytes > 0)
+
+    @property
     def closed(self) -> bool:
         """True if the compute mode refuses a new process, whatever is free."""
         return self.compute_mode == "prohibited" or (self.compute_mode == "exclusive" and self.computing)
 
+    def keeping(self, n_bytes: int) -> "Device":
+        """This device with that much of its free memory kept for someone else."""
+        kept_bytes = max(0, min(n_bytes, self.free_bytes))
+        return replace(self, free_bytes=self.free_bytes - kept_bytes, kept_bytes=self.kept_bytes + kept_bytes)
+
     def emptied(self) -> "Device":
         """This device once everyone else has left."""
         free_bytes = self.total_bytes - self.reserved_bytes
-        return replace(self, free_bytes=free_bytes, claimed_bytes=0, processes=(), utilization_percent=0)
+        return replace(self, free_bytes=free_bytes, claimed_bytes=0, kept_bytes=0, processes=(), utilization_percent=0)
 
 
 @dataclass(frozen=True)
@@ -165,7 +217,7 @@ class Hardware:
         }
 
     def _device_json(self, device: Device) -> dict[str, Any]:
-        internal = ("speed", "context_bytes", "claimed_bytes", "node", "failed_paths")
+        internal = ("speed", "context_bytes", "claimed_bytes", "kept_bytes", "headroom_bytes", "node", "failed_paths")
         shown = {name: value for name, value in asdict(device).items() if name not in internal}
         links = [{"index": o.index} | asdict(link) for o in self.devices if (link := self.link(device, o))]
         return shown | {"unaccounted_bytes": device.unaccounted_bytes, "links": links}

@@ -1,6 +1,8 @@
 """The few other ways to run a job that nothing else beats on time, cards and precision."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import chain
 from typing import NamedTuple
 
 from gpuplan.planner.hardware.types import Device
@@ -8,6 +10,7 @@ from gpuplan.planner.plan import Alternative
 from gpuplan.planner.search import variants
 from gpuplan.planner.search.layouts import Candidate, Search
 from gpuplan.planner.search.variants import Variant
+from gpuplan.units import count
 
 MIN_SPEEDUP = 1.2  # less is within the time model's error
 WARNING_SPEEDUP = 3
@@ -28,6 +31,14 @@ def alternatives(search: Search, offered: Sequence[Device], best: Candidate | No
         if not any(_dominates(rival.candidate, option.candidate) for rival in rivals):
             kept.append(option)
     return tuple(_alternative(search, option, best) for option in kept)
+
+
+def on_more_cards(search: Search, best: Candidate, quickest: Candidate) -> Iterator[Alternative]:
+    """The quickest layout, if the plan has passed it over because its further cards save too little."""
+    if len(quickest.devices) > len(best.devices) and quickest.seconds < best.seconds:
+        sizes = [(f"--{axis}", str(size)) for axis, size in asdict(quickest.layout).items() if size > 1]
+        note = count(len(quickest.devices) - len(best.devices), "more card")
+        yield _alternative(search, _Option(Variant(tuple(chain(*sizes)), search, note), quickest), best)
 
 
 def warning(found: Sequence[Alternative]) -> Iterator[str]:

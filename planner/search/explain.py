@@ -1,23 +1,23 @@
 """A plan's explanations: why this plan, why not the others, and why nothing fits."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpuplan.planner.backends import NATIVE
 from gpuplan.planner.cost.throughput import HOST_BYTES_PER_SECOND
 from gpuplan.planner.fast_paths import listed
-from gpuplan.planner.hardware.types import MAX_MORE_CARDS, Device
+from gpuplan.planner.hardware.types import MAX_MORE_CARDS, MIN_HIDDEN_BYTES, Device
 from gpuplan.planner.model.spec import Precision
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import Constraints, Rejected, devices_label, flags_label
 from gpuplan.planner.search import variants
 from gpuplan.planner.search.layouts import Candidate, Search, offloaded_bytes
-from gpuplan.planner.search.options import may_quantize_unasked, tensor_obstacle
+from gpuplan.planner.search.options import configured_lines, may_quantize_unasked, tensor_obstacle
 from gpuplan.units import GIB, MIB, count, duration, size
 
 MAX_RUNNERS_UP = 4
 MIN_NAMED_PROCESS_BYTES = 256 * MIB
-MIN_NAMED_UNACCOUNTED_BYTES = GIB
 # The fields of `Constraints` that restrict the layout or the memory, and their flags.
 RESTRICTING_FLAGS = {
     "replicas": "--replicas",
@@ -26,6 +26,7 @@ RESTRICTING_FLAGS = {
     "max_gpus": "--max-gpus",
     "max_memory_bytes": "--max-memory",
     "reserve_bytes": "--reserve",
+    "idle_only": "--idle-only",
 }
 
 
@@ -35,29 +36,25 @@ def holders(devices: Sequence[Device]) -> Iterator[str]:
         for process in device.processes:
             if process.used_bytes is None:
                 yield f"{device.label}: an unreported amount held by {process.label}"
-            elif process.used_bytes >= MIN_NAMED_PROCESS_BYTES:
+            elif process.used_bytes >= MIN_NAMED_PROCESS_BYTES or process.is_neighbour:
                 yield f"{device.label}: {process.used_bytes / GIB:.2f} GiB held by {process.label}"
-        if device.kind == "cuda" and device.unaccounted_bytes >= MIN_NAMED_UNACCOUNTED_BYTES:
+        if device.kind == "cuda" and device.unaccounted_bytes >= MIN_HIDDEN_BYTES:
             yield f"{device.label}: {size(device.unaccounted_bytes)} held by no process that is visible here"
         if device.claimed_bytes:
             yield f"{device.label}: {size(device.claimed_bytes)} about to be taken by another gpuplan run"
+        if device.kept_bytes:
+            yield f"{device.label}: {size(device.kept_bytes)} kept for `gpuplan ask` or for a run that waits"
         if device.closed:
             yield f"{device.label}: its compute mode ({device.compute_mode}) admits no further process"
 
 
 def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Iterator[str]:
     """Why the plan has these devices, this layout, dtype and batch, and this backend."""
+    yield from configured_lines(search.constraints)
     yield from holders(offered)
+    yield from _shared_cards(best)
     yield _layout_reason(search, best)
-    unused = [device for device in offered if device not in best.devices and not device.closed]
-    busy = [device for device in unused if device.busy]
-    idle = [device for device in unused if not device.busy]
-    if busy:
-        yield f"Left out {devices_label(busy)}: someone else is computing there."
-    if idle:
-        fixed = search.constraints.replicas or search.constraints.max_gpus
-        why = "the flags allow no more" if fixed else "too little room, or too little gain to repay a load"
-        yield f"Left out {devices_label(idle)}: {why}."
+    yield from _unused_devices(search, offered, best)
     yield _dtype_reason(search, best)
     yield _batch_reason(search, best)
     if not search.shape.generates:
@@ -67,6 +64,45 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
     if search.overrides.links_through_host and len(offered) > 1:
         yield "The direct links between devices have failed in this run, so a split goes through host memory."
     yield from _missing_fast_paths(search, best)
+
+
+def _shared_cards(best: Candidate) -> Iterator[str]:
+    """What the plan takes on each card of others', from whom, and what it leaves them."""
+    for placement in (placement for replica in best.replicas for placement in replica.placements):
+        device = placement.device
+        if device.is_others:
+            yield (
+                f"{device.label} is shared with {_owners(device)}, as no layout in this precision fits without it. "
+                f"The plan takes {size(placement.footprint.budget_bytes)} there, "
+                f"and leaves {size(placement.left_bytes)} for them to grow into."
+            )
+
+
+def _owners(device: Device) -> str:
+    names = dict.fromkeys(process.user or f"pid {process.pid}" for process in device.neighbours)
+    return ", ".join(names) or ("another gpuplan run" if device.claimed_bytes else "someone unseen")
+
+
+def _unused_devices(search: Search, offered: Sequence[Device], best: Candidate) -> Iterator[str]:
+    used = {device.uuid for device in best.devices}
+    by_reason: dict[str, list[Device]] = defaultdict(list)
+    for device in offered:
+        if device.uuid not in used and not device.closed:
+            by_reason[_why_unused(search, device)].append(device)
+    for why, devices in by_reason.items():
+        yield f"Left out {devices_label(devices)}: {why}."
+
+
+def _why_unused(search: Search, device: Device) -> str:
+    if device.is_others:
+        return "someone else holds memory there"
+    if device.is_taken:
+        return "someone is computing there" if device.busy else "it is kept for someone else"
+    if search.constraints.replicas or search.constraints.max_gpus:
+        return "the flags allow no more, or more would save too little"
+    if device.kind == "cpu":
+        return "too little room, or too little gain to repay a load"
+    return "a further card must have room, and save a minute and 5%"
 
 
 def _missing_fast_paths(search: Search, best: Candidate) -> Iterator[str]:
@@ -152,6 +188,14 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
             f"{size(plain)}, and no layout fits {_free(offered)}. Answers will differ from the unquantized "
             "model's; `--quantize never` refuses instead."
         )
+    for placement in (placement for replica in best.replicas for placement in replica.placements):
+        device = placement.device
+        if placement.left_bytes < device.wanted_headroom_bytes:
+            yield (
+                f"{device.label}: only {size(placement.left_bytes)} is left for {_owners(device)} to grow into, "
+                f"not the usual headroom of {size(device.wanted_headroom_bytes)}, or {precision} would not fit. "
+                "They may run out of memory; --idle-only keeps off their card."
+            )
     streamed = offloaded_bytes(search.fitter(precision).memory, best.replicas)
     if streamed:
         layers = sum(p.offloaded for replica in best.replicas for p in replica.placements)
@@ -223,7 +267,8 @@ def refusal(search: Search, offered: Sequence[Device], precision: Precision) -> 
     """The message for a model that does not fit: the shortfall, who holds the memory, and what would help."""
     constraints = search.constraints
     needed = _min_bytes(search, precision, offered)
-    largest_first = sorted((constraints.offered_bytes(d) for d in offered if not d.closed), reverse=True)
+    allowed = [d for d in offered if not d.closed and not (constraints.idle_only and d.is_others)]
+    largest_first = sorted(map(constraints.offered_bytes, allowed), reverse=True)
     usable = sum(largest_first[: constraints.max_gpus])
     shortfall = f"{size(needed - usable)} short" if needed > usable else "but not divided as this layout needs"
     verb = "has" if len(offered) == 1 else "have"
@@ -231,6 +276,7 @@ def refusal(search: Search, offered: Sequence[Device], precision: Precision) -> 
         f"{search.shape.name} needs {size(needed)} in {precision}; "
         f"{devices_label(offered)} {verb} {size(usable)} free for it, {shortfall}.",
         *holders(offered),
+        *configured_lines(constraints),
     ]
     if _pin_binds(search):
         lines.append(f"The run is pinned to {precision}, so that all its rows are answered in one precision.")

@@ -1,7 +1,7 @@
 """Try replicas x pipeline x tensor x precision over the devices, and keep the fastest that fits."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuplan.planner.cost.backends import cost_model_of
@@ -11,11 +11,13 @@ from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Layout, Replica, RuntimeOverrides, Workload
 from gpuplan.planner.search.assignment import DeviceAssigner, by_capacity
+from gpuplan.planner.search.fairness import fairest_devices
 from gpuplan.planner.search.options import PrecisionOption, choose_backend, precision_tiers, tensor_obstacle
 from gpuplan.planner.search.partition import Fitter
 
 LONG_JOB_ROWS = 10_000_000  # stands in for a workload with no row count
-MIN_GAIN = 0.05  # a layout must be this much faster to beat a smaller or simpler one
+MIN_GAIN = 0.05  # of the time: what each further device must save, and a split over a simpler layout
+MIN_CARD_SECONDS = 60  # what each further card must save as well. A share of the CPU costs nobody a card
 SPLIT_PENALTY = 1.25  # a split depends on links and fails as a whole, so it must gain this much over replicas
 FINE_DEPTH = 8  # beyond it, one stage more changes little, so every other depth is tried
 COARSE_EXTRA_STAGES = 2  # a coarse search tries the shortest pipeline that fits, and one with room for a batch
@@ -51,12 +53,33 @@ class Candidate:
         """The predicted time, with a split's penalty. Lower is better."""
         return self.seconds * SPLIT_PENALTY if self.is_split else self.seconds
 
+    def repays(self, smaller: "Candidate") -> bool:
+        """True if each device that this takes beyond those of `smaller` saves enough time."""
+        further = len(self.devices) - len(smaller.devices)
+        least_seconds = further * MIN_CARD_SECONDS if self.devices[0].kind == "cuda" else 0
+        share = (1 - MIN_GAIN) ** further
+        return self.seconds <= min(smaller.seconds - least_seconds, smaller.seconds * share)
 
-def best_of(candidates: Sequence[Candidate]) -> Candidate:
+
+Layouts = Callable[[Precision, list[Device]], Iterator[Candidate]]
+
+
+def quickest_of(candidates: Sequence[Candidate]) -> Candidate:
     """Among those nearly as fast as the fastest, the one with the fewest devices, and then the fewest in a replica."""
     best_score = min(candidate.score for candidate in candidates)
     near_best = (candidate for candidate in candidates if candidate.score <= best_score * (1 + MIN_GAIN))
     return min(near_best, key=lambda c: (len(c.devices), c.devices_per_replica, c.score))
+
+
+def best_of(candidates: Sequence[Candidate], deadline_seconds: float | None = None) -> Candidate:
+    """The quickest whose every further device repays itself. If that is too late, the smallest that is in time."""
+    counts = sorted({len(candidate.devices) for candidate in candidates})
+    by_count = [quickest_of([c for c in candidates if len(c.devices) == count]) for count in counts]
+    best = quickest_of([one for i, one in enumerate(by_count) if all(map(one.repays, by_count[:i]))])
+    if deadline_seconds is None or best.seconds <= deadline_seconds:
+        return best
+    in_time = [candidate for candidate in candidates if candidate.seconds <= deadline_seconds]
+    return min(in_time, key=lambda c: (len(c.devices), c.score), default=quickest_of(candidates))
 
 
 class Search:
@@ -89,18 +112,18 @@ class Search:
     def run(self, offered: Sequence[Device]) -> list[Candidate]:
         """Every layout that fits, in the best precision that fits at all.
 
-        Busy devices are used only if the precision would otherwise drop. Offloading is the last resort.
+        Others' cards, and then their headroom, are used only if the precision would otherwise drop. Offloading is
+        the last resort.
         """
         devices = [device for device in offered if not device.closed]
+        if self.effective.idle_only:
+            devices = [device for device in devices if not device.is_others]
         tiers = self.precision_tiers(devices)
-        for tier in tiers:
-            candidates = self._tier_candidates(tier, use_busy=False)
-            if not candidates and any(device.busy for device in devices):
-                candidates = self._tier_candidates(tier, use_busy=True)
-            if candidates:
-                return candidates
         unquantized = [option for tier in tiers for option in tier if not option.precision.quantization]
-        return [candidate for option in unquantized for candidate in self._offloaded(option.precision, option.devices)]
+        for options, layouts in (*((tier, self._layouts) for tier in tiers), (unquantized, self._offloaded)):
+            if candidates := _on_fairest_devices(options, layouts, devices):
+                return candidates
+        return []
 
     def precision_tiers(self, devices: Sequence[Device]) -> list[list[PrecisionOption]]:
         return precision_tiers(self.shape, self.effective, self.backend, devices)
@@ -122,18 +145,11 @@ class Search:
         ]
         return self._candidate(candidate.precision, replicas).seconds
 
-    def _tier_candidates(self, tier: Sequence[PrecisionOption], use_busy: bool) -> list[Candidate]:
-        candidates: list[Candidate] = []
-        for option in tier:
-            devices = [device for device in option.devices if use_busy or not device.busy]
-            candidates.extend(self._layouts(option.precision, devices))
-        return candidates
-
     def _layouts(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
         """The fastest assignment of devices for each replicas x pipeline x tensor that fits."""
         constraints = self.effective
         max_devices = constraints.max_devices(len(devices))
-        best_score = math.inf
+        found: list[Candidate] = []
         for tensor in _sizes(constraints.tensor, max_devices):
             if tensor_obstacle(self.shape, precision, self.backend, tensor):
                 continue
@@ -152,9 +168,9 @@ class Search:
                     fastest = min(candidates, key=lambda candidate: candidate.seconds)
                     yield fastest
                     least_depth = least_depth or pipeline
-                    best_score = min(best_score, fastest.score)
-                    if self.coarse or fastest.score > best_score * (1 + MIN_GAIN):  # fewer replicas are slower still
+                    if any(_outdoes(larger, fastest) for larger in found):  # it outdoes fewer replicas too
                         break
+                    found.append(fastest)
 
     def _is_worth_trying(self, depth: int, least_depth: int, max_depth: int) -> bool:
         """Whether to try a pipeline that is deeper than the shortest that fits."""
@@ -192,6 +208,25 @@ class Search:
         seconds = replicas[0].load_seconds + rows / sum(replica.rows_per_second for replica in replicas)
         in_order = sorted(replicas, key=lambda replica: min((d.index, d.mig_slice or 0) for d in replica.devices))
         return Candidate(precision, tuple(in_order), seconds)
+
+
+def _outdoes(larger: Candidate, other: Candidate) -> bool:
+    """True if `larger` has more devices and repays them, or has as many and is quicker by more than a card saves."""
+    further = len(larger.devices) - len(other.devices)
+    is_much_quicker = larger.seconds + MIN_CARD_SECONDS * len(larger.devices) < other.seconds
+    return larger.score * (1 + MIN_GAIN) < other.score and larger.repays(other) and (further > 0 or is_much_quicker)
+
+
+def _on_fairest_devices(options: Sequence[PrecisionOption], layouts: Layouts, devices: list[Device]) -> list[Candidate]:
+    """Every layout that fits in one of these precisions, with as few of others' cards as any does."""
+
+    def candidates(allowed: list[Device]) -> Iterator[Candidate]:
+        for precision, capable in options:
+            uuids = {device.uuid for device in capable}
+            if usable := [device for device in allowed if device.uuid in uuids]:
+                yield from layouts(precision, usable)
+
+    return list(candidates(fairest_devices(devices, fits=lambda allowed: any(candidates(allowed)))))
 
 
 def offloaded_bytes(memory: MemoryModel, replicas: Sequence[Replica]) -> int:

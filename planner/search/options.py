@@ -1,8 +1,10 @@
 """What the search may choose from: devices, backends and precisions, within the user's constraints."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple, cast
 
 from gpuplan.errors import BadInput
@@ -43,6 +45,21 @@ def offered_devices(hardware: Hardware, setting: str | None) -> list[Device]:
             raise BadInput(f"--devices: `{entry}` names no GPU. {visible} `--devices cpu` uses the CPU.")
         offered |= {device.uuid: device for device in found}
     return list(offered.values())
+
+
+def configured_lines(constraints: Constraints) -> Iterator[str]:
+    """A line for each config file whose defaults apply."""
+    for path, defaults in groupby(constraints.configured, key=lambda default: default.path):
+        yield f"Defaults from {path}: {', '.join(f'{default.key}: {default.value}' for default in defaults)}."
+
+
+@contextmanager
+def naming_config_files(constraints: Constraints) -> Iterator[None]:
+    """Add the config files' defaults to an error about flags, since the user may have given none."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput("\n  ".join([str(error), *configured_lines(constraints)])) from None
 
 
 def choose_backend(shape: ModelShape, constraints: Constraints, generate_because: str | None) -> Backend:

@@ -28,7 +28,7 @@ class Variant(NamedTuple):
             candidates = self.search.run(offered_devices(self.search.hardware, self.search.constraints.devices))
         except BadInput:
             return None
-        return best_of(candidates) if candidates else None
+        return best_of(candidates, self.search.constraints.finish_within_seconds) if candidates else None
 
 
 def quantized(search: Search) -> Iterator[Variant]:
@@ -64,7 +64,7 @@ def with_more_cards(search: Search, offered: Sequence[Device], more: int) -> Ite
         max_gpus = constraints.max_gpus + more
         yield Variant(("--max-gpus", str(max_gpus)), _changed(search, max_gpus=max_gpus), note)
     elif len(others) >= more:
-        added = sorted(others, key=lambda device: (device.busy, -device.free_bytes))[:more]
+        added = sorted(others, key=lambda device: (device.is_taken, -device.free_bytes))[:more]
         devices = ",".join(d.number for d in search.hardware.devices if d in offered or d in added)
         yield Variant(("--devices", devices), _changed(search, devices=devices), note)
     elif not constraints.devices and (larger := search.hardware.larger):
@@ -75,7 +75,7 @@ def with_more_cards(search: Search, offered: Sequence[Device], more: int) -> Ite
 
 
 def without_neighbours(search: Search, offered: Sequence[Device]) -> Iterator[Variant]:
-    if any(device.kind == "cuda" and (device.computing or device.busy or _is_held(device)) for device in offered):
+    if any(device.kind == "cuda" and (device.computing or device.is_taken or _is_held(device)) for device in offered):
         changed = _changed(search, hardware=search.hardware.emptied())
         yield Variant(("--wait",), changed, "once the neighbours have left", is_at_hand=False)
 

@@ -1,6 +1,7 @@
 """What a new user tries first: no job file, `init`, the help, an editor and a shell."""
 
 import json
+import re
 import shlex
 import subprocess
 
@@ -95,7 +96,8 @@ def test_each_command_shows_examples_that_parse(name):
     assert f"gpuplan {name}" in subparsers[name].format_help().partition("examples:")[2]
     for line in COMMANDS[name].EXAMPLES.splitlines():
         if line.startswith("gpuplan"):
-            assert parser.parse_args(shlex.split(line.partition(" >")[0])[1:]).command == name
+            own = re.split(" >|  #| -- python", line)[0]
+            assert parser.parse_args(shlex.split(own)[1:]).command == name
 
 
 @pytest.mark.parametrize(

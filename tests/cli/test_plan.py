@@ -25,7 +25,7 @@ def test_a_plan_rests_on_free_memory_of_the_visible_cards(llama_70b, nvml, monke
         "weight_bytes": 141107412992,
         "kv_bytes_per_token": 327680,
     }
-    assert {device["index"] for device in plan["devices"]} == {1, 2, 3, 4}
+    assert {device["index"] for device in plan["devices"]} == {1, 3, 4}
     for device in plan["devices"]:
         parts = sum(device[f"{part}_bytes"] for part in ("weights", "kv", "activation", "overhead"))
         assert parts == device["peak_bytes"] <= device["free_bytes"] - device["margin_bytes"]

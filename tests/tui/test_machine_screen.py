@@ -1,9 +1,13 @@
 import threading
+import time
 from dataclasses import replace
+
+from textual.events import Key
 
 from gpuplan.errors import BadInput
 from gpuplan.launcher.monitor.gpu_monitor import MachineView
 from gpuplan.launcher.monitor.plan_preview import PRECISIONS
+from gpuplan.launcher.sharing.overview import Sharing, ShownAsk, ShownWaiter
 from gpuplan.planner.hardware.types import Host, Process
 from gpuplan.tui.app import Dashboard
 from gpuplan.tui.screens.runs import RunsScreen
@@ -172,3 +176,27 @@ async def test_markup_in_a_fault_a_title_and_a_typed_model_is_only_text():
         assert f"pid 1068220 on GPU 4 on {markup}" in viewer.text
         await viewer.press("escape", "f", *markup, "enter")
         await viewer.sees(f"no model is called {markup}.")
+
+
+@driven
+async def test_an_enter_that_arrives_with_the_text_before_it_is_not_lost():
+    async with viewing(machine_app(scenes.machine(), lambda _: scenes.llama()), LARGE) as viewer:
+        await viewer.press("f")
+        for key, character in (*zip("llama", "llama", strict=True), ("enter", "\r")):  # as one read of the terminal
+            viewer.app.post_message(Key(key, character))
+        await viewer.sees("FITS")
+        assert viewer.app.screen.preview.result.query.model == "llama"
+
+
+@driven
+async def test_it_shows_what_could_be_had_by_asking_the_asks_and_the_queue():
+    machine = scenes.machine()
+    async with viewing(machine_app(machine)) as viewer:
+        assert "Sharing" not in viewer.text
+        uuid, now = machine.view.hardware.devices[1].uuid, time.time()
+        ask, waiter = ShownAsk("bob", 7, now, uuid, 8 * GIB, GIB), ShownWaiter("[b]eve", 9, now, (40 * GIB,) * 2)
+        machine.view = replace(machine.view, sharing=Sharing({uuid: 31 * GIB}, (ask,), (waiter,)))
+        await viewer.sees("Sharing")
+        assert "GPU 4 31.0 GiB" in viewer.line("By asking")
+        assert "8.0 GiB on GPU 4 for bob (pid 7)" in viewer.line("Asked")
+        assert "[b]eve (pid 9)" in viewer.line("Queue 1")

@@ -17,6 +17,8 @@ def progress_text(progress: events.Progress) -> str:
     rows = f"{progress.rows_done:,}/{progress.rows:,} rows"
     if progress.scoring:
         return f"Scoring: {rows}"
+    if progress.asleep:
+        return f"{served_text(progress)}, unloaded until the next request"
     if not progress.workers:
         return f"{served_text(progress) if progress.serving else rows}, waiting for memory"
     if all(worker.state == "loading" for worker in progress.workers):

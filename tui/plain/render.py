@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpuplan.launcher.ipc.report import CutFigures, ReportSummary, ScoreSummary
+from gpuplan.launcher.sharing.overview import Sharing
 from gpuplan.planner.hardware.types import Device, Hardware, Process
 from gpuplan.planner.plan import Plan, devices_label
 from gpuplan.tui import plan_content
 from gpuplan.tui.bars import EIGHTHS, Share, shown_unaccounted_bytes, stack
+from gpuplan.tui.sharing_content import sharing_lines
 from gpuplan.units import count, duration, size
 
 BAR_WIDTH = 30
@@ -31,11 +33,12 @@ def _bar(shares: Sequence[Share], total: int, width: int = BAR_WIDTH) -> str:
     return f"[{marks.ljust(width, plan_content.FREE_MARK)}]"
 
 
-def hardware_text(hardware: Hardware) -> str:
+def hardware_text(hardware: Hardware, sharing: Sharing) -> str:
     lines = [hardware.fault] if hardware.fault else []
     lines += hardware.notes
     for device in hardware.devices:
         lines += _device_lines(hardware, device)
+    lines += (f"{title}: {text}" for title, text in sharing_lines(hardware, sharing))
     if host := hardware.host:
         lines.append(f"Host memory: {size(host.free_bytes)} free of {size(host.total_bytes)}")
         if host.cache_free_bytes is not None:

@@ -28,6 +28,7 @@ class PrecisionChoice(RadioSet):
         Binding("right", "step(1)", "precision", key_display="←→"),
         Binding("space,down", "step(1)", show=False),
         Binding("left,up", "step(-1)", show=False),
+        Binding("enter", "screen.submit", "plan", key_display="enter"),
     ]
 
     def __init__(self, value: str) -> None:
@@ -42,10 +43,16 @@ class PrecisionChoice(RadioSet):
         buttons[(self.pressed_index + step) % len(buttons)].value = True
 
 
+class Field(Input):
+    """A field that takes its own Enter. The screen's would be handled ahead of the text that arrived with it."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "screen.submit", "plan", key_display="enter")]
+
+
 class FitScreen(LiveScreen):
     AUTO_FOCUS = "#model"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "submit", "plan", key_display="enter", priority=True),
+        Binding("enter", "submit", "plan", key_display="enter"),
         Binding("tab", "app.focus_next", "next field"),
         *COMMON_BINDINGS,
     ]
@@ -116,7 +123,7 @@ class FitScreen(LiveScreen):
 
 
 def _field(name: str, value: str, placeholder: str = "") -> Input:
-    field = Input(value, placeholder, id=name, compact=True)
+    field = Field(value, placeholder, id=name, compact=True)
     field.cursor_blink = False
     return field
 

@@ -16,6 +16,7 @@ from gpuplan.tui.widgets.history import DeviceHistory
 from gpuplan.tui.widgets.kit.lines import badge, joined, line, paragraphs
 from gpuplan.tui.widgets.processes import ProcessTable
 from gpuplan.tui.widgets.runs import RunTable
+from gpuplan.tui.widgets.sharing import SharingPane
 from gpuplan.units import size
 
 
@@ -43,6 +44,7 @@ class MachineScreen(LiveScreen):
         with Container(id="body"):
             yield DeviceOverview(max_screen_share=0.35)
             yield DeviceHistory()
+            yield SharingPane()
             yield Input(placeholder="Filter by user, pid or command", id="filter", compact=True)
             yield ProcessTable()
             yield RunTable()
@@ -59,6 +61,7 @@ class MachineScreen(LiveScreen):
         self.query_one(DeviceOverview).show(devices, view.history, selected)
         device = None if selected is None else devices[selected]
         self.query_one(DeviceHistory).show(device, view.history.get(device.uuid, ()) if device else ())
+        self.query_one(SharingPane).show(view)
         self.query_one(ProcessTable).show_machine(view)
         running = [run for run in view.runs if not run.ended]
         ended = [run for run in view.runs if run.ended]

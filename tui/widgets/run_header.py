@@ -22,6 +22,7 @@ PHASE_STYLES: dict[Phase, str] = {
     "scoring": GOOD,
     "done": GOOD,
     "waiting": WARNING,
+    "idle": ACCENT,
     "paused": WARNING,
     "stopped": WARNING,
     "failed": BAD,

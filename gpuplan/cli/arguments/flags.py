@@ -21,10 +21,18 @@ def add_verbose(parser: ArgumentParser) -> None:
     parser.add_argument("--verbose", action="store_true", help="log each decision; a run's go to its log.txt")
 
 
+def _add_switch(parser: ArgumentParser, flag: str, help: str) -> None:
+    """A flag with a `--no-` form, which overrules a config file."""
+    parser.add_argument(flag, action=BooleanOptionalAction, help=help)
+
+
 def add_pool_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--no-tui", action="store_true", help="plain progress lines, as in a pipe")
-    parser.add_argument("--wait", action="store_true", help="queue until the job fits at its full precision")
-    parser.add_argument("--grow", action="store_true", help="add replicas on cards that free up")
+    _add_switch(parser, "--wait", "queue until the job fits at its full precision")
+    _add_switch(parser, "--grow", "add replicas on cards that free up")
+    _add_switch(parser, "--give-way", "when asked, or when someone starts on its card, give up even the last replica")
+    parser.add_argument("--after", metavar="RUN", help="start when that run of yours has ended: its output, id or pid")
+    _add_switch(parser, "--notify", "send a message at the end, to GPUPLAN_NOTIFY_URL or the config's notify_url")
     parser.add_argument("--detach", action="store_true", help="go on in the background, past the end of an SSH session")
     parser.add_argument(
         "--hang-seconds",
@@ -53,6 +61,7 @@ def add_layout(parser: ArgumentParser) -> None:
     )
     group.add_argument("--max-memory", metavar="SIZE", help="take no more than this on a device, such as 20GiB")
     group.add_argument("--reserve", metavar="SIZE", help="leave this much free on each device")
+    group.add_argument("--idle-only", action=BooleanOptionalAction, help="never use a card that someone else is on")
     group.add_argument(
         "--offload",
         action=BooleanOptionalAction,

@@ -78,6 +78,10 @@ class NativeEngine(Engine[DecodeRequest]):
         self._results: list[Result] = []  # kept here, so that a step that runs out of memory loses none
         self._cache_is_stale = True
 
+    @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._in_flight or self._sampling)
+
     def add_request(self, request: DecodeRequest) -> None:
         state = new_decode_state(request, self.tokenizer)
         self.states[request.id] = state
@@ -114,7 +118,7 @@ class NativeEngine(Engine[DecodeRequest]):
     def step(self) -> list[Result]:
         if not self._cache_is_stale:
             self._schedule()
-        elif not self._in_flight and not self._sampling:
+        elif not self.has_steps_in_flight:
             self._allocate_cache()
             self._schedule()
 

@@ -15,10 +15,10 @@ from gpuplan.launcher.engine.forward_batch import ForwardBatch, fill_placeholder
 from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
-from gpuplan.launcher.ipc.messages import FastPathStatus
+from gpuplan.launcher.ipc.messages import FastPathStatus, Rebudget
 from gpuplan.planner.fast_paths import GRAPHS
 
-RankCommand = CacheSize | ForwardBatch  # from the driver rank to its followers
+RankCommand = CacheSize | ForwardBatch | Rebudget  # from the driver rank to its followers
 
 
 @dataclass
@@ -49,6 +49,12 @@ class Rank:
         if self.graphs:
             self.graphs.reset(math.ceil(command.max_num_seqs / self.num_stages))
         self.runner.allocate_kv_cache(command)
+
+    def free_cache(self) -> None:
+        """Free this rank's KV cache, and first the graphs that hold its addresses. `allocate` must come next."""
+        if self.graphs:
+            self.graphs.reset(self.graphs.max_num_seqs)
+        self.runner.kv_cache.free()
 
     @torch.inference_mode()
     def run(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Tensor:

@@ -34,7 +34,10 @@ class Feeder(RequestSource[Tag]):
         answers: JournalSection,
         processors: Mapping[int, Processor],
         stops_on_overflow: bool = False,
+        is_last: bool = True,
     ) -> None:
+        """It `is_last` if the pool closes after these items."""
+        self._is_last = is_last
         self.context = context
         self.items = items = tracker.items
         self.writer = AnswerWriter(answers)
@@ -59,7 +62,7 @@ class Feeder(RequestSource[Tag]):
 
     @property
     def demand(self) -> Demand:
-        return Demand(paused=self.context.control.paused, rows_left=self._left)
+        return Demand(paused=self.context.control.paused, rows_left=self._left, is_last=self._is_last)
 
     @property
     def poll_seconds(self) -> float:

@@ -125,7 +125,9 @@ class ModelRun:
         """Answer the tracker's items. If float16 overflows and a wider dtype fits, the job starts again in that."""
         context, plan = self.context, self.plan
         may_widen = plan.precision.dtype == "float16" and self.model.constraints.dtype == "auto"
-        feeder = Feeder(context, tracker, self.answers, self.model.processors, stops_on_overflow=may_widen)
+        feeder = Feeder(
+            context, tracker, self.answers, self.model.processors, stops_on_overflow=may_widen, is_last=not stays_loaded
+        )
         driver = PoolDriver(tracker.pool, feeder)
         keeps_pool = False
         try:

@@ -7,20 +7,28 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
-from gpuplan.launcher.ipc.events import Emit, Waiting
+from gpuplan.launcher.ipc.commands import DEFAULT_POOL, PoolConfig
+from gpuplan.launcher.ipc.events import Emit, Notice, Waiting
 from gpuplan.launcher.pool.placement.reservations import Reservations, reservation_key
+from gpuplan.launcher.sharing.board import LOCK_SECONDS, Board
+from gpuplan.launcher.sharing.ledger import unasked
+from gpuplan.launcher.sharing.queue import Queue
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape
-from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, RuntimeOverrides, Workload
+from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, Replica, RuntimeOverrides, Workload
 from gpuplan.planner.planner import make_plan
 from gpuplan.planner.search.explain import holders
-from gpuplan.planner.search.options import offered_devices
+from gpuplan.planner.search.layouts import Search
+from gpuplan.planner.search.options import naming_config_files, offered_devices
+from gpuplan.planner.search.resizing import ReplicaSizes
 from gpuplan.units import size
 
 logger = logging.getLogger(__name__)
 
 TakeSnapshot = Callable[[], Hardware]
 SNAPSHOT_SECONDS = 2.0
+PATIENCE_SECONDS = 30.0  # for which the board can hold up a run that has begun, and has no replica
+MID_RUN_LOCK_SECONDS = 0.2  # replicas wait for rows meanwhile
 
 
 def with_precision(overrides: RuntimeOverrides, shape: ModelShape, dtype: str, method: str | None) -> RuntimeOverrides:
@@ -43,16 +51,26 @@ class Placer:
         take_snapshot: TakeSnapshot,
         emit: Emit,
         overrides: RuntimeOverrides = NO_OVERRIDES,
+        config: PoolConfig = DEFAULT_POOL,
+        has_begun: bool = False,
     ) -> None:
+        """A run `has_begun` if it has had a plan, for this model or an earlier one."""
         self.shape = shape
         self.workload = workload
         self.constraints = constraints
         self.overrides = overrides
         self.emit = emit
         self._take_snapshot = take_snapshot
-        self._offered_uuids = {device.uuid for device in offered_devices(take_snapshot(), constraints.devices)}
+        with naming_config_files(constraints):
+            self._offered_uuids = {device.uuid for device in offered_devices(take_snapshot(), constraints.devices)}
         self._failed_paths: set[str] = set()  # in this run
-        self.reservations = Reservations()
+        self._config = config
+        self._has_begun = has_begun
+        self._stalled_at: float | None = None  # since when it has had no replica, and no plan for one
+        self.heeds_asks = config.heeds_others
+        self.board = Board()
+        self.reservations = Reservations(self.board)
+        self._queue = Queue(self.board)
 
     def hardware(self) -> Hardware:
         """The machine as it is now. A driver that has stopped answering offers no device."""
@@ -78,26 +96,35 @@ class Placer:
 
         With `wait`, it waits for the precision that the machine would give if it were empty, if there is one.
         """
-        if wait:
-            ideal = self._plan_if_empty()
-            wait = ideal.fits
-            if wait:
-                self._pin(ideal)
+        ideal = self._plan_if_empty() if wait else None
+        if ideal and ideal.fits:
+            self._pin(ideal)
+        takes_turns = self._config.heeds_others and not self._has_begun
+        is_queued = takes_turns and self._config.wait and bool(ideal and ideal.fits)
         announced = False
-        while True:
-            with self.reservations.locked():
-                hardware = self.reservations.subtracted_from(self._take_snapshot())
-                plan = self._plan(hardware, self.workload, self.constraints)
-                self.reserve(_budgets(plan))
-            if plan.fits:
-                self._pin(plan)
-                return plan
-            if not wait:
-                raise DoesNotFit(f"{plan.refusal}\n  {why}".rstrip())
-            if not announced:
-                self.emit(Waiting(self.waiting_text(hardware, why)))
-                announced = True
-            time.sleep(SNAPSHOT_SECONDS)
+        try:
+            while True:
+                with self.board.locked():
+                    hardware = self._open_to_this_run(self._take_snapshot())
+                    plan = self._plan_in_turn(hardware, is_queued) if takes_turns else self._plan_all(hardware)
+                    self.reserve(_budgets(plan))
+                    if ideal and ideal.fits and takes_turns and not plan.fits:
+                        is_queued = True
+                        needs = [n_bytes for _, n_bytes in _budgets(ideal)][: self._fewest_devices(ideal)]
+                        self._queue.join(sorted(self._offered_uuids), needs, self.constraints.idle_only)
+                if plan.fits:
+                    self._pin(plan)
+                    self._has_begun, self._stalled_at = True, None
+                    return plan
+                if not (ideal and ideal.fits):
+                    raise DoesNotFit(f"{plan.refusal}\n  {why}".rstrip())
+                if not announced:
+                    self.emit(Waiting(self.waiting_text(why)))
+                    announced = True
+                self._stalled_at = self._stalled_at or time.monotonic()
+                time.sleep(SNAPSHOT_SECONDS)
+        finally:
+            self._queue.leave()
 
     def more(
         self,
@@ -105,29 +132,46 @@ class Placer:
         running: Collection[int],
         rows: int | None,
         reserved: Iterable[tuple[Device, int]],
+        *,
+        num_replicas: int | None = None,
+        behind_queue: bool = False,
     ) -> Plan | None:
         """Plan further replicas in the pinned precision, and reserve their memory. None if none fits.
 
         `running` has the number of devices of each replica that there is, and `reserved` their reservations.
+        `num_replicas` overrules the number that the flags leave.
         """
         left = replace(self.constraints, devices=None)  # of the user's allowance
         if left.max_gpus:
             left = replace(left, max_gpus=left.max_gpus - sum(running))
         counts: Sequence[int | None] = range(left.replicas - len(running), 0, -1) if left.replicas else [None]
-        with self.reservations.locked():
-            hardware = self.reservations.subtracted_from(self.hardware())
-            hardware = replace(hardware, devices=tuple(filter(usable, self._offered(hardware))))
+        self._stalled_at = None if running else self._stalled_at or time.monotonic()
+        with self.board.locked(MID_RUN_LOCK_SECONDS if running else LOCK_SECONDS):
+            hardware = self._open_to_this_run(self.hardware())
+            if behind_queue and self._config.heeds_others:
+                hardware = self._queue.behind_others(hardware)
+            hardware = replace(hardware, devices=tuple(filter(usable, self.offered(hardware))))
             if not hardware.devices or left.max_gpus == 0:
                 return None
-            for replicas in counts:
+            for replicas in [num_replicas] if num_replicas else counts:
                 try:
                     plan = self._plan(hardware, replace(self.workload, rows=rows), replace(left, replicas=replicas))
                 except BadInput:  # too few devices are left for the layout
                     continue
                 if plan.fits:
                     self.reserve([*reserved, *_budgets(plan)])
+                    self._stalled_at = None
                     return plan
         return None
+
+    def unpromised(self, hardware: Hardware) -> Hardware:
+        """The machine, less what other runs are about to take, and what is kept for askers."""
+        hardware = self.reservations.subtracted_from(hardware)
+        return unasked(hardware, self.board) if self.heeds_asks else hardware
+
+    def sizes_of(self, plan: Plan, replica: Replica) -> ReplicaSizes:
+        search = Search(plan.shape, Hardware(()), plan.workload, self.constraints, self.overrides)
+        return ReplicaSizes(search.fitter(plan.precision, replica.tensor), replica)
 
     def reserve(self, amounts: Iterable[tuple[Device, int]]) -> None:
         """Replace this run's reservations."""
@@ -143,11 +187,43 @@ class Placer:
         except BadInput:
             return False
 
-    def waiting_text(self, hardware: Hardware, why: str = "") -> str:
+    def waiting_text(self, why: str = "") -> str:
         pinned = self.overrides
         precision = pinned.dtype if pinned.quantize == "never" else pinned.quantize
         first_line = f"Waiting until {self.shape.name} fits in {precision}. {why}".rstrip()
-        return "\n  ".join([first_line, *holders(self._offered(hardware))])
+        ahead = [f"Ahead in the queue: {waiter.label}" for waiter in self._queue.ahead]
+        return "\n  ".join([first_line, *holders(self.offered(self.unpromised(self.hardware()))), *ahead])
+
+    def offered(self, hardware: Hardware) -> list[Device]:
+        return [device for device in hardware.devices if device.uuid in self._offered_uuids]
+
+    def _open_to_this_run(self, hardware: Hardware) -> Hardware:
+        """What it may plan on. Anyone can write on the board, so that holds up a run that has begun only briefly."""
+        has_stalled = self._stalled_at is not None and time.monotonic() > self._stalled_at + PATIENCE_SECONDS
+        if has_stalled and self._has_begun and not self._config.give_way:
+            return hardware
+        return self.unpromised(hardware)
+
+    def _plan_in_turn(self, hardware: Hardware, is_queued: bool) -> Plan:
+        """Plan so as to delay no run that waits. If that costs precision, a run that has not queued goes ahead."""
+        behind = self._queue.behind_others(hardware)
+        plan = self._plan_all(behind)
+        if is_queued or behind == hardware:
+            return plan
+        ahead = self._plan_all(hardware)
+        if plan.fits and (plan.precision, _offloads(plan)) == (ahead.precision, _offloads(ahead)):
+            return plan
+        if ahead.fits:
+            waiters = ", ".join(waiter.label for waiter in self._queue.ahead)
+            self.emit(Notice(f"Starting ahead of the runs that wait: {waiters}. With --wait, it would take its turn."))
+        return ahead
+
+    def _fewest_devices(self, plan: Plan) -> int:
+        """How many of a plan's devices the run needs in order to start."""
+        return len(plan.placements if self.constraints.replicas else plan.replicas[0].placements)
+
+    def _plan_all(self, hardware: Hardware) -> Plan:
+        return self._plan(hardware, self.workload, self.constraints)
 
     def _plan(self, hardware: Hardware, workload: Workload, constraints: Constraints) -> Plan:
         hardware = replace(hardware, devices=tuple(map(self._with_failed_paths, hardware.devices)))
@@ -161,20 +237,21 @@ class Placer:
 
     def _plan_if_empty(self, without: Collection[str] = ()) -> Plan:
         hardware = self.hardware()
-        devices = tuple(device.emptied() for device in self._offered(hardware) if device.uuid not in without)
+        devices = tuple(device.emptied() for device in self.offered(hardware) if device.uuid not in without)
         constraints = replace(self.constraints, devices=None)
         if without:  # fewer replicas will do
             constraints = replace(constraints, replicas=None)
         return self._plan(replace(hardware, devices=devices), self.workload, constraints)
 
-    def _offered(self, hardware: Hardware) -> list[Device]:
-        return [device for device in hardware.devices if device.uuid in self._offered_uuids]
-
     def _pin(self, plan: Plan) -> None:
         """From here on, a neighbour can make the job wait, but never change its precision or make it offload."""
-        offloads = self.overrides.offload or any(placement.offloaded for placement in plan.placements)
+        offloads = self.overrides.offload or _offloads(plan)
         pinned = with_precision(self.overrides, plan.shape, plan.precision.dtype, plan.precision.method)
         self.overrides = replace(pinned, offload=offloads)
+
+
+def _offloads(plan: Plan) -> bool:
+    return any(placement.offloaded for placement in plan.placements)
 
 
 def _budgets(plan: Plan) -> list[tuple[Device, int]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.asking import Asking, ledgers
 from tests.support.commands import TableJob, until, with_fault
 from tests.support.models import sentences
 
@@ -80,6 +81,25 @@ def squeeze_for_a_while(job, process, rng):
     (job.folder / "squeeze").unlink()
 
 
+def ask_for_a_device(job, process, rng):
+    """All that can be had of one, or some of its cache; for a while, and then the asker ends or is killed."""
+    held = [(ledger, one) for ledger in ledgers(job.devices) for one in ledger.holdings.values()]
+    if not held:
+        raise Missed
+    ledger, holding = rng.choice(held)
+    size_bytes = rng.choice([ledger.askable_bytes, ledger.device.total_bytes - holding.floor_bytes])
+    num_given = job.log.count("(gave_way)")
+    with Asking(size_bytes, job.devices) as asking:
+        # Another device may be as good, and one with nothing on it is taken first. So there may be two asks.
+        with Asking(size_bytes, job.devices) as second:
+            asking.process.stdout.readline(), second.process.stdout.readline()
+            time.sleep(rng.uniform(0, 1))
+        if rng.random() < 0.5:
+            asking.process.kill()
+    if job.log.count("(gave_way)") == num_given:
+        raise Missed
+
+
 def suspend(job, process, rng):
     """For longer than a worker may be silent."""
     suspended = job.processes()
@@ -131,6 +151,9 @@ FAULTS = [
     interrupt,
     take_the_memory,
     squeeze_for_a_while,
+    ask_for_a_device,
+    ask_for_a_device,
+    ask_for_a_device,
     suspend,
     remove_the_folders,
     remove_the_folders,
@@ -149,7 +172,7 @@ def test_the_output_equals_the_undisturbed_one_and_no_process_is_left(seed, tiny
 
     def start():
         job.output.parent.mkdir(exist_ok=True)
-        devices = f"cpu:2x{rng.choice(['100MiB', '200MiB', '1GiB'])}"
+        job.devices = devices = f"cpu:2x{rng.choice(['100MiB', '200MiB', '1GiB'])}"
         flags = ["--batch", rng.choice([6, 12]), "--hang-seconds", HANG_SECONDS, *rng.choice(LAYOUTS)]
         return job.start("--devices", devices, *flags, env=env)
 

@@ -246,7 +246,7 @@ def test_two_runs_at_the_same_moment_do_not_count_the_same_memory(nvml):
         placers[2].first(wait=False)
     placers[0].reservations.release()
     assert placers[2].first(wait=False).fits
-    assert placers[0].reservations.folder.stat().st_mode & 0o7777 == 0o1777
+    assert placers[0].board.folder.stat().st_mode & 0o7777 == 0o1777
 
 
 def test_wait_queues_for_full_precision_where_a_plain_start_would_quantize(nvml):

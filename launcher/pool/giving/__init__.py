@@ -1,0 +1,1 @@
+"""Giving memory back in mid-run, and taking it again."""
