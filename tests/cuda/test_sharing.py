@@ -1,0 +1,114 @@
+"""Giving memory back from torch's own CUDA allocator, to real processes that then allocate it."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.cuda.jobs import CudaJob
+from tests.support import nullcuda
+from tests.support.asking import AS_OTHER, Asking
+from tests.support.commands import GPUPLAN, until, with_fault
+
+pytestmark = pytest.mark.cuda_stand_in
+GIB = 2**30
+# For each line that it reads, it takes so many GiB, or all but so many; and says what is then free.
+ALLOCATE = """
+import sys, torch
+held = []
+print(torch.cuda.mem_get_info()[0], flush=True)
+for line in sys.stdin:
+    wanted = int(float(line) * 2**30)
+    if wanted < 0:
+        wanted += torch.cuda.mem_get_info()[0]
+    held.append(torch.empty(wanted, dtype=torch.uint8, device="cuda"))
+    print(torch.cuda.mem_get_info()[0], flush=True)
+"""
+
+
+def free_after(process, gib):
+    print(gib, file=process.stdin, flush=True)
+    return int(process.stdout.readline()) / GIB
+
+
+class Crawling:
+    """A run whose cache fills most of a 3090, and that takes its time until it is told to finish."""
+
+    def __init__(self, hollow, folder, *flags, cards=1):
+        self.job = CudaJob(folder, hollow("llama-3.2-3b", 2), rows=300, tokens=(20, 40), max_new_tokens=9000)
+        self.machine = nullcuda.environment("3090", cards)
+        env = self.machine | (with_fault("zero_patterns") if cards > 1 else {})
+        self.process = self.job.start("--devices", f"0-{cards - 1}", *flags, env=env)
+
+    def __enter__(self):
+        until(lambda: self.counts.replays > 20 or self.process.poll() is not None)
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.job.wait(self.process, status=130)
+
+    @property
+    def counts(self):
+        return nullcuda.counts(self.machine)
+
+    def says(self, words):
+        until(lambda: words in self.job.log or self.process.poll() is not None)
+        assert words in self.job.log, self.job.log
+
+    def replays_new_graphs(self, captures):
+        """Wait for a capture beyond so many, and for replays after it."""
+        until(lambda: self.counts.captures > captures)
+        replays = self.counts.replays
+        until(lambda: self.counts.replays > replays + 20)
+
+
+@pytest.mark.parametrize(("flags", "cards"), [((), 1), (("--pipeline", 2), 2)])
+def test_what_is_given_really_leaves_the_allocator_and_graphs_are_captured_again(flags, cards, hollow, tmp_path):
+    with Crawling(hollow, tmp_path, *flags, cards=cards) as run:
+        run.says("rows, ")
+        until(lambda: run.job.workers() and run.counts.replays > 60)
+        workers, captures = run.job.workers(), run.counts.captures
+        with Asking("18GiB", "0", [sys.executable, "-c", ALLOCATE], env=run.machine, launcher=GPUPLAN) as asking:
+            assert int(asking.granted()) >= 17.5 * GIB  # less its own context
+            before, after = map(float, re.search(r"([\d.]+) GiB -> ([\d.]+) GiB", run.job.log).groups())
+            assert before - after > 4
+            run.replays_new_graphs(captures)
+            assert free_after(asking.process, 17.5) < 2  # so the run has really gone on within the rest
+            captures = run.counts.captures
+        run.says("taking memory back")
+        run.replays_new_graphs(captures)
+        assert run.job.workers() == workers
+    assert set(run.job.recoveries) <= {"gave_way", "regrown", "neighbour"}
+    for device in run.job.report["devices"]:
+        assert device["measured_peak_bytes"] <= 1.02 * device["predicted_peak_bytes"]
+
+
+def neighbour(run):
+    command = [*AS_OTHER, sys.executable, "-c", ALLOCATE]
+    os.chmod(run.machine["NULL_MACHINE"], 0o666)
+    return subprocess.Popen(command, env=run.machine, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.skipif(not AS_OTHER, reason="only root can act as a second user")
+def test_a_run_backs_off_as_a_neighbour_grows_into_its_headroom(hollow, tmp_path):
+    with Crawling(hollow, tmp_path) as run:
+        with neighbour(run) as growing:
+            growing.stdout.readline()
+            for _ in range(2):
+                assert free_after(growing, -0.3) < 0.4
+                until(lambda: free_after(growing, 0) > 2 and run.job.log.count("needs its headroom") > _)  # noqa: B023
+        run.says("taking memory back")
+    assert set(run.job.recoveries) <= {"gave_way", "regrown", "neighbour"}
+
+
+@pytest.mark.skipif(not AS_OTHER, reason="only root can act as a second user")
+def test_with_give_way_it_leaves_when_someone_starts_on_its_card_and_returns_when_they_have_gone(hollow, tmp_path):
+    with Crawling(hollow, tmp_path, "--give-way") as run:
+        with neighbour(run) as small:
+            small.stdout.readline()
+            run.says("Waiting until")
+            assert free_after(small, 0) > 22
+        run.says("there is room")
