@@ -11,6 +11,7 @@ import torch
 from gpuplan.planner.model import architectures
 from gpuplan.planner.model.architectures import setting
 from gpuplan.planner.model.hf.attention_arguments import UnknownAttention, is_latent_attention
+from gpuplan.planner.model.hf.meta_memo import MetaMemo
 from gpuplan.planner.model.hf.trace import ModelTrace, trace_model
 from gpuplan.planner.model.spec import AttentionShape, Layer
 
@@ -131,7 +132,7 @@ def _measured_cache_widths(model: Any) -> list[tuple[int, int]] | None:
 
 
 def _cached_elements(model: Any, tokens: int) -> list[int]:
-    with torch.no_grad():
+    with torch.no_grad(), MetaMemo():
         output = model(input_ids=torch.zeros((1, tokens), dtype=torch.long, device="meta"), use_cache=True)
     cache = next(value for value in output.values() if hasattr(value, "layers"))
     return [sum(tensor.numel() for tensor in _tensors(vars(layer)) if tensor.ndim > 1) for layer in cache.layers]

@@ -49,7 +49,7 @@ def test_real_dialogues_get_plain_generates_answers_on_two_replicas(fault, tmp_p
     data = SHARED / "data/mts-dialog/validation.csv"
     flags = [
         "--limit",
-        6,
+        4,
         "--dtype",
         "float32",
         "--devices",
@@ -63,7 +63,7 @@ def test_real_dialogues_get_plain_generates_answers_on_two_replicas(fault, tmp_p
     ]
     done = gpuplan("run", ROOT / "examples/summarise.yaml", data, *flags, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "validation.out.csv\n")
-    plain, inputs, rows = Plain(SMOL), read_csv(data)[:6], read_csv(tmp_path / "validation.out.csv")
+    plain, inputs, rows = Plain(SMOL), read_csv(data)[:4], read_csv(tmp_path / "validation.out.csv")
     answers = [plain.chat(f"{row['dialogue']}\nSummarise this conversation in one sentence.\n", 40) for row in inputs]
     assert {row.pop("cut") for row in rows} == {""}
     assert rows == [

@@ -10,7 +10,7 @@ import transformers
 
 from gpuplan.cli import main
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
-from tests.support.commands import TableJob
+from tests.support.commands import TableJob, gpuplan
 from tests.support.models import sentences
 
 SHELLCHECK = Path(sys.executable).with_name("shellcheck")
@@ -72,11 +72,11 @@ def test_the_body_runs_from_anywhere_whatever_the_names_and_resumes(submit, tiny
     monkeypatch.chdir(folder)
     inner = ["run", "job.yaml", "in.csv", "-o", "$(touch x) out.csv", "--report", "report.json", "--devices", "cpu"]
     script = submit("--setup", "echo set up", "--", *inner)
-    for resumed in (0, 4):
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        done = subprocess.run(["bash", "-c", script], cwd="/", env=environment, capture_output=True, text=True)
-        assert done.stdout.splitlines() == ["set up", "$(touch x) out.csv"], done.stderr
-        assert (job.report["rows"], job.report["rows_resumed"]) == (4, resumed)
+    assert gpuplan(*inner, "--limit", 2).returncode == 0
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(["bash", "-c", script], cwd="/", env=environment, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["set up", "$(touch x) out.csv"], done.stderr
+    assert (job.report["rows"], job.report["rows_resumed"]) == (4, 2)
     assert not (folder / "x").exists()
 
 

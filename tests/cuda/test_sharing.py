@@ -1,12 +1,13 @@
 """Giving memory back from torch's own CUDA allocator, to real processes that then allocate it."""
 
 import os
-import re
 import subprocess
 import sys
 
 import pytest
 
+from gpuplan.launcher.sharing.board import Board
+from gpuplan.launcher.sharing.entries import Offer
 from tests.cuda.jobs import CudaJob
 from tests.support import nullcuda
 from tests.support.asking import AS_OTHER, Asking
@@ -43,7 +44,8 @@ class Crawling:
         self.process = self.job.start("--devices", f"0-{cards - 1}", *flags, env=env)
 
     def __enter__(self):
-        until(lambda: self.counts.replays > 20 or self.process.poll() is not None)
+        until(lambda: self.process.poll() is not None or (self.holding and self.holding.used_bytes > 10 * GIB))
+        self.replays_new_graphs(captures=0)
         return self
 
     def __exit__(self, *_):
@@ -53,6 +55,11 @@ class Crawling:
     @property
     def counts(self):
         return nullcuda.counts(self.machine)
+
+    @property
+    def holding(self):
+        """On the first card. What it uses is NVML's figure: the allocator's reserved bytes, and the context."""
+        return next((one for offer in Board().read(Offer) for one in offer.entry.holdings.values()), None)
 
     def says(self, words):
         until(lambda: words in self.job.log or self.process.poll() is not None)
@@ -68,14 +75,15 @@ class Crawling:
 @pytest.mark.parametrize(("flags", "cards"), [((), 1), (("--pipeline", 2), 2)])
 def test_what_is_given_really_leaves_the_allocator_and_graphs_are_captured_again(flags, cards, hollow, tmp_path):
     with Crawling(hollow, tmp_path, *flags, cards=cards) as run:
-        run.says("rows, ")
-        until(lambda: run.job.workers() and run.counts.replays > 60)
-        workers, captures = run.job.workers(), run.counts.captures
+        workers, captures, before = run.job.workers(), run.counts.captures, run.holding
         with Asking("18GiB", "0", [sys.executable, "-c", ALLOCATE], env=run.machine, launcher=GPUPLAN) as asking:
             assert int(asking.granted()) >= 17.5 * GIB  # less its own context
-            before, after = map(float, re.search(r"([\d.]+) GiB -> ([\d.]+) GiB", run.job.log).groups())
-            assert before - after > 4
             run.replays_new_graphs(captures)
+            after = until(lambda: (now := run.holding).used_bytes > 0.8 * now.budget_bytes and now)
+            given_bytes, freed_bytes = before.budget_bytes - after.budget_bytes, before.used_bytes - after.used_bytes
+            print(f"gave {given_bytes / GIB:.2f} GiB, and the allocator's fell by {freed_bytes / GIB:.2f}")
+            assert given_bytes > 4 * GIB
+            assert freed_bytes == pytest.approx(given_bytes, rel=0.06)
             assert free_after(asking.process, 17.5) < 2  # so the run has really gone on within the rest
             captures = run.counts.captures
         run.says("taking memory back")

@@ -19,6 +19,7 @@ from gpuplan.errors import first_line
 from gpuplan.planner.model.experts import is_routed_experts
 from gpuplan.planner.model.hf import recurrent_ops
 from gpuplan.planner.model.hf.attention_arguments import UnknownAttention, is_latent_attention, refuse_unknown_arguments
+from gpuplan.planner.model.hf.meta_memo import MetaMemo
 from gpuplan.planner.model.hf.recurrent_ops import Convolution, Scan
 from gpuplan.planner.model.spec import AttentionShape
 
@@ -47,7 +48,8 @@ def trace_model(model: Any, layer_names: Sequence[str]) -> ModelTrace:
     """Trace a model that is on the meta device. Raises `UnknownAttention`, with why the engine cannot run it."""
     tracer = _Tracer([model.get_submodule(name) for name in layer_names])
     try:
-        tracer.run(model)
+        with MetaMemo():
+            tracer.run(model)
     except UnknownAttention:
         raise
     except Exception as error:  # a forward pass may need real values, in any way

@@ -104,6 +104,7 @@ def _adopt(server, start, descriptors):
 
 
 def _server_for(environment):
+    environment = _without_nvml(environment)
     setting = _linker_setting(environment)
     if setting not in _servers:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -122,8 +123,17 @@ def _server_for(environment):
     return _servers[setting]
 
 
+def _without_nvml(environment):
+    """The stand-in for NVML is loaded in the fork, so it needs no server of its own."""
+    if "NVML_SCENARIO" not in environment:
+        return environment
+    others = environment.get("LD_LIBRARY_PATH", "").partition(os.pathsep)[2]
+    kept = {name: value for name, value in environment.items() if name not in ("NVML_SCENARIO", "LD_LIBRARY_PATH")}
+    return kept | ({"LD_LIBRARY_PATH": others} if others else {})
+
+
 def _linker_setting(environment):
-    return frozenset(_variables(environment, READ_BY_THE_LINKER).items())
+    return frozenset(_variables(_without_nvml(environment), READ_BY_THE_LINKER).items())
 
 
 def _variables(environment, prefixes):

@@ -125,6 +125,8 @@ def become(start):
     sys.stdout = sys.__stdout__ = open(1, "w", closefd=False)  # noqa: SIM115
     sys.stdout.reconfigure(line_buffering=os.isatty(1) or "PYTHONUNBUFFERED" in os.environ)
     tempfile.tempdir = None
+    if "NVML_SCENARIO" in os.environ:  # pynvml then finds it by its name
+        ctypes.CDLL(f"{os.environ['LD_LIBRARY_PATH'].split(os.pathsep)[0]}/libnvidia-ml.so.1")
     read_hub_settings(start)
     sys.orig_argv = start.argv
     python_path = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
