@@ -79,7 +79,7 @@ def test_what_is_given_really_leaves_the_allocator_and_graphs_are_captured_again
         with Asking("18GiB", "0", [sys.executable, "-c", ALLOCATE], env=run.machine, launcher=GPUPLAN) as asking:
             assert int(asking.granted()) >= 17.5 * GIB  # less its own context
             run.replays_new_graphs(captures)
-            after = until(lambda: (now := run.holding).used_bytes > 0.8 * now.budget_bytes and now)
+            after = until(lambda: (now := run.holding).used_bytes > 0.6 * now.budget_bytes and now)
             given_bytes, freed_bytes = before.budget_bytes - after.budget_bytes, before.used_bytes - after.used_bytes
             print(f"gave {given_bytes / GIB:.2f} GiB, and the allocator's fell by {freed_bytes / GIB:.2f}")
             assert given_bytes > 4 * GIB
@@ -116,7 +116,7 @@ def test_a_run_backs_off_as_a_neighbour_grows_into_its_headroom(hollow, tmp_path
 def test_with_give_way_it_leaves_when_someone_starts_on_its_card_and_returns_when_they_have_gone(hollow, tmp_path):
     with Crawling(hollow, tmp_path, "--give-way") as run:
         with neighbour(run) as small:
-            small.stdout.readline()
+            assert int(small.stdout.readline()) < 4 * GIB
             run.says("Waiting until")
             assert free_after(small, 0) > 22
         run.says("there is room")

@@ -74,3 +74,15 @@ def test_memory_is_taken_back_ever_later_while_asks_come_and_go(monkeypatch):
             waits[-1] += 1
         pace.took_back()
     assert waits == [2, 4, 8, 16, 2]
+
+
+@pytest.mark.parametrize("flags", [{"engine": "generate"}, {"tensor": 2}], ids=str)
+def test_other_backends_and_layouts_shrink_and_give_the_same_answers(flags, tiny):
+    model, devices = tiny("llama", head_dim=256), f"cpu:{flags.get('tensor', 1)}x400MiB"
+    with pool_of(model, devices=devices, workload=Workload(60, 200, 20, rows=99), **flags) as driven:
+        expected, (replica,) = driven.answer(REQUESTS), driven.pool.replicas
+        Post(Board()).write(Ask(since=0, device="CPU-0", size_bytes=400 * MIB))
+        driven.until(lambda: driven.told("gave_way") and not replica.unanswered_rebudgets)
+        assert replica.limits.kv_tokens == 220
+        assert driven.answer(REQUESTS) == expected
+        assert [told.kind for told in driven.told()] == ["gave_way"]

@@ -1,5 +1,6 @@
 /* What the stand-in's libraries share across processes: the counters, and who holds memory on each card.
  * It lives in the file that NULL_MACHINE names. __init__.py knows the counters' order. */
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -39,7 +40,8 @@ static Machine *machine(void) {
 
 /* A process that has died holds nothing. */
 static long held_bytes(const Process *process, int card) {
-    return process->held_bytes[card] && kill(process->pid, 0) == 0 ? process->held_bytes[card] : 0;
+    long held = process->held_bytes[card];
+    return held && (kill(process->pid, 0) == 0 || errno == EPERM) ? held : 0; /* EPERM: it is another user's */
 }
 
 static long free_bytes(int card) {
