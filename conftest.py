@@ -44,6 +44,7 @@ def pytest_collection_finish():
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

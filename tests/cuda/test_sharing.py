@@ -15,16 +15,13 @@ from tests.support.commands import GPUPLAN, until, with_fault
 
 pytestmark = pytest.mark.cuda_stand_in
 GIB = 2**30
-# For each line that it reads, it takes so many GiB, or all but so many; and says what is then free.
+# For each line that it reads, it takes so many GiB, and says what is then free.
 ALLOCATE = """
 import sys, torch
 held = []
 print(torch.cuda.mem_get_info()[0], flush=True)
 for line in sys.stdin:
-    wanted = int(float(line) * 2**30)
-    if wanted < 0:
-        wanted += torch.cuda.mem_get_info()[0]
-    held.append(torch.empty(wanted, dtype=torch.uint8, device="cuda"))
+    held.append(torch.empty(int(float(line) * 2**30), dtype=torch.uint8, device="cuda"))
     print(torch.cuda.mem_get_info()[0], flush=True)
 """
 
@@ -105,9 +102,11 @@ def test_a_run_backs_off_as_a_neighbour_grows_into_its_headroom(hollow, tmp_path
     with Crawling(hollow, tmp_path) as run:
         with neighbour(run) as growing:
             growing.stdout.readline()
-            for _ in range(2):
-                assert free_after(growing, -0.3) < 0.4
-                until(lambda: free_after(growing, 0) > 2 and run.job.log.count("needs its headroom") > _)  # noqa: B023
+            for gib in (2.5, 1.5):
+                used_bytes = run.holding.used_bytes
+                assert free_after(growing, gib) < 1.5
+                until(lambda: run.holding.used_bytes < used_bytes - GIB and 2 < free_after(growing, 0) < 3.5)  # noqa: B023
+            assert "a neighbour needs its headroom" in run.job.log
         run.says("taking memory back")
     assert set(run.job.recoveries) <= {"gave_way", "regrown", "neighbour"}
 

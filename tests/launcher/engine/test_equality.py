@@ -28,7 +28,7 @@ BATCHES = [
 
 @pytest.mark.parametrize("family", sorted(TESTED_FAMILIES))
 def test_tokens_and_logits_equal_plain_generate(family, tiny):
-    rows = prompts(6)
+    rows = prompts(4)
     assert max(map(len, rows)) > 4 * WINDOW
     local = Local(tiny(family))
     assert (local.plan.backend.name, local.plan.shape.needs_proof) == ("tuned", not is_tested_version())

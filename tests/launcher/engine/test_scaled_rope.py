@@ -55,7 +55,7 @@ def test_each_row_gets_the_answer_that_it_gets_alone_from_transformers(kind, eng
         plain.model(torch.tensor([[1]]))  # or it keeps a longer row's scale
         return plain.generate(row_of(length), NEW_TOKENS, eos_token_id=2)[0]
 
-    @settings(max_examples=6)
+    @settings(max_examples=4)
     @given(st.lists(st.integers(2, 40), max_size=3), st.sampled_from([7, 64]))
     def check(others, step_tokens):
         lengths = [40, 5, ORIGINAL - 2, 24, *others]

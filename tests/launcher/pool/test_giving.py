@@ -1,5 +1,7 @@
 """How a pool of real workers gives way unasked, and when it stops replicas."""
 
+import pytest
+
 from gpuplan.launcher.pool.giving import pacing
 from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.sharing.board import Board, Post

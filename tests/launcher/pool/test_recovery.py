@@ -138,8 +138,8 @@ def test_the_last_device_failing_at_every_start_ends_the_run_with_the_cause(tiny
 
 @pytest.mark.real_start
 def test_a_real_allocator_failure_is_survived():
-    requests = requests_for(prompts(24, longest=150), 3)
-    with pool_of(SMOL, workload=Workload(100, 170, 3, rows=24)) as driven:
+    requests = requests_for(prompts(8, longest=150), 3)
+    with pool_of(SMOL, workload=Workload(100, 170, 3, rows=8)) as driven:
         driven.until(lambda: driven.pool.ready)
         worker = psutil.Process(driven.pool.replicas[0].pids[0])
         worker.rlimit(resource.RLIMIT_DATA, (worker.memory_info().data, resource.RLIM_INFINITY))

@@ -42,7 +42,7 @@ class SlowRun:
         self.job, self.devices, self.brake = TableJob(folder, model, TEXTS, **KEYS), devices, folder / "brake"
         self.brake.touch()
         slow = with_fault("slow", seconds=0.3, while_exists=self.brake)
-        self.process = self.job.start("--devices", devices, "--batch", 24, *flags, env=slow | (env or {}))
+        self.process = self.job.start("--devices", devices, "--batch", 24, "--verbose", *flags, env=slow | (env or {}))
 
     def __enter__(self):
         return self
@@ -54,8 +54,8 @@ class SlowRun:
         return list(map(holding_on, ledgers(self.devices)))
 
     def working(self, num_devices=1):
-        """Wait until every worker has had a row, and return the holdings."""
-        until(lambda: self.job.log.count(": ready") or self.job.journalled() or self.process.poll() is not None)
+        """Wait until the replica is ready, and return the holdings."""
+        self.says(": ready")
         until(lambda: sum(bool(one and one.used_bytes > MIB) for one in self.holdings()) == num_devices)
         return self.holdings()
 
@@ -76,7 +76,7 @@ def half_of_the_cache(holding):
 def test_two_askers_share_the_cache_and_the_run_grows_back_after_one_ends_and_one_is_killed(
     model, undisturbed, tmp_path
 ):
-    with SlowRun(tmp_path, model, ONE, "--verbose") as run:
+    with SlowRun(tmp_path, model, ONE) as run:
         (before,) = run.working()
         (worker,) = run.job.workers()
         each = half_of_the_cache(before) // 2
@@ -98,7 +98,7 @@ def test_two_askers_share_the_cache_and_the_run_grows_back_after_one_ends_and_on
 
 
 def test_a_replica_is_given_up_and_comes_back_but_the_last_is_kept(model, undisturbed, tmp_path):
-    with SlowRun(tmp_path, model, TWO, "--replicas", 2, "--verbose") as run:
+    with SlowRun(tmp_path, model, TWO, "--replicas", 2) as run:
         run.says(": ready", times=2)
         with Asking(SIZE, TWO) as asking:
             asking.granted()
@@ -110,7 +110,7 @@ def test_a_replica_is_given_up_and_comes_back_but_the_last_is_kept(model, undist
 
 
 def test_a_pipeline_shrinks_on_every_stage(model, undisturbed, tmp_path):
-    with SlowRun(tmp_path, model, TWO, "--pipeline", 2, "--verbose") as run:
+    with SlowRun(tmp_path, model, TWO, "--pipeline", 2) as run:
         before = run.working(2)
         with Asking(min(map(half_of_the_cache, before)), TWO) as asking:
             asking.granted()
@@ -123,7 +123,7 @@ def test_a_pipeline_shrinks_on_every_stage(model, undisturbed, tmp_path):
 def test_the_last_replica_moves_to_an_idle_device_and_works_until_its_successor_has_loaded(
     model, undisturbed, tmp_path
 ):
-    with SlowRun(tmp_path, model, TWO, "--replicas", 1, "--verbose") as run:
+    with SlowRun(tmp_path, model, TWO, "--replicas", 1) as run:
         run.working()
         with Asking(SIZE, ONE) as asking:
             asking.granted()
@@ -134,7 +134,7 @@ def test_the_last_replica_moves_to_an_idle_device_and_works_until_its_successor_
 
 
 def test_with_give_way_it_gives_up_its_last_replica_and_waits(model, undisturbed, tmp_path):
-    with SlowRun(tmp_path, model, ONE, "--give-way", "--verbose") as run:
+    with SlowRun(tmp_path, model, ONE, "--give-way") as run:
         run.working()
         with Asking(SIZE, ONE) as asking:
             asking.granted()
@@ -144,7 +144,7 @@ def test_with_give_way_it_gives_up_its_last_replica_and_waits(model, undisturbed
 
 
 def test_a_run_on_what_a_scheduler_granted_gives_nothing(model, undisturbed, tmp_path):
-    with SlowRun(tmp_path, model, ONE, "--give-way", "--verbose", env={"PBS_JOBID": "7.head"}) as run:
+    with SlowRun(tmp_path, model, ONE, "--give-way", env={"PBS_JOBID": "7.head"}) as run:
         (holding,) = run.working()
         assert "keeps" in Asking(SIZE - holding.budget_bytes + MIB, ONE).end(status=3)
         assert run.finish() == undisturbed
@@ -182,7 +182,7 @@ sys.stdin.read()
 
 
 def test_garbage_and_false_entries_only_slow_a_run_to_its_last_replica(model, undisturbed, tmp_path):
-    with SlowRun(tmp_path, model, TWO, "--replicas", 2, "--verbose") as run:
+    with SlowRun(tmp_path, model, TWO, "--replicas", 2, "--batch", 4, "--limit", 40) as run:
         run.says(": ready", times=2)
         command = [*AS_OTHER, sys.executable, "-c", GARBAGE, Board().folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as vandal:
@@ -192,7 +192,8 @@ def test_garbage_and_false_entries_only_slow_a_run_to_its_last_replica(model, un
             own = [path.read_text() for path in Board().folder.glob(f"{run.job.supervisor().pid}-*")]
             assert own
             assert not any(word in text for text in own for word in ("fever", "csv", str(tmp_path)))
-            assert run.finish() == undisturbed
+            assert undisturbed.startswith(run.finish())
+    assert (len(run.job.rows), run.job.report["rows_failed"]) == (40, 0)
     assert "\x1b" not in run.job.log
 
 

@@ -53,6 +53,7 @@ def preload():
     # Two tests run at a time. With a second thread each, most of a tiny model's step would go on waking it.
     sys.modules["torch"].set_num_threads = lambda _: None
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def serve(requests):
