@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from gpuplan.planner.hardware.types import Device
 
 KEEP_SECONDS = 60  # with no command
-RENEW_SECONDS = 0.5
+RENEW_SECONDS = 2
 EXAMPLES = """gpuplan ask 20GiB -- python train.py
 gpuplan ask 8GiB --devices 2-5   # prints the card, which is kept for a minute"""
 

@@ -64,6 +64,9 @@ class Asker:
             time.sleep(1 if is_slow else POLL_SECONDS)
         self._use = RecentUse(self.size_bytes, time.monotonic())
         self._strangers_bytes = self._held_by_strangers(ledger)
+        assert self._ask is not None
+        self._ask = replace(self._ask, is_met=True)
+        self._post.write(self._ask)
         return ledger.device
 
     def renew(self, pid: int | None) -> None:

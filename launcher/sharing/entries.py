@@ -34,6 +34,7 @@ class Ask:
     device: str  # its UUID
     size_bytes: int
     used_bytes: int = 0  # by the asker's command, so far
+    is_met: bool = False  # the runs have made room
 
     def __post_init__(self) -> None:
         _check_range(self.since, self.size_bytes, self.used_bytes)

@@ -34,7 +34,7 @@ class Ledger:
     @property
     def spare_bytes(self) -> int:
         """What is promised to nobody. Below zero, the runs have yet to give that much."""
-        return self.capacity_bytes - sum(holding.budget_bytes for holding in self.holdings.values())
+        return self.capacity_bytes - sum(one.used_bytes + one.unused_bytes for one in self.holdings.values())
 
     @property
     def askable_bytes(self) -> int:
@@ -45,6 +45,17 @@ class Ledger:
         """Without the asks that came after the one of this name."""
         names = [ask.name for ask in self.asks]
         return replace(self, asks=self.asks[: names.index(name) + 1]) if name in names else self
+
+    def pressing(self) -> "Ledger":
+        """With what is unused of the asks that have been met left out.
+
+        An asker's figure lags behind NVML's. So what it has just allocated counts twice, and would be given again.
+        """
+
+        def settled(ask: Posted[Ask]) -> Posted[Ask]:
+            return replace(ask, entry=replace(ask.entry, used_bytes=ask.entry.size_bytes)) if ask.entry.is_met else ask
+
+        return replace(self, asks=tuple(map(settled, self.asks)))
 
     def for_one(self, name: str, holding: Holding) -> "Ledger":
         """As one run sees it. With no ask there is nothing to divide, so other runs keep all that they may use."""

@@ -34,9 +34,9 @@ def free_after(process, gib):
 class Crawling:
     """A run whose cache fills most of a 3090, and that takes its time until it is told to finish."""
 
-    def __init__(self, hollow, folder, *flags, cards=1):
+    def __init__(self, hollow, folder, *flags, cards=1, **machine):
         self.job = CudaJob(folder, hollow("llama-3.2-3b", 2), rows=300, tokens=(20, 40), max_new_tokens=9000)
-        self.machine = nullcuda.environment("3090", cards)
+        self.machine = nullcuda.environment("3090", cards, **machine)
         env = self.machine | (with_fault("zero_patterns") if cards > 1 else {})
         self.process = self.job.start("--devices", f"0-{cards - 1}", *flags, env=env)
 
@@ -89,6 +89,15 @@ def test_what_is_given_really_leaves_the_allocator_and_graphs_are_captured_again
     assert set(run.job.recoveries) <= {"gave_way", "regrown", "neighbour"}
     for device in run.job.report["devices"]:
         assert device["measured_peak_bytes"] <= 1.02 * device["predicted_peak_bytes"]
+
+
+def test_an_ask_is_met_in_full_though_the_context_is_larger_than_planned(hollow, tmp_path):
+    with Crawling(hollow, tmp_path, context_mib=2000) as run:
+        with Asking("18GiB", "0", [sys.executable, "-c", ALLOCATE], env=run.machine, launcher=GPUPLAN) as asking:
+            asking.granted()
+            run.replays_new_graphs(run.counts.captures - 1)
+            assert free_after(asking.process, 16) > 0
+    assert "out_of_memory" not in run.job.recoveries
 
 
 def neighbour(run):

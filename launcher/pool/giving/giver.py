@@ -186,14 +186,15 @@ class Giver:
             forgone_bytes = planned.wanted_headroom_bytes - planned.headroom_bytes
             headroom_bytes = max(0, others.wanted_headroom_bytes - forgone_bytes)
         name = self._post.name or OWN
-        share_bytes = ledger.for_one(name, holding).shares(headroom_bytes)[name]
-        if not ledger.asks:
-            is_short = headroom_bytes and share_bytes < holding.budget_bytes - NOTABLE_BYTES
-            return _Verdict(share_bytes, f"a neighbour needs its headroom on {planned.label}" if is_short else None)
-        if share_bytes >= holding.budget_bytes:
-            return _Verdict(share_bytes)
-        asks = ", and ".join(f"{ask.label} asked for {size(ask.entry.size_bytes)}" for ask in ledger.asks[-3:])
-        return _Verdict(share_bytes, asks, is_asked=True)
+        ledger = ledger.for_one(name, holding)
+        share_bytes = ledger.pressing().shares(headroom_bytes)[name]
+        is_asked = any(not ask.entry.is_met or planned.kind == "cpu" for ask in ledger.asks)
+        if is_asked and share_bytes < holding.budget_bytes:
+            asks = ", and ".join(f"{ask.label} asked for {size(ask.entry.size_bytes)}" for ask in ledger.asks[-3:])
+            return _Verdict(share_bytes, asks, is_asked=True)
+        if headroom_bytes and share_bytes < holding.budget_bytes - NOTABLE_BYTES:
+            return _Verdict(share_bytes, f"a neighbour needs its headroom on {planned.label}")
+        return _Verdict(ledger.shares(headroom_bytes)[name])
 
     def _act(self, tenancy: Tenancy, verdicts: Sequence[_Verdict], last_wish: bool | None) -> None:
         """An ask is met at once. Anything else must hold for two reviews, as NVML and the workers' figures lag."""

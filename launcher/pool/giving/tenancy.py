@@ -15,6 +15,7 @@ class Tenancy:
         self.sizes = sizes
         self.is_moving = False  # a successor has been started for it
         self._confirmed = replica.limits  # the last that all of its ranks have answered
+        self._excess_bytes = [0] * len(replica.devices)  # the most that it has been seen to need beyond its budgets
         self._longest_tokens = replica.assignment.workload.max_sequence_tokens
 
     def make_room_for(self, tokens: int) -> None:
@@ -29,8 +30,7 @@ class Tenancy:
     def budgets(self, limits: BatchLimits) -> Budgets:
         """The predicted budgets, with as much more as the replica has been seen to need."""
         placements = self.replica.assignment.replica.placements
-        excesses = map(sub, self.replica.peaks_bytes, self.sizes.budgets(self.sizes.full))
-        extras = (n + p.footprint.margin_bytes if n > 0 else 0 for n, p in zip(excesses, placements, strict=True))
+        extras = (n and n + p.footprint.margin_bytes for n, p in zip(self._excess_bytes, placements, strict=True))
         return tuple(map(add, self.sizes.budgets(limits), extras))
 
     def limits_within(self, budgets_bytes: Sequence[int]) -> BatchLimits:
@@ -41,6 +41,9 @@ class Tenancy:
         """For each device. A smaller budget counts once the workers have answered, and a larger one at once."""
         if not self.replica.unanswered_rebudgets:
             self._confirmed = self.replica.limits
+            at_peak = map(sub, self.replica.peaks_bytes, self.sizes.budgets(self.sizes.full))
+            now = map(sub, used_bytes, self.sizes.budgets(self._confirmed))  # as when its context is larger
+            self._excess_bytes = list(map(max, self._excess_bytes, at_peak, now))
         budgets = map(max, self.budgets(self._confirmed), self.budgets(self.replica.limits))
         fulls = self.budgets(self.sizes.full)
         floors = self.budgets(self.sizes.smallest(self._longest_tokens))

@@ -85,3 +85,10 @@ def test_an_entry_whose_folder_is_cleaned_away_comes_back_with_its_next_write():
     board.folder.rmdir()
     post.write(ask)
     assert [posted.entry for posted in read_asks(board)] == [ask]
+
+
+def test_what_an_asker_has_just_allocated_is_not_given_again_though_it_has_yet_to_say_so():
+    ledger = ledger_of({"a": holding(60, 20)}, (20, 20))
+    (ask,) = ledger.asks
+    lagging = replace(ledger, asks=(replace(ask, entry=replace(ask.entry, used_bytes=0, is_met=True)),))
+    assert lagging.pressing().shares() == {"a": 60 * GIB}
