@@ -92,11 +92,13 @@ def test_what_is_given_really_leaves_the_allocator_and_graphs_are_captured_again
 
 
 def test_an_ask_is_met_in_full_though_the_context_is_larger_than_planned(hollow, tmp_path):
-    with Crawling(hollow, tmp_path, context_mib=2000) as run:
-        with Asking("18GiB", "0", [sys.executable, "-c", ALLOCATE], env=run.machine, launcher=GPUPLAN) as asking:
-            asking.granted()
-            run.replays_new_graphs(run.counts.captures - 1)
-            assert free_after(asking.process, 16) > 0
+    with (
+        Crawling(hollow, tmp_path, context_mib=2000) as run,
+        Asking("18GiB", "0", [sys.executable, "-c", ALLOCATE], env=run.machine, launcher=GPUPLAN) as asking,
+    ):
+        asking.granted()
+        run.replays_new_graphs(run.counts.captures - 1)
+        assert free_after(asking.process, 16) > 0
     assert "out_of_memory" not in run.job.recoveries
 
 
@@ -111,7 +113,7 @@ def test_a_run_backs_off_as_a_neighbour_grows_into_its_headroom(hollow, tmp_path
     with Crawling(hollow, tmp_path) as run:
         with neighbour(run) as growing:
             growing.stdout.readline()
-            for gib in (2.5, 1.5):
+            for gib in (2.5, 2.2):
                 used_bytes = run.holding.used_bytes
                 assert free_after(growing, gib) < 1.5
                 until(lambda: run.holding.used_bytes < used_bytes - GIB and 2 < free_after(growing, 0) < 3.5)  # noqa: B023

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ CREATE TABLE IF NOT EXISTS answers (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+_WRITE_ATTEMPTS = 5  # `rm -r` may remove what has just been made again
 _SALVAGE_GAP = 100_000  # unreadable rows in a run, after which the table is taken to have ended
 
 
@@ -46,32 +47,42 @@ class Journal:
                     raise
                 self._salvage()
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        self.keep()
-        with self.errors_explained(), self.db:
-            yield self.db
+    def write(self, *statements: tuple[str, Sequence[tuple[object, ...]]]) -> None:
+        """Run each statement on its rows, in one transaction. A file that is removed meanwhile is written again."""
+        with self.errors_explained():
+            for attempts_left in reversed(range(_WRITE_ATTEMPTS)):
+                try:
+                    self._restore()
+                    with self.db:
+                        for statement, rows in statements:
+                            self.db.executemany(statement, rows)
+                    return
+                except (sqlite3.OperationalError, FileNotFoundError):
+                    if self.path.exists() or not attempts_left:
+                        raise
 
     def keep(self) -> None:
-        """If the file has been removed, write it again from the one that is still open."""
+        """Write the file again if it has been removed."""
+        self.write()
+
+    def _restore(self) -> None:
+        """Copy a removed file from its connection, which stays open until the copy is whole."""
         if not self._keep_folder() or self.path.exists():
             return
-        with self.errors_explained():
-            draft = self.path.with_suffix(".new")
-            draft.unlink(missing_ok=True)
-            with contextlib.closing(_connect(draft)) as copy:
-                self.db.backup(copy)
-            self.db.close()
-            draft.replace(self.path)
-            self.db = self._open()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.path.unlink, missing_ok=True)
+            copy = undo.enter_context(contextlib.closing(self._open()))
+            self.db.backup(copy)
+            undo.pop_all()
+        self.db.close()
+        self.db = copy
 
     def note(self, name: str) -> Any:
         row = self.db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
         return json.loads(row[0]) if row else None
 
     def set_note(self, name: str, value: Any) -> None:
-        with self.transaction() as db:
-            db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
+        self.write(("REPLACE INTO notes VALUES (?, ?)", [(name, json.dumps(value))]))
 
     def section(self, name: str) -> "JournalSection":
         return JournalSection(self, name)
@@ -80,9 +91,7 @@ class Journal:
         return self.db.execute("SELECT 1 FROM answers LIMIT 1").fetchone() is None
 
     def clear(self) -> None:
-        with self.transaction() as db:
-            db.execute("DELETE FROM answers")
-            db.execute("DELETE FROM notes")
+        self.write(("DELETE FROM answers", [()]), ("DELETE FROM notes", [()]))
         self.was_cleared = True
 
     def _open(self) -> sqlite3.Connection:
@@ -154,8 +163,7 @@ class JournalSection:
             )
             for key, answer in answers
         )
-        with self.journal.transaction() as db:
-            db.executemany("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self.journal.write(("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", list(rows)))
 
     def answer(self, key: bytes) -> Answer | None:
         query = "SELECT * FROM answers WHERE experiment = ? AND key = ?"
@@ -171,8 +179,8 @@ class JournalSection:
         return self.journal.db.execute(query, (self.name, key)).fetchone() is not None
 
     def forget(self, keys: Iterable[bytes]) -> None:
-        with self.journal.transaction() as db:
-            db.executemany("DELETE FROM answers WHERE experiment = ? AND key = ?", ((self.name, key) for key in keys))
+        rows = [(self.name, key) for key in keys]
+        self.journal.write(("DELETE FROM answers WHERE experiment = ? AND key = ?", rows))
 
     def has_answers(self) -> bool:
         query = "SELECT 1 FROM answers WHERE experiment = ? AND error IS NULL LIMIT 1"
