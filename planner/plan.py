@@ -217,6 +217,11 @@ class Placement:
         """What stays free on the device."""
         return self.device.free_bytes - self.footprint.budget_bytes
 
+    @property
+    def has_headroom(self) -> bool:
+        """False if it leaves the neighbours less than is usual."""
+        return self.left_bytes >= self.device.wanted_headroom_bytes
+
 
 @dataclass(frozen=True)
 class Replica:

@@ -87,7 +87,7 @@ class Autoscaler:
         sizes = [len(replica.devices) for replica in running]
         behind_queue = (grows and self._planned <= taken) or (self.config.give_way and not running)
         plan = self.placer.more(usable, sizes, demand.rows_left, _unallocated(running), behind_queue=behind_queue)
-        if plan is None:
+        if plan is None or (running and not all(placement.has_headroom for placement in plan.placements)):
             self.reserve_for(running)
             if not running:
                 self._wait(dropped)

@@ -190,7 +190,7 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
         )
     for placement in (placement for replica in best.replicas for placement in replica.placements):
         device = placement.device
-        if placement.left_bytes < device.wanted_headroom_bytes:
+        if not placement.has_headroom:
             yield (
                 f"{device.label}: only {size(placement.left_bytes)} is left for {_owners(device)} to grow into, "
                 f"not the usual headroom of {size(device.wanted_headroom_bytes)}, or {precision} would not fit. "

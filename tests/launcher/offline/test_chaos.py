@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.asking import Asking, ledgers
-from tests.support.commands import TableJob, until, with_fault
+from tests.support.asking import Asking, holding_on, ledgers
+from tests.support.commands import GPUPLAN, TableJob, until, with_fault
 from tests.support.models import sentences
 
 TEXTS = sentences(40) + ["same"] * 4
@@ -82,17 +82,16 @@ def squeeze_for_a_while(job, process, rng):
 
 
 def ask_for_a_device(job, process, rng):
-    """All that can be had of one, or some of its cache; for a while, and then the asker ends or is killed."""
-    held = [(ledger, one) for ledger in ledgers(job.devices) for one in ledger.holdings.values()]
-    if not held:
+    """All that can be had of the first, or all of its cache; and meanwhile the second. The asker ends, or is killed."""
+    first = job.devices.replace("2x", "1x")
+    (ledger,) = ledgers(first)
+    if not (holding := holding_on(ledger)):
         raise Missed
-    ledger, holding = rng.choice(held)
     size_bytes = rng.choice([ledger.askable_bytes, ledger.device.total_bytes - holding.floor_bytes])
     num_given = job.log.count("(gave_way)")
-    with Asking(size_bytes, job.devices) as asking:
-        # Another device may be as good, and one with nothing on it is taken first. So there may be two asks.
-        with Asking(size_bytes, job.devices) as second:
-            asking.process.stdout.readline(), second.process.stdout.readline()
+    with Asking(size_bytes, first, launcher=GPUPLAN) as asking:
+        asking.process.stdout.readline()
+        with Asking(ledger.device.total_bytes, job.devices, launcher=GPUPLAN):
             time.sleep(rng.uniform(0, 1))
         if rng.random() < 0.5:
             asking.process.kill()
