@@ -20,14 +20,16 @@ from gpuplan.planner.hardware.detect import snapshot
 from gpuplan.planner.hardware.host import cache_folder
 
 DEVICES = "cpu:2x1500MiB"
-ASK_AFTER_ROWS = 10
+ROWS = 240
+ASK_AFTER_SECONDS = 8  # of answering
 HOLD_SECONDS = 5
 
 
 def ask(what: str) -> float:
     """Once the run is under way, ask for half of one replica's cache or for its whole device. Returns the wait."""
-    while not any(not run.ended and run.counts and run.counts.done >= ASK_AFTER_ROWS for run in list_runs()):
+    while not any(run.phase == "running" for run in list_runs()):
         time.sleep(0.5)
+    time.sleep(ASK_AFTER_SECONDS)
     ledger = read_ledgers(Board(), snapshot(DEVICES).devices)[0]
     (holding,) = ledger.holdings.values()
     left_bytes = (holding.full_bytes + holding.floor_bytes) // 2 if what == "half of a cache" else 0
@@ -43,7 +45,7 @@ def run(data: str, output: Path, what: str | None) -> tuple[Measured, list[float
     waits: list[float] = []
     if what:
         threading.Thread(target=lambda: waits.append(ask(what)), daemon=True).start()
-    flags = ["-o", output, "--devices", DEVICES, "--replicas", 2, "--fresh"]
+    flags = ["-o", output, "--devices", DEVICES, "--replicas", 2, "--limit", ROWS, "--fresh"]
     return measure([*GPUPLAN, "run", EXAMPLES / "summarise.yaml", data, *flags], statuses=(0, 4)), waits
 
 
