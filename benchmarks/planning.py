@@ -25,6 +25,8 @@ def main() -> None:
         devices = tuple(
             replace(d, free_bytes=int(d.free_bytes * rng.uniform(0.3, 1) * max_share)) for d in whole.devices
         )
+        if seed % 2:  # the cards are idle, and that is their size; otherwise the rest is other users'
+            devices = tuple(replace(d, total_bytes=d.free_bytes + d.reserved_bytes) for d in devices)
         started = time.perf_counter()
         make_plan(
             shape,
