@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from gpuplan.launcher.sharing.entries import Ask, Claims, Offer, Waiter
 
@@ -134,7 +134,7 @@ def _parsed(text: bytes, kind: type[Entry]) -> Entry:
     """Raises `ValueError` unless the text is a valid entry."""
     if kind is Claims:
         text = b'{"bytes_by_key": %b}' % text
-    return _adapter(kind).validate_json(text, strict=True)
+    return _adapter(cast(type, kind)).validate_json(text, strict=True)
 
 
 @functools.cache
