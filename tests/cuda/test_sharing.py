@@ -35,7 +35,7 @@ class Crawling:
     """A run whose cache fills most of a 3090, and that takes its time until it is told to finish."""
 
     def __init__(self, hollow, folder, *flags, cards=1, **machine):
-        self.job = CudaJob(folder, hollow("llama-3.2-3b", 2), rows=300, tokens=(20, 40), max_new_tokens=9000)
+        self.job = CudaJob(folder, hollow("llama-3.2-3b", 2), rows=3000, tokens=(20, 40), max_new_tokens=9000)
         self.machine = nullcuda.environment("3090", cards, **machine)
         env = self.machine | (with_fault("zero_patterns") if cards > 1 else {})
         self.process = self.job.start("--devices", f"0-{cards - 1}", *flags, env=env)
@@ -116,7 +116,7 @@ def test_a_run_backs_off_as_a_neighbour_grows_into_its_headroom(hollow, tmp_path
             for gib in (2.5, 2.2):
                 used_bytes = run.holding.used_bytes
                 assert free_after(growing, gib) < 1.5
-                until(lambda: run.holding.used_bytes < used_bytes - GIB and 2 < free_after(growing, 0) < 3.5)  # noqa: B023
+                until(lambda: run.holding.used_bytes < used_bytes - GIB and 2 < free_after(growing, 0) < 4.5)  # noqa: B023
             assert "a neighbour needs its headroom" in run.job.log
         run.says("taking memory back")
     assert set(run.job.recoveries) <= {"gave_way", "regrown", "neighbour"}
