@@ -78,14 +78,26 @@ def _cuda_name(device: "Device") -> str:
 def _run(program: Sequence[str], device: "Device", asker: "Asker") -> int:
     """Run the program on the device, and return its exit status as a shell would."""
     visible = "" if device.kind == "cpu" else _cuda_name(device)
+    process: subprocess.Popen[bytes] | None = None
+    early: list[int] = []  # signals that came while the program was starting
+
+    def pass_on(number: int, _: object) -> None:
+        if process:
+            process.send_signal(number)
+        else:
+            early.append(number)
+
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, the program is to ignore it too
+            signal.signal(number, pass_on)
     try:
         process = subprocess.Popen(program, env=os.environ | {"CUDA_VISIBLE_DEVICES": visible}, close_fds=False)
     except OSError as error:
         raise BadInput(f"cannot run `{program[0]}`: {error.strerror}.") from None
     for number in (signal.SIGINT, signal.SIGQUIT):  # the terminal sends these to the program too
         signal.signal(number, signal.SIG_IGN)
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda received, _: process.send_signal(received))
+    for missed in early:
+        process.send_signal(missed)
     while process.returncode is None:
         asker.renew(process.pid)
         with contextlib.suppress(subprocess.TimeoutExpired):

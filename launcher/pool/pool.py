@@ -265,7 +265,7 @@ class Pool:
                 logger.debug("%s: ready", replica.label)
                 self._autoscaler.reserve_for(self.replicas)
                 self._giver.has_news = True
-            case messages.Rebudgeted():
+            case messages.Rebudgeted() if not replica.unanswered_rebudgets:
                 self._giver.has_news = True
 
     def _warn(self, text: str) -> None:

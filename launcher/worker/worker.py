@@ -248,6 +248,8 @@ class Worker:
                     rank.run(command)
                 case messages.Rebudget():
                     self._rebudget(command, rank)
+                    self._heartbeat(force=True)
+                    self.supervisor.send(messages.Rebudgeted())
                 case messages.Stop() | Closed():
                     break
                 case _:
@@ -264,6 +266,8 @@ class Worker:
         self._rebudget(command, rank)
         if rank:  # allocate at once, even with no work, or others would take that memory for free
             self._send_results(engine.step_with_backoff(raise_budget=self._raise_budget))
+        self._heartbeat(force=True)
+        self.supervisor.send(messages.Rebudgeted())  # only now does what it holds stay as it is
 
     def _rebudget(self, command: messages.Rebudget, rank: Rank | None) -> None:
         """Give the KV cache's memory back, and take on the new budget."""
@@ -271,8 +275,6 @@ class Worker:
             rank.broadcast(command)
             rank.free_cache()
         self.budget.resize(command.budgets_bytes[self.rank : self.rank + len(self.budget.devices)])
-        self._heartbeat(force=True)
-        self.supervisor.send(messages.Rebudgeted())
 
     def _deliver_from_rank(self, command: RankCommand | Closed) -> None:
         if not self.is_driver:  # the driver gets only a follower's `Closed`, which the supervisor deals with

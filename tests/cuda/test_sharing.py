@@ -114,9 +114,9 @@ def test_a_run_backs_off_as_a_neighbour_grows_into_its_headroom(hollow, tmp_path
         with neighbour(run) as growing:
             growing.stdout.readline()
             for gib in (2.5, 2.2):
-                used_bytes = run.holding.used_bytes
+                budget_bytes = run.holding.budget_bytes
                 assert free_after(growing, gib) < 1.5
-                until(lambda: run.holding.used_bytes < used_bytes - GIB and 2 < free_after(growing, 0) < 4.5)  # noqa: B023
+                until(lambda: run.holding.budget_bytes < budget_bytes - GIB and 2 < free_after(growing, 0) < 4.5)  # noqa: B023
             assert "a neighbour needs its headroom" in run.job.log
         run.says("taking memory back")
     assert set(run.job.recoveries) <= {"gave_way", "regrown", "neighbour"}

@@ -258,7 +258,7 @@ class Giver:
         batches = f"batch {replica.limits.sequences} -> {limits.sequences}"
         self._report(kind, replica, f"{why}; {size(sum(before_bytes))} -> {size(sum(after_bytes))}, {batches}")
         replica.rebudget(limits, after_bytes)
-        self.has_news = True
+        self.has_news |= after_bytes > before_bytes  # a smaller budget is news once the workers have answered
 
     def _report(self, kind: RecoveryKind, replica: ReplicaHandle, text: str) -> None:
         self._emit(Recovery(kind, f"{replica.label}: {text}", tuple(device.index for device in replica.devices)))
