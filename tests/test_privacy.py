@@ -20,10 +20,10 @@ from gpuplan.launcher.server.transport.peers import OwnConnections
 from gpuplan.launcher.submit.batch_secrets import job_variables
 from gpuplan.planner.hardware.types import Process
 from gpuplan.privacy import readers_of
+from tests.support.asking import OTHER
 from tests.support.commands import TableJob, gpuplan
 from tests.support.servers import Server
 
-OTHER = 54321
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
 
 

@@ -108,8 +108,9 @@ class Asker:
                     f"the ask cannot be posted in {self._board.folder}. Everyone must be able to write there, "
                     "or GPUPLAN_CLAIMS_DIR must name the folder that the runs use."
                 )
-            if ledger.up_to(self._post.name).askable_bytes >= 0:
-                return ledger.up_to(self._post.name)
+            in_turn = ledger.up_to(self._post.name)
+            if in_turn.askable_bytes >= 0:
+                return in_turn
         self.release()
         return None
 

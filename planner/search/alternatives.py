@@ -89,7 +89,7 @@ def _exactness(candidate: Candidate) -> int:
 
 
 def _offloads(candidate: Candidate) -> bool:
-    return any(placement.offloaded for replica in candidate.replicas for placement in replica.placements)
+    return any(placement.offloaded for placement in candidate.placements)
 
 
 def _alternative(search: Search, option: _Option, best: Candidate | None) -> Alternative:

@@ -68,7 +68,7 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
 
 def _shared_cards(best: Candidate) -> Iterator[str]:
     """What the plan takes on each card of others', from whom, and what it leaves them."""
-    for placement in (placement for replica in best.replicas for placement in replica.placements):
+    for placement in best.placements:
         device = placement.device
         if device.is_others:
             yield (
@@ -188,7 +188,7 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
             f"{size(plain)}, and no layout fits {_free(offered)}. Answers will differ from the unquantized "
             "model's; `--quantize never` refuses instead."
         )
-    for placement in (placement for replica in best.replicas for placement in replica.placements):
+    for placement in best.placements:
         device = placement.device
         if not placement.has_headroom:
             yield (
@@ -198,7 +198,7 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
             )
     streamed = offloaded_bytes(search.fitter(precision).memory, best.replicas)
     if streamed:
-        layers = sum(p.offloaded for replica in best.replicas for p in replica.placements)
+        layers = sum(placement.offloaded for placement in best.placements)
         yield (
             f"Offloaded: {count(layers, 'layer')} ({size(streamed)}) stay in host memory, and copying them "
             f"adds about {streamed / HOST_BYTES_PER_SECOND:.2f} s to every step."

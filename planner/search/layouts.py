@@ -9,7 +9,7 @@ from gpuplan.planner.cost.memory import MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape, Precision
-from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Layout, Replica, RuntimeOverrides, Workload
+from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Layout, Placement, Replica, RuntimeOverrides, Workload
 from gpuplan.planner.search.assignment import DeviceAssigner, by_capacity
 from gpuplan.planner.search.fairness import fairest_devices
 from gpuplan.planner.search.options import PrecisionOption, choose_backend, precision_tiers, tensor_obstacle
@@ -35,6 +35,10 @@ class Candidate:
     @property
     def layout(self) -> Layout:
         return Layout(len(self.replicas), self.replicas[0].pipeline, self.replicas[0].tensor)
+
+    @property
+    def placements(self) -> list[Placement]:
+        return [placement for replica in self.replicas for placement in replica.placements]
 
     @property
     def devices(self) -> list[Device]:

@@ -57,7 +57,6 @@ class Giver:
         self._neighbours = neighbours
         self._move = move
         self._emit = emit
-        self._heeds_others = config.heeds_others
         self._post = Post(placer.board)
         self._since = time.time()
         self._at_start = {device.uuid: device for device in placer.hardware().devices}
@@ -90,7 +89,7 @@ class Giver:
 
     def is_due(self) -> bool:
         """True if a replica or an ask has changed since the last review."""
-        if self._heeds_others and time.monotonic() >= self._look_at:
+        if self._placer.heeds_asks and time.monotonic() >= self._look_at:
             self._look_at = time.monotonic() + LOOK_SECONDS
             asked = [(ask.entry.device, ask.entry.size_bytes) for ask in read_asks(self._placer.board)]
             self.has_news |= asked != self._asked
@@ -100,14 +99,14 @@ class Giver:
     def excuses(self, replica: ReplicaHandle) -> bool:
         """True if the replica may have run out of memory because it gave some away. The pool then gives no more."""
         is_asked = any(uuid == device.uuid for uuid, _ in self._asked for device in replica.devices)
-        if not self._heeds_others or not (is_asked or replica.limits != replica.batch):
+        if not self._placer.heeds_asks or not (is_asked or replica.limits != replica.batch):
             return False
-        self._heeds_others = self._placer.heeds_asks = False
+        self._placer.heeds_asks = False
         return True
 
     def avoids(self, device: Device) -> bool:
         """True if no replica is to be started on this device for now."""
-        if self._config.give_way and self._heeds_others and self._has_newcomer(device):
+        if self._config.give_way and self._placer.heeds_asks and self._has_newcomer(device):
             return True
         return bool(self._tenancies) and device.uuid in self._vacated
 
@@ -126,7 +125,7 @@ class Giver:
             replica = tenancy.replica
             if tenancy.is_moving and not replica.is_leaving and any(other.ready for other in self._others(replica)):
                 self._leave(replica, "its successor has loaded")
-            elif self._heeds_others:
+            elif self._placer.heeds_asks:
                 verdicts = [self._verdict(replica, d, ledgers[d.uuid], holdings[d.uuid]) for d in replica.devices]
                 self._act(tenancy, verdicts, wishes.get(replica))
             elif replica.limits.sequences < replica.batch.sequences or tenancy.lacks_room:
@@ -144,7 +143,9 @@ class Giver:
         used_bytes = [self._own_view(replica, devices[uuid])[1] for uuid in uuids]
         can_leave = self._config.give_way or bool(self._others(replica)) or self._could_move(tenancy, hardware)
         holdings = tenancy.holdings(used_bytes, can_leave)
-        return {uuid: one if self._heeds_others else one.fixed() for uuid, one in zip(uuids, holdings, strict=True)}
+        return {
+            uuid: one if self._placer.heeds_asks else one.fixed() for uuid, one in zip(uuids, holdings, strict=True)
+        }
 
     def _own_view(self, replica: ReplicaHandle, device: Device) -> tuple[Device, int]:
         index = [planned.uuid for planned in replica.devices].index(device.uuid)

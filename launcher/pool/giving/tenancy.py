@@ -27,15 +27,18 @@ class Tenancy:
         """True if a row has come that is too long for the cache as it has been shrunk."""
         return self.replica.limits.kv_tokens < min(self._longest_tokens, self.replica.batch.kv_tokens)
 
+    @property
+    def _extra_bytes(self) -> list[int]:
+        """For each device, what it has been seen to need beyond the prediction, with a margin on that."""
+        placements = self.replica.assignment.replica.placements
+        return [n and n + p.footprint.margin_bytes for n, p in zip(self._excess_bytes, placements, strict=True)]
+
     def budgets(self, limits: BatchLimits) -> Budgets:
         """The predicted budgets, with as much more as the replica has been seen to need."""
-        placements = self.replica.assignment.replica.placements
-        extras = (n and n + p.footprint.margin_bytes for n, p in zip(self._excess_bytes, placements, strict=True))
-        return tuple(map(add, self.sizes.budgets(limits), extras))
+        return tuple(map(add, self.sizes.budgets(limits), self._extra_bytes))
 
     def limits_within(self, budgets_bytes: Sequence[int]) -> BatchLimits:
-        extras = map(sub, self.budgets(self.sizes.full), self.sizes.budgets(self.sizes.full))
-        return self.sizes.within(list(map(sub, budgets_bytes, extras)), self._longest_tokens)
+        return self.sizes.within(list(map(sub, budgets_bytes, self._extra_bytes)), self._longest_tokens)
 
     def holdings(self, used_bytes: Sequence[int], can_leave: bool) -> list[Holding]:
         """For each device. A smaller budget counts once the workers have answered, and a larger one at once."""
