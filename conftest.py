@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import gc
 import os
 import shutil
@@ -57,6 +58,15 @@ def own_folders(tmp_path_factory, monkeypatch):
     (folder / "gpuplan" / "kernels").symlink_to(kernels)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     monkeypatch.setenv("GPUPLAN_CLAIMS_DIR", str(folder / "claims"))
+
+
+@pytest.fixture(autouse=True)
+def own_rope():
+    """A worker replaces RoPE in transformers' own files for good, where the next test's engine would find it."""
+    yield
+    for name, file in list(sys.modules.items()):
+        while ".modeling_" in name and isinstance(rope := vars(file).get("apply_rotary_pos_emb"), functools.partial):
+            _, file.apply_rotary_pos_emb = rope.args
 
 
 @pytest.fixture

@@ -6,20 +6,28 @@ from dataclasses import dataclass
 
 from gpuplan.errors import nearest
 from gpuplan.planner.hardware.types import Device, DeviceKind
-from gpuplan.planner.model.spec import Precision
+from gpuplan.planner.model.spec import DType, Precision
 
 OVERLAP = "overlapped scheduling"
 GRAPHS = "CUDA graphs"
 PAGED = "paged attention"
 VARLEN = "variable-length attention"
+PAGED_DECODE = "paged decoding"
+EXPANDED_MLA = "expanded prefill"
 FUSED_LAYERS = "fused layers"
 FUSED_EXPERTS = "fused experts"
 FUSED_WIDENING = "fused widening"
+FUSED_PRODUCTS = "fused products"
+FP8_PRODUCTS = "FP8 products"
+FUSED_CONVOLUTION = "fused convolution"
 FUSED_SCAN = "fused scan"
+CHUNKED_SCAN = "chunked scan"
 FUSED_SAMPLING = "fused sampling"
 COMPILED = "compiled attention"
 IN_PLACE = "attention in place"
 COMPILED_SCAN = "compiled scan"
+COMPILED_LAYERS = "compiled layers"
+COMPILED_PRODUCTS = "compiled products"
 PACKED = "packed matrix products"
 
 
@@ -29,8 +37,9 @@ class Needs:
 
     kind: DeviceKind | None  # None: on any device
     triton: bool = False
-    tensor_cores: bool = False  # 16 bits, on Ampere or later
-    float32: bool = False
+    tensor_cores: bool | None = None  # True: 16 bits, on Ampere or later. False: anything else
+    fp8: bool = False  # tensor cores for it, which begin with Ada
+    dtypes: tuple[DType, ...] = ("float32", "bfloat16", "float16")
 
 
 FAST_PATHS = {
@@ -38,15 +47,23 @@ FAST_PATHS = {
     GRAPHS: Needs("cuda"),
     PAGED: Needs("cuda", triton=True, tensor_cores=True),
     VARLEN: Needs("cuda", tensor_cores=True),
-    FUSED_LAYERS: Needs("cuda", triton=True, tensor_cores=True),
+    PAGED_DECODE: Needs("cuda", triton=True, tensor_cores=False),
+    EXPANDED_MLA: Needs("cuda", triton=True, tensor_cores=True),
+    FUSED_LAYERS: Needs("cuda", triton=True),
     FUSED_EXPERTS: Needs("cuda", triton=True, tensor_cores=True),
     FUSED_WIDENING: Needs("cuda", triton=True),
+    FUSED_PRODUCTS: Needs("cuda", triton=True, tensor_cores=True),
+    FP8_PRODUCTS: Needs("cuda", triton=True, tensor_cores=True, fp8=True),
+    FUSED_CONVOLUTION: Needs("cuda", triton=True),
     FUSED_SCAN: Needs("cuda", triton=True),
-    FUSED_SAMPLING: Needs("cuda", triton=True, tensor_cores=True),
-    COMPILED: Needs("cpu", float32=True),
-    IN_PLACE: Needs("cpu", float32=True),
+    CHUNKED_SCAN: Needs("cuda", triton=True, tensor_cores=True),
+    FUSED_SAMPLING: Needs("cuda", triton=True),
+    COMPILED: Needs("cpu", dtypes=("float32", "bfloat16")),
+    IN_PLACE: Needs("cpu", dtypes=("float32",)),
     COMPILED_SCAN: Needs("cpu"),
-    PACKED: Needs("cpu", float32=True),
+    COMPILED_LAYERS: Needs("cpu", dtypes=("float32", "bfloat16")),
+    COMPILED_PRODUCTS: Needs("cpu", dtypes=("bfloat16",)),
+    PACKED: Needs("cpu", dtypes=("float32",)),
 }
 TRITON_PATHS = frozenset(path for path, needs in FAST_PATHS.items() if needs.triton)
 GROUPS = {"graphs": frozenset({GRAPHS}), "triton": TRITON_PATHS}
@@ -78,22 +95,28 @@ def has_tensor_cores(device: Device, precision: Precision) -> bool:
     return precision.dtype != "float32" and (device.capability or (0, 0)) >= (8, 0)
 
 
+def has_fp8_cores(device: Device) -> bool:
+    return (device.capability or (0, 0)) >= (8, 9)
+
+
 def usable_paths(device: Device, precision: Precision, without: frozenset[str]) -> frozenset[str]:
     """The paths that a worker may try on this device: those that suit it, less those that are turned off."""
-    suitable = _suitable(device.kind, has_tensor_cores(device, precision), precision.dtype == "float32")
+    suitable = _suitable(device.kind, has_tensor_cores(device, precision), has_fp8_cores(device), precision.dtype)
     return suitable.difference(without, device.failed_paths)
 
 
 @functools.cache
-def _suitable(kind: DeviceKind, tensor_cores: bool, is_float32: bool) -> frozenset[str]:
+def _suitable(kind: DeviceKind, tensor_cores: bool, fp8: bool, dtype: DType) -> frozenset[str]:
     return frozenset(
         path
         for path, needs in FAST_PATHS.items()
-        if needs.kind in (None, kind) and (tensor_cores or not needs.tensor_cores) and (is_float32 or not needs.float32)
+        if needs.kind in (None, kind)
+        and needs.tensor_cores in (None, tensor_cores)
+        and (fp8 or not needs.fp8)
+        and dtype in needs.dtypes
     )
 
 
 def suits_graphs(precision: Precision) -> bool:
     """True if a CUDA graph can record the model's matmuls. Of transformers' quantized ones, only nf4 and fp4."""
-    is_ours = precision.quantization is not None and precision.quantization.loader == "gpuplan"
-    return is_ours or precision.method in (None, "nf4", "fp4")
+    return precision.has_own_layout or precision.method in (None, "nf4", "fp4")

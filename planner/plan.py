@@ -110,6 +110,8 @@ class RuntimeOverrides:
 
     dtype: str | None = None  # pinned, so that all rows are answered in one precision
     quantize: str | None = None  # pinned too: "never", "int8" or "nf4"
+    fp8_activations: bool | None = None  # and so is this
+    on_trial: bool | None = None  # whether the dtype has yet to pass its trial. False: none is to be tried
     offload: bool | None = None  # whether the run offloads; one that does not must wait for memory instead
     generate_because: str | None = None  # why warm-up found that the native engine cannot run the model
     links_through_host: bool = False  # the direct links between devices have failed
@@ -342,6 +344,7 @@ class Plan:
             "fits": self.fits,
             "dtype": self.precision.dtype,
             "quantization": self.precision.method,
+            "fp8_activations": self.precision.fp8_activations,
             "path": self.backend.name,
             "layout": asdict(self.layout),
             "batch": asdict(self.batch),

@@ -20,6 +20,7 @@ from benchmarks.gpu_check.setup import Setup, check_disk, claim_device
 from benchmarks.gpu_check.sizes import SCORED_TOKENS
 from gpuplan.errors import GpuplanError, first_line
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
+from gpuplan.planner.fast_paths import has_fp8_cores
 
 ROWS = 16
 VOCAB_SIZE = 8192  # the head is no part of a layer, and a real one would double the time and the disk
@@ -60,6 +61,7 @@ FAMILIES = {
         {"num_key_value_heads": 4, "n_routed_experts": 8, "moe_intermediate_size": 32},
     ),
     "FP8": Family("llama", _LLAMA_8B, packing=packings.FP8),
+    "FP8 activations": Family("llama", _LLAMA_8B, packing=packings.FP8_ACTIVATIONS),
     "AWQ": Family("llama", _LLAMA_8B, packing=packings.AWQ),
     "GPTQ": Family("llama", _LLAMA_8B, packing=packings.GPTQ),
     "compressed-tensors": Family("llama", _LLAMA_8B, packing=packings.COMPRESSED),
@@ -69,13 +71,18 @@ FAMILIES = {
 
 def run(setting: Setting) -> Iterator[Finding]:
     setup = Setup.read(setting)
-    place = claim_device(setup.hardware(setting).devices[0])
+    device = setup.hardware(setting).devices[0]
+    place = claim_device(device)
     torch.backends.cuda.enable_cudnn_sdp(False)  # as in a worker: it builds a plan for every new shape
     torch.backends.cudnn.enabled = False  # its float32 convolutions are TF32
     transformers.logging.disable_progress_bar()
     for name, family in FAMILIES.items():
         try:
             model = _write_model(family, setup, place, setting.family_folder(name))
+            if family.packing and family.packing.rounds_inputs and has_fp8_cores(device):
+                for path, module in model.named_modules():
+                    if path.endswith("_proj"):
+                        module.register_forward_pre_hook(packings.round_inputs)
             reference = _reference(model, setup)
         except (GpuplanError, torch.OutOfMemoryError) as error:
             yield Finding(name, "FAILED", first_line(error))

@@ -22,6 +22,7 @@ class Packing:
     quantization_config: dict[str, Any]
     name_ending: str  # of the parameters that it packs
     draw: Callable[[Tensor, float], Packed]  # takes the parameter, and about the spread that its weights should have
+    rounds_inputs: bool = False  # to FP8, on a card that multiplies in that
 
 
 def _fp8(like: Tensor, spread: float) -> Packed:
@@ -30,6 +31,13 @@ def _fp8(like: Tensor, spread: float) -> Packed:
     scales = _scales(math.ceil(rows / GROUP_SIZE), math.ceil(columns / GROUP_SIZE), mean=spread / 64)
     spread_out = scales.to(like.device).repeat_interleave(GROUP_SIZE, 0).repeat_interleave(GROUP_SIZE, 1)
     return {"weight": codes, "weight_scale_inv": scales}, codes.to(like.device).float() * spread_out[:rows, :columns]
+
+
+def round_inputs(_module: object, inputs: tuple[Tensor]) -> Tensor:
+    """A forward pre-hook that rounds activations as DeepSeek's FP8 does."""
+    groups = inputs[0].float().unflatten(-1, (-1, GROUP_SIZE))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448
+    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2).to(inputs[0].dtype)
 
 
 def _awq(like: Tensor, spread: float) -> Packed:
@@ -91,6 +99,7 @@ def _nibbles(words: Tensor, like: Tensor, order: tuple[int, ...] = tuple(range(8
 _W4A16 = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": GROUP_SIZE}}
 _LINEAR = "_proj.weight"
 FP8 = Packing({"quant_method": "fp8", "weight_block_size": [GROUP_SIZE, GROUP_SIZE]}, _LINEAR, _fp8)
+FP8_ACTIVATIONS = Packing(FP8.quantization_config | {"activation_scheme": "dynamic"}, _LINEAR, _fp8, rounds_inputs=True)
 AWQ = Packing({"quant_method": "awq", "bits": 4, "group_size": GROUP_SIZE, "version": "gemm"}, _LINEAR, _awq)
 GPTQ = Packing({"quant_method": "gptq", "bits": 4, "group_size": GROUP_SIZE, "desc_act": True}, _LINEAR, _gptq)
 COMPRESSED = Packing(

@@ -31,7 +31,7 @@ PATHS = (
     EnginePath("vllm", Constraints(engine="vllm"), needs=("vllm",), max_seconds=200),
     EnginePath("generate", Constraints(engine="generate")),
     EnginePath("nf4", Constraints(engine="tuned", quantize="nf4"), needs=("bitsandbytes",)),
-    EnginePath("int8", Constraints(engine="tuned", quantize="int8"), needs=("bitsandbytes",)),
+    EnginePath("int8", Constraints(engine="tuned", quantize="int8")),
     EnginePath("pipeline", Constraints(engine="tuned", pipeline=2)),
     EnginePath("tensor", Constraints(engine="tuned", tensor=2)),
 )

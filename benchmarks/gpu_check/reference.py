@@ -103,14 +103,16 @@ def _load(setting: Setting, setup: Setup, quantize: str, place: torch.device) ->
     transformers.logging.disable_progress_bar()
     dtype = getattr(torch, setup.dtype)
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": place}, "use_kernels": False}
-    if quantize != "never":
+    if quantize == "nf4":
         options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_8bit=quantize == "int8",
-            load_in_4bit=quantize == "nf4",
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=dtype,
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
-    return transformers.AutoModelForCausalLM.from_pretrained(setting.model_folder, **options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(setting.model_folder, **options).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if quantize == "int8" and name.endswith("_proj.weight"):  # the plain weights that int8 stands for
+            scales = weight.abs().amax(1, keepdim=True).float() / 127
+            weight.copy_((weight / scales).round_().mul_(scales))
+    return model
 
 
 def _greedy(model: Any, prompts: list[list[int]], new_tokens: int) -> tuple[list[list[int]], list[list[float]]]:

@@ -15,7 +15,9 @@ from gpuplan.planner.hardware.host import usable_cores
 
 ROOT = Path(__file__).parents[2]
 MAX_TEST_PROCESSES = 8  # the tests' time goes on compiling and imports, and each process has a CUDA context
-KERNEL_TESTS = [f"tests/launcher/engine/kernels/test_{name}.py" for name in ("attention", "layers", "sampling")]
+KERNEL_TESTS = [
+    f"tests/launcher/engine/kernels/test_{name}.py" for name in ("attention", "layers", "products", "sampling")
+]
 
 
 def doctor(setting: Setting) -> Iterator[Finding]:

@@ -6,10 +6,10 @@ FOLDER holds MTS-Dialog's validation.csv and summaries.csv. `--baseline CHECKOUT
 """
 
 import argparse
+import atexit
 import csv
 import importlib.util
 import json
-import os
 import random
 import re
 import statistics
@@ -18,9 +18,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import gpuplan
 from benchmarks.measure import EXAMPLES, GPUPLAN, Measured, measure, table
 from benchmarks.peers.limit import distinct_prefix_tokens, rates, work
 from benchmarks.peers.others import ON_GPU, PEERS
+from benchmarks.peers.resident import ResidentVllm
+from gpuplan.errors import ROWS_FAILED
 from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.frontend.generating import GenerateProcessor
 from gpuplan.launcher.frontend.kinds import model_of
@@ -58,7 +61,8 @@ QUESTIONS = (
 
 
 class Race:
-    def __init__(self, workload: Workload, arguments: argparse.Namespace, folder: Path) -> None:
+    def __init__(self, workload: Workload, arguments: argparse.Namespace, folder: Path, vllm: ResidentVllm) -> None:
+        self.vllm = vllm
         self.arguments, self.output, self.spec = arguments, folder / "out.csv", folder / "spec.json"
         self.job = read_job(EXAMPLES / workload.job).model_copy(update={"model": arguments.model})
         self.model = model_of(self.job)
@@ -95,16 +99,17 @@ class Race:
         if who in ("gpuplan", "baseline"):
             checkout = self.arguments.baseline.absolute() if who == "baseline" else EXAMPLES.parent
             # PYTHONSAFEPATH keeps the current folder, which may be another checkout, off the path.
-            measured = measure(self.ours, env={"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"})
+            measured = measure(
+                self.ours, env={"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"}, statuses=(0, ROWS_FAILED)
+            )
             measured.report["answers"] = [row["raw"].removeprefix("'").strip() for row in _rows(self.output)]
             if self.same_cache and who == "gpuplan":
                 self._limit_vllm(measured.report["plan"])
             return measured
-        python = self.arguments.vllm if who == "vllm" else sys.executable
-        command = [python, Path(__file__).with_name("others.py"), who, self.spec]
-        return measure(
-            command, env=_vllm_environment(python) if who == "vllm" else {} if who == "script" else KEEP_FREED
-        )
+        if who == "vllm":
+            return self.vllm.run(self.spec)
+        command = [sys.executable, Path(__file__).with_name("others.py"), who, self.spec]
+        return measure(command, env={} if who == "script" else KEEP_FREED)
 
     def _limit_vllm(self, plan: dict) -> None:
         """Give vLLM, which runs later, the KV cache of gpuplan's plan."""
@@ -126,7 +131,7 @@ class Race:
             pairs = zip(measured[-1].report["answers"], ours[-1].report["answers"], strict=True)
             good = sum(self._parses(answer) if self.fields else answer == own for answer, own in pairs)
             lines.append([*line, max(run.peak_bytes for run in measured) >> 20, good])
-        lengths = [int(row["tokens"]) for row in _rows(self.output)]
+        lengths = [int(row["tokens"] or 0) for row in _rows(self.output)]
         flops, n_bytes = work(self.model.shape, self.arguments.dtype, self.prompts, lengths, len(self.fields) or None)
         header = ["", "rounds", "generating, s", "ratio", "whole process, s", "ratio", "peak MiB"]
         return (
@@ -163,31 +168,25 @@ def _write_questions(dialogues: list[dict[str, str]], rows: int, path: Path) -> 
     return path
 
 
-def _vllm_environment(python: str) -> dict[str, str]:
-    settings = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    if not ON_GPU:
-        settings["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-        if (openmp := Path(python).parents[1] / "lib" / "libiomp5.so").exists():
-            settings["LD_PRELOAD"] = str(openmp)
-    return settings
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="bfloat16" if ON_GPU else "float32")
+    parser.add_argument("--dtype", help="default: what gpuplan chooses on this machine")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--vllm", metavar="PYTHON", default=importlib.util.find_spec("vllm") and sys.executable)
     parser.add_argument("--baseline", metavar="CHECKOUT", type=Path)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()
+    arguments.dtype = arguments.dtype or gpuplan.plan(arguments.model).to_json()["dtype"]
     speeds = rates(arguments.dtype)
     print(f"{arguments.dtype}: {speeds[0] / 1e9:,.0f} GFLOP/s and {speeds[1] / 1e9:.0f} GB/s", flush=True)
+    vllm = ResidentVllm(arguments.vllm)
+    atexit.register(vllm.close)
     for name in arguments.only:
         with tempfile.TemporaryDirectory() as folder:
-            race = Race(WORKLOADS[name], arguments, Path(folder))
+            race = Race(WORKLOADS[name], arguments, Path(folder), vllm)
             racing = ["gpuplan", *(peer for peer in arguments.peers if peer != "vllm" or arguments.vllm)]
             if arguments.baseline:
                 racing.insert(1, "baseline")

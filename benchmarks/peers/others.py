@@ -1,8 +1,10 @@
 """One peer on one workload, in a process of its own: python others.py PEER SPEC.json --report FILE
 
-It imports nothing of gpuplan, so that vLLM's own environment can run it.
+It imports nothing of gpuplan, so that vLLM's own environment can run it. With `--resident` in place of the files, it
+stays loaded, and takes a turn for each line of its input, which names a spec and a report.
 """
 
+import functools
 import json
 import sys
 import time
@@ -59,12 +61,20 @@ def continuously(spec: Spec, tokenizer: Any) -> Generate:
     return generate
 
 
-def with_vllm(spec: Spec, _tokenizer: Any) -> Generate:
-    from vllm import LLM, SamplingParams
-    from vllm.sampling_params import StructuredOutputsParams
+@functools.cache
+def _vllm(model: str, dtype: str, **limits: int) -> Any:
+    from vllm import LLM
 
     memory = {} if ON_GPU else {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.3}
-    llm = LLM(spec["model"], dtype=spec["dtype"], **{"max_model_len": 2048, **memory, **spec["vllm_limits"]})
+    return LLM(model, dtype=dtype, **{"max_model_len": 2048, **memory, **limits})
+
+
+def with_vllm(spec: Spec, _tokenizer: Any) -> Generate:
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    llm = _vllm(spec["model"], spec["dtype"], **spec["vllm_limits"])
+    assert llm.reset_prefix_cache()
     held = StructuredOutputsParams(regex=spec["regex"]) if spec["regex"] else None
     settings = SamplingParams(temperature=0, max_tokens=spec["new_tokens"], structured_outputs=held)
 
@@ -94,4 +104,6 @@ def main(peer: str, spec: Spec, report: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(Path(sys.argv[2]).read_text()), Path(sys.argv[4]))
+    turns = map(json.loads, sys.stdin) if sys.argv[2] == "--resident" else [(sys.argv[2], sys.argv[4])]
+    for spec_file, report_file in turns:
+        main(sys.argv[1], json.loads(Path(spec_file).read_text()), Path(report_file))

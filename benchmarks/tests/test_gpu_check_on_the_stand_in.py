@@ -35,7 +35,13 @@ def test_every_family_takes_its_fast_paths(tmp_path):
     failed = [f["name"] for section in report["sections"] for f in section["findings"] if f["status"] == "FAILED"]
     assert failed == ["arithmetic"], done.stdout
     findings = findings_of(report, "families")
-    own_paths = {"experts": "fused experts", "hybrid": "fused scan", "AWQ": "fused widening", "MXFP4": "fused experts"}
+    own_paths = {
+        "experts": "fused experts",
+        "hybrid": "chunked scan",
+        "AWQ": "fused products",
+        "MLA": "expanded prefill",
+        "MXFP4": "fused experts",
+    }
     for family in FAMILIES:
         for name in {*FAST_PATHS, own_paths.get(family, "CUDA graphs")}:
             assert findings[f"{family}: {name}"]["figures"] == {"used": True}

@@ -51,6 +51,8 @@ class RayExecutor:
         """A node can be seen only by acquiring it."""
 
     def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> RayLaunch:
+        # Each node would hold its own trial of float16, and they might differ.
+        deployment = replace(deployment, overrides=replace(deployment.overrides, on_trial=False))
         membership = Membership(deployment.constraints, wait)
         if membership.num_missing_gpus:
             self._has_asked_autoscaler = True
@@ -140,5 +142,5 @@ def _best(deployment: DeploymentSpec, machines: Iterable[Hardware]) -> Plan | No
 
 
 def _pinned(deployment: DeploymentSpec, plan: Plan) -> DeploymentSpec:
-    overrides = with_precision(deployment.overrides, plan.shape, plan.precision.dtype, plan.precision.method)
+    overrides = with_precision(deployment.overrides, plan.shape, plan.precision)
     return replace(deployment, overrides=overrides)

@@ -38,7 +38,17 @@ def write_hybrid(folder: Path) -> Path:
     )
 
 
-def write_packed(folder: Path) -> Path:
+def write_latent(folder: Path) -> Path:
+    """Write a model with MLA, and no experts."""
+    latents = {"q_lora_rank": 64, "kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+    return _write(folder, "deepseek_v3", num_hidden_layers=2, first_k_dense_replace=2, num_key_value_heads=8, **latents)
+
+
+def write_fp8_activations(folder: Path) -> Path:
+    return write_packed(folder, activation_scheme="dynamic")
+
+
+def write_packed(folder: Path, **settings: str) -> Path:
     """Write a dense model whose linear layers are stored in FP8."""
     import torch
     from safetensors.torch import load_file, save_file
@@ -51,7 +61,9 @@ def write_packed(folder: Path) -> Path:
         tensors[f"{name}_scale_inv"] = scale
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "fp8"} | settings})
+    )
     return folder
 
 
@@ -61,7 +73,7 @@ def _write(folder: Path, model_type: str, **sizes: Any) -> Path:
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **_SIZES, **sizes)
+    config = transformers.AutoConfig.for_model(model_type, **_SIZES | sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams
+from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams, NewBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, ZERO_STATE, ForwardBatch, StepInputs
 from gpuplan.launcher.engine.hf import attention_interface, patches
 from gpuplan.launcher.engine.hf.scaled_rope import row_wise_ropes
 from gpuplan.launcher.engine.images import ImageSplicer
 from gpuplan.launcher.engine.kv_cache import CacheSize, KVCache, LayerCache
-from gpuplan.launcher.engine.recurrent.convolution import convolve
+from gpuplan.launcher.engine.recurrent.convolution import RunConvolution, convolve
 from gpuplan.launcher.engine.recurrent.scan import RunScan, portable_scan
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
 from gpuplan.launcher.engine.slot_table import SlotTable
@@ -71,6 +71,7 @@ class ModelRunner:
         self.slot_table = SlotTable(0, 0, device)
         self.window_table: SlotTable | None = None  # where windowed layers have slots of their own
         self.attention: AttentionBackend[Any] = SdpaBackend(device, scratch_bytes)
+        self.convolve: RunConvolution = convolve
         self.scan: RunScan = partial(portable_scan, scratch_bytes=scratch_bytes)
         self.blocks = [model.get_submodule(layer.name) for layer in shape.layers]
         # Only in a plain family is `mlp` known to treat each token alone, and to return one tensor.
@@ -89,7 +90,7 @@ class ModelRunner:
                 self.model, self.blocks[0], image_processor, self.shape.tower.image_token, self.device
             )
 
-    def use_attention(self, backend: type[AttentionBackend[Any]]) -> None:
+    def use_attention(self, backend: NewBackend) -> None:
         """Change the attention backend. This frees the KV cache, whose layout was the old one's."""
         self.kv_cache.free()
         self.attention = backend(self.device, self.scratch_bytes)
@@ -207,6 +208,8 @@ class ModelRunner:
                 raise UnknownAttention("its attention window is not the one that its config states")
             params = replace(params, window=spec.window, chunked=spec.chunked)
         metadata = step.window_attention if spec.window else step.attention
+        if params.expansion:
+            return self.attention.forward_latent(cache, query, key, params, metadata)
         return self.attention.forward(cache, query, key, value, params, metadata)
 
     def _run_recurrent_op(self, step: DeviceBatch, remaining: Iterator[Tensor], op: Convolution | Scan) -> Tensor:
@@ -214,5 +217,5 @@ class ModelRunner:
         if states is None or step.segments is None or states.shape[1:] != op.state_shape:
             raise UnknownAttention(_OTHER_STATES)
         if isinstance(op, Convolution):
-            return convolve(op, states, step.segments)
+            return self.convolve(op, states, step.segments)
         return self.scan(op, states, step.segments)

@@ -21,7 +21,7 @@ from gpuplan.launcher.engine.hf import attention_interface
 from gpuplan.launcher.engine.kv_cache import CacheSize
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
-from gpuplan.planner.model.spec import Precision
+from gpuplan.planner.model.spec import BITSANDBYTES_INT8, Precision
 
 SEQUENCES = 3
 # Each sequence's tokens in each step. They are few, so that most tokens would show any leak between sequences or steps.
@@ -29,8 +29,9 @@ CHUNKS = (3, 1, 2, 1, 1, 4)
 LENGTH = sum(CHUNKS)
 # Of the tokens, the share that must agree. In 16 bits, rounding sends the odd token to another expert.
 MIN_AGREEING = 0.75
-# bitsandbytes picks the outlying columns from all of a step's tokens, so its results vary with the step.
-INT8_TOLERANCE = 0.25
+# Where activations are rounded to 8 bits, the least difference flips some. bitsandbytes also picks the outlying columns
+# from all of a step's tokens.
+ROUNDED_INPUTS_TOLERANCE = 0.25
 
 
 class Proof:
@@ -38,7 +39,8 @@ class Proof:
 
     def __init__(self, runner: ModelRunner, precision: Precision) -> None:
         self.runner = runner
-        self._tolerance = INT8_TOLERANCE if precision.method == "int8" else MODEL_TOLERANCE[runner.dtype]
+        rounds_inputs = precision.fp8_activations or precision.quantization == BITSANDBYTES_INT8
+        self._tolerance = ROUNDED_INPUTS_TOLERANCE if rounds_inputs else MODEL_TOLERANCE[runner.dtype]
         generator = torch.Generator().manual_seed(0)
         size = (SEQUENCES, LENGTH)
         self.tokens = torch.randint(0, runner.shape.vocab_size // 2, size, dtype=torch.long, generator=generator)

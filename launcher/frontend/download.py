@@ -15,7 +15,6 @@ from gpuplan.planner.model.files.checkpoint import ADAPTER_ENTRIES, WEIGHT_ENTRI
 from gpuplan.planner.model.files.hub import list_files, point_ref
 from gpuplan.planner.model.files.hub_errors import hub_errors, with_retries
 from gpuplan.planner.model.files.safetensors_index import read_header
-from gpuplan.planner.model.weights import BITSANDBYTES
 from gpuplan.planner.plan import Plan
 from gpuplan.units import count, size
 
@@ -23,7 +22,7 @@ MAX_PARALLEL_FILES = 4
 
 # What transformers imports for each kind of quantized weights that it reads, and the package that holds it.
 _PACKAGES = {
-    **dict.fromkeys(BITSANDBYTES, (("bitsandbytes", "bitsandbytes"),)),
+    **dict.fromkeys(("int8", "nf4", "fp4"), (("bitsandbytes", "bitsandbytes"),)),
     "gptq": (("gptqmodel", "gptqmodel"), ("optimum", "optimum")),
     "awq": (("gptqmodel", "gptqmodel"),),
 }

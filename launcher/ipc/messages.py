@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpuplan.launcher.request import Partial, Request, Result
+from gpuplan.launcher.request import EncodeRequest, Partial, Request, Result
 from gpuplan.planner.backends import Backend
 from gpuplan.planner.cost.step_log import StepTotals
 from gpuplan.planner.fast_paths import usable_paths
@@ -17,6 +17,7 @@ FaultKind = Literal[
     "memory",
     "link",
     "attention",  # the native engine cannot run the model
+    "precision",  # an encoder has failed its trial of float16
     "kernel",  # a CUDA error, an abort, a segmentation fault, or an error in a fast path's code
     "hang",
     "suspended",  # from outside
@@ -38,6 +39,7 @@ class Assignment:
     replica: Replica
     budgets_bytes: tuple[int, ...]  # for each of the replica's devices
     folder: str  # private to this start: the rendezvous file, offloaded weights
+    sample: tuple[EncodeRequest, ...] = ()  # of the job's own rows, for a precision that is on trial
     route: Route = "direct"
     oom_backoff: int = 0  # of the batch, after running out of memory
     link_seconds: float = 60.0  # for the test of the links

@@ -13,7 +13,7 @@ from gpuplan.launcher.offline.output.columns import Outputs
 from gpuplan.launcher.offline.storage.row_store import RowStore
 from gpuplan.launcher.offline.storage.task_items import TaskItems
 from gpuplan.launcher.offline.storage.work_items import Earlier, WorkItems
-from gpuplan.launcher.offline.workload import measure_workload, with_answers_of
+from gpuplan.launcher.offline.workload import measure_workload, sample_requests, with_answers_of
 
 RETOKENIZED = 1.25  # an answer's tokens for the model that reads it, over those of the one that wrote it
 
@@ -97,7 +97,8 @@ class Chain:
         if workload is None:  # every sampled prompt will fail, but others may not
             tokens = None if self.uses_earlier(items.tasks) else 1  # the answers may be shorter than foreseen
             workload = with_answers_of(assumed_prompts(model, tokens, items.count_to_run()).workload, model.processors)
-        return PromptSizes(workload, items.has_images)
+        sample = () if model.info.shape.generates else sample_requests(items, model.processors)
+        return PromptSizes(workload, items.has_images, sample)
 
     def foreseen_prompts(self, model: JobModel) -> PromptSizes:
         return self.measured_prompts(model, self.foreseen_items(model.tasks))

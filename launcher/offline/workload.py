@@ -22,6 +22,7 @@ from gpuplan.planner.plan import Workload
 QUIET_SECONDS = 2
 SAMPLE_ROWS = 500
 IMAGE_SAMPLE_ROWS = 20  # each size of image takes a run of the model's processor
+TRIAL_ROWS = 48
 LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV cache
 
 
@@ -94,6 +95,16 @@ def measure_workload(
         image_bytes=max((one.input_bytes for one in images), default=0),
     )
     return with_answers_of(workload, processors)
+
+
+def sample_requests(items: WorkItems, processors: Mapping[int, Processor]) -> tuple[EncodeRequest, ...]:
+    """An encoder's requests for its longest item, and for some at random."""
+    requests = []
+    for item in {item.id: item for item in (*islice(items.longest_first(), 1), *items.sample(TRIAL_ROWS))}.values():
+        (prompt,) = processors[item.task].prompts([item.input])
+        if isinstance(prompt, Prompt):
+            requests.append(processors[item.task].request(item.id, prompt, b"", 0))
+    return tuple(request for request in requests if isinstance(request, EncodeRequest))
 
 
 def with_answers_of(workload: Workload, processors: Mapping[int, Processor]) -> Workload:

@@ -15,7 +15,6 @@ from gpuplan.launcher.pool.pool import Pool
 from gpuplan.launcher.pool.standby import Standby
 from gpuplan.planner.backends import BACKENDS
 from gpuplan.planner.hardware.types import Hardware
-from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.plan import Constraints, Plan
 
 
@@ -44,14 +43,16 @@ class Executor(Protocol):
 
 @dataclass
 class LocalLaunch:
-    checkpoint: Checkpoint
+    deployment: DeploymentSpec
     plan: Plan
     placer: Placer
     hardware: Hardware
     standby: Standby
 
     def start(self, config: PoolConfig, emit: Emit) -> Pool:
-        return Pool(self.checkpoint, self.plan, self.placer, config, emit, self.standby)
+        return Pool(
+            self.deployment.checkpoint, self.plan, self.placer, config, emit, self.standby, self.deployment.sample
+        )
 
     def plan_instead(self, deployment: DeploymentSpec) -> Plan | None:
         plan = deployment.plan_on(self.hardware)
@@ -112,4 +113,4 @@ class LocalExecutor:
             placer.reservations.release()
             raise
         self._has_begun = True
-        return LocalLaunch(checkpoint, plan, placer, placer.hardware(), self.standby)
+        return LocalLaunch(deployment, plan, placer, placer.hardware(), self.standby)

@@ -24,7 +24,7 @@ from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.launcher.pool.request_queue import RequestQueue, max_extra_requests
 from gpuplan.launcher.pool.standby import Standby
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
-from gpuplan.launcher.request import FailedResult, Partial, Request, Result
+from gpuplan.launcher.request import EncodeRequest, FailedResult, Partial, Request, Result
 from gpuplan.planner.fast_paths import listed
 from gpuplan.planner.hardware.failed_paths import remember_failure
 from gpuplan.planner.hardware.types import Device, Hardware
@@ -54,7 +54,9 @@ class Pool:
         config: PoolConfig,
         emit: Emit,
         standby: Standby | None = None,
+        sample: tuple[EncodeRequest, ...] = (),
     ) -> None:
+        self._sample = sample
         self._standby = standby or Standby()
         self.checkpoint = checkpoint
         self.plan = plan
@@ -175,6 +177,7 @@ class Pool:
             replica=replica,
             budgets_bytes=tuple(map(self._recovery.budget_bytes, replica.placements)),
             folder=folder.path,
+            sample=self._sample,
             route=self._recovery.route,
             oom_backoff=self._recovery.oom_backoff(replica.devices),
             link_seconds=min(LINK_TEST_SECONDS, self.config.hang_seconds),
@@ -263,6 +266,8 @@ class Pool:
                 self._warn("The adapter changes nothing: the answers will be the base model's. Was it saved untrained?")
             case messages.Ready():
                 logger.debug("%s: ready", replica.label)
+                if self.placer.overrides.on_trial:
+                    self.placer.end_trial(self.plan.precision.dtype)
                 self._autoscaler.reserve_for(self.replicas)
                 self._giver.has_news = True
             case messages.Rebudgeted() if not replica.unanswered_rebudgets:
@@ -285,6 +290,9 @@ class Pool:
             raise error(fault.message)
         self._snapshot_at = 0  # at once
 
+        if fault.kind == "precision":
+            self._leave_float16(replica, fault)
+            return
         if dropped := paths_to_drop(fault, replica.paths_in_use):
             self._drop_paths(replica, fault, dropped)
             return
@@ -310,6 +318,15 @@ class Pool:
             self._report("row_isolated", replica.devices, text)
         if response.blames and not poisoned:
             self._count_failure(replica, fault, lone_row)
+
+    def _leave_float16(self, replica: ReplicaHandle, fault: Fault) -> None:
+        """Start again in float32. The first replica to end the trial decides for all, before any has had a row."""
+        if not self.placer.overrides.on_trial:
+            return
+        self.placer.end_trial("float32")
+        for other in list(self.replicas):
+            self._retire(other)
+        self._report("dtype_widened", replica.devices, f"{fault.message}, so the model runs in float32")
 
     def _drop_paths(self, replica: ReplicaHandle, fault: Fault, dropped: DroppedPaths) -> None:
         """Have a replica come back without some fast paths. Neither its rows nor its devices are blamed."""
@@ -373,7 +390,7 @@ class Pool:
         if plan is None:
             return
         new_split = not self.replicas and plan.layout.tensor != self.plan.layout.tensor
-        if new_split or plan.backend != self.plan.backend:
+        if new_split or (plan.backend, plan.precision.dtype) != (self.plan.backend, self.plan.precision.dtype):
             self.plan = plan
             self.emit(Planned(plan))
         for replica in plan.replicas:

@@ -62,7 +62,7 @@ def _native(args: EngineArgs) -> NativeEngine:
 def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
     assignment = args.assignment
     if not assignment.shape.generates:
-        return _pooling(args)
+        return pooling_engine(assignment, args.model, args.tokenizer, args.report)
     return GenerateEngine(
         args.model,
         assignment.replica.batch,
@@ -78,16 +78,17 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
     )
 
 
-def _pooling(args: EngineArgs) -> PoolingEngine:
-    assignment = args.assignment
+def pooling_engine(
+    assignment: Assignment, model: Any, tokenizer: Tokenizer, report: Callable[[Resized], None]
+) -> PoolingEngine:
     checkpoint, shape = assignment.checkpoint, assignment.shape
     embedder = None
     if shape.output == "hidden_states":
         modules = SentenceModules(modes=("mean",)) if shape.cut_layers else read_sentence_modules(checkpoint)
-        embedder = Embedder(modules, checkpoint.folder, args.model.get_input_embeddings().weight.device)
-    sample = tuple(args.tokenizer.encode("One short text."))
+        embedder = Embedder(modules, checkpoint.folder, model.get_input_embeddings().weight.device)
+    sample = tuple(tokenizer.encode("One short text."))
     return PoolingEngine(
-        args.model, embedder, sample, assignment.replica.batch, args.report, assignment.oom_backoff, shape.scaled_rope
+        model, embedder, sample, assignment.replica.batch, report, assignment.oom_backoff, shape.scaled_rope
     )
 
 

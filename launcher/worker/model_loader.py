@@ -29,7 +29,7 @@ from gpuplan.planner.model.hf.meta_model import build_meta_model, float32_module
 from gpuplan.planner.model.hf.tp_plan import split_dimension
 from gpuplan.planner.model.quantization.config import read_quantization_config
 from gpuplan.planner.model.quantization.stored_matrices import Locator
-from gpuplan.planner.model.weights import BITSANDBYTES, is_packed
+from gpuplan.planner.model.weights import is_packed
 
 
 class Loader:
@@ -42,8 +42,7 @@ class Loader:
         self.layers = range(self.placements[0].layers.start, self.placements[-1].layers.stop)
         self.config, self.meta_model = self._read_architecture()
         self.dtype: torch.dtype = getattr(torch, assignment.precision.dtype)
-        quantization = assignment.precision.quantization
-        if quantization and quantization.method in BITSANDBYTES:
+        if assignment.precision.uses_bitsandbytes:
             import bitsandbytes  # noqa: F401
         if assignment.checkpoint.adapter:
             import gpuplan.launcher.worker.adapter_loader  # noqa: F401
@@ -137,7 +136,11 @@ class Loader:
             "use_kernels": False,  # they would be fetched from the network
         }
         quantization = self.assignment.precision.quantization
-        if quantization and not self.assignment.shape.stored_quantization:
+        if (
+            quantization
+            and self.assignment.precision.uses_bitsandbytes
+            and not self.assignment.shape.stored_quantization
+        ):
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_8bit=quantization.bits == 8,
                 load_in_4bit=quantization.bits == 4,
@@ -197,14 +200,17 @@ class Loader:
         quantization = self.assignment.precision.quantization
         if quantization is None:
             return None
-        loader = PackedLoader(self.meta_model, self._locator, tensors)
+        loader = PackedLoader(self.meta_model, self._locator, tensors, quantization)
         if config := read_quantization_config(self.assignment.checkpoint, self.config, self.meta_model):
             loader.take_stored(config)
-        elif any(weight.kind == "experts" and is_packed(weight) for layer in shape.layers for weight in layer.weights):
-            loader.take_experts(quantization)  # bitsandbytes packs only linear modules
-        else:
-            return None
-        return loader
+            return loader
+        # bitsandbytes packs only linear modules.
+        packs_experts = any(w.kind == "experts" and is_packed(w) for layer in shape.layers for w in layer.weights)
+        if packs_experts:
+            loader.take_experts()
+        if self.assignment.precision.has_own_layout:
+            loader.take_linears()
+        return loader if packs_experts or self.assignment.precision.has_own_layout else None
 
     def _may_need(self, key: str) -> bool:
         """False for another rank's experts, and for another stage's layers, which transformers would skip anyway."""

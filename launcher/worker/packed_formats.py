@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from itertools import product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpuplan.errors import BadInput
-from gpuplan.launcher.engine.packed.matrix import Encoding, PackedMatrix, join_nibbles, split_nibbles
+from gpuplan.launcher.engine.packed.matrix import Encoding, PackedMatrix, as_words, row_pieces
 from gpuplan.planner.model.files.safetensors_index import StoredTensor
 from gpuplan.planner.model.quantization.config import QuantizationConfig
 from gpuplan.planner.model.quantization.stored_matrices import StoredMatrix
+from gpuplan.planner.model.weights import padded_row_bytes
 
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in an int32 AWQ puts each of eight outputs
 
@@ -68,26 +70,62 @@ def read_packed(
                 zeros = _unpacked(zeros + ones if config.zeros_are_less_one else zeros, bits).T[: len(codes)]
         case "awq":  # int32 [in, out / 8], with scales and zero points as GPTQ's
             bits = 4
-            codes = join_nibbles(_unpacked_awq(values).T)
+            codes = _join_nibbles(_unpacked_awq(values).T)
             scales = scales.T
             zeros = None if zeros is None else _unpacked_awq(zeros).T
 
     columns = columns or codes.shape[-1] * 8 // bits
-    codes = codes.reshape(-1, *codes.shape[-2:])[..., : math.ceil(columns * bits / 8)].contiguous()
+    if codes.shape[-1] * 8 < columns * bits:
+        raise ValueError(f"{stored.values.name} is not of the size that its config states")
+    codes = codes.reshape(-1, *codes.shape[-2:]).contiguous()
     scales = _by_block(scales, codes)
-    matrix = PackedMatrix(
+    group_size = _block_size(columns, scales.shape[2], config)
+    order = None
+    if stored.group_index is not None:
+        order = _order(read(stored.group_index).view(-1, columns), group_size, config)
+    return PackedMatrix(
         encoding=encoding,
         bits=bits,
         columns=columns,
-        codes=codes,
+        words=_laid_out(codes, bits, columns, order),
         scales=scales,
         block_rows=_block_size(codes.shape[1], scales.shape[1], config),
-        group_size=_block_size(columns, scales.shape[2], config),
+        group_size=group_size,
         zeros=None if zeros is None else _by_block(zeros, codes),
+        order=order,
     )
-    if stored.group_index is None:
-        return matrix
-    return replace(matrix, group_index=read(stored.group_index).int().view(-1, columns))
+
+
+def _order(groups: Tensor, group_size: int, config: QuantizationConfig) -> Tensor | None:
+    """The columns, sorted by their groups. None if the checkpoint keeps each group's together."""
+    in_order = (torch.arange(groups.shape[1], device=groups.device) // group_size).expand_as(groups).to(groups.dtype)
+    if not config.has_act_order and torch.equal(groups, in_order):
+        return None
+    sorted_groups, order = groups.sort(stable=True)
+    if not torch.equal(sorted_groups, in_order):
+        raise ValueError(f"a matrix's g_idx does not give each group {group_size} columns")
+    return order.int()
+
+
+def _laid_out(codes: Tensor, bits: int, columns: int, order: Tensor | None) -> Tensor:
+    """Turn rows of bytes into words. It is done in place where the size stays, since a stack can take gigabytes."""
+    stack, num_rows, _ = codes.shape
+    size = (stack, num_rows, padded_row_bytes(columns, bits))
+    words = (codes if codes.shape == size else codes.new_empty(size)).view(torch.int16)
+    for index, rows in product(range(stack), row_pieces(num_rows, columns, codes.device)):
+        piece = (_split_nibbles(codes[index, rows]) if bits == 4 else codes[index, rows])[:, :columns]
+        words[index, rows] = as_words(piece if order is None else piece.index_select(1, order[index]), bits)
+    return words
+
+
+def _split_nibbles(codes: Tensor) -> Tensor:
+    """A byte for each 4-bit code, along the last dimension."""
+    return torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2)
+
+
+def _join_nibbles(codes: Tensor) -> Tensor:
+    codes = F.pad(codes, (0, codes.shape[-1] % 2))
+    return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def _unsigned(integers: Tensor, bits: int) -> Tensor:
@@ -97,7 +135,7 @@ def _unsigned(integers: Tensor, bits: int) -> Tensor:
 def _unpacked(words: Tensor, bits: int) -> Tensor:
     """A byte for each code in int32 words, along the last dimension."""
     codes = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-    return split_nibbles(codes) if bits == 4 else codes
+    return _split_nibbles(codes) if bits == 4 else codes
 
 
 def _unpacked_awq(words: Tensor) -> Tensor:

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from gpuplan.launcher.engine.experts import use_looped_experts
-from gpuplan.launcher.engine.packed.linear import pack_linear
+from gpuplan.launcher.engine.fusion.projections import sibling_groups
+from gpuplan.launcher.engine.packed.linear import PackedLinear, merge_linears, pack_linear
 from gpuplan.launcher.engine.packed.matrix import PackedMatrix, quantize, widen
 from gpuplan.launcher.worker.packed_formats import read_packed
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard
 from gpuplan.planner.model.experts import is_routed_experts, is_transposed
 from gpuplan.planner.model.files.safetensors_index import StoredTensor
+from gpuplan.planner.model.hf import internals
 from gpuplan.planner.model.quantization.config import QuantizationConfig
 from gpuplan.planner.model.quantization.stored_matrices import (
     Locator,
@@ -28,6 +30,7 @@ from gpuplan.planner.model.quantization.stored_matrices import (
     stored_matrices,
 )
 from gpuplan.planner.model.spec import Quantization
+from gpuplan.planner.model.weight_inventory import packable_linears
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,9 @@ class _Widened:
 
 
 class PackedLoader:
-    """Takes a checkpoint's packed matrices, or the experts that are to be packed, out of transformers' hands."""
+    """Takes a checkpoint's packed matrices, or those that are to be packed, out of transformers' hands."""
 
-    def __init__(self, meta_model: Any, locator: Locator, tensors: dict[str, Any]) -> None:
+    def __init__(self, meta_model: Any, locator: Locator, tensors: dict[str, Any], quantization: Quantization) -> None:
         self.meta_model = meta_model
         self.locator = locator
         self._files = tensors
@@ -57,7 +60,8 @@ class PackedLoader:
         self._sources: dict[tuple[str, str], dict[Target, StoredMatrix]] = defaultdict(dict)  # by module and parameter
         self._activation_scales: dict[str, StoredTensor] = {}  # by their module
         self._config: QuantizationConfig | None = None
-        self._quantization: Quantization | None = None
+        self._quantization = quantization
+        self._linears: set[str] = set()  # that are packed at load
 
     def take_stored(self, config: QuantizationConfig) -> None:
         self._config = config
@@ -75,13 +79,25 @@ class PackedLoader:
                 read = partial(read_packed, matrix, partial(self._read, torch.device("cpu")), config, None)
                 self.remaining[name] = _Widened(read, is_stack=len(matrix.values.shape) > 2)
 
-    def take_experts(self, quantization: Quantization) -> None:
-        self._quantization = quantization
+    def take_experts(self) -> None:
+        for name, target in self._plain_targets():
+            if is_routed_experts(self.meta_model.get_submodule(target.module)):
+                self._take_plain(name, target)
+
+    def take_linears(self) -> None:
+        self._linears = packable_linears(self.meta_model)
+        for name, target in self._plain_targets():
+            if target.module in self._linears:
+                self._take_plain(name, target)
+
+    def _plain_targets(self) -> Iterator[tuple[str, Target]]:
         for name, tensor in self._files.items():
-            target = self.locator.target(name) if isinstance(tensor, LazyTensor) else None
-            if target and is_routed_experts(self.meta_model.get_submodule(target.module)):
-                self._sources[target.module, target.parameter][target] = StoredMatrix("plain", tensor.stored)
-                del self.remaining[name]
+            if isinstance(tensor, LazyTensor) and (target := self.locator.target(name, (nn.Linear, internals.Conv1D))):
+                yield name, target
+
+    def _take_plain(self, name: str, target: Target) -> None:
+        self._sources[target.module, target.parameter][target] = StoredMatrix("plain", self._files[name].stored)
+        del self.remaining[name]
 
     def stored_names(self) -> list[str]:
         """The tensors that it has taken."""
@@ -109,11 +125,8 @@ class PackedLoader:
             device = module.get_parameter(parameter).device
             sources = self._sources[path, parameter]
             whole = self.meta_model.get_submodule(path)
-            if isinstance(module, nn.Linear):
-                (stored,) = sources.values()
-                matrix = self._matrix(stored, device, whole.in_features)
-                _check_shape(f"{path}.{parameter}", [matrix], (1, *whole.weight.shape))
-                pack_linear(module, matrix)
+            if not is_routed_experts(whole):
+                self._fill_linear(model, path, *sources.values())
                 continue
             expected = whole.get_parameter(parameter)
             shape = expected.mT.shape if is_transposed(whole) else expected.shape
@@ -121,6 +134,28 @@ class PackedLoader:
             _check_shape(f"{path}.{parameter}", stacks, shape)
             vars(module).setdefault("packed", {})[parameter] = stacks
             use_looped_experts(model, path)
+        for path, module in model.named_modules():  # those that transformers has had to split or join
+            if path in self._linears and type(module) in (nn.Linear, internals.Conv1D):
+                pack_linear(module, quantize(_as_linear(module, module.get_parameter("weight")), self._quantization))
+
+    def _fill_linear(self, model: nn.Module, path: str, stored: StoredMatrix) -> None:
+        """Pack a layer. If it is the last of some that read one input, merge them now, while the hole is reused."""
+        module = model.get_submodule(path)
+        placeholder = module.get_parameter("weight")
+        rows, columns = _as_linear(module, self.meta_model.get_parameter(f"{path}.weight")).shape
+        if stored.format == "plain":
+            tensor = replace(self._files[stored.values.name], device=placeholder.device, as_dtype=placeholder.dtype)
+            matrix = quantize(_as_linear(module, tensor[...].to(placeholder.device)), self._quantization)
+        else:
+            matrix = self._matrix(stored, placeholder.device, columns)
+        if matrix.scales.numel() == 1 and matrix.zeros is None:  # with one for each row, it can be merged
+            matrix = replace(matrix, scales=matrix.scales.repeat(1, rows, 1), block_rows=1)
+        _check_shape(f"{path}.weight", [matrix], (1, rows, columns))
+        pack_linear(module, matrix, self._quantization.fp8_activations and matrix.encoding == "e4m3")
+        del matrix
+        for group in sibling_groups(model.get_submodule(path.rpartition(".")[0]), PackedLinear):
+            if module in group:
+                merge_linears(group)
 
     def _own_parameters(self, model: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
         """Those that it has taken and that this stage has, each with its module and that module's path."""
@@ -148,22 +183,25 @@ class PackedLoader:
             yield self._matrix(stored, device, columns, transposed)
             return
         experts = (self._read(device, stored.values, Shard(0, n, num_experts)) for n in range(num_experts))
-        yield _stacked((self._quantized(expert.mT if transposed else expert) for expert in experts), num_experts)
+        yield _stacked(
+            (quantize(expert[0].T if transposed else expert[0], self._quantization) for expert in experts), num_experts
+        )
 
     def _matrix(
         self, stored: StoredMatrix, device: torch.device, columns: int, transposed: bool = False
     ) -> PackedMatrix:
         if stored.format == "plain":
-            return self._quantized(self._read(device, stored.values)[None])
+            return quantize(self._read(device, stored.values), self._quantization)
         assert self._config is not None
         return read_packed(stored, partial(self._read, device), self._config, columns, transposed)
 
-    def _quantized(self, stack: Tensor) -> PackedMatrix:
-        assert self._quantization is not None
-        return quantize(stack, self._quantization)
-
     def _read(self, device: torch.device, stored: StoredTensor, shard: Shard | None = None) -> Tensor:
         return replace(self._files[stored.name], device=device, shard=shard)[...].to(device)
+
+
+def _as_linear(module: nn.Module, weight: Tensor) -> Tensor:
+    """The module's matrix as [out, in]. `Conv1D` keeps it the other way round."""
+    return weight if isinstance(module, nn.Linear) else weight.T
 
 
 def _divide_output(scales: Tensor, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
@@ -189,6 +227,5 @@ def _check_shape(name: str, parts: Iterable[PackedMatrix], expected: tuple[int, 
     """Kernels trust these sizes."""
     parts = list(parts)
     stack, _, columns = parts[0].shape
-    has_all_codes = all(part.codes.shape[2] * 8 >= columns * part.bits for part in parts)
-    if (stack, sum(part.shape[1] for part in parts), columns) != tuple(expected) or not has_all_codes:
+    if (stack, sum(part.shape[1] for part in parts), columns) != tuple(expected):
         raise ValueError(f"{name} is not of the size that its config states")

@@ -5,11 +5,13 @@ import logging
 import os
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
+import torch
 import transformers
 
 from gpuplan.errors import GpuplanError, first_line
@@ -21,6 +23,7 @@ from gpuplan.launcher.engine.distributed.communicator import Communicator, LinkF
 from gpuplan.launcher.engine.distributed.peer_copies import CopiesThroughHost
 from gpuplan.launcher.engine.distributed.pipeline import Rank, RankCommand
 from gpuplan.launcher.engine.fast_paths.model_calls import observe_calls
+from gpuplan.launcher.engine.fast_paths.race import Racer
 from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lean_kernels
 from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
 from gpuplan.launcher.engine.faults import is_kernel_fault, is_out_of_memory
@@ -34,6 +37,7 @@ from gpuplan.launcher.ipc.channel import Channel, Closed, WorkerPipes
 from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker, ToWorker
 from gpuplan.launcher.request import Result
 from gpuplan.launcher.worker.engine_factory import EngineArgs, build_engine, engine_config
+from gpuplan.launcher.worker.float16_trial import Float16Disagrees, Float16Trial
 from gpuplan.launcher.worker.link_test import open_communicator
 from gpuplan.launcher.worker.memory_budget import open_budget
 from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
@@ -67,6 +71,8 @@ def fault_of(error: Exception) -> Fault:
         return Fault("fatal", str(error), error.exit_status)
     if isinstance(error, UnknownAttention):
         return Fault("attention", str(error))
+    if isinstance(error, Float16Disagrees):
+        return Fault("precision", str(error))
     if is_out_of_memory(error):
         return Fault("memory", first_line(error))
     if isinstance(error, LinkFault):
@@ -121,8 +127,9 @@ class Worker:
         gc.enable()
         self.budget = open_budget(assignment, rank)
         self.scratch_bytes = SIZING[self.budget.devices[0].type].scratch_bytes
+        racer = Racer(self.config.placements[0].device)
         self.trials = TrialRunner(
-            self.budget.devices[0], self.config.fast_paths, supervisor.send_and_wait, self._raise_budget
+            self.budget.devices[0], self.config.fast_paths, supervisor.send_and_wait, self._raise_budget, racer
         )
 
     def run(self) -> None:
@@ -134,7 +141,7 @@ class Worker:
         spread_over_bad_links = self.assignment.route == "host" and len(set(devices)) > 1
         with CopiesThroughHost() if spread_over_bad_links else nullcontext():
             started = time.monotonic()
-            model = self.loader.load(devices, self._report_loading)
+            model = self._load(self.loader, devices)
             logger.debug(
                 "rank %d loaded layers %s in %.1f s", self.rank, self.loader.layers, time.monotonic() - started
             )
@@ -150,6 +157,14 @@ class Worker:
                 self._drive(model, rank)
             else:
                 self._follow(rank)
+
+    def _load(self, loader: Loader, devices: Sequence[torch.device]) -> Any:
+        if not self.assignment.precision.on_trial:
+            return loader.load(devices, self._report_loading)
+        trial = Float16Trial(self.assignment, self.tokenizer, devices, self._report_loading)
+        model = loader.load(devices, self._report_loading)
+        trial.check(model)
+        return model
 
     def _build_rank(self, model: Any, layers: range, communicator: Communicator | None) -> Rank:
         shape = self.assignment.shape

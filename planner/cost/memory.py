@@ -9,7 +9,7 @@ from gpuplan.planner.cost.backends.base import CostModel, Phase, StageRole
 from gpuplan.planner.cost.sizing import LOAD_CHUNK_BYTES, SIZING, WIDEN_BYTES_PER_ELEMENT, WIDEN_ELEMENTS
 from gpuplan.planner.fast_paths import FUSED_WIDENING
 from gpuplan.planner.hardware.types import Device
-from gpuplan.planner.model.weights import BITSANDBYTES, is_packed
+from gpuplan.planner.model.weights import is_packed
 from gpuplan.planner.plan import BatchLimits, Footprint
 
 
@@ -150,8 +150,7 @@ class MemoryModel:
 
     def _unfused_widening_bytes(self, device: Device) -> int:
         """The temporaries with which a card widens a packed matrix, if it does without the kernel for that."""
-        stored = self.costs.shape.stored_quantization
-        widens = stored is not None and stored.loader == "gpuplan" and not self.costs.backend.multiplies_packed
+        widens = self.costs.precision.has_own_layout and not self.costs.backend.multiplies_packed
         if device.kind != "cuda" or not widens or FUSED_WIDENING in self.costs.fast_paths(device):
             return 0
         return WIDEN_ELEMENTS["cuda"] * WIDEN_BYTES_PER_ELEMENT
@@ -159,12 +158,19 @@ class MemoryModel:
     def _load_scratch_bytes(self, device: Device) -> int:
         """What the loader holds beside the weights, at most."""
         itemsize = self.costs.precision.itemsize
+        if self.costs.precision.on_trial:  # it first runs its longest text in float32
+            longest = self.costs.workload.longest_prompt_tokens
+            phases = self.costs.phases(device, BatchLimits(1, longest, longest), StageRole(first=True, last=True))
+            return self.costs.weights.total + SIZING[device.kind].with_slack(2 * phases[0].activation_bytes)
         fusing = 2 * self._max_experts_numel * itemsize  # experts are stacked, then concatenated
-        if self.costs.precision.method in BITSANDBYTES and not self.costs.shape.stored_quantization:
+        if self.costs.precision.uses_bitsandbytes and not self.costs.shape.stored_quantization:
             # One matrix as it was read, and the quantizer's working copies of it.
             quantizer_itemsize = 4 if device.kind == "cuda" else 16
             return max(fusing, self._max_linear_numel * (itemsize + quantizer_itemsize))
-        if self.costs.precision.quantization:  # a matrix is rearranged, or widened to check its kernel
+        if (
+            self.costs.precision.quantization
+        ):  # a matrix is packed, rearranged or merged, or widened to check its kernel
             widening = WIDEN_ELEMENTS[device.kind] * WIDEN_BYTES_PER_ELEMENT
-            return max(fusing, self.costs.max_packed_numel * itemsize + widening)
+            pieces = 0 if self.costs.shape.stored_quantization else self.costs.max_packed_numel
+            return max(fusing, self.costs.max_packed_numel * itemsize + pieces + widening)
         return max(fusing, LOAD_CHUNK_BYTES)

@@ -76,6 +76,7 @@ NATIVE_KERNELS_PER_LAYER = 13
 NATIVE_LAYER_SECONDS = 0.4e-3  # of Python's time, for an eager layer's 15 launches
 NATIVE_STEP_SECONDS = 0.6e-3
 NATIVE_SEQUENCE_SECONDS = 8e-6
+PACKED_BANDWIDTH = {4: 0.55, 8: 0.7}  # by a weight's bits: the share of the data sheet's that the fused products reach
 LOOPED_EXPERT_SECONDS = 0.1e-3  # for each that is used, where no fused kernel runs them
 
 VLLM_KERNELS_PER_LAYER = 10

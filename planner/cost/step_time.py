@@ -11,7 +11,8 @@ from gpuplan.planner.cost.sizing import FLOAT32_BYTES, WIDEN_BYTES_PER_ELEMENT
 from gpuplan.planner.cost.step_log import StepShape
 from gpuplan.planner.hardware.gpu_specs import find_card
 from gpuplan.planner.hardware.types import Device
-from gpuplan.planner.model.weights import BITSANDBYTES, is_packed, loaded_bytes, splits
+from gpuplan.planner.model.spec import BITSANDBYTES_INT8
+from gpuplan.planner.model.weights import is_packed, loaded_bytes, splits
 
 
 class LinkSpeed(NamedTuple):
@@ -112,7 +113,7 @@ class GpuSteps:
         if loops_experts:
             experts = self.costs.shape.experts / self.costs.tensor
             launch_seconds += constants.LOOPED_EXPERT_SECONDS * experts * self._experts_touched(step)
-        stall_seconds = self.rates.int8_layer_seconds if method == "int8" else 0.0
+        stall_seconds = self.rates.int8_layer_seconds if self.costs.precision.quantization == BITSANDBYTES_INT8 else 0.0
         return Host(self.rates, self.slowness, self.paths, loops_experts, launch_seconds, stall_seconds)
 
     def _matmuls(self, step: StepShape) -> float:
@@ -133,14 +134,16 @@ class GpuSteps:
         packed = layer.dense_bytes / self.bandwidth
         if not layer.packed_parameters or self.costs.backend.multiplies_packed:
             return packed / rates.weight_bandwidth
-        if precision.method == "int8":
+        if self.kernels.multiplies_packed:
+            return packed / constants.PACKED_BANDWIDTH[precision.weight_bits]
+        if precision.quantization == BITSANDBYTES_INT8:
             return packed / rates.int8_bandwidth
-        if precision.method in BITSANDBYTES and step.tokens <= 1:
+        if precision.uses_bitsandbytes and step.tokens <= 1:
             return packed / rates.nf4_bandwidth
         # The matrix is written out wide, and read again.
         wide = layer.packed_parameters * precision.itemsize / self.bandwidth
-        widening = rates.nf4_bandwidth if precision.method in BITSANDBYTES else rates.weight_bandwidth
-        if precision.method not in BITSANDBYTES and fast_paths.FUSED_WIDENING not in self.paths:
+        widening = rates.nf4_bandwidth if precision.uses_bitsandbytes else rates.weight_bandwidth
+        if not precision.uses_bitsandbytes and fast_paths.FUSED_WIDENING not in self.paths:
             packed += 2 * WIDEN_BYTES_PER_ELEMENT * layer.packed_parameters / self.bandwidth  # its temporaries
         return (packed + wide) / widening + wide / rates.weight_bandwidth
 

@@ -86,6 +86,7 @@ def read_encoder_shape(checkpoint: Checkpoint, output: Output, n_layers: int | N
         stored_quantization=packing.quantization if packing else None,
         native_obstacle="it reads whole texts, and generates none",
         explicit_scores=not uses_sdpa(model),
+        remote_code=architectures.is_remote_code(model),
         output=output,
         cut_layers=n_layers,
     )

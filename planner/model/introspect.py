@@ -112,6 +112,7 @@ def _read_shape(checkpoint: Checkpoint) -> ModelShape:
         layers_read_embeddings=caches.layers_read_embeddings,
         experts=max((len(module.down_proj) for module in model.modules() if is_routed_experts(module)), default=0),
         has_adapter=adapter is not None,
+        remote_code=architectures.is_remote_code(model),
         layer_results=caches.layer_results,
         tower=_vision_tower(config, model, towers),
         scaled_rope=architectures.scaled_rope(text),

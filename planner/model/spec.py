@@ -19,10 +19,12 @@ class Quantization:
     bits: int
     group_size: int = 0  # weights that share a scale; 0 for a whole row
     double: bool = False  # the scales are quantized too
-    loader: WeightLoader = "transformers"  # what reads a checkpoint that is stored so. vLLM reads the others too
+    loader: WeightLoader = "transformers"  # what reads or packs the weights. vLLM reads the others' checkpoints too
+    fp8_activations: bool = False  # linear layers round their inputs to FP8, or a checkpoint declares that they may
 
 
-INT8 = Quantization("int8", 8)
+INT8 = Quantization("int8", 8, loader="gpuplan")
+BITSANDBYTES_INT8 = Quantization("int8", 8)
 NF4 = Quantization("nf4", 4, 64)
 
 
@@ -32,6 +34,7 @@ class Precision:
 
     dtype: DType
     quantization: Quantization | None = None
+    on_trial: bool = False  # a float32 encoder's float16, which stands only if a worker finds that the two agree
 
     @property
     def weight_bits(self) -> int:
@@ -47,8 +50,27 @@ class Precision:
         """The quantization's name, or None for plain weights."""
         return self.quantization.method if self.quantization else None
 
+    @property
+    def has_own_layout(self) -> bool:
+        """True if its linear layers are packed in gpuplan's own layout."""
+        return self.quantization is not None and self.quantization.loader == "gpuplan"
+
+    @property
+    def uses_bitsandbytes(self) -> bool:
+        return self.method in ("int8", "nf4", "fp4") and not self.has_own_layout
+
+    @property
+    def fp8_activations(self) -> bool:
+        return self.quantization is not None and self.quantization.fp8_activations
+
     def __str__(self) -> str:
-        return f"{self.quantization.method} with {self.dtype} compute" if self.quantization else self.dtype
+        return precision_name(self.dtype, self.method, self.fp8_activations)
+
+
+def precision_name(dtype: str, method: str | None, fp8_activations: bool) -> str:
+    if not method:
+        return dtype
+    return f"{method} with {'FP8 products and ' if fp8_activations else ''}{dtype} compute"
 
 
 @dataclass(frozen=True)
@@ -167,6 +189,7 @@ class ModelShape:
     layers_read_embeddings: bool = False  # as Gemma 4's per-layer inputs do, so every stage holds the embedding
     experts: int = 0  # routed, in a layer
     has_adapter: bool = False
+    remote_code: bool = False
     layer_results: int = 0  # the length of the tuple that a layer returns; 0 if it returns the hidden states bare
     cut_layers: int | None = None  # after which a metric's encoder is cut
     tower: Tower | None = None

@@ -15,7 +15,7 @@ from gpuplan.planner.model.hf import internals
 from gpuplan.planner.model.hf.meta_model import float32_modules
 from gpuplan.planner.model.hf.tp_plan import split_dimension
 from gpuplan.planner.model.quantization.config import QuantizationConfig
-from gpuplan.planner.model.quantization.stored_matrices import Locator, stored_matrices
+from gpuplan.planner.model.quantization.stored_matrices import Locator, Target, stored_matrices
 from gpuplan.planner.model.spec import Weight
 from gpuplan.planner.model.weights import packed_bytes
 
@@ -38,6 +38,7 @@ class WeightInventory:
         self.packing = packing
         self.seen: set[int] = set()
         self.float32 = {dtype: float32_modules(model, dtype) for dtype in ("float16", "bfloat16")}
+        self.packable_linears = packable_linears(model)
         has_experts = any(map(is_routed_experts, model.modules()))
         self.packs_experts = has_experts and Locator(model).can_read_experts and not _adapts_experts(checkpoint)
         self.loaded_bytes: Counter[str] | None = None  # by parameter, where headers say exactly what we will hold
@@ -71,7 +72,7 @@ class WeightInventory:
             return weight
 
         if self.packing is None:
-            is_packable = self.packs_experts if weight.kind == "experts" else path != self.head
+            is_packable = self.packs_experts if weight.kind == "experts" else path in self.packable_linears
             return replace(weight, stays_wide=not is_packable or bool(weight.float32_under))
         stored_bytes = self._stored_bytes(self.packing, path, name, weight)
         return replace(weight, stored_bytes=stored_bytes, stays_wide=stored_bytes is None)
@@ -83,13 +84,39 @@ class WeightInventory:
         return packed_bytes(weight, packed) if packed and not weight.float32_under else None
 
 
+def packable_linears(model: Any) -> set[str]:
+    """The linear layers that quantizing at load packs: all but the head, and those that are kept in float32."""
+    head = model.get_output_embeddings() or list(model.modules())[-1]
+    float32_names = float32_modules(model, "float16")  # the longer of the two lists
+    return {
+        path
+        for path, module in model.named_modules()
+        if type(module) in (torch.nn.Linear, internals.Conv1D)
+        and module is not head
+        and not any(f".{name}." in f".{path}.weight." for name in float32_names)
+    }
+
+
 def _loaded_bytes(model: Any, packing: QuantizationConfig, stored: Sequence[StoredTensor]) -> Counter[str]:
     locator = Locator(model)
     sizes: Counter[str] = Counter()
     for name, matrix in stored_matrices(stored, packing.method).items():
         if target := locator.target(name):
-            sizes[target.name] += matrix.loaded_bytes
+            is_linear = not is_routed_experts(model.get_submodule(target.module))
+            sizes[target.name] += matrix.loaded_bytes(_stored_rows(model, target), is_linear, packing.has_act_order)
     return sizes
+
+
+def _stored_rows(model: Any, target: Target) -> int:
+    """The outputs of a stored matrix: a linear layer's, all experts', or those of one expert's projection."""
+    module = model.get_submodule(target.module)
+    parameter = module.get_parameter(target.parameter)
+    if not is_routed_experts(module):
+        return len(parameter)
+    rows: int = parameter.shape[2 if is_transposed(module) else 1]
+    if target.expert is None:
+        return len(parameter) * rows
+    return rows // 2 if target.parameter == "gate_up_proj" else rows
 
 
 def _adapts_experts(checkpoint: Checkpoint) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpuplan.planner.model.spec import ModelShape, Precision, Quantization, Weight
 
-BITSANDBYTES = ("int8", "nf4", "fp4")
+RUN_BYTES = 32  # in gpuplan's own layout, each row's codes are padded to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,11 @@ def is_packed(weight: Weight) -> bool:
     return weight.kind != "plain" and not weight.stays_wide
 
 
+def padded_row_bytes(columns: int, bits: int) -> int:
+    """The bytes of one row's codes, in gpuplan's own layout."""
+    return math.ceil(columns * bits / 8 / RUN_BYTES) * RUN_BYTES
+
+
 def packed_bytes(weight: Weight, quantization: Quantization) -> int:
     """The bytes of a quantized weight: its values, and its format's scales and zero points."""
     columns = weight.numel // weight.rows
@@ -77,10 +82,12 @@ def packed_bytes(weight: Weight, quantization: Quantization) -> int:
     values = math.ceil(weight.numel * quantization.bits / 8)
     groups = weight.rows * math.ceil(columns / group_size)
     match quantization.method:
+        case "int8" if quantization.loader == "gpuplan":
+            return weight.rows * (padded_row_bytes(columns, 8) + 4)
         case "int8":
             return values + 4 * weight.rows
         case "nf4" if weight.kind == "experts":  # ours, whose blocks end with each row
-            return values + 4 * groups
+            return weight.rows * padded_row_bytes(columns, 4) + 4 * groups
         case "mxfp4" | "nvfp4":
             return values + groups
         case "nf4" | "fp4":

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpuplan.planner.backends import NATIVE
 from gpuplan.planner.cost.throughput import HOST_BYTES_PER_SECOND
-from gpuplan.planner.fast_paths import listed
+from gpuplan.planner.fast_paths import FP8_PRODUCTS, flag_name, listed
 from gpuplan.planner.hardware.types import MAX_MORE_CARDS, MIN_HIDDEN_BYTES, Device
 from gpuplan.planner.model.spec import Precision
 from gpuplan.planner.model.weights import weight_bytes
@@ -56,6 +56,8 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
     yield _layout_reason(search, best)
     yield from _unused_devices(search, offered, best)
     yield _dtype_reason(search, best)
+    if best.precision.fp8_activations:
+        yield _fp8_reason(search)
     yield _batch_reason(search, best)
     if not search.shape.generates:
         yield "It reads whole texts and keeps no KV cache, so texts of like length are batched by their tokens."
@@ -134,6 +136,10 @@ def _layout_reason(search: Search, best: Candidate) -> str:
 
 def _dtype_reason(search: Search, best: Candidate) -> str:
     dtype = best.precision.dtype
+    if best.precision.on_trial:
+        return (
+            "float16, if a trial at warm-up gives float32's results, and else float32. --dtype float32 skips the trial."
+        )
     if search.constraints.dtype == dtype:
         return f"The dtype is fixed at {dtype}."
     if search.overrides.dtype:
@@ -144,6 +150,15 @@ def _dtype_reason(search: Search, best: Candidate) -> str:
         slow = " (emulating it is ten times slower)" if best.devices[0].kind == "cpu" else ""
         return f"{dtype}, because the hardware has no bfloat16 instructions{slow}."
     return f"{dtype} is what the hardware does natively."
+
+
+def _fp8_reason(search: Search) -> str:
+    if search.overrides.fp8_activations:
+        return "Linear layers round their inputs to FP8, to which the run is pinned."
+    return (
+        "Linear layers round their inputs to FP8, as the checkpoint declares. Answers will differ a little from those "
+        f"with 16-bit inputs, which --without {flag_name(FP8_PRODUCTS)} gives."
+    )
 
 
 def _batch_reason(search: Search, best: Candidate) -> str:

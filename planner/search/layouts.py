@@ -130,7 +130,7 @@ class Search:
         return []
 
     def precision_tiers(self, devices: Sequence[Device]) -> list[list[PrecisionOption]]:
-        return precision_tiers(self.shape, self.effective, self.backend, devices)
+        return precision_tiers(self.shape, self.effective, self.backend, devices, self.overrides)
 
     def fitter(self, precision: Precision, tensor: int = 1) -> Fitter:
         cost_model = cost_model_of(self.backend, self.shape)

@@ -9,10 +9,11 @@ from typing import NamedTuple, cast
 
 from gpuplan.errors import BadInput
 from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, Backend
+from gpuplan.planner.fast_paths import FP8_PRODUCTS, usable_paths
 from gpuplan.planner.hardware.types import Device, Hardware, names_cpu
-from gpuplan.planner.model.spec import INT8, NF4, DType, ModelShape, Precision, Quantization
-from gpuplan.planner.model.weights import BITSANDBYTES, is_packed
-from gpuplan.planner.plan import Constraints
+from gpuplan.planner.model.spec import BITSANDBYTES_INT8, INT8, NF4, DType, ModelShape, Precision, Quantization
+from gpuplan.planner.model.weights import is_packed
+from gpuplan.planner.plan import NO_OVERRIDES, Constraints, RuntimeOverrides
 from gpuplan.units import count
 
 QUANTIZATIONS: dict[str, tuple[Quantization | None, ...]] = {
@@ -81,7 +82,11 @@ def may_quantize_unasked(shape: ModelShape, constraints: Constraints) -> bool:
 
 
 def precision_tiers(
-    shape: ModelShape, constraints: Constraints, backend: Backend, devices: Sequence[Device]
+    shape: ModelShape,
+    constraints: Constraints,
+    backend: Backend,
+    devices: Sequence[Device],
+    overrides: RuntimeOverrides = NO_OVERRIDES,
 ) -> list[list[PrecisionOption]]:
     """The precisions to try, in tiers from best to worst. Within a tier, the predicted time decides."""
     quantizations = QUANTIZATIONS[constraints.quantize or "auto"] if backend.supports_load_quantization else (None,)
@@ -94,11 +99,47 @@ def precision_tiers(
                 f"{constraints.quantize}. Leave `quantize` out, or use the model that it was made from."
             )
         quantizations = (shape.stored_quantization,)
-    return [
-        [PrecisionOption(Precision(dtype, quantization), capable) for dtype, capable in tier]
+    elif shape.remote_code:  # transformers loads it, and so must pack it
+        quantizations = tuple(BITSANDBYTES_INT8 if one == INT8 else one for one in quantizations)
+    fp8_activations = overrides.fp8_activations
+    if fp8_activations is None and (FP8_PRODUCTS in constraints.without or backend.manages_memory):
+        fp8_activations = False
+    tiers = [
+        [
+            option
+            for dtype, capable in tier
+            for option in _activation_options(Precision(dtype, quantization), capable, fp8_activations)
+        ]
         for quantization in quantizations
         for tier in _dtype_tiers(shape, constraints, list(devices))
     ]
+    if _tries_float16(shape, constraints, tiers[0][0], overrides):
+        tiers[0] = [PrecisionOption(Precision("float16", on_trial=True), list(devices))]
+    return tiers
+
+
+def _tries_float16(
+    shape: ModelShape, constraints: Constraints, best: PrecisionOption, pinned: RuntimeOverrides
+) -> bool:
+    """True for an encoder that `auto` would run in float32 on cards, where that leaves the tensor cores idle."""
+    if pinned.on_trial is not None:
+        return pinned.on_trial
+    is_on_cards = any(device.kind == "cuda" for device in best.devices)
+    is_auto = constraints.dtype in (None, "auto")
+    return is_auto and is_on_cards and not shape.generates and best.precision == Precision("float32")
+
+
+def _activation_options(declared: Precision, devices: list[Device], pinned: bool | None) -> list[PrecisionOption]:
+    """Take the FP8 activations that a checkpoint declares on the cards that multiply in FP8, and 16 bits elsewhere."""
+    if declared.quantization is None or not declared.fp8_activations or pinned:
+        return [PrecisionOption(declared, devices)]
+    wide = PrecisionOption(
+        replace(declared, quantization=replace(declared.quantization, fp8_activations=False)), devices
+    )
+    capable = [device for device in devices if FP8_PRODUCTS in usable_paths(device, declared, frozenset())]
+    if pinned is False or not capable:
+        return [wide]
+    return [PrecisionOption(declared, capable), *([wide] if capable != devices else [])]
 
 
 def _dtype_tiers(
@@ -133,7 +174,7 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, t
     if backend.splits_every_matrix:
         return _vllm_tensor_obstacle(shape, precision, tensor)
     if precision.quantization:
-        packed = "bitsandbytes" if precision.quantization.method in BITSANDBYTES else "quantized"
+        packed = "bitsandbytes" if precision.uses_bitsandbytes else "quantized"
         return f"{packed} weights cannot be split"
     if not backend.supports_tensor_parallel:
         return f"{backend.label} cannot split a layer"
@@ -149,7 +190,7 @@ def tensor_obstacle(shape: ModelShape, precision: Precision, backend: Backend, t
 
 
 def _vllm_tensor_obstacle(shape: ModelShape, precision: Precision, tensor: int) -> str | None:
-    if precision.method in BITSANDBYTES:
+    if precision.uses_bitsandbytes:
         return "vLLM cannot split a checkpoint that bitsandbytes has packed"
     state_heads = [state[0] for layer in shape.layers for state in layer.states if len(state) == 3]
     if any(heads % tensor for heads in (shape.heads, *state_heads)) or (

@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from gpuplan.planner.cost.memory import MemoryModel
-from gpuplan.planner.cost.sizing import SIZING
+from gpuplan.planner.cost.sizing import EXPERT_STEP_TOKENS, SIZING
 from gpuplan.planner.cost.throughput import TimeModel
+from gpuplan.planner.fast_paths import FUSED_EXPERTS
 from gpuplan.planner.hardware.types import Device, DeviceKind
 from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits, Placement, Replica, by_stage
 
@@ -60,6 +61,7 @@ class Fitter:
             batch = self._with_extra_sequences(stages, self.batch(kind, largest, tight=True), max_num_seqs)
         else:
             batch = self._with_room_for_forks(stages, self.batch(kind, max_num_seqs, tight=False))
+            batch = self._with_steps_for_experts(stages, batch)
         return self._replica(stages, batch, self._balanced_cuts(stages, batch), [0] * len(stages), rows)
 
     def fit_offloaded(self, devices: Sequence[Device], rows: int | None) -> Replica | None:
@@ -120,6 +122,19 @@ class Fitter:
         if rows:
             limit = min(limit, rows)
         return max(1, limit)
+
+    def _with_steps_for_experts(self, stages: Stages, batch: BatchLimits) -> BatchLimits:
+        """Double the step while that fits and there are prompts to fill it. A pipeline wants many small steps."""
+        costs = self.costs
+        has_kernel = costs.backend.needs_native_support and FUSED_EXPERTS in costs.fast_paths(stages[0][0])
+        if not (costs.has_experts and has_kernel and len(stages) == 1):
+            return batch
+        limit = min(EXPERT_STEP_TOKENS, batch.sequences * costs.workload.prefill_tokens // 4)
+        while (longer := replace(batch, step_tokens=2 * batch.step_tokens)).step_tokens <= limit:
+            if self._greedy_cuts(stages, longer) is None:
+                break
+            batch = longer
+        return batch
 
     def _with_extra_sequences(self, stages: Stages, batch: BatchLimits, max_num_seqs: int) -> BatchLimits:
         """Allow as many more sequences as the cache holds if answers are short, and the spare memory has logits for."""

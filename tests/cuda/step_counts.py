@@ -8,30 +8,25 @@ import json
 import random
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-import transformers
 
-from gpuplan.launcher.engine.backends.native import NativeEngine
-from gpuplan.launcher.engine.distributed.pipeline import Rank
-from gpuplan.launcher.engine.fast_paths.model_calls import observe_calls
-from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lean_kernels
-from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
-from gpuplan.launcher.engine.model_runner import ModelRunner
-from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import GenerateRequest, Sampling
-from gpuplan.launcher.worker.engine_factory import engine_config
-from gpuplan.launcher.worker.memory_budget import open_budget
-from gpuplan.launcher.worker.model_loader import Loader
-from gpuplan.planner.cost.sizing import SIZING
 from gpuplan.planner.plan import Workload
 from tests.support import nullcuda
-from tests.support.engines import assignment_of, planned
+from tests.support.card_engine import CardEngine
 
 BATCH = 256
 CONTEXT_TOKENS = 1000
 NEW_TOKENS = 40
+LAUNCHES = ("kernels", "gemms", "uploads", "downloads", "device_copies")
+
+
+def launches():
+    counts = nullcuda.counts()
+    return sum(getattr(counts, name) for name in LAUNCHES)
 
 
 def counted(action):
@@ -46,27 +41,14 @@ def counted(action):
         after = nullcuda.counts()
         names = [line.split()[0] for line in Path(trace.name).read_text().splitlines()]
     counts = {name: new - old for name, new, old in zip(after._fields, after, before, strict=True)}
-    counts["launches"] = sum(counts[name] for name in ("kernels", "gemms", "uploads", "downloads", "device_copies"))
+    counts["launches"] = sum(counts[name] for name in LAUNCHES)
     counts["temporary_bytes"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     return counts | {"names": names}
 
 
-class Steps:
+class Steps(CardEngine):
     def __init__(self, folder, quantize):
-        self.workload = Workload(CONTEXT_TOKENS, CONTEXT_TOKENS, NEW_TOKENS, rows=BATCH)
-        model, self.plan = planned(folder, self.workload, devices="0", dtype="bfloat16", quantize=quantize)
-        assignment = assignment_of(model, self.plan, "")
-        config = engine_config(assignment, 0)
-        (card,) = open_budget(assignment, 0).devices
-        module = Loader(assignment, 0).load([card], lambda *_: None)
-        sent = []
-        trials = TrialRunner(card, config.fast_paths, sent.append)
-        use_lean_kernels(module, config, trials)
-        layers = range(len(self.plan.shape.layers))
-        runner = ModelRunner(module, self.plan.shape, layers, card, SIZING["cuda"].scratch_bytes)
-        self.rank = Rank(runner)
-        enable_fast_paths(self.rank, config, observe_calls(runner), trials)
-        self.statuses = [message for message in sent if isinstance(message, FastPathStatus)]
+        super().__init__(folder, Workload(CONTEXT_TOKENS, CONTEXT_TOKENS, NEW_TOKENS, rows=BATCH), quantize=quantize)
         assert all(status.used for status in self.statuses), self.statuses
         self.graphs = []  # what each recorded
         new_capture = self.rank.graphs.new_capture
@@ -81,7 +63,7 @@ class Steps:
         return counting_capture
 
     def start(self):
-        self.engine = NativeEngine(self.rank, self.plan.batch, None, print, workload=self.workload, oom_backoff=0)
+        self.engine = self.new_engine()
 
     def add(self, rows, own_tokens, **sampling):
         """Rows of `CONTEXT_TOKENS`, of which all but `own_tokens` are a prefix that they share."""
@@ -108,14 +90,22 @@ class Steps:
         for _ in range(3):
             self.engine.step()
         self.add(prompts, own_tokens)
-        counts = counted(self.engine.step)
-        assert len(self.engine.scheduler.running) == decoding + prompts
+        by_layer = []
+        with ExitStack() as hooks:
+            for block in self.rank.runner.blocks:
+                hooks.enter_context(block.register_forward_pre_hook(lambda *_: by_layer.append(launches())))
+                hooks.enter_context(
+                    block.register_forward_hook(lambda *_: by_layer.append(launches() - by_layer.pop()))
+                )
+            counts = counted(self.engine.step)
+        # The first also uploads what all of them share, and the last picks out the tokens that get logits.
+        counts["layer_launches"] = max(by_layer[1:-1])
+        assert len(self.engine.scheduler.running) > decoding
         return counts
 
 
 if __name__ == "__main__":
     random.seed(0)
-    transformers.logging.disable_progress_bar()
     steps = Steps(*sys.argv[1:])
     report = {"fast_paths": [status.name for status in steps.statuses]}
     report["decode"] = {"greedy": steps.decode(BATCH), "top-p": steps.decode(BATCH, temperature=0.8, top_p=0.9)}

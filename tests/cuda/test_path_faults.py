@@ -3,13 +3,20 @@
 import json
 import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from gpuplan.launcher.doctor.tiny_models import write_dense, write_hybrid, write_packed
+from gpuplan.launcher.doctor.tiny_models import (
+    write_dense,
+    write_fp8_activations,
+    write_hybrid,
+    write_latent,
+    write_packed,
+)
 from gpuplan.launcher.request import GenerateResult, Sampling
 from gpuplan.planner import fast_paths
-from gpuplan.planner.fast_paths import FAST_PATHS, GRAPHS, OVERLAP, PAGED, TRITON_PATHS, VARLEN
+from gpuplan.planner.fast_paths import FAST_PATHS, GRAPHS, OVERLAP, PAGED, PAGED_DECODE, TRITON_PATHS, VARLEN
 from gpuplan.planner.hardware.failed_paths import with_failed_paths
 from gpuplan.planner.hardware.profiles import load_profile
 from tests.cuda.jobs import CudaJob
@@ -21,18 +28,29 @@ from tests.support.pools import pool_of
 
 pytestmark = pytest.mark.cuda_stand_in
 ON_A_CARD = [path for path, needs in FAST_PATHS.items() if needs.kind != "cpu"]
-REQUESTS = requests_for(prompts(6), 8, sampling=Sampling(1.0))
+REQUESTS = requests_for([*prompts(6), (9,) * 100], 8, sampling=Sampling(1.0))
 DENSE_PATHS = {OVERLAP, GRAPHS, PAGED, fast_paths.FUSED_LAYERS, fast_paths.FUSED_SAMPLING}
-HYBRID_PATHS = {fast_paths.FUSED_EXPERTS, fast_paths.FUSED_SCAN}
+WIDENING = fast_paths.FUSED_WIDENING
+# Each model's writer, and the paths that it takes beyond a dense model's.
+MODELS = {
+    "dense": (partial(write_dense, layers=2), set()),
+    "hybrid": (
+        write_hybrid,
+        {fast_paths.FUSED_EXPERTS, fast_paths.FUSED_CONVOLUTION, fast_paths.FUSED_SCAN, fast_paths.CHUNKED_SCAN},
+    ),
+    "latent": (write_latent, {fast_paths.EXPANDED_MLA}),
+    "packed": (write_packed, {WIDENING, fast_paths.FUSED_PRODUCTS}),
+    "fp8": (write_fp8_activations, {WIDENING, fast_paths.FP8_PRODUCTS}),
+}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return {
-        "dense": write_dense(tmp_path_factory.mktemp("dense"), layers=2),
-        "hybrid": write_hybrid(tmp_path_factory.mktemp("hybrid")),
-        "packed": write_packed(tmp_path_factory.mktemp("packed")),
-    }
+    return {name: write(tmp_path_factory.mktemp(name)) for name, (write, _) in MODELS.items()}
+
+
+def model_for(path):
+    return next((name for name, (_, own_paths) in MODELS.items() if path in own_paths), "dense")
 
 
 def an_h100():
@@ -48,9 +66,9 @@ def struck(models, fault, tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         flag = tmp_path / "struck"
         fault("in_fast_path", path=path, how=how, when=when, flag=flag)
-        model = "hybrid" if path in HYBRID_PATHS else "packed" if path == fast_paths.FUSED_WIDENING else "dense"
         without = frozenset({PAGED} if path == VARLEN else ())
-        with pool_of(models[model], look=an_h100, dtype="bfloat16", without=without) as driven:
+        dtype = "float32" if path == PAGED_DECODE else "bfloat16"
+        with pool_of(models[model_for(path)], look=an_h100, dtype=dtype, without=without) as driven:
             results = driven.answer_through_hangs(REQUESTS, flag) if how == "hang" else driven.answer(REQUESTS)
             (replica,) = driven.pool.replicas
         assert [(type(result), len(result.tokens)) for result in results] == [(GenerateResult, 8)] * len(REQUESTS)
@@ -64,9 +82,9 @@ def remembered():
 
 
 def usual_paths(path):
-    if path == VARLEN:
-        return DENSE_PATHS - {PAGED} | {VARLEN}
-    return DENSE_PATHS | (HYBRID_PATHS if path in HYBRID_PATHS else {path})
+    if path in (VARLEN, PAGED_DECODE):
+        return DENSE_PATHS - {PAGED} | {path}
+    return DENSE_PATHS | MODELS[model_for(path)][1]
 
 
 CASES = [(path, how) for path in ON_A_CARD for how in ("abort", "hang")]
@@ -79,6 +97,8 @@ def test_at_warm_up_a_fault_costs_only_its_own_path_and_is_remembered(path, how,
     expected = usual_paths(path) - {path}
     if path == PAGED:
         expected |= {VARLEN}
+    if path == fast_paths.FUSED_SCAN:
+        expected -= {fast_paths.CHUNKED_SCAN}
     if path == fast_paths.FUSED_EXPERTS:  # transformers' experts wait for the host, which no graph can record
         expected -= {GRAPHS}
     assert in_use == expected
@@ -86,13 +106,14 @@ def test_at_warm_up_a_fault_costs_only_its_own_path_and_is_remembered(path, how,
     assert remembered() == (path,)
 
 
-@pytest.mark.parametrize(("path", "how"), CASES)
+@pytest.mark.parametrize(("path", "how"), [case for case in CASES if case[0] != WIDENING])  # no step here widens
 def test_in_mid_run_graphs_go_first_and_then_triton_for_that_run_only(path, how, struck):
     in_use, told = struck(path, how, "mid-run")
     restarts = 1 if path == GRAPHS else 2 if path in TRITON_PATHS else 3
     assert [one.kind for one in told] == ["path_dropped"] * restarts
     assert "running without CUDA graphs, and redoing" in told[0].text
-    assert in_use == {1: DENSE_PATHS - {GRAPHS}, 2: {OVERLAP, VARLEN}, 3: set()}[restarts]
+    takes_flash = path not in (PAGED_DECODE, fast_paths.EXPANDED_MLA)
+    assert in_use == {1: DENSE_PATHS - {GRAPHS}, 2: {OVERLAP, VARLEN} if takes_flash else {OVERLAP}, 3: set()}[restarts]
     assert remembered() == ()
 
 
@@ -134,7 +155,7 @@ def test_the_report_names_a_dropped_path_and_later_runs_avoid_it_until_the_docto
     assert avoids_it("h100")
     assert not avoids_it("l40s")
     statuses = doctor(planted)
-    assert [path for path in ON_A_CARD if statuses[path] != "ok"] == [PAGED]
+    assert [path for path in ON_A_CARD if statuses[path] == "FAILED"] == [PAGED, PAGED_DECODE]  # one kernel
     assert avoids_it("h100")
     assert doctor({})[PAGED] == "ok"
     assert avoids_it("l40s")

@@ -40,7 +40,7 @@ def test_two_cards_give_one_cards_answers(flag, tiny, tmp_path):
 )
 def test_a_model_in_the_cards_own_dtype_answers_within_its_budget(family, quantize, tiny, tmp_path):
     """benchmarks.gpu_check holds the values of these precisions to transformers'."""
-    if quantize != "never":
+    if quantize == "nf4":
         pytest.importorskip("bitsandbytes")
     model = tiny(family, hidden_size=512, intermediate_size=2048, initializer_range=0.05)
     job = TableJob(tmp_path, model, sentences(64), dtype="auto", quantize=quantize)

@@ -13,6 +13,7 @@ from tests.support import nullcuda
 from tests.support.commands import ROOT
 
 pytestmark = pytest.mark.cuda_stand_in
+PACKED_PATHS = {"fused widening", "fused products"}
 
 
 def script(name, card, *arguments):
@@ -54,11 +55,29 @@ def test_llama_8b_on_an_h100(hollow):
         assert step["syncs"] == 1
 
 
-def test_experts_never_wait_for_the_host(hollow):
-    report = script("step_counts", "a100", hollow("qwen3-30b-a3b", 2), "never")
-    assert set(report["fast_paths"]) == {*FAST_PATHS, "fused experts"}
+@pytest.mark.parametrize(
+    ("model", "packing", "quantize", "card", "own_paths", "max_launches"),
+    [
+        ("qwen3-32b", None, "int8", "a100", PACKED_PATHS, 20),
+        ("qwen3-32b", "awq", "never", "a6000", PACKED_PATHS, 20),
+        ("qwen3-32b", "fp8", "never", "a6000", PACKED_PATHS, 20),
+        ("qwen3-32b", "fp8", "never", "h100", {"fused widening", "FP8 products"}, 20),
+        ("qwen3-30b-a3b", None, "never", "a100", {"fused experts"}, 25),
+        ("gpt-oss-20b", "mxfp4", "never", "a100", {"fused experts"}, 25),
+        ("qwen3.5-9b", None, "never", "a100", {"fused convolution", "fused scan", "chunked scan"}, 30),
+    ],
+)
+def test_a_layer_takes_few_launches_and_never_waits_for_the_host(
+    model, packing, quantize, card, own_paths, max_launches, hollow
+):
+    report = script("step_counts", card, hollow(model, 5 if model == "qwen3.5-9b" else 3, packing), quantize)
+    assert set(report["fast_paths"]) == FAST_PATHS | own_paths
     assert_each_is_one_replay(report["decode"])
-    assert [step["syncs"] for step in report["mixed"]] == [1, 1, 1]
+    assert "_widen_kernel" not in report["graph"]["names"]
+    assert report["graph"]["temporary_bytes"] < 140 * MIB  # the logits; Qwen3-32B's widest matrix would take 250
+    for step in report["mixed"]:
+        assert step["syncs"] == 1
+        assert 10 < step["layer_launches"] <= max_launches
 
 
 @pytest.mark.parametrize(
@@ -66,13 +85,17 @@ def test_experts_never_wait_for_the_host(hollow):
     [
         ("3090", 99),
         ("h100", 227),
-        *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in (("a100", 163), ("4090", 99))),
+        ("t4", 64),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in (("a100", 163), ("4090", 99), ("b200", 227), ("5090", 99))
+        ),
     ],
 )
 def test_every_kernel_compiles_with_no_spills(card, max_shared_kib):
     kernels = script("kernel_resources", card)
-    assert len(kernels) == 10
-    assert all(kernels.values())
+    unused = {name for name, variants in kernels.items() if not variants}
+    assert (len(kernels), len(unused)) == (18, {"t4": 8, "3090": 2, "a100": 2}.get(card, 0))
     for variant in (variant for variants in kernels.values() for variant in variants):
         assert variant["sm"] == nullcuda.CARDS[card].sm
         assert variant["spilled_bytes"] == 0, variant

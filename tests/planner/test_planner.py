@@ -176,7 +176,8 @@ def test_one_enormous_row_does_not_stop_the_rest():
     [
         (THREE, {"replicas": 9}, "needs 9 devices"),
         (THREE, {"tensor": 3}, "they do by 2, 4, 8"),
-        (THREE, {"tensor": 2, "quantize": "int8"}, "bitsandbytes"),
+        (THREE, {"tensor": 2, "quantize": "int8"}, "quantized weights"),
+        (THREE, {"tensor": 2, "quantize": "nf4"}, "bitsandbytes"),
         ("bigscience/bloom", {"tensor": 2}, "no tensor-parallel plan"),
         (THREE, {"devices": "0,8"}, "`8` names no GPU"),
     ],

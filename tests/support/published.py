@@ -84,7 +84,7 @@ CONFIGS = {
     "deepseek-ai/DeepSeek-V3.1": decoder(
         "deepseek_v3", layers=61, hidden=7168, mlp=18432, heads=128, kv_heads=128, vocab=129280, context=163840,
         n_routed_experts=256, num_experts_per_tok=8, moe_intermediate_size=2048, kv_lora_rank=512, q_lora_rank=1536,
-        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]},
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"},
     ),
     "bigscience/bloom": {
         "model_type": "bloom", "n_layer": 70, "hidden_size": 14336, "n_head": 112, "vocab_size": 250880

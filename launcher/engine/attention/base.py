@@ -1,8 +1,9 @@
 """What the model runner and CUDA graphs need of an attention backend."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,13 @@ from torch import Tensor
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, StepInputs
 from gpuplan.launcher.engine.kv_cache import KVCache, LayerCache, LayerSpec
 from gpuplan.launcher.engine.slot_table import SlotTable
+
+
+class Expansion(NamedTuple):
+    """MLA's matrix, which turns a cached latent into each head's key, but for its rotary part, and value."""
+
+    matrix: Tensor  # [latent_dim, heads, plain_dim + value_dim]
+    plain_dim: int
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class AttentionParams:
     softcap: float | None = None
     slopes: Tensor | None = None  # ALiBi, one a head. This and `sinks` are contiguous
     sinks: Tensor | None = None  # for each head, the score of a key that is in every softmax and has no value
+    expansion: Expansion | None = None
 
     @property
     def fusable(self) -> bool:
@@ -64,6 +73,22 @@ class AttentionBackend(ABC, Generic[Metadata]):
         All writes must come before any read: a sequence may share a prefix that this very step computes.
         """
 
+    def forward_latent(
+        self, cache: LayerCache, query: Tensor, key: Tensor, params: AttentionParams, metadata: Metadata
+    ) -> Tensor:
+        """MLA, for the model's own queries and a `key` that is the latent and the rotary part.
+
+        The matrix that would expand a latent into each head's key is applied to the query instead, and the one for the
+        value to the result. What is left is multi-query attention.
+        """
+        assert params.expansion is not None
+        matrix, plain_dim = params.expansion
+        by_head = matrix.transpose(0, 1)
+        absorbed = query[..., :plain_dim].transpose(0, 1) @ by_head[..., :plain_dim].mT
+        query = torch.cat((absorbed.transpose(0, 1), query[..., plain_dim:]), dim=-1)
+        mixed = self.forward(cache, query, key, key, params, metadata)[..., : len(matrix)]
+        return (mixed.transpose(0, 1).to(matrix.dtype) @ by_head[..., plain_dim:]).transpose(0, 1)
+
     @abstractmethod
     def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> int | None:
         """The keys a row for which this decode batch's CUDA graph is captured. None if it should run eagerly.
@@ -77,6 +102,9 @@ class AttentionBackend(ABC, Generic[Metadata]):
 
         A replay sees new values in `inputs` and in the table, so neither this nor `forward` may read them on the host.
         """
+
+
+NewBackend = Callable[[torch.device, int], AttentionBackend[Any]]
 
 
 def next_power_of_two(n: int) -> int:

@@ -1,4 +1,4 @@
-"""Attention for a CPU in float32, by a C kernel that reads the cache in place: one call a layer."""
+"""Attention for a CPU, by a C kernel that reads the cache in place: one call a layer."""
 
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -25,9 +25,9 @@ class CompiledBackend(AttentionBackend[CompiledMetadata]):
     """Takes any `AttentionParams`. A layer's cache is [KV heads, slots, key or value, head_dim]."""
 
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
-        return torch.zeros(
-            (spec.kv_heads, num_slots, spec.planes, spec.head_dim), dtype=torch.float32, device=self.device
-        )
+        if spec.head_dim * spec.dtype.itemsize % 4:
+            raise ValueError("the kernel reads bfloat16 in pairs, and a head's size is odd")
+        return torch.zeros((spec.kv_heads, num_slots, spec.planes, spec.head_dim), dtype=spec.dtype, device=self.device)
 
     def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> CompiledMetadata:
         return CompiledMetadata(inputs, table.tensor, batch.query_lens)
@@ -43,7 +43,7 @@ class CompiledBackend(AttentionBackend[CompiledMetadata]):
     ) -> Tensor:
         group = query.shape[1] // cache.spec.kv_heads
         if group not in metadata.tiles:
-            metadata.tiles[group] = query_tiles(metadata.query_lens, group)
+            metadata.tiles[group] = query_tiles(metadata.query_lens, group, cache.spec.dtype)
         tiles = metadata.tiles[group]
         return paged_attention(cache.tensor, query, key, value, params, metadata.inputs, metadata.table, tiles)
 

@@ -1,5 +1,7 @@
 """Attention by Triton kernels that read the cache in place: at most four launches a layer, whatever the step holds."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,13 +28,17 @@ class PagedMetadata:
 
     def prefill_tiles(self, tile_tokens: int) -> Tensor:
         if tile_tokens not in self._prefill_tiles:
-            tiles = [
-                (first, min(tile_tokens, tokens.stop - first))
-                for tokens in self.prefills
-                for first in reversed(tokens[::tile_tokens])  # those with the most keys start first
-            ]
-            self._prefill_tiles[tile_tokens] = upload(np.array(tiles, dtype=np.int32), self.table.device)
+            self._prefill_tiles[tile_tokens] = cut_into_tiles(self.prefills, tile_tokens, self.table.device)
         return self._prefill_tiles[tile_tokens]
+
+
+def cut_into_tiles(prefills: Sequence[range], tile_tokens: int, device: torch.device) -> Tensor:
+    tiles = [
+        (first, min(tile_tokens, tokens.stop - first))
+        for tokens in prefills
+        for first in reversed(tokens[::tile_tokens])  # those with the most keys start first
+    ]
+    return upload(np.array(tiles, dtype=np.int32), device)
 
 
 class PagedBackend(AttentionBackend[PagedMetadata]):
@@ -57,16 +63,19 @@ class PagedBackend(AttentionBackend[PagedMetadata]):
         params: AttentionParams,
         metadata: PagedMetadata,
     ) -> Tensor:
-        query, key, value = (_for_kernel(tensor, cache.spec.dtype) for tensor in (query, key, value))
+        query, key, value = (for_kernel(tensor, cache.spec.dtype) for tensor in (query, key, value))
         kernels.store(cache.tensor, key, value, metadata.inputs.new_slots)
         spec = cache.spec
         output = query.new_empty((*query.shape[:2], spec.latent_dim or spec.head_dim))
         shared = (query, cache.tensor, output, metadata.table, metadata.inputs)
+        heads_per_kv = query.shape[1] // spec.kv_heads
         if metadata.prefills:
-            tile_tokens = kernels.prefill_tile_tokens(query.shape[1] // spec.kv_heads, output.shape[-1])
-            kernels.attend(*shared, metadata.prefill_tiles(tile_tokens), params, is_decode=False)
+            blocks = kernels.prefill_blocks(output.shape[-1])
+            tiles = metadata.prefill_tiles(blocks.tile_tokens(heads_per_kv))
+            kernels.attend(*shared, tiles, params, blocks, is_decode=False)
         if metadata.decode_tiles is not None:
-            kernels.attend(*shared, metadata.decode_tiles, params, is_decode=True)
+            blocks = kernels.decode_blocks(heads_per_kv, output.shape[-1])
+            kernels.attend(*shared, metadata.decode_tiles, params, blocks, is_decode=True)
         return output
 
     def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> int:
@@ -78,7 +87,7 @@ class PagedBackend(AttentionBackend[PagedMetadata]):
         return PagedMetadata(inputs, table, torch.stack((tokens, torch.ones_like(tokens)), dim=1), prefills=[])
 
 
-def _for_kernel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def for_kernel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype and tensor.stride(-1) == 1:
         return tensor
     return tensor.to(dtype).contiguous()

@@ -58,9 +58,11 @@ class SdpaMetadata(ABC):
 class EagerMetadata(SdpaMetadata):
     """Built on the host, to fit one batch."""
 
-    def __init__(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> None:
+    def __init__(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable, decodes: bool = True) -> None:
+        """Without `decodes`, the sequences that have one token are left for another kernel."""
         super().__init__(inputs.new_slots)
         self.batch = batch
+        self.decodes = decodes
         self.segments = table.segments(batch)
 
     def upload(self, array: np.ndarray) -> Tensor:
@@ -80,7 +82,7 @@ class EagerMetadata(SdpaMetadata):
                 mask = None if is_causal else causal_mask(positions, len(slots), spec.window, spec.dtype, spec.chunked)
                 yield Group(slice(start, start + n), self.upload(slots), positions, mask)
             start += n
-        for query_indices, table, last_positions in decode_buckets(decodes, max_keys):
+        for query_indices, table, last_positions in decode_buckets(decodes if self.decodes else [], max_keys):
             positions = self.upload(last_positions[:, None])
             is_padded = last_positions[0] != last_positions[-1]
             mask = causal_mask(positions, table.shape[1], None, spec.dtype) if is_padded else None

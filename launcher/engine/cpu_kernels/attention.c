@@ -1,98 +1,57 @@
-/* Paged attention for a CPU in float32: flash attention's online softmax, reading the KV cache where it lies.
+/* Paged attention for a CPU: flash attention's online softmax, reading the KV cache where it lies.
  *
  * A "query row" is one token's query for one head. The rows that share a KV head are numbered
  * token * group + (head within the group), and a tile is a run of them from one sequence.
- * Each row of a tile has a lane of a vector. So a key or a value is read one number at a time, and broadcast:
+ * In a wide tile each row has a lane of a vector. So a key or a value is read one unit at a time, and broadcast:
  * the cache needs no packing, the softmax no sum across lanes, and head_dim may be anything.
- * A "narrow" tile, as in decode, would leave most lanes empty. Its two products run along head_dim instead.
+ * A narrow tile, as in decode, would leave most lanes empty. Its products run along head_dim, and each key has a lane.
  */
 
-#include <math.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
-
-#if defined(__AVX512F__)
-#define LANES 16
-#define MAX_SUMS 24 /* vectors that can accumulate in registers */
-#elif defined(__AVX__)
-#define LANES 8
-#define MAX_SUMS 12
-#else
-#define LANES 4
-#define MAX_SUMS 12
-#endif
+#include "vectors.h"
 
 #define TILE_VECTORS 3
 #define KEY_BLOCK 32 /* keys between two updates of the softmax */
 #define MAX_UNROLL 8
-#define NARROW_UNROLL 4
-#define CACHE_LINE 16 /* floats */
-
-/* These are always inlined, so that `vectors`, `unroll` and `narrow` are constants. */
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
-
-typedef float floats __attribute__((vector_size(4 * LANES)));
-typedef float quad __attribute__((vector_size(16)));
-typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+#define NARROW_VECTORS 4            /* of a value, at a time */
+#define NARROW_ROWS (MAX_SUMS / 6)  /* likewise */
+#define LINE_UNITS 16               /* in a line of the processor's cache */
 
 const int tile_rows = TILE_VECTORS * LANES;
 
 /* `Arguments` in attention.py has the same fields in the same order. */
 typedef struct {
-    const float *query, *key, *value; /* [tokens, heads or KV heads, head_dim] */
-    float *output;                    /* as `query` */
-    float *cache;                     /* [KV heads, slots, planes, head_dim]: a key and a value, or one as both */
-    const int32_t *table;             /* [sequences, table_width] of slots */
+    const element *query, *key, *value; /* [tokens, heads or KV heads, head_dim], with the strides below */
+    element *output;                    /* as `query`, and contiguous */
+    element *cache;                     /* [KV heads, slots, planes, head_dim]: a key and a value, or one as both */
+    const int32_t *table;               /* [sequences, table_width] of slots */
     const int64_t *rows, *positions, *new_slots; /* for each token */
-    const int64_t *tiles;             /* [num_tiles, 2]: the first query row, and how many */
-    const float *slopes, *sinks;      /* for each head, or NULL */
+    const int64_t *tiles;               /* [num_tiles, 2]: the first query row, and how many */
+    const float *slopes, *sinks;        /* for each head, or NULL */
+    int64_t query_stride, key_stride, value_stride; /* from token to token */
     int64_t num_tokens, num_tiles, heads, kv_heads, head_dim, planes, num_slots, table_width;
-    int64_t window;                   /* 0 for none */
-    int64_t chunked;                  /* the window starts again at each multiple of its size */
-    float scale, softcap;             /* a cap of 0 is none */
+    int64_t window;                     /* 0 for none */
+    int64_t chunked;                    /* the window starts again at each multiple of its size */
+    float scale, softcap;               /* a cap of 0 is none */
     int threads;
 } Arguments;
 
-/* The state of one vector of query rows. */
+typedef struct {
+    int64_t token, head;
+} Row;
+
+/* The keys that a tile goes through. */
+typedef struct {
+    const element *cache; /* of its KV head */
+    const int32_t *slots;
+    int64_t slot_size, first, last;
+} Keys;
+
+/* The state of one vector of a wide tile's rows. */
 typedef struct {
     ints positions, first_keys;
     floats slopes;
     floats max, sum; /* of the scores so far, and of exp(score - max) */
 } Softmax;
-
-INLINE floats splat(float x) { return x - (floats){0}; }
-
-INLINE floats where(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
-
-INLINE float sum_lanes(floats x) {
-    union {
-        floats whole;
-        quad parts[LANES / 4];
-    } split = {x};
-    quad sum = split.parts[0];
-    EACH(part, LANES / 4 - 1) sum += split.parts[part + 1];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
-
-/* exp(x) for x <= 0, as 2^n * exp(r) with |r| <= ln(2) / 2. A NaN stays one, and a negligible result is 0. */
-INLINE floats exp_negative(floats x) {
-    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
-    floats shifted = x * (float)M_LOG2E + rounder;
-    floats n = shifted - rounder;
-    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln(2) in two parts, of which the first is exact */
-    floats series = splat(1.0f / 720);
-    series = series * r + 1.0f / 120;
-    series = series * r + 1.0f / 24;
-    series = series * r + 1.0f / 6;
-    series = series * r + 0.5f;
-    series = series * r + 1.0f;
-    series = series * r + 1.0f;
-    floats power = (floats)((((ints)shifted + 127) & 0xff) << 23);
-    return where(x < -60.0f, splat(0), series * power);
-}
 
 INLINE floats soft_cap(floats score, float cap) {
     ints is_negative = score < 0.0f;
@@ -106,54 +65,74 @@ INLINE int64_t first_key_of(const Arguments *args, int64_t position) {
     return args->window && position >= args->window ? position - args->window + 1 : 0;
 }
 
-/* Start to fetch one line of each of these keys' values, and of the keys that come a block later. */
-INLINE void prefetch(int unroll, const float **keys, int64_t head_dim, int64_t line) {
-    EACH(k, unroll) {
-        __builtin_prefetch(keys[k] + head_dim + line);
-        __builtin_prefetch(keys[k + KEY_BLOCK] + line);
-    }
+INLINE Row row_of(const Arguments *args, int64_t kv_head, int64_t row) {
+    int64_t group = args->heads / args->kv_heads;
+    return (Row){row / group, kv_head * group + row % group};
 }
 
-/* Score `unroll` keys against all of the tile's rows. */
-INLINE void score_keys(int vectors, int unroll, int64_t head_dim, floats queries[][vectors], const float **keys,
-                       floats scores[][vectors]) {
+INLINE const element *query_of(const Arguments *args, Row row) {
+    return args->query + row.token * args->query_stride + row.head * args->head_dim;
+}
+
+INLINE element *output_of(const Arguments *args, Row row) {
+    return args->output + (row.token * args->heads + row.head) * args->head_dim;
+}
+
+INLINE Keys keys_of(const Arguments *args, int64_t kv_head, Row first, Row last) {
+    int64_t slot_size = args->planes * args->head_dim;
+    return (Keys){
+        .cache = args->cache + kv_head * args->num_slots * slot_size,
+        .slots = args->table + args->rows[first.token] * args->table_width,
+        .slot_size = slot_size,
+        .first = first_key_of(args, args->positions[first.token]),
+        .last = args->positions[last.token],
+    };
+}
+
+/* Find this block's keys and the next one's, padded with the last key. Returns how many this one really has. */
+INLINE int find_block(const Keys *all, int64_t first, const element *keys[2 * KEY_BLOCK]) {
+    for (int k = 0; k < 2 * KEY_BLOCK; k++) keys[k] = all->cache + all->slots[MIN(first + k, all->last)] * all->slot_size;
+    return MIN(all->last - first + 1, KEY_BLOCK);
+}
+
+/* Start to fetch one line of this key's value, and of the key that comes a block later. */
+INLINE void prefetch(const element **key, int64_t head_dim, int64_t first_unit) {
+    __builtin_prefetch(key[0] + head_dim + first_unit * PER_UNIT);
+    __builtin_prefetch(key[KEY_BLOCK] + first_unit * PER_UNIT);
+}
+
+/* Turn products into scores. `distance` is from each key to its query, and `slopes` are ALiBi's. */
+INLINE floats score_of(const Arguments *args, floats product, ints distance, floats slopes, ints is_in_window) {
+    floats score = product * args->scale;
+    if (args->softcap) score = soft_cap(score, args->softcap);
+    if (args->slopes) score -= slopes * __builtin_convertvector(distance, floats);
+    return where((distance >= 0) & is_in_window, score, splat(-INFINITY));
+}
+
+/* Multiply `unroll` keys by all of a wide tile's rows. */
+INLINE void multiply_keys(int vectors, int unroll, int64_t head_dim, units queries[][vectors], const element **keys,
+                          floats products[][vectors]) {
+    const int64_t num_units = head_dim / PER_UNIT;
     floats sums[MAX_UNROLL][TILE_VECTORS];
     EACH(k, unroll) EACH(v, vectors) sums[k][v] = splat(0);
-    for (int64_t line = 0; line < head_dim; line += CACHE_LINE) {
-        prefetch(unroll, keys, head_dim, line);
-        int64_t end = line + CACHE_LINE < head_dim ? line + CACHE_LINE : head_dim;
-        for (int64_t d = line; d < end; d++)
-            EACH(k, unroll) EACH(v, vectors) sums[k][v] += keys[k][d] * queries[d][v];
+    for (int64_t line = 0; line < num_units; line += LINE_UNITS) {
+        EACH(k, unroll) prefetch(keys + k, head_dim, line);
+        for (int64_t u = line; u < MIN(line + LINE_UNITS, num_units); u++)
+            EACH(k, unroll) EACH(v, vectors) {
+                sums[k][v] = add_products(sums[k][v], queries[u][v], ((unit *)keys[k])[u] + (units){0});
+            }
     }
-    EACH(k, unroll) EACH(v, vectors) scores[k][v] = sums[k][v];
+    EACH(k, unroll) EACH(v, vectors) products[k][v] = sums[k][v];
 }
 
-/* `score_keys` for a narrow tile, whose `queries` are [rows, head_dim]. */
-INLINE void score_keys_narrow(int unroll, int num_rows, int64_t head_dim, const float *queries, const float **keys,
-                              floats *scores) {
-    for (int64_t line = 0; line < head_dim; line += CACHE_LINE) prefetch(unroll, keys, head_dim, line);
-    EACH(k, unroll) scores[k] = splat(0);
-    for (int row = 0; row < num_rows; row++) {
-        floats sums[MAX_UNROLL];
-        EACH(k, unroll) sums[k] = splat(0);
-        for (int64_t d = 0; d < head_dim; d += LANES)
-            EACH(k, unroll) sums[k] += *(unaligned *)(keys[k] + d) * *(floats *)(queries + row * head_dim + d);
-        EACH(k, unroll) scores[k][row] = sum_lanes(sums[k]);
-    }
-}
-
-/* Turn one vector's scores for a block of keys into weights. Returns the factor by which earlier weights shrink. */
+/* Turn one vector's products for a block of keys into weights. Returns the factor by which earlier weights shrink. */
 INLINE floats weigh(const Arguments *args, int vectors, Softmax *softmax, int first_key, int num_keys,
                     floats scores[][vectors], int v) {
     floats max = softmax->max;
     for (int k = 0; k < num_keys; k++) {
         ints distance = softmax->positions - (first_key + k);
-        floats score = scores[k][v];
-        if (args->softcap) score = soft_cap(score, args->softcap);
-        if (args->slopes) score -= softmax->slopes * __builtin_convertvector(distance, floats);
-        score = where((distance >= 0) & (softmax->first_keys <= first_key + k), score, splat(-INFINITY));
-        max = where(score > max, score, max);
-        scores[k][v] = score;
+        scores[k][v] = score_of(args, scores[k][v], distance, softmax->slopes, softmax->first_keys <= first_key + k);
+        max = where(scores[k][v] > max, scores[k][v], max);
     }
     floats shrink = exp_negative(softmax->max - max);
     floats sum = softmax->sum * shrink;
@@ -166,102 +145,156 @@ INLINE floats weigh(const Arguments *args, int vectors, Softmax *softmax, int fi
     return shrink;
 }
 
-/* Add a block's weighted values to `unroll` dimensions of the outputs. `offset` leads from a key to the first. */
-INLINE void add_values(int vectors, int unroll, floats weights[][vectors], const float **keys, int num_keys,
-                       int64_t offset, const floats *shrink, floats outputs[][vectors]) {
+/* Add a block's weighted values to `unroll` dimensions of a wide tile's outputs, from `first` on. */
+INLINE void add_values(int vectors, int unroll, floats weights[][vectors], const float **values, int num_keys,
+                       int64_t first, const floats *shrink, floats outputs[][vectors]) {
     floats sums[MAX_UNROLL][TILE_VECTORS];
-    EACH(d, unroll) EACH(v, vectors) sums[d][v] = outputs[d][v] * shrink[v];
-    for (int k = 0; k < num_keys; k++) {
-        const float *value = keys[k] + offset;
-        EACH(d, unroll) EACH(v, vectors) sums[d][v] += value[d] * weights[k][v];
-    }
-    EACH(d, unroll) EACH(v, vectors) outputs[d][v] = sums[d][v];
-}
-
-/* `add_values` for `unroll` vectors of one row's output, in a narrow tile. */
-INLINE void add_values_narrow(int unroll, int row, const floats *weights, const float **keys, int num_keys,
-                              int64_t offset, float shrink, floats *output) {
-    floats sums[MAX_UNROLL];
-    EACH(v, unroll) sums[v] = output[v] * shrink;
+    EACH(d, unroll) EACH(v, vectors) sums[d][v] = outputs[first + d][v] * shrink[v];
     for (int k = 0; k < num_keys; k++)
-        EACH(v, unroll) sums[v] += weights[k][row] * ((unaligned *)(keys[k] + offset))[v];
-    EACH(v, unroll) output[v] = sums[v];
+        EACH(d, unroll) EACH(v, vectors) sums[d][v] += values[k][first + d] * weights[k][v];
+    EACH(d, unroll) EACH(v, vectors) outputs[first + d][v] = sums[d][v];
 }
 
-INLINE void attend_tile(const Arguments *args, int vectors, bool narrow, int64_t kv_head, int64_t first_row,
-                        int num_rows) {
+/* A value as floats: where it lies, or widened into `room`. */
+INLINE const float *as_floats(const element *value, int64_t head_dim, floats *room) {
+    if (PER_UNIT == 1) return (const float *)value;
+    for (int64_t d = 0; d < head_dim; d += LANES) room[d / LANES] = load_some(value + d, head_dim - d);
+    return (const float *)room;
+}
+
+INLINE void attend_wide(const Arguments *args, int vectors, int64_t kv_head, int64_t first_row, int num_rows) {
     const int unroll = vectors * MAX_UNROLL <= MAX_SUMS ? MAX_UNROLL : MAX_UNROLL / 2;
-    const int64_t head_dim = args->head_dim;
-    const int64_t group = args->heads / args->kv_heads;
-    floats queries[head_dim][vectors], outputs[head_dim][vectors];
-    float *flat_queries = (float *)queries, *flat_outputs = (float *)outputs;
-    const int64_t row_stride = narrow ? head_dim : 1, dim_stride = narrow ? 1 : vectors * LANES; /* of those two */
+    const int64_t head_dim = args->head_dim, head_vectors = (head_dim + LANES - 1) / LANES;
+    units queries[head_dim / PER_UNIT][vectors] __attribute__((aligned(4 * LANES)));
+    floats outputs[head_vectors * LANES][vectors], widened[KEY_BLOCK][head_vectors];
     Softmax softmax[vectors];
-    int64_t offsets[num_rows]; /* of each row in `query` and `output` */
+    Row rows[num_rows];
 
     /* A lane with no row has a query of zeros at position 0. Its output is never read. */
     memset(queries, 0, sizeof queries);
     memset(outputs, 0, sizeof outputs);
     EACH(v, vectors) softmax[v] = (Softmax){.max = splat(-1e30f)}; /* finite, as a block may be wholly masked */
-    for (int row = 0; row < num_rows; row++) {
-        int64_t token = (first_row + row) / group;
-        int64_t head = kv_head * group + (first_row + row) % group;
-        int v = row / LANES, lane = row % LANES;
-        offsets[row] = (token * args->heads + head) * head_dim;
-        for (int64_t d = 0; d < head_dim; d++)
-            flat_queries[row * row_stride + d * dim_stride] = args->query[offsets[row] + d] * args->scale;
-        softmax[v].positions[lane] = args->positions[token];
-        softmax[v].first_keys[lane] = first_key_of(args, args->positions[token]);
-        if (args->slopes) softmax[v].slopes[lane] = args->slopes[head];
+    for (int index = 0; index < num_rows; index++) {
+        Row row = rows[index] = row_of(args, kv_head, first_row + index);
+        int v = index / LANES, lane = index % LANES;
+        const unit *query = (unit *)query_of(args, row);
+        for (int64_t u = 0; u < head_dim / PER_UNIT; u++) ((unit *)queries[u])[index] = query[u];
+        softmax[v].positions[lane] = args->positions[row.token];
+        softmax[v].first_keys[lane] = first_key_of(args, args->positions[row.token]);
+        if (args->slopes) softmax[v].slopes[lane] = args->slopes[row.head];
         if (args->sinks) {
-            softmax[v].max[lane] = args->sinks[head];
+            softmax[v].max[lane] = args->sinks[row.head];
             softmax[v].sum[lane] = 1;
         }
     }
 
-    const int32_t *slots = args->table + args->rows[first_row / group] * args->table_width;
-    const int64_t slot_size = args->planes * head_dim, to_value = slot_size - head_dim;
-    const float *head_keys = args->cache + kv_head * args->num_slots * slot_size;
-    const int64_t last_key = args->positions[(first_row + num_rows - 1) / group];
-    int64_t first_key = first_key_of(args, args->positions[first_row / group]);
-    for (; first_key <= last_key; first_key += KEY_BLOCK) {
-        int num_keys = last_key - first_key < KEY_BLOCK ? last_key - first_key + 1 : KEY_BLOCK;
-        const float *keys[2 * KEY_BLOCK]; /* this block's and the next one's, padded with the last key */
-        for (int k = 0; k < 2 * KEY_BLOCK; k++)
-            keys[k] = head_keys + slots[first_key + k < last_key ? first_key + k : last_key] * slot_size;
-
+    const Keys all = keys_of(args, kv_head, rows[0], rows[num_rows - 1]);
+    for (int64_t first_key = all.first; first_key <= all.last; first_key += KEY_BLOCK) {
+        const element *keys[2 * KEY_BLOCK];
+        const float *values[KEY_BLOCK];
         floats scores[KEY_BLOCK][vectors], shrink[vectors];
-        if (narrow) {
-            for (int k = 0; k < num_keys; k += NARROW_UNROLL)
-                score_keys_narrow(NARROW_UNROLL, num_rows, head_dim, flat_queries, keys + k, scores[k]);
-            shrink[0] = weigh(args, 1, softmax, first_key, num_keys, scores, 0);
-            for (int row = 0; row < num_rows; row++)
-                for (int64_t d = 0; d < head_dim; d += NARROW_UNROLL * LANES)
-                    add_values_narrow(NARROW_UNROLL, row, scores[0], keys, num_keys, to_value + d, shrink[0][row],
-                                      (floats *)(flat_outputs + row * head_dim + d));
-            continue;
-        }
-        for (int k = 0; k < num_keys; k += unroll) score_keys(vectors, unroll, head_dim, queries, keys + k, scores + k);
+        int num_keys = find_block(&all, first_key, keys);
+        for (int k = 0; k < num_keys; k += unroll) multiply_keys(vectors, unroll, head_dim, queries, keys + k, scores + k);
         for (int v = 0; v < vectors; v++) shrink[v] = weigh(args, vectors, &softmax[v], first_key, num_keys, scores, v);
+        for (int k = 0; k < num_keys; k++) values[k] = as_floats(keys[k] + all.slot_size - head_dim, head_dim, widened[k]);
         int64_t d = 0;
-        for (; d + unroll <= head_dim; d += unroll)
-            add_values(vectors, unroll, scores, keys, num_keys, to_value + d, shrink, outputs + d);
-        for (; d < head_dim; d++) add_values(vectors, 1, scores, keys, num_keys, to_value + d, shrink, outputs + d);
+        for (; d + unroll <= head_dim; d += unroll) add_values(vectors, unroll, scores, values, num_keys, d, shrink, outputs);
+        for (; d < head_dim; d++) add_values(vectors, 1, scores, values, num_keys, d, shrink, outputs);
     }
 
-    for (int row = 0; row < num_rows; row++) {
-        float share = 1 / softmax[row / LANES].sum[row % LANES];
-        for (int64_t d = 0; d < head_dim; d++)
-            args->output[offsets[row] + d] = flat_outputs[row * row_stride + d * dim_stride] * share;
+    for (int v = 0; v < vectors; v++)
+        for (int64_t d = 0; d < head_dim; d += LANES) {
+            units square[LANES];
+            floats share = 1 / softmax[v].sum;
+            EACH(offset, LANES) square[offset] = (units)(outputs[d + offset][v] * share);
+            transpose(square);
+            for (int lane = 0; lane < MIN(LANES, num_rows - v * LANES); lane++)
+                store_some(output_of(args, rows[v * LANES + lane]) + d, (floats)square[lane], head_dim - d);
+        }
+}
+
+/* One query's products with LANES keys. */
+INLINE floats multiply_narrow(const element *query, const element **keys, int64_t head_dim) {
+    floats sums[LANES];
+    EACH(k, LANES) sums[k] = splat(0);
+    for (int64_t v = 0; v < head_dim / PER_UNIT / LANES; v++)
+        EACH(k, LANES) sums[k] = add_products(sums[k], ((units *)query)[v], ((units *)keys[k])[v]);
+    return sum_each(sums);
+}
+
+/* Add a block's weighted values to NARROW_VECTORS of some rows' outputs. Each unit's parts go to vectors of their own. */
+INLINE void add_values_narrow(int num_rows, float weights[][KEY_BLOCK], const float *shrink, const element **keys,
+                              int num_keys, int64_t offset, floats *outputs, int64_t row_vectors) {
+    floats sums[NARROW_ROWS][NARROW_VECTORS];
+    EACH(row, num_rows) EACH(v, NARROW_VECTORS) sums[row][v] = outputs[row * row_vectors + v] * shrink[row];
+    for (int k = 0; k < num_keys; k++)
+        EACH(v, NARROW_VECTORS) {
+            if (v * LANES % (LINE_UNITS * PER_UNIT) == 0) __builtin_prefetch(keys[KEY_BLOCK + k] + offset + v * LANES, 0, 2);
+            floats value = part_of(((units *)(keys[k] + offset))[v / PER_UNIT], v % PER_UNIT);
+            EACH(row, num_rows) sums[row][v] += weights[row][k] * value;
+        }
+    EACH(row, num_rows) EACH(v, NARROW_VECTORS) outputs[row * row_vectors + v] = sums[row][v];
+}
+
+static void attend_narrow(const Arguments *args, int64_t kv_head, int64_t first_row, int num_rows) {
+    const int64_t head_dim = args->head_dim, row_vectors = head_dim / LANES;
+    floats outputs[num_rows][row_vectors], sums[num_rows]; /* a row's sum is spread over the lanes */
+    float maxima[num_rows], shrink[num_rows];
+    float weights[num_rows][KEY_BLOCK] __attribute__((aligned(4 * LANES)));
+    Row rows[num_rows];
+    memset(outputs, 0, sizeof outputs);
+    for (int index = 0; index < num_rows; index++) {
+        rows[index] = row_of(args, kv_head, first_row + index);
+        maxima[index] = args->sinks ? args->sinks[rows[index].head] : -1e30f;
+        sums[index] = splat(args->sinks ? 1.0f / LANES : 0);
+    }
+
+    const Keys all = keys_of(args, kv_head, rows[0], rows[num_rows - 1]);
+    for (int64_t first_key = all.first; first_key <= all.last; first_key += KEY_BLOCK) {
+        const element *keys[2 * KEY_BLOCK];
+        int num_keys = find_block(&all, first_key, keys);
+        for (int index = 0; index < num_rows; index++) {
+            Row row = rows[index];
+            int position = args->positions[row.token], first_seen = first_key_of(args, position);
+            floats *scores = (floats *)weights[index], max = splat(maxima[index]);
+            floats slopes = splat(args->slopes ? args->slopes[row.head] : 0);
+            for (int v = 0; v * LANES < num_keys; v++) {
+                ints places = (int)first_key + v * LANES + lane_numbers();
+                for (int k = v * LANES + index; k < (v + 1) * LANES; k += num_rows) /* a share of the next block's keys */
+                    for (int64_t d = 0; d < head_dim; d += LINE_UNITS * PER_UNIT) __builtin_prefetch(keys[KEY_BLOCK + k] + d, 0, 2);
+                floats product = multiply_narrow(query_of(args, row), keys + v * LANES, head_dim);
+                scores[v] = score_of(args, product, position - places, slopes, places >= first_seen);
+                max = where(scores[v] > max, scores[v], max);
+            }
+            EACH(step, __builtin_ctz(LANES)) max = where(swapped(max, 1 << step) > max, swapped(max, 1 << step), max);
+            shrink[index] = exp_negative(maxima[index] - max)[0];
+            maxima[index] = max[0];
+            sums[index] *= shrink[index];
+            for (int v = 0; v * LANES < num_keys; v++) sums[index] += scores[v] = exp_negative(scores[v] - max);
+        }
+        for (int index = 0; index < num_rows; index += NARROW_ROWS)
+            for (int64_t v = 0; v < row_vectors; v += NARROW_VECTORS)
+                EACH(fewer, NARROW_ROWS) if (MIN(num_rows - index, NARROW_ROWS) == NARROW_ROWS - fewer) {
+                    add_values_narrow(NARROW_ROWS - fewer, weights + index, shrink + index, keys, num_keys,
+                                      all.slot_size - head_dim + v * LANES, outputs[index] + v, row_vectors);
+                }
+    }
+
+    for (int index = 0; index < num_rows; index++) {
+        float share = 1 / sum_lanes(sums[index]);
+        for (int64_t v = 0; v < row_vectors; v++) {
+            units *parts = (units *)outputs[index] + v - v % PER_UNIT;
+            floats in_order = (floats)(PER_UNIT == 1 ? parts[0] : interleaved(parts[0], parts[1], v % 2));
+            store(output_of(args, rows[index]) + v * LANES, in_order * share);
+        }
     }
 }
 
-static void store(const Arguments *args, int64_t token, int64_t kv_head) {
-    int64_t head_dim = args->head_dim;
-    int64_t source = (token * args->kv_heads + kv_head) * head_dim;
-    float *key = args->cache + (kv_head * args->num_slots + args->new_slots[token]) * args->planes * head_dim;
-    memcpy(key, args->key + source, head_dim * sizeof(float));
-    if (args->planes == 2) memcpy(key + head_dim, args->value + source, head_dim * sizeof(float));
+static void write_cache(const Arguments *args, int64_t token, int64_t kv_head) {
+    int64_t head_dim = args->head_dim, size = head_dim * sizeof(element);
+    element *slot = args->cache + (kv_head * args->num_slots + args->new_slots[token]) * args->planes * head_dim;
+    memcpy(slot, args->key + token * args->key_stride + kv_head * head_dim, size);
+    if (args->planes == 2) memcpy(slot + head_dim, args->value + token * args->value_stride + kv_head * head_dim, size);
 }
 
 /* Write the step's keys and values to the cache. When all are written, attend. */
@@ -270,21 +303,21 @@ void attend(const Arguments *args) {
     {
 #pragma omp for
         for (int64_t token = 0; token < args->num_tokens; token++)
-            for (int64_t kv_head = 0; kv_head < args->kv_heads; kv_head++) store(args, token, kv_head);
+            for (int64_t kv_head = 0; kv_head < args->kv_heads; kv_head++) write_cache(args, token, kv_head);
 
         /* One head at a time, so that a shared prefix stays in the core's cache from one tile to the next. */
 #pragma omp for collapse(2) schedule(dynamic)
         for (int64_t kv_head = 0; kv_head < args->kv_heads; kv_head++)
             for (int64_t tile = 0; tile < args->num_tiles; tile++) {
                 int64_t first_row = args->tiles[2 * tile], num_rows = args->tiles[2 * tile + 1];
-                if (num_rows <= LANES / 2 && args->head_dim % (NARROW_UNROLL * LANES) == 0)
-                    attend_tile(args, 1, true, kv_head, first_row, num_rows);
+                if (num_rows <= LANES / 2 && args->head_dim % (NARROW_VECTORS * LANES) == 0)
+                    attend_narrow(args, kv_head, first_row, num_rows);
                 else if (num_rows <= LANES)
-                    attend_tile(args, 1, false, kv_head, first_row, num_rows);
+                    attend_wide(args, 1, kv_head, first_row, num_rows);
                 else if (num_rows <= 2 * LANES)
-                    attend_tile(args, 2, false, kv_head, first_row, num_rows);
+                    attend_wide(args, 2, kv_head, first_row, num_rows);
                 else
-                    attend_tile(args, TILE_VECTORS, false, kv_head, first_row, num_rows);
+                    attend_wide(args, TILE_VECTORS, kv_head, first_row, num_rows);
             }
     }
 }

@@ -16,6 +16,9 @@ _POINTERS = (
     *("rows", "positions", "new_slots", "tiles", "slopes", "sinks"),
 )
 _SIZES = (
+    "query_stride",
+    "key_stride",
+    "value_stride",
     "num_tokens",
     "num_tiles",
     "heads",
@@ -41,9 +44,9 @@ class Arguments(ctypes.Structure):
     )
 
 
-def query_tiles(query_lens: Indices, group: int) -> Tensor:
+def query_tiles(query_lens: Indices, group: int, dtype: torch.dtype) -> Tensor:
     """Cut each sequence's query rows into tiles, as [first row, number of rows]. `group` heads share a KV head."""
-    tile_rows = ctypes.c_int.in_dll(load_library("attention"), "tile_rows").value
+    tile_rows = ctypes.c_int.in_dll(load_library("attention", dtype), "tile_rows").value
     bounds = group * np.concatenate(([0], np.cumsum(query_lens)))
     tiles = [
         (first, min(tile_rows, end - first))
@@ -66,14 +69,20 @@ def paged_attention(
     """Write the keys and values to `cache`, which is [KV heads, slots, key or value, head_dim], and attend."""
     num_tokens, heads, head_dim = query.shape
     kv_heads, num_slots, planes, _ = cache.shape
-    floats = {"query": query, "key": key, "value": value, "slopes": params.slopes, "sinks": params.sinks}
-    tensors = {name: tensor.float().contiguous() for name, tensor in floats.items() if tensor is not None}
-    tensors |= {"rows": inputs.rows, "positions": inputs.positions, "new_slots": inputs.new_slots}
-    tensors |= {"cache": cache, "table": table, "tiles": tiles, "output": torch.empty(query.shape, dtype=torch.float32)}
+    dtype = cache.dtype
+    query, key, value = (_by_token(tensor, dtype) for tensor in (query, key, value))
+    slopes, sinks = (None if tensor is None else tensor.float() for tensor in (params.slopes, params.sinks))
+    output = query.new_empty(query.shape)
+    tensors = (query, key, value, output, cache, table, inputs.rows, inputs.positions, inputs.new_slots, tiles)
     arguments = Arguments(
-        **{name: tensor.data_ptr() for name, tensor in tensors.items()},
+        *map(Tensor.data_ptr, tensors),
+        slopes=None if slopes is None else slopes.data_ptr(),
+        sinks=None if sinks is None else sinks.data_ptr(),
+        query_stride=query.stride(0),
+        key_stride=key.stride(0),
+        value_stride=value.stride(0),
         num_tokens=num_tokens,
-        num_tiles=len(tiles),
+        num_tiles=tiles.shape[0],
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -86,5 +95,11 @@ def paged_attention(
         softcap=params.softcap or 0,
         threads=torch.get_num_threads(),
     )
-    load_library("attention").attend(ctypes.byref(arguments))
-    return tensors["output"]
+    load_library("attention", dtype).attend(ctypes.byref(arguments))
+    return output
+
+
+def _by_token(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same [tokens, heads, head_dim] in this dtype, with each token's heads contiguous."""
+    is_readable = heads.dtype == dtype and heads.stride()[1:] == (heads.shape[2], 1)
+    return heads if is_readable else heads.to(dtype).contiguous()

@@ -24,6 +24,7 @@ class Arguments(ctypes.Structure):
 
 
 def compiled_scan(op: Scan, states: Tensor, segments: StateSegments) -> Tensor:
+    op = op.plain()
     floats = {"query": op.query, "key": op.key, "value": op.value, "decay": op.log_decay.float().exp(), "beta": op.beta}
     tensors = {name: tensor.float().contiguous() for name, tensor in floats.items() if tensor is not None}
     output = torch.empty(op.value.shape, dtype=torch.float32)
@@ -40,4 +41,4 @@ def compiled_scan(op: Scan, states: Tensor, segments: StateSegments) -> Tensor:
         threads=torch.get_num_threads(),
     )
     load_library("scan").scan(ctypes.byref(arguments))
-    return output
+    return output.to(op.value.dtype)

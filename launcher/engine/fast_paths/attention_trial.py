@@ -3,22 +3,24 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams
+from gpuplan.launcher.engine.attention.base import AttentionParams, Expansion, NewBackend
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.fast_paths.compare import KERNEL_TOLERANCE, Pairs, compare
 from gpuplan.launcher.engine.fast_paths.fence import fenced
-from gpuplan.launcher.engine.fast_paths.model_calls import AttentionCall
+from gpuplan.launcher.engine.fast_paths.model_calls import AttentionCall, ModelCalls
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs
+from gpuplan.launcher.engine.fusion.replacement import random
 from gpuplan.launcher.engine.kv_cache import LayerCache, LayerSpec
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.slot_table import SlotTable
 from gpuplan.launcher.ipc.messages import FastPathStatus
+from gpuplan.planner.fast_paths import EXPANDED_MLA
 
 MANY_SEQUENCES = 512  # enough that paged attention does not split their keys, even with one KV head
 # Two chunks of a prompt. They are primes, so that the last tile of each is padded, whatever its size.
@@ -35,7 +37,7 @@ WINDOWS = (50, 4500)
 
 def try_attention(
     name: str,
-    load_backend: Callable[[], type[AttentionBackend[Any]]],
+    load_backend: Callable[[], NewBackend],
     runner: ModelRunner,
     calls: Iterable[AttentionCall],
 ) -> FastPathStatus | None:
@@ -91,9 +93,7 @@ def _steps(kv_heads: int) -> tuple[int, list[list[Segment]]]:
     ]
 
 
-def _compare_steps(
-    backend: type[AttentionBackend[Any]], spec: LayerSpec, params: AttentionParams, runner: ModelRunner
-) -> Pairs:
+def _compare_steps(backend: NewBackend, spec: LayerSpec, params: AttentionParams, runner: ModelRunner) -> Pairs:
     """Give each head's result for each token. The reference takes a KV head at a time, so that it needs little room."""
     device = runner.device
     num_slots, steps = _steps(spec.kv_heads)
@@ -131,3 +131,64 @@ def _compare_steps(
 
 def _part(per_head: Tensor | None, heads: slice) -> Tensor | None:
     return None if per_head is None else per_head[heads].float()
+
+
+def try_expanded_prefill(runner: ModelRunner, calls: ModelCalls, longest: int) -> FastPathStatus | None:
+    """Have MLA's prompts attend to expanded keys. None for another model. `longest` is a planned sequence."""
+    latent_calls = [call for call in calls.attention if call.spec.latent_dim]
+    if (
+        calls.expansion is None
+        or len(latent_calls) != 1
+        or not latent_calls[0].is_fusable
+        or latent_calls[0].spec.window
+    ):
+        return None
+    spec = latent_calls[0].spec
+    like, plain_dim = calls.expansion
+    rotary_dim = spec.head_dim - spec.latent_dim
+    if like.shape[2] - plain_dim > plain_dim + rotary_dim:  # the kernel takes no value that is wider than its key
+        return None
+    from gpuplan.launcher.engine.attention.expanding import ExpandingBackend, Sizes
+
+    backend = partial(ExpandingBackend, Sizes.within(runner.scratch_bytes, calls.expansion, rotary_dim, longest))
+
+    def run_both() -> Pairs:
+        matrix = (random(*like.shape) / len(like) ** 0.5).to(like)
+        yield from _compare_latent_steps(backend, spec, Expansion(matrix, plain_dim), runner)
+
+    status = compare(EXPANDED_MLA, KERNEL_TOLERANCE[runner.dtype], run_both)
+    if status.used:
+        runner.use_attention(backend)
+    return status
+
+
+def _compare_latent_steps(backend: NewBackend, spec: LayerSpec, expansion: Expansion, runner: ModelRunner) -> Pairs:
+    """Try a new prompt. Then its second chunk, beside another prompt, one too short to expand, and a decoding row."""
+    slots = np.random.default_rng(0).permutation(PROMPT_TOKENS + SECOND_CHUNK_TOKENS + SHORT_PROMPT_TOKENS + 1)
+    prompt, other, short, new = np.split(slots, np.cumsum([PROMPT_TOKENS, SECOND_CHUNK_TOKENS, SHORT_PROMPT_TOKENS]))
+    steps = [
+        [Segment(FIRST_CHUNK_TOKENS, prompt[:FIRST_CHUNK_TOKENS])],
+        [
+            Segment(1, np.append(prompt[:9], new)),
+            Segment(SECOND_CHUNK_TOKENS, prompt),
+            Segment(len(short), short),
+            Segment(len(other), other),
+        ],
+    ]
+    key_dim = expansion.plain_dim + spec.head_dim - spec.latent_dim
+    params = AttentionParams(scale=key_dim**-0.5, expansion=expansion)
+    exact_params = replace(params, expansion=expansion._replace(matrix=expansion.matrix.float()))
+    exact_spec = replace(spec, dtype=torch.float32)
+    fast, portable = backend(runner.device, runner.scratch_bytes), SdpaBackend(runner.device, runner.scratch_bytes)
+    fast_cache = LayerCache(spec, fast.allocate(spec, len(slots)))
+    exact_cache = LayerCache(exact_spec, portable.allocate(exact_spec, len(slots)))
+    table = SlotTable(len(steps[-1]), PROMPT_TOKENS, runner.device)
+    for seed, segments in enumerate(steps):
+        num_tokens = sum(segment.num_tokens for segment in segments)
+        batch = ForwardBatch.of(segments, np.zeros(num_tokens, dtype=np.int64))
+        inputs = StepInputs(*table.update(batch).unbind())
+        query = random(num_tokens, spec.heads, key_dim, like=fast_cache.tensor, seed=seed)
+        key = random(num_tokens, 1, spec.head_dim, like=query, seed=seed + len(steps))
+        output = fenced(fast.forward_latent, fast_cache, query, key, params, fast.prepare(batch, inputs, table))
+        metadata = portable.prepare(batch, inputs, table)
+        yield output, portable.forward_latent(exact_cache, query.float(), key.float(), exact_params, metadata)

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpuplan.launcher.engine.attention.base import AttentionParams
+from gpuplan.launcher.engine.attention.base import AttentionParams, Expansion
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.kv_cache import CacheSize, LayerCache, LayerSpec
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.planner.model.experts import is_routed_experts
-from gpuplan.planner.model.hf.recurrent_ops import Scan
+from gpuplan.planner.model.hf.recurrent_ops import Convolution, Scan
 
 NUM_TOKENS = 4
 ROPE_FUNCTION = "apply_rotary_pos_emb"  # of each family's file
@@ -54,6 +54,14 @@ class ScanCall(NamedTuple):
     value: Like
     log_decay: Like
     beta: Like | None
+    normalizes: bool
+
+
+class ConvolutionCall(NamedTuple):
+    inputs: Like
+    weight: Like
+    bias: Like | None
+    activation: str | None
 
 
 class RopeCall(NamedTuple):
@@ -73,6 +81,8 @@ class ModelCalls:
     """The distinct calls of one stage."""
 
     attention: set[AttentionCall] = field(default_factory=set)
+    expansion: Expansion | None = None  # of an MLA layer. All have one size
+    convolutions: set[ConvolutionCall] = field(default_factory=set)
     scans: set[ScanCall] = field(default_factory=set)
     ropes: dict[ModuleType, set[RopeCall | None]] = field(default_factory=dict)  # None: with other arguments
     experts: dict[nn.Module, ExpertsCall] = field(default_factory=dict)
@@ -84,6 +94,7 @@ def observe_calls(runner: ModelRunner) -> ModelCalls:
     blocks = [runner.blocks[index] for index in runner.layers]
     with ExitStack() as undo:
         _replace(runner.attention, "forward", partial(_note_attention, calls), undo)
+        _replace(runner, "convolve", partial(_note_convolution, calls), undo)
         _replace(runner, "scan", partial(_note_scan, calls), undo)
         for file in {sys.modules[type(block).__module__] for block in blocks}:
             if rope := getattr(file, ROPE_FUNCTION, None):
@@ -112,13 +123,21 @@ def _note_attention(
 ) -> Tensor:
     slopes, sinks = (None if tensor is None else tensor.dtype for tensor in (params.slopes, params.sinks))
     calls.attention.add(AttentionCall(cache.spec, params.softcap is not None, slopes, sinks))
+    calls.expansion = params.expansion or calls.expansion
     return query.new_zeros(query.shape, dtype=cache.spec.dtype)
 
 
 def _note_scan(calls: ModelCalls, op: Scan, *_: object) -> Tensor:
     query, key, value, log_decay = map(Like.of, (op.query, op.key, op.value, op.log_decay))
-    calls.scans.add(ScanCall(query, key, value, log_decay, None if op.beta is None else Like.of(op.beta)))
-    return op.value.new_zeros(op.value.shape, dtype=torch.float32)
+    beta = None if op.beta is None else Like.of(op.beta)
+    calls.scans.add(ScanCall(query, key, value, log_decay, beta, op.normalizes))
+    return op.value.new_zeros(op.value.shape)
+
+
+def _note_convolution(calls: ModelCalls, op: Convolution, *_: object) -> Tensor:
+    bias = None if op.bias is None else Like.of(op.bias)
+    calls.convolutions.add(ConvolutionCall(Like.of(op.inputs), Like.of(op.weight), bias, op.activation))
+    return op.inputs.new_zeros(op.inputs.shape)
 
 
 def _note_rope(calls: set[RopeCall | None], rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,27 +1,34 @@
 """Turn on a rank's fast paths. Each must pass its trial before it is used."""
 
+from functools import partial
 from typing import Any
 
 from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.config import EngineConfig
+from gpuplan.launcher.engine.cpu_kernels import pointwise
 from gpuplan.launcher.engine.cpu_kernels.scan import compiled_scan
 from gpuplan.launcher.engine.cuda_graphs import cuda_capture
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.attention_trial import try_attention
+from gpuplan.launcher.engine.fast_paths.compare import KERNEL_TOLERANCE
 from gpuplan.launcher.engine.fast_paths.cpu_linear import can_prepack, prepack_linears
 from gpuplan.launcher.engine.fast_paths.graph_trial import GraphTrial
 from gpuplan.launcher.engine.fast_paths.model_calls import ModelCalls
+from gpuplan.launcher.engine.fast_paths.recurrent_trials import try_scan
 from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
-from gpuplan.launcher.engine.fast_paths.trials import try_overlap, try_prepacking, try_scan
-from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, try_fused_widening
+from gpuplan.launcher.engine.fast_paths.trials import try_overlap, try_prepacking, try_replacements
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_packed_paths, enable_triton_paths
+from gpuplan.launcher.engine.fusion.compiled_products import compiled_product_replacements, suits_this_cpu
+from gpuplan.launcher.engine.fusion.layers import layer_replacements
 from gpuplan.launcher.engine.hf import lean_kernels
 from gpuplan.planner.fast_paths import (
     COMPILED,
+    COMPILED_LAYERS,
+    COMPILED_PRODUCTS,
     COMPILED_SCAN,
     FUSED_EXPERTS,
-    FUSED_WIDENING,
     GRAPHS,
     IN_PLACE,
     OVERLAP,
@@ -41,8 +48,8 @@ def use_lean_kernels(model: Any, config: EngineConfig, trials: TrialRunner) -> N
     if stored is None or stored.loader == "gpuplan":  # transformers' packed experts have implementations of their own
         lean_kernels.use_grouped_experts(model)
     is_on_one_card = len(config.placements) == 1  # Triton launches on the current one
-    if stored and stored.loader == "gpuplan" and is_on_one_card:
-        trials.passes(FUSED_WIDENING, lambda: try_fused_widening(model))
+    if is_on_one_card:
+        enable_packed_paths(model, trials, merges=config.shape.native_obstacle is None)
     if not all(has_tensor_cores(placement.device, config.precision) for placement in config.placements):
         lean_kernels.use_ungrouped_sdpa()
 
@@ -59,7 +66,7 @@ def enable_fast_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, trial
 
 def _enable_cuda_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, trials: TrialRunner) -> None:
     runner = rank.runner
-    in_use = enable_triton_paths(rank, calls, trials)
+    in_use = enable_triton_paths(rank, calls, trials, config.workload.max_sequence_tokens)
     if PAGED not in in_use:
         plain_calls = [call for call in calls.attention if FlashBackend.takes(call.spec) and call.is_fusable]
         trials.passes(VARLEN, lambda: try_attention(VARLEN, lambda: FlashBackend, runner, plain_calls))
@@ -78,6 +85,12 @@ def _enable_cuda_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, tria
 def _enable_cpu_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, trials: TrialRunner) -> None:
     runner = rank.runner
     trials.passes(COMPILED_SCAN, lambda: try_scan(COMPILED_SCAN, lambda: compiled_scan, runner, calls.scans))
+    tolerance = KERNEL_TOLERANCE[runner.dtype]
+    layers = partial(layer_replacements, runner, calls, pointwise)
+    trials.passes(COMPILED_LAYERS, lambda: try_replacements(COMPILED_LAYERS, tolerance, layers))
+    if suits_this_cpu():
+        products = partial(compiled_product_replacements, runner.model)
+        trials.passes(COMPILED_PRODUCTS, lambda: try_replacements(COMPILED_PRODUCTS, tolerance, products))
     if can_prepack() and trials.passes(PACKED, try_prepacking):
         prepack_linears(
             runner.model,

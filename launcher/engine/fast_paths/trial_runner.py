@@ -1,11 +1,12 @@
 """Run each fast path's trial under its name, so that the supervisor knows what a worker was trying if it dies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from gpuplan.errors import first_line
+from gpuplan.launcher.engine.fast_paths.race import Racer
 from gpuplan.launcher.engine.faults import check_device, is_out_of_memory
 from gpuplan.launcher.ipc.messages import FastPathStatus, Trying
 
@@ -19,6 +20,7 @@ class TrialRunner:
     allowed: frozenset[str]
     send: Callable[[Trying | FastPathStatus], None]  # it returns only once the message has left the process
     raise_budget: Callable[[], bool] = lambda: False
+    racer: Racer = field(default_factory=Racer)
 
     def passes(self, path: str, trial: Trial) -> bool:
         """Run the trial, if the path is allowed, and report on it. True if the path is now in use."""

@@ -1,21 +1,17 @@
 """The smaller warm-up trials: random inputs of the model's shapes and dtypes, through a fast path and a reference."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpuplan.launcher.engine.fast_paths.compare import EXACT, KERNEL_TOLERANCE, Pairs, compare
 from gpuplan.launcher.engine.fast_paths.cpu_linear import MANY_ROWS, prepack_linears
 from gpuplan.launcher.engine.fast_paths.fence import fenced
-from gpuplan.launcher.engine.fast_paths.model_calls import Like, ScanCall
-from gpuplan.launcher.engine.forward_batch import FIRST_STATE, ForwardBatch, Segment, fill_placeholders, placeholder
+from gpuplan.launcher.engine.forward_batch import fill_placeholders, placeholder
 from gpuplan.launcher.engine.fusion.replacement import Replacement, random
 from gpuplan.launcher.engine.model_runner import ModelRunner
-from gpuplan.launcher.engine.recurrent.scan import RunScan
-from gpuplan.launcher.engine.recurrent.segments import StateSegments
 from gpuplan.launcher.engine.sampling.draw import PORTABLE_DRAW, Draw
 from gpuplan.launcher.engine.sampling.metadata import SamplingMetadata
 from gpuplan.launcher.engine.sampling.sampler import start_sampling
@@ -23,7 +19,6 @@ from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import Sampling
 from gpuplan.planner.fast_paths import FUSED_SAMPLING, OVERLAP, PACKED
-from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 SAMPLINGS = (
     Sampling(),
@@ -35,43 +30,6 @@ SAMPLINGS = (
     Sampling(4.0, top_p=0.5, top_k=40),
 )
 DRAW_ROUNDS = 24  # of each of those. A temperature that is 5% off changes about one token in thirty
-
-
-def try_scan(
-    name: str, load_scan: Callable[[], RunScan], runner: ModelRunner, calls: Collection[ScanCall]
-) -> FastPathStatus | None:
-    """Make a scan kernel the runner's, if it agrees with the portable scan. None if the stage has no scans."""
-    if not calls:
-        return None
-    # A new sequence, a decoding one, and one that goes on for more than a chunk of the portable scan.
-    sequences = [Segment(9, np.arange(9)), Segment(1, np.arange(5)), Segment(70, np.arange(80))]
-    segments = StateSegments.of_batch(ForwardBatch.of(sequences, np.zeros(80, dtype=np.int64)), runner.device)
-
-    def run_both() -> Pairs:
-        for call in calls:
-            op = _random_scan(call, segments.num_tokens, runner.device)
-            ours = random(FIRST_STATE + len(sequences) + 1, *op.state_shape).to(runner.device)  # some must not change
-            theirs = ours.clone()
-            yield fenced(load_scan(), op, ours, segments).flatten(1), runner.scan(op, theirs, segments).flatten(1)
-            yield ours.flatten(2), theirs.flatten(2)
-
-    status = compare(name, KERNEL_TOLERANCE[torch.float32], run_both)  # both compute in float32, whatever they read
-    if status.used:
-        runner.scan = load_scan()
-    return status
-
-
-def _random_scan(call: ScanCall, num_tokens: int, device: torch.device) -> Scan:
-    def drawn(like: Like, seed: int, shaped: Callable[[Tensor], Tensor]) -> Tensor:
-        return shaped(random(num_tokens, *like.shape[1:], seed=seed)).to(device, like.dtype)
-
-    return Scan(
-        query=drawn(call.query, 1, lambda values: F.normalize(values, dim=-1)),
-        key=drawn(call.key, 2, lambda values: F.normalize(values, dim=-1)),
-        value=drawn(call.value, 3, lambda values: values),
-        log_decay=drawn(call.log_decay, 4, lambda values: -values.sigmoid() / 4),
-        beta=call.beta and drawn(call.beta, 5, torch.sigmoid),
-    )
 
 
 def try_replacements(name: str, tolerance: float, find: Callable[[], Iterable[Replacement]]) -> FastPathStatus | None:

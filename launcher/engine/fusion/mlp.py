@@ -11,19 +11,19 @@ from gpuplan.launcher.engine.fast_paths.compare import Pairs
 from gpuplan.launcher.engine.fast_paths.fence import fenced
 from gpuplan.launcher.engine.fusion.replacement import (
     TRIAL_TOKENS,
+    Pointwise,
     Replacement,
     is_same,
     plain_modules,
     random,
     stand_in,
 )
-from gpuplan.launcher.engine.kernels.pointwise import gated_activation
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 PROBE_SIZE = 8
 
 
-def mlp_replacements(blocks: Sequence[nn.Module], like: Tensor) -> Iterator[Replacement]:
+def mlp_replacements(blocks: Sequence[nn.Module], like: Tensor, kernels: Pointwise) -> Iterator[Replacement]:
     """`like` is any tensor on the device and in the dtype of the activations."""
     for module in plain_modules(blocks):
         projections = {name for name, _ in module.named_children() if name.endswith("_proj")}
@@ -31,14 +31,14 @@ def mlp_replacements(blocks: Sequence[nn.Module], like: Tensor) -> Iterator[Repl
             continue
         activation = _mlp_activation(module, projections)
         if activation:
-            fused = partial(_mlp_forward, module, activation)
+            fused = partial(_mlp_forward, module, activation, kernels)
             width = cast(nn.Linear, module.down_proj).in_features
-            trial = partial(_activation_trial, activation, width, like)
+            trial = partial(_activation_trial, activation, width, like, kernels)
             yield Replacement(module, "forward", fused, trial, variant=(activation, width))
 
 
-def _mlp_forward(module: Any, activation: str, hidden: Tensor) -> Tensor:
-    return module.down_proj(gated_activation(*_gate_and_up(module, hidden), activation))
+def _mlp_forward(module: Any, activation: str, kernels: Pointwise, hidden: Tensor) -> Tensor:
+    return module.down_proj(kernels.gated_activation(*_gate_and_up(module, hidden), activation))
 
 
 def _gate_and_up(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,6 +60,6 @@ def _mlp_activation(module: nn.Module, projections: set[str]) -> str | None:
     return next((name for name, f in ACTIVATIONS.items() if is_same(probe.down_proj(f(gate) * up), theirs)), None)
 
 
-def _activation_trial(activation: str, width: int, like: Tensor) -> Pairs:
+def _activation_trial(activation: str, width: int, like: Tensor, kernels: Pointwise) -> Pairs:
     gate, up = random(TRIAL_TOKENS, 2 * width, like=like).chunk(2, dim=-1)
-    yield fenced(gated_activation, gate, up, activation), ACTIVATIONS[activation](gate.float()) * up.float()
+    yield fenced(kernels.gated_activation, gate, up, activation), ACTIVATIONS[activation](gate.float()) * up.float()

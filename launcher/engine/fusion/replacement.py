@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,20 @@ class Replacement:
 
     def apply(self) -> None:
         setattr(self.owner, self.attribute, self.fused)
+
+
+class Pointwise(Protocol):
+    """The kernels round a layer's products. `kernels/pointwise.py` and `cpu_kernels/pointwise.py` have them."""
+
+    def rms_norm(
+        self, inputs: Tensor, gate: Tensor | None = None, *, weight: Tensor, eps: float, weight_offset: float
+    ) -> Tensor: ...
+
+    def rope(
+        self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, shared_angles: bool = False
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def gated_activation(self, gate: Tensor, up: Tensor, activation: str) -> Tensor: ...
 
 
 def plain_modules(blocks: Sequence[nn.Module]) -> Iterator[nn.Module]:

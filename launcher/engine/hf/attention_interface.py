@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from gpuplan.launcher.engine.attention.base import AttentionParams
+from gpuplan.launcher.engine.attention.base import AttentionParams, Expansion
 from gpuplan.planner.model.hf.attention_arguments import refuse_unknown_arguments
 
 NAME = "gpuplan"
@@ -43,30 +44,22 @@ def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -
 
 
 class LatentAttention:
-    """MLA over its compressed cache. It takes the place of one module's `expand_kv`.
-
-    The matrix that would expand a latent into each head's key is applied to the query instead, and the one for the
-    value to the result. What is left is multi-query attention, whose one key is the latent and the rotary part.
-    """
+    """MLA over its compressed cache. It takes the place of one module's `expand_kv`."""
 
     def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
         self.own_expand_kv = module.expand_kv
         # By calling it, this gets the matrix even if that is quantized, offloaded or has an adapter.
         matrix = module.kv_b_proj(torch.eye(module.kv_lora_rank, dtype=dtype, device=device))
-        by_head = matrix.unflatten(1, (-1, module.qk_nope_head_dim + module.v_head_dim)).transpose(0, 1)
-        self.to_keys, self.to_values = by_head.split([module.qk_nope_head_dim, module.v_head_dim], dim=-1)
+        by_head = matrix.unflatten(1, (-1, module.qk_nope_head_dim + module.v_head_dim))
+        self.expansion = Expansion(by_head, module.qk_nope_head_dim)
 
     def __call__(self, latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:
         """Pass both on as they are, where the module expects keys and values."""
         return (latent, rotary_key) if is_engine_step() else self.own_expand_kv(latent, rotary_key)
 
     def attend(self, query: Tensor, latent: Tensor, rotary_key: Tensor, params: AttentionParams) -> Tensor:
-        _, latent_dim, plain_dim = self.to_keys.shape
-        absorbed = query[0, ..., :plain_dim] @ self.to_keys.mT
-        query = torch.cat((absorbed[None], query[..., plain_dim:]), dim=-1)
         key = torch.cat((latent, rotary_key), dim=-1)
-        mixed = attend(query, key, key, params)[0, ..., :latent_dim]
-        return (mixed.transpose(0, 1) @ self.to_values).transpose(0, 1)[None]
+        return attend(query, key, key, replace(params, expansion=self.expansion))
 
 
 def _interface(

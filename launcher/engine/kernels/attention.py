@@ -8,6 +8,7 @@ MLA's cache has no values. The first VALUE_DIM elements of a key are the value, 
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,6 +22,7 @@ MIN_DOT = 16  # tensor cores take nothing smaller
 # The sizes of blocks are the largest that spill no register on any of sm80 to sm90. They have not been timed.
 PREFILL_ROWS = 64
 MAX_NARROW_DIM = 256  # a wider head leaves room for MIN_DOT rows only
+PLAIN_PRODUCTS = 8192
 NO_WINDOW = 2**30
 # A few decoding sequences would leave most of the card idle, so their keys are split over more programs.
 MIN_PROGRAMS = 512
@@ -55,6 +57,15 @@ def _store_kernel(
         tl.store(target + KV_HEADS * HEAD_DIM, values, mask)
 
 
+@triton.jit
+def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TENSOR_CORES: tl.constexpr) -> tl.tensor:
+    """`total + left @ right`. Without tensor cores `tl.dot` pads `left` to 16 rows, and spills."""
+    if TENSOR_CORES:
+        return tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    else:
+        return total + tl.sum(left.to(tl.float32)[:, :, None] * right.to(tl.float32)[None, :, :], 1)
+
+
 @triton.jit(do_not_specialize=["rows", "positions", "tiles", "table_stride", "window"])
 def _attention_kernel(
     query: tl.tensor,
@@ -74,7 +85,9 @@ def _attention_kernel(
     softcap: tl.tensor,
     window: tl.tensor,
     CHUNKED: tl.constexpr,
+    TENSOR_CORES: tl.constexpr,
     HEADS: tl.constexpr,
+    OUTPUT_HEADS: tl.constexpr,  # of the tensor of which the output is some heads
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PLANES: tl.constexpr,
@@ -137,10 +150,10 @@ def _attention_kernel(
         key_rows = cache + ((slots * PLANES * KV_HEADS + kv_head) * HEAD_DIM)[:, None]
         key_mask = is_key[:, None] & (dims < VALUE_DIM)[None, :]
         keys = tl.load(key_rows + dims[None, :], key_mask, other=0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        scores = _product(queries, keys.T, tl.zeros([BLOCK_M, BLOCK_N], tl.float32), TENSOR_CORES)
         if VALUE_DIM < HEAD_DIM:
             rotary_keys = tl.load(key_rows + rotary_dims, is_key[:, None] & (rotary_dims < HEAD_DIM), other=0.0)
-            scores = tl.dot(rotary_queries, tl.trans(rotary_keys), scores, input_precision="ieee")
+            scores = _product(rotary_queries, rotary_keys.T, scores, TENSOR_CORES)
         scores *= scale
         if softcap is not None:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
@@ -156,13 +169,13 @@ def _attention_kernel(
         values = keys
         if PLANES == 2:
             values = tl.load(key_rows + KV_HEADS * HEAD_DIM + dims[None, :], key_mask, other=0.0)
-        weighted = tl.dot(weights.to(values.dtype), values, weighted * rescale[:, None], input_precision="ieee")
+        weighted = _product(weights, values, weighted * rescale[:, None], TENSOR_CORES)
         total = total * rescale + tl.sum(weights, 1)
         max_score = new_max
 
     total = tl.where(total == 0, 1.0, total)  # a split with no keys; its maximum gives it no weight
     if split_lse is None:
-        output_rows = (first_token + token_offsets) * HEADS + heads
+        output_rows = (first_token + token_offsets) * OUTPUT_HEADS + heads
     else:
         output_rows = (tile * HEADS + heads) * num_splits + split
         tl.store(split_lse + output_rows, max_score + tl.log(total), is_query)
@@ -204,19 +217,51 @@ def store(cache: Tensor, key: Tensor, value: Tensor, new_slots: Tensor) -> None:
     _store_kernel[grid](key, value, cache, new_slots, *strides, cache.shape[1], kv_heads, head_dim, block)
 
 
-def prefill_tile_tokens(heads_per_kv: int, value_dim: int) -> int:
-    """The most tokens of a prefill tile."""
-    return _max_rows(value_dim) // _group(heads_per_kv, value_dim)
+class Blocks(NamedTuple):
+    """What a program takes at a time."""
 
+    rows: int  # each is one head of one token
+    keys: int
+    warps: int = 4
+    stages: int = 2
+    tensor_cores: bool = True
 
-def _max_rows(value_dim: int) -> int:
-    return PREFILL_ROWS if value_dim <= MAX_NARROW_DIM else MIN_DOT
+    def group(self, heads_per_kv: int) -> int:
+        """How many heads a program takes: all that share a KV head, or else an equal part of them."""
+        return largest_divisor(heads_per_kv, self.rows)
+
+    def tile_tokens(self, heads_per_kv: int) -> int:
+        return self.rows // self.group(heads_per_kv)
 
 
 @functools.cache
-def _group(heads_per_kv: int, value_dim: int) -> int:
-    """How many heads one program takes: all that share a KV head, or else an equal part of them."""
-    return max(size for size in range(1, _max_rows(value_dim) + 1) if heads_per_kv % size == 0)
+def largest_divisor(number: int, limit: int) -> int:
+    return max(size for size in range(1, min(number, limit) + 1) if number % size == 0)
+
+
+@functools.cache
+def prefill_blocks(value_dim: int) -> Blocks:
+    return _blocks(PREFILL_ROWS if value_dim <= MAX_NARROW_DIM else MIN_DOT, value_dim)
+
+
+@functools.cache
+def decode_blocks(heads_per_kv: int, value_dim: int) -> Blocks:
+    group = prefill_blocks(value_dim).group(heads_per_kv)
+    return _blocks(max(MIN_DOT, triton.next_power_of_2(group)), value_dim)
+
+
+@functools.cache
+def plain_decode_blocks(heads_per_kv: int, value_dim: int) -> Blocks:
+    """For a card without tensor cores, where every product of a block is in a register at once."""
+    dims = triton.next_power_of_2(value_dim)
+    rows = triton.next_power_of_2(largest_divisor(heads_per_kv, min(8, max(1, 1024 // dims))))
+    return Blocks(rows, keys=min(64, PLAIN_PRODUCTS // (rows * dims)), tensor_cores=False)
+
+
+def _blocks(rows: int, value_dim: int) -> Blocks:
+    dims = triton.next_power_of_2(value_dim)
+    keys = 64 if rows < PREFILL_ROWS and dims <= 128 else 32
+    return Blocks(rows, keys, warps=8 if rows * dims > 64 * 128 or dims > MAX_NARROW_DIM else 4)
 
 
 def attend(
@@ -227,6 +272,7 @@ def attend(
     inputs: StepInputs,
     tiles: Tensor,
     params: AttentionParams,
+    blocks: Blocks,
     *,
     is_decode: bool,
 ) -> None:
@@ -237,10 +283,9 @@ def attend(
     _, heads, head_dim = query.shape
     _, planes, kv_heads, _ = cache.shape
     value_dim = output.shape[-1]
-    group = _group(heads // kv_heads, value_dim)
+    group = blocks.group(heads // kv_heads)
     num_groups = heads // group
     num_tiles = len(tiles)
-    block_rows = max(MIN_DOT if is_decode else _max_rows(value_dim), triton.next_power_of_2(group))
     block_dims = max(MIN_DOT, triton.next_power_of_2(value_dim))
     num_splits = min(MAX_SPLITS, math.ceil(MIN_PROGRAMS / (num_tiles * num_groups))) if is_decode else 1
     target = output
@@ -266,18 +311,20 @@ def attend(
         None if params.softcap is None else float(params.softcap),
         params.window or NO_WINDOW,
         CHUNKED=params.chunked,
+        TENSOR_CORES=blocks.tensor_cores,
         HEADS=heads,
+        OUTPUT_HEADS=output.stride(0) // value_dim,
         KV_HEADS=kv_heads,
         GROUP=group,
         PLANES=planes,
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
-        BLOCK_M=block_rows,
-        BLOCK_N=64 if block_rows * block_dims < 64 * 128 and block_dims <= 128 else 32,
+        BLOCK_M=blocks.rows,
+        BLOCK_N=blocks.keys,
         BLOCK_D=block_dims,
         BLOCK_R=max(MIN_DOT, triton.next_power_of_2(head_dim - value_dim)),
-        num_warps=8 if block_rows * block_dims > 64 * 128 or block_dims > MAX_NARROW_DIM else 4,
-        num_stages=2,
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
         maxnreg=255,  # or else ptxas spills a few registers to fit one more program
     )
     if split_lse is not None:

@@ -1,4 +1,4 @@
-"""What surrounds a layer's matrix products, in one launch each: RMSNorm, RoPE and the gated activation.
+"""What surrounds a layer's matrix products, in one launch each: RMSNorm, RoPE and the gated activations.
 
 They compute in float32 and round once. An input may be a slice of a merged projection's output, so long as its last
 dimension is contiguous.
@@ -17,6 +17,7 @@ BLOCK_ELEMENTS = 1024  # a program takes about this many
 def _rms_norm_kernel(
     inputs: tl.tensor,
     weight: tl.tensor,
+    gate: tl.tensor,  # like the output, or None
     output: tl.tensor,
     num_rows: tl.tensor,
     inner_rows: tl.tensor,
@@ -35,11 +36,16 @@ def _rms_norm_kernel(
     x = tl.load(inputs + row_offsets[:, None] + columns[None, :], mask, other=0.0).to(tl.float32)
     scale = tl.load(weight + columns, columns < WIDTH).to(tl.float32) + weight_offset
     inverse_rms = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)
-    tl.store(output + rows[:, None] * WIDTH + columns[None, :], x * inverse_rms[:, None] * scale[None, :], mask)
+    normalized = x * inverse_rms[:, None] * scale[None, :]
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+    if gate is not None:
+        gates = tl.load(gate + offsets, mask, other=0.0).to(tl.float32)
+        normalized *= gates * tl.sigmoid(gates)
+    tl.store(output + offsets, normalized, mask)
 
 
-def rms_norm(inputs: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
-    """Normalize the last dimension, and scale it by `weight + weight_offset`."""
+def rms_norm(inputs: Tensor, gate: Tensor | None = None, *, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
+    """Normalize the last dimension, and scale it by `weight + weight_offset`, and by `silu(gate)` if there is one."""
     width = inputs.shape[-1]
     grouped = inputs.reshape(-1, *inputs.shape[-2:])  # a view: [1, tokens, hidden] or [tokens, heads, head_dim]
     output = inputs.new_empty(inputs.shape)
@@ -49,6 +55,7 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float, weight_offset: float) -
     _rms_norm_kernel[(math.ceil(num_rows / block_rows),)](
         grouped,
         weight,
+        None if gate is None else gate.contiguous(),
         output,
         num_rows,
         grouped.shape[1],
@@ -72,6 +79,7 @@ def _rotate_head(
     sin: tl.tensor,
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
+    ANGLES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Rotate each dimension of the first half with its partner in the second. Those beyond ROTARY_DIM are copied."""
@@ -81,7 +89,8 @@ def _rotate_head(
     first = tl.load(source + dims, mask).to(tl.float32)
     second = tl.load(source + half + dims, mask).to(tl.float32)
     rotated_first = first * tl.load(cos + dims, mask) - second * tl.load(sin + dims, mask)
-    rotated_second = second * tl.load(cos + half + dims, mask) + first * tl.load(sin + half + dims, mask)
+    angles = ANGLES - half + dims
+    rotated_second = second * tl.load(cos + angles, mask) + first * tl.load(sin + angles, mask)
     tl.store(target + dims, rotated_first, mask)
     tl.store(target + half + dims, rotated_second, mask)
     if ROTARY_DIM < HEAD_DIM:
@@ -103,23 +112,27 @@ def _rope_kernel(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
+    ANGLES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     target = output + (token * tl.num_programs(1) + head) * HEAD_DIM
-    cos += token * ROTARY_DIM
-    sin += token * ROTARY_DIM
+    cos += token * ANGLES
+    sin += token * ANGLES
     if head < HEADS:
         query += token * query_token_stride + head * query_head_stride
-        _rotate_head(query, target, cos, sin, HEAD_DIM, ROTARY_DIM, BLOCK)
+        _rotate_head(query, target, cos, sin, HEAD_DIM, ROTARY_DIM, ANGLES, BLOCK)
     else:
         key += token * key_token_stride + (head - HEADS) * key_head_stride
-        _rotate_head(key, target, cos, sin, HEAD_DIM, ROTARY_DIM, BLOCK)
+        _rotate_head(key, target, cos, sin, HEAD_DIM, ROTARY_DIM, ANGLES, BLOCK)
 
 
-def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotate a query and a key of [1, heads, tokens, head_dim], by a `cos` and `sin` of [1, tokens, rotary_dim]."""
+def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, shared_angles: bool = False) -> tuple[Tensor, Tensor]:
+    """Rotate a query and a key of [1, heads, tokens, head_dim], by a `cos` and `sin` of [1, tokens, rotary_dim].
+
+    With `shared_angles` those are half as wide, and serve both halves.
+    """
     _, heads, num_tokens, head_dim = query.shape
     all_heads = heads + key.shape[1]
     output = query.new_empty((1, num_tokens, all_heads, head_dim))
@@ -135,7 +148,8 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
         key.stride(1),
         HEADS=heads,
         HEAD_DIM=head_dim,
-        ROTARY_DIM=cos.shape[-1],
+        ROTARY_DIM=cos.shape[-1] * (2 if shared_angles else 1),
+        ANGLES=cos.shape[-1],
         BLOCK=triton.next_power_of_2(head_dim // 2),
         num_warps=1,
     )
@@ -174,4 +188,24 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     _gated_activation_kernel[len(gate), math.ceil(width / BLOCK_ELEMENTS)](
         gate, up, output, gate.stride(0), up.stride(0), width, activation, BLOCK_ELEMENTS
     )
+    return output
+
+
+@triton.jit(do_not_specialize=["numel"])
+def _clamped_swiglu_kernel(
+    gate_up: tl.tensor, output: tl.tensor, numel: tl.tensor, alpha: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    both = tl.load(gate_up + 2 * offsets[:, None] + tl.arange(0, 2)[None, :], (offsets < numel)[:, None], other=0.0)
+    gates, ups = both.to(tl.float32).split()
+    gates = tl.minimum(gates, limit, tl.PropagateNan.ALL)
+    ups = tl.clamp(ups, -limit, limit, tl.PropagateNan.ALL)
+    tl.store(output + offsets, (ups + 1) * gates * tl.sigmoid(alpha * gates), offsets < numel)
+
+
+def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
+    """gpt-oss's activation, of contiguous rows in which the gate and the up projection alternate."""
+    output = gate_up.new_empty((len(gate_up), gate_up.shape[1] // 2))
+    grid = (math.ceil(output.numel() / BLOCK_ELEMENTS),)
+    _clamped_swiglu_kernel[grid](gate_up, output, output.numel(), alpha, limit, BLOCK_ELEMENTS)
     return output

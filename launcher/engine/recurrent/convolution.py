@@ -1,14 +1,19 @@
 """A causal convolution in which each sequence goes on from its own last inputs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
+from gpuplan.planner.model.hf import internals
 from gpuplan.planner.model.hf.recurrent_ops import Convolution
+
+RunConvolution = Callable[[Convolution, Tensor, StateSegments], Tensor]
 
 
 def convolve(op: Convolution, states: Tensor, segments: StateSegments) -> Tensor:
-    """The float32 result. `states` is [rows, taps - 1, channels], and is updated."""
+    """The portable convolution. `states` is [rows, taps - 1, channels], and is updated."""
     taps = op.weight.T.float().contiguous()
     history = states.index_select(0, segments.sources)
     if segments.is_decode:
@@ -17,7 +22,11 @@ def convolve(op: Convolution, states: Tensor, segments: StateSegments) -> Tensor
         output = (inputs * taps).sum(1)
     else:
         output = _convolve_packed(op.inputs, taps, history, states, segments)
-    return output if op.bias is None else output.add_(op.bias)
+    if op.bias is not None:
+        output += op.bias
+    if op.activation is not None:
+        output = internals.ACT2FN[op.activation](output)
+    return output.to(op.inputs.dtype)
 
 
 def _convolve_packed(inputs: Tensor, taps: Tensor, history: Tensor, states: Tensor, segments: StateSegments) -> Tensor:

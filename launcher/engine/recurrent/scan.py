@@ -10,11 +10,12 @@ from gpuplan.planner.model.hf.recurrent_ops import Scan
 
 CHUNK_TOKENS = 64
 
-# Takes the states of [rows, heads, key_dim, value_dim], updates them, and gives the float32 result.
+# Takes the states of [rows, heads, key_dim, value_dim], updates them, and gives the result.
 RunScan = Callable[[Scan, Tensor, StateSegments], Tensor]
 
 
 def portable_scan(op: Scan, states: Tensor, segments: StateSegments, scratch_bytes: int) -> Tensor:
+    op = op.plain()
     output = torch.empty(op.value.shape, dtype=torch.float32, device=states.device)
     if len(segments.decodes):
         for piece in segments.decodes.split(max(1, scratch_bytes // states[0].nbytes)):
@@ -32,7 +33,7 @@ def portable_scan(op: Scan, states: Tensor, segments: StateSegments, scratch_byt
             advance = _update_chunk if chunk_tokens > 1 else _update
             output[chunk] = advance(state[None], *_inputs(op, chunk))
         states[target] = state
-    return output
+    return output.to(op.value.dtype)
 
 
 def _inputs(op: Scan, tokens: Tensor | slice) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Indices
@@ -21,6 +22,7 @@ class StateSegments:
         self.first_tokens, self.counts, self.sources, self.targets = tensor.unbind(1)
         self.num_tokens = num_tokens
         self._host = host  # None within a CUDA graph, where every sequence has one token
+        self._tiles: dict[int, Tensor] = {}
 
     @classmethod
     def of_batch(cls, batch: ForwardBatch, device: torch.device) -> "StateSegments":
@@ -52,3 +54,20 @@ class StateSegments:
     @cached_property
     def sequence_of_token(self) -> Tensor:
         return torch.repeat_interleave(self.counts, output_size=self.num_tokens)
+
+    @cached_property
+    def prefill_tensor(self) -> Tensor:
+        """`prefills`, on the device."""
+        return upload(np.array(self.prefills), self.tensor.device)
+
+    def tiles(self, tile_tokens: int) -> Tensor:
+        """Cut the sequences into runs of so many tokens. Each is its row of `tensor`, and the tokens before it."""
+        if tile_tokens not in self._tiles:
+            self._tiles[tile_tokens] = self._cut(tile_tokens)
+        return self._tiles[tile_tokens]
+
+    def _cut(self, tile_tokens: int) -> Tensor:
+        if self._host is None:
+            return F.pad(self.tensor, (0, 1))
+        tiles = [(*row, offset) for row in self._host.tolist() for offset in range(0, row[1], tile_tokens)]
+        return upload(np.array(tiles), self.tensor.device)

@@ -117,3 +117,32 @@ class Feeder(RequestSource[Tag]):
         self.writer.unsaved.append((self.items.journal_key(item), answer))
         self._left -= 1
         self._tracker.finish(item, answer, result)
+
+
+class WarmUp(RequestSource[None]):
+    """Shows a pool's progress until a worker is ready, and gives it no rows. The precision may change meanwhile."""
+
+    def __init__(self, context: RunContext, tracker: RowTracker) -> None:
+        self.context = context
+        self._tracker = tracker
+        self._rows = tracker.items.count_to_run()
+        self._show_at = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self._tracker.pool.ready or self.context.control.stop_requested
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(rows_left=self._rows)
+
+    def next_requests(self, room: int) -> list[tuple[Request, None]]:
+        return []
+
+    def handle_result(self, result: Result, tag: None) -> None:
+        raise AssertionError("it has sent no request")
+
+    def after_poll(self, pool: WorkerPool) -> None:
+        if time.monotonic() >= self._show_at:
+            self._show_at = time.monotonic() + PROGRESS_SECONDS
+            self.context.emit(self._tracker.progress(0, self.context.control.paused))

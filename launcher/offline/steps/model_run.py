@@ -11,7 +11,7 @@ from gpuplan.launcher.frontend.deployments import DeploymentSpec, JobModel, Prom
 from gpuplan.launcher.frontend.download import fetch_weights, require_packages
 from gpuplan.launcher.ipc.events import Notice, Recovery
 from gpuplan.launcher.offline.steps.base import ModelThinks, RunContext, StartAgain
-from gpuplan.launcher.offline.steps.feeder import Feeder
+from gpuplan.launcher.offline.steps.feeder import Feeder, WarmUp
 from gpuplan.launcher.offline.steps.trackers import TaskTracker
 from gpuplan.launcher.offline.storage import resume, reuse
 from gpuplan.launcher.offline.storage.answer_lengths import remember_lengths
@@ -21,6 +21,7 @@ from gpuplan.launcher.pool.driver import PoolDriver
 from gpuplan.launcher.pool.executor import Launch
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.pool.placement.placer import with_precision
+from gpuplan.planner.model.spec import DType
 from gpuplan.planner.plan import NO_OVERRIDES, Plan, Workload
 from gpuplan.units import count
 
@@ -63,11 +64,12 @@ class ModelRun:
 
     def resume(self, items: TaskItems, subject: str = "") -> str | None:
         """Close the items that the journal has answered, if those answers still apply. Returns what to say of it."""
+        shape = self.model.info.shape
         open_before = items.open_count()
         stored = self._stored if open_before else None
         if stored:
             self._stored = None
-            stored_quantized = self.model.info.shape.stored_quantization is not None
+            stored_quantized = shape.stored_quantization is not None
             if change := stored.change(self._fingerprint, self.model.constraints, stored_quantized):
                 return f"The journal's answers{subject} are not reused: {change}."
             self.answers = self.context.journal.section(stored.id)
@@ -80,8 +82,14 @@ class ModelRun:
         if items.open_count() == open_before:
             return f"The journal's answers{subject} are to other prompts or settings, and are not reused."
         self._resumed = stored
-        self._overrides = with_precision(NO_OVERRIDES, self.model.info.shape, stored.dtype, stored.quantization)
-        return f"Resuming{subject}: {count(sum(items.finished_rows()), 'row')} already answered, in {stored.precision}."
+        self._overrides = with_precision(NO_OVERRIDES, shape, stored)
+        text = f"Resuming{subject}: {count(sum(items.finished_rows()), 'row')} already answered, in {stored.precision}."
+        packs_int8 = stored.method == "int8" and not (shape.stored_quantization or shape.remote_code)
+        if packs_int8 and not stored.own_layout and items.open_count():
+            text += (
+                " Those came from bitsandbytes. The rest come from gpuplan's own int8 layout, and may differ a little."
+            )
+        return text
 
     def suits(self, deployment: DeploymentSpec) -> bool:
         """True if it is loaded, with room for this work's longest row."""
@@ -123,7 +131,11 @@ class ModelRun:
 
     def answer(self, tracker: TaskTracker, stays_loaded: bool) -> None:
         """Answer the tracker's items. If float16 overflows and a wider dtype fits, the job starts again in that."""
-        context, plan = self.context, self.plan
+        context = self.context
+        if self.plan.precision.on_trial:
+            PoolDriver(tracker.pool, WarmUp(context, tracker)).run()
+            self._pin(self.plan)
+        plan = self.plan
         may_widen = plan.precision.dtype == "float16" and self.model.constraints.dtype == "auto"
         feeder = Feeder(
             context, tracker, self.answers, self.model.processors, stops_on_overflow=may_widen, is_last=not stays_loaded
@@ -156,8 +168,10 @@ class ModelRun:
         assert self._launch is not None and self._deployment is not None
         plan = self._launch.plan
         has_bfloat16 = all(placement.device.bfloat16 for placement in plan.placements)
-        for dtype in ("bfloat16", "float32") if has_bfloat16 else ("float32",):
-            overrides = with_precision(NO_OVERRIDES, plan.shape, dtype, plan.precision.method)
+        # bfloat16 would move an encoder's results by more than its trial of float16 allowed.
+        wider: tuple[DType, ...] = ("bfloat16", "float32") if has_bfloat16 and plan.shape.generates else ("float32",)
+        for dtype in wider:
+            overrides = with_precision(NO_OVERRIDES, plan.shape, replace(plan.precision, dtype=dtype))
             if self._launch.plan_instead(replace(self._deployment, overrides=overrides)):
                 text = f"The model overflows float16; starting the job again in {dtype}"
                 self.context.emit(Recovery("dtype_widened", text))
@@ -193,13 +207,15 @@ class ModelRun:
             fingerprint=self._fingerprint,
             dtype=plan.precision.dtype,
             quantization=plan.precision.method,
+            fp8_activations=plan.precision.fp8_activations,
+            own_layout=plan.precision.has_own_layout,
         )
         logger.debug("pinned %s", fingerprint)
         resume.pin(journal, self._note_name, fingerprint, self._date)
         reuse.note_how_answers_are_made(journal, self.model.processors)
         journal.set_note(self._plan_note, plan.to_json())
         self.answers = journal.section(fingerprint.id)
-        self._overrides = with_precision(NO_OVERRIDES, plan.shape, fingerprint.dtype, fingerprint.quantization)
+        self._overrides = with_precision(NO_OVERRIDES, plan.shape, fingerprint)
 
     @property
     def pinned_keys(self) -> dict[str, str]:

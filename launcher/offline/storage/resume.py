@@ -7,6 +7,7 @@ from datetime import datetime
 
 from gpuplan.job.spec.task import ModelTask
 from gpuplan.launcher.offline.storage.journal import Journal
+from gpuplan.planner.model.spec import precision_name
 from gpuplan.planner.plan import Constraints
 
 NOTE = "experiment"  # the name in the journal of the fingerprint of the job's own model
@@ -22,14 +23,21 @@ class RunFingerprint:
     fingerprint: str
     dtype: str
     quantization: str | None
+    fp8_activations: bool = False
+    own_layout: bool = False  # gpuplan packed the weights. Beside bitsandbytes' int8 their values are the same
 
     @property
     def id(self) -> str:
-        return f"{self.fingerprint} {self.dtype} {self.quantization or 'unquantized'}"
+        name = f"{self.fingerprint} {self.dtype} {self.quantization or 'unquantized'}"
+        return f"{name} fp8-activations" if self.fp8_activations else name
+
+    @property
+    def method(self) -> str | None:
+        return self.quantization
 
     @property
     def precision(self) -> str:
-        return f"{self.quantization} with {self.dtype} compute" if self.quantization else self.dtype
+        return precision_name(self.dtype, self.quantization, self.fp8_activations)
 
     def commit_for(self, task: ModelTask) -> str | None:
         """The commit to resume with, if the task names the same model: `main` may have moved since."""

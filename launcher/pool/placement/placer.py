@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.ipc.commands import DEFAULT_POOL, PoolConfig
@@ -14,7 +15,7 @@ from gpuplan.launcher.sharing.board import LOCK_SECONDS, Board
 from gpuplan.launcher.sharing.ledger import unasked
 from gpuplan.launcher.sharing.queue import Queue
 from gpuplan.planner.hardware.types import Device, Hardware
-from gpuplan.planner.model.spec import ModelShape
+from gpuplan.planner.model.spec import DType, ModelShape
 from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, Replica, RuntimeOverrides, Workload
 from gpuplan.planner.planner import make_plan
 from gpuplan.planner.search.explain import holders
@@ -31,10 +32,23 @@ PATIENCE_SECONDS = 30.0  # for which the board can hold up a run that has begun,
 MID_RUN_LOCK_SECONDS = 0.2  # replicas wait for rows meanwhile
 
 
-def with_precision(overrides: RuntimeOverrides, shape: ModelShape, dtype: str, method: str | None) -> RuntimeOverrides:
-    """Pin a dtype and a quantization method. A checkpoint that is stored quantized needs none at load."""
-    at_load = method if method and not shape.stored_quantization else "never"
-    return replace(overrides, dtype=dtype, quantize=at_load)
+class Pinned(Protocol):
+    """A plan's precision, or a journal's."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def method(self) -> str | None: ...
+    @property
+    def fp8_activations(self) -> bool: ...
+
+
+def with_precision(overrides: RuntimeOverrides, shape: ModelShape, precision: Pinned) -> RuntimeOverrides:
+    """Pin a precision. A checkpoint that is stored quantized needs no quantization at load."""
+    at_load = precision.method if precision.method and not shape.stored_quantization else "never"
+    return replace(
+        overrides, dtype=precision.dtype, quantize=at_load, fp8_activations=precision.fp8_activations, on_trial=False
+    )
 
 
 class Placer:
@@ -86,6 +100,10 @@ class Placer:
             generate_because=generate_because or self.overrides.generate_because,
             links_through_host=links_through_host or self.overrides.links_through_host,
         )
+
+    def end_trial(self, dtype: DType) -> None:
+        """Pin the dtype that an encoder's trial of float16 has led to."""
+        self.overrides = replace(self.overrides, dtype=dtype, on_trial=False)
 
     def leave_out(self, paths: Iterable[str]) -> None:
         """Plan without these fast paths from now on, on every device: a replica may come back on another."""
@@ -246,8 +264,8 @@ class Placer:
     def _pin(self, plan: Plan) -> None:
         """From here on, a neighbour can make the job wait, but never change its precision or make it offload."""
         offloads = self.overrides.offload or _offloads(plan)
-        pinned = with_precision(self.overrides, plan.shape, plan.precision.dtype, plan.precision.method)
-        self.overrides = replace(pinned, offload=offloads)
+        pinned = with_precision(self.overrides, plan.shape, plan.precision)
+        self.overrides = replace(pinned, offload=offloads, on_trial=plan.precision.on_trial)
 
 
 def _offloads(plan: Plan) -> bool:

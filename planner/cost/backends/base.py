@@ -8,7 +8,7 @@ from gpuplan.planner.backends import Backend
 from gpuplan.planner.cost.rates import Rates
 from gpuplan.planner.cost.sizing import INT32_BYTES, SIZING, Sizing
 from gpuplan.planner.cost.step_log import StepShape
-from gpuplan.planner.fast_paths import usable_paths
+from gpuplan.planner.fast_paths import FP8_PRODUCTS, FUSED_PRODUCTS, usable_paths
 from gpuplan.planner.hardware.types import Device, DeviceKind
 from gpuplan.planner.model.spec import Layer, ModelShape, Precision
 from gpuplan.planner.model.weights import is_packed, weight_bytes
@@ -38,6 +38,7 @@ class Kernels(NamedTuple):
     groups_experts: bool
     cache_passes: float  # how often a decode step moves the KV cache
     matmul_gain: float = 1.0  # over 16 bits
+    multiplies_packed: bool = False  # by our own kernels
 
 
 class StepSeconds(NamedTuple):
@@ -118,6 +119,13 @@ class CostModel(ABC):
 
     def fast_paths(self, device: Device) -> frozenset[str]:
         return usable_paths(device, self.precision, self.constraints.without)
+
+    def multiplies_packed(self, paths: frozenset[str]) -> bool:
+        """True if our kernels multiply by its packed linear layers as they lie."""
+        return (
+            self.precision.has_own_layout
+            and (FP8_PRODUCTS if self.precision.fp8_activations else FUSED_PRODUCTS) in paths
+        )
 
     def _shards(self) -> tuple[int, int, int]:
         """Over how many ranks the KV cache, the recurrent states and the MLP's activations are each divided."""

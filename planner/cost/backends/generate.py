@@ -37,6 +37,7 @@ class GenerateCosts(CostModel):
             is_fused=False,
             groups_experts=all(has_tensor_cores(device, self.precision) for device in stage),
             cache_passes=rates.generate_cache_passes,
+            multiplies_packed=self.multiplies_packed(paths),
         )
 
     def with_host_seconds(self, card: StepSeconds, step: StepShape, host: Host) -> StepSeconds:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from gpuplan.planner.cost import rates as constants
 from gpuplan.planner.cost.backends.base import CostModel, Host, Kernels, Phase, StageRole, StepSeconds
 from gpuplan.planner.cost.rates import Rates
-from gpuplan.planner.cost.sizing import FLOAT32_BYTES, SIZING
+from gpuplan.planner.cost.sizing import FLOAT32_BYTES, MAX_UNWIDENED_TOKENS, SIZING
 from gpuplan.planner.cost.step_log import StepShape
-from gpuplan.planner.fast_paths import FUSED_EXPERTS, FUSED_LAYERS, GRAPHS, OVERLAP, PAGED, suits_graphs
+from gpuplan.planner.fast_paths import FUSED_EXPERTS, FUSED_LAYERS, GRAPHS, OVERLAP, PAGED, PAGED_DECODE, suits_graphs
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Layer
 from gpuplan.planner.plan import BatchLimits
@@ -26,7 +26,7 @@ class NativeCosts(CostModel):
         paths = self.fast_paths(device)
         loops_experts = self.has_experts and FUSED_EXPERTS not in paths
         if self._has_graphs(paths, loops_experts) and not role.offloads:
-            activations += self._graph_bytes(batch, role, is_paged=PAGED in paths)
+            activations += self._graph_bytes(batch, role, paths)
         return [Phase(batch.kv_tokens, activations)]
 
     def kernels(self, stage: Sequence[Device], paths: frozenset[str], rates: Rates) -> Kernels:
@@ -34,7 +34,8 @@ class NativeCosts(CostModel):
             per_layer=constants.NATIVE_KERNELS_PER_LAYER,
             is_fused=FUSED_LAYERS in paths,
             groups_experts=FUSED_EXPERTS in paths,
-            cache_passes=1 if PAGED in paths else 3,  # gathered, written and read
+            cache_passes=1 if paths & {PAGED, PAGED_DECODE} else 3,  # gathered, written and read
+            multiplies_packed=self.multiplies_packed(paths),
         )
 
     def with_host_seconds(self, card: StepSeconds, step: StepShape, host: Host) -> StepSeconds:
@@ -51,15 +52,17 @@ class NativeCosts(CostModel):
         """Whether decode steps are replayed. Looped experts wait for the host, which no graph can record."""
         return GRAPHS in paths and self.tensor == 1 and suits_graphs(self.precision) and not loops_experts
 
-    def _graph_bytes(self, batch: BatchLimits, role: StageRole, *, is_paged: bool) -> int:
+    def _graph_bytes(self, batch: BatchLimits, role: StageRole, paths: frozenset[str]) -> int:
         """What the decode graphs keep for themselves: a pool for their activations, and their logits twice."""
         sizing = SIZING["cuda"]
         rows = batch.max_sequences
         if not (role.first and role.last):  # a micro-batch, of which there are at least two
             rows = min(math.ceil(rows / 2), self.constraints.batch or sizing.sequences)
-        pool = rows * self.activation_bytes_per_token + self._dequant_bytes(batch)
+        pool = rows * self.activation_bytes_per_token
+        if rows > MAX_UNWIDENED_TOKENS or not self.multiplies_packed(paths):
+            pool += self._dequant_bytes(batch)
         logits = 2 * rows * self.shape.vocab_size * self.precision.itemsize if role.last else 0
-        if self.has_experts and is_paged:  # paged attention leaves the step's scratch free
+        if self.has_experts and PAGED in paths:  # paged attention leaves the step's scratch free
             return max(0, pool + logits - sizing.scratch_bytes)
         # The portable attention gathers keys within the graph, and works on a few copies of them.
         all_keys = rows * self.workload.max_sequence_tokens * self._max_kv_width * self.precision.itemsize

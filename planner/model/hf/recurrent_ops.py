@@ -10,24 +10,26 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpuplan.planner.model.hf import internals
 from gpuplan.planner.model.hf.attention_arguments import UnknownAttention, refuse_arguments
+
+L2_EPS = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution:
-    """A causal depthwise convolution. Its state is the last few inputs, and its result is shaped as `inputs`."""
+    """A causal depthwise convolution. Its state is the last few inputs, and its result is like `inputs`."""
 
     inputs: Tensor  # [tokens, channels]
     weight: Tensor  # [channels, taps]
     bias: Tensor | None
+    activation: str | None = None  # of the result, by transformers' name
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -37,7 +39,7 @@ class Convolution:
 
 @dataclass(frozen=True, kw_only=True)
 class Scan:
-    """Linear attention, of which the gated delta rule and Mamba 2 are two cases. Its result is shaped as `value`.
+    """Linear attention, of which the gated delta rule and Mamba 2 are two cases. Its result is like `value`.
 
     Each head has a state S of [key_dim, value_dim], and each token does:
 
@@ -52,11 +54,20 @@ class Scan:
     value: Tensor  # [tokens, heads, value_dim]
     log_decay: Tensor  # [tokens, heads, 1 or key_dim]
     beta: Tensor | None = None  # [tokens, heads]
+    normalizes: bool = False  # each query and key is first given a length of 1
+    query_scale: float = 1.0  # and then each query is multiplied by this
 
     @property
     def state_shape(self) -> tuple[int, ...]:
         _, heads, value_dim = self.value.shape
         return heads, self.key.shape[-1], value_dim
+
+    def plain(self) -> "Scan":
+        """The same scan, with its queries and keys normalized and scaled already."""
+        query, key = self.query.float(), self.key.float()
+        if self.normalizes:
+            query, key = _l2_normalized(query), _l2_normalized(key)
+        return replace(self, query=query * self.query_scale, key=key, normalizes=False, query_scale=1.0)
 
 
 RunOp = Callable[[Convolution | Scan], Tensor]
@@ -103,10 +114,7 @@ def _causal_conv1d(
     refuse_arguments("convolution", others, known=())
     if dilation != 1:
         raise UnknownAttention("its convolutions are dilated")
-    output = run(Convolution(inputs=hidden_states[0].T, weight=weight, bias=bias))
-    if activation is not None:
-        output = internals.ACT2FN[activation](output)
-    return output.to(hidden_states.dtype).T[None]
+    return run(Convolution(inputs=hidden_states[0].T, weight=weight, bias=bias, activation=activation)).T[None]
 
 
 def _gated_delta_rule(
@@ -120,16 +128,20 @@ def _gated_delta_rule(
     **others: Any,
 ) -> tuple[Tensor, None]:
     refuse_arguments("delta rule", others, known=("chunk_size",))
-    query, key = query[0].float(), key[0].float()
-    if use_qk_l2norm_in_kernel:
-        query, key = _l2_normalized(query), _l2_normalized(key)
-    log_decay = g[0].reshape(*beta.shape[1:], -1)  # Kimi's has one for each of a key's dimensions
-    scan = Scan(query=query * query.shape[-1] ** -0.5, key=key, value=value[0], log_decay=log_decay, beta=beta[0])
-    return run(scan).to(value.dtype)[None], None
+    scan = Scan(
+        query=query[0],
+        key=key[0],
+        value=value[0],
+        log_decay=g[0].reshape(*beta.shape[1:], -1),  # Kimi's has one for each of a key's dimensions
+        beta=beta[0],
+        normalizes=use_qk_l2norm_in_kernel,
+        query_scale=query.shape[-1] ** -0.5,
+    )
+    return run(scan)[None], None
 
 
 def _l2_normalized(heads: Tensor) -> Tensor:
-    return heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + 1e-6)
+    return heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + L2_EPS)
 
 
 def _mamba2_scan(

@@ -177,7 +177,7 @@ class _Tracer(TorchFunctionMode):
         if self._layer is None:
             raise UnknownAttention("it keeps a recurrent state outside its layers")
         self._layer.states.append(op.state_shape)
-        return (op.inputs if isinstance(op, Convolution) else op.value).float().clone()
+        return (op.inputs if isinstance(op, Convolution) else op.value).clone()
 
 
 def _modules(blocks: Sequence[nn.Module]) -> Iterator[nn.Module]:

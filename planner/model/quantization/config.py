@@ -10,7 +10,7 @@ from gpuplan.errors import BadInput
 from gpuplan.planner.model.architectures import is_remote_code, setting, text_config
 from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.model.hf import internals
-from gpuplan.planner.model.spec import INT8, Quantization, WeightLoader
+from gpuplan.planner.model.spec import BITSANDBYTES_INT8, Quantization, WeightLoader
 
 _SKIP_KEYS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignored_layers", "ignore", "exclude_modules")
 _COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mxfp4-pack-quantized")
@@ -32,7 +32,10 @@ class QuantizationConfig:
     @cached_property
     def quantization(self) -> Quantization:
         """The format of most of its weights."""
-        return replace(self._format(), loader=self._loader())
+        loader = self._loader()
+        return replace(
+            self._format(), loader=loader, fp8_activations=loader == "gpuplan" and self._has_fp8_activations()
+        )
 
     @property
     def group_sizes(self) -> list[int]:
@@ -53,6 +56,11 @@ class QuantizationConfig:
         writers = (self.settings.get("meta") or {}).get("quantizer") or ()
         is_gptqmodel = re.search(r"gptqmodel:(?!0\.[0-8]\.)", str(writers).lower())
         return bool(self.settings.get("sym", True) or not self.zeros_are_less_one or is_gptqmodel)
+
+    @property
+    def has_act_order(self) -> bool:
+        """True if a group's columns may lie apart."""
+        return any(scheme.get("desc_act") or scheme.get("actorder") for scheme in self._schemes)
 
     @property
     def scales_divide(self) -> bool:
@@ -95,7 +103,7 @@ class QuantizationConfig:
     def _format(self) -> Quantization:
         settings = self.settings
         if settings.get("load_in_8bit"):
-            return INT8
+            return BITSANDBYTES_INT8
         if settings.get("load_in_4bit"):
             double = bool(settings.get("bnb_4bit_use_double_quant"))
             return Quantization(settings.get("bnb_4bit_quant_type", "fp4"), 4, 64, double)
@@ -112,6 +120,14 @@ class QuantizationConfig:
         scheme = self._schemes[0]
         bits = scheme.get("bits") or scheme.get("num_bits") or scheme.get("w_bit") or 8
         return Quantization(self.method, bits, max(0, scheme.get("group_size") or scheme.get("q_group_size") or 0))
+
+    def _has_fp8_activations(self) -> bool:
+        """True if it declares them for all of its FP8 matrices."""
+        if self.method in ("fp8", "fbgemm_fp8"):
+            return self.method == "fbgemm_fp8" or self.settings.get("activation_scheme") in ("dynamic", "static")
+        groups = (self.settings.get("config_groups") or {}).values()
+        declared = [_is_fp8(group.get("input_activations")) for group in groups if _is_fp8(group.get("weights"))]
+        return bool(declared) and all(declared)
 
     def _loader(self) -> WeightLoader:
         if self._is_own_format():
@@ -157,6 +173,10 @@ def read_quantization_config(checkpoint: Checkpoint, config: Any, model: Any) ->
     if expert_dtype := setting(text, "expert_dtype"):  # DeepSeek V4's experts are narrower than the rest
         settings["expert_dtype"] = expert_dtype
     return QuantizationConfig(settings, remote_code=is_remote_code(model))
+
+
+def _is_fp8(scheme: dict[str, Any] | None) -> bool:
+    return scheme is not None and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
 
 
 def _modelopt_format(algorithm: str) -> Quantization:

@@ -1,5 +1,6 @@
 """Which of a checkpoint's tensors make up each matrix, and where in the model it belongs. It reads headers only."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from gpuplan.errors import BadInput
 from gpuplan.planner.model.experts import MATRICES, is_routed_experts
 from gpuplan.planner.model.files.safetensors_index import StoredTensor
 from gpuplan.planner.model.hf import internals
+from gpuplan.planner.model.weights import padded_row_bytes
 
 Format = Literal["plain", "fp8", "int8", "compressed", "awq", "gptq", "mxfp4"]
 
@@ -35,13 +37,16 @@ class StoredMatrix:
     def parts(self) -> list[StoredTensor]:
         return [part for part in (self.values, self.scales, self.zeros, self.group_index) if part]
 
-    @property
-    def loaded_bytes(self) -> int:
-        """In memory, a zero point takes a byte for each scale, however it is stored."""
-        total = sum(part.n_bytes for part in self.parts if part is not self.zeros)
-        if self.zeros and self.scales:
-            total += torch.Size(self.scales.shape).numel()
-        return total
+    def loaded_bytes(self, rows: int, is_linear: bool, has_act_order: bool) -> int:
+        """Its size in gpuplan's own layout, in which a zero point takes a byte. `rows` are those of the whole stack."""
+        assert self.scales is not None
+        num_scales = math.prod(self.scales.shape)
+        total = rows * padded_row_bytes(self.values.n_bytes // rows, 8) + self.scales.n_bytes
+        if self.zeros:
+            total += num_scales
+        elif num_scales == 1 and is_linear:  # each row gets a copy
+            total += (rows - 1) * self.scales.n_bytes
+        return total + (self.group_index.n_bytes if self.group_index and has_act_order else 0)
 
 
 def is_activation_scale(name: str, method: str) -> bool:
@@ -134,7 +139,7 @@ class Locator:
     def renamed(self, name: str) -> tuple[str, str]:
         """The model's module and parameter for a stored tensor. One expert's tensor keeps its number in the second."""
         renamed, _ = internals.rename_source_key(name, self.renamings, [])
-        for candidate in (renamed, f"{self.prefix}.{renamed}", name):
+        for candidate in (renamed, f"{self.prefix}.{renamed}", name, renamed.removeprefix(f"{self.prefix}.")):
             one_expert = _ONE_EXPERT.fullmatch(candidate)
             if one_expert and is_routed_experts(self.modules.get(one_expert[1])):
                 return one_expert[1], candidate.removeprefix(f"{one_expert[1]}.")
@@ -143,11 +148,11 @@ class Locator:
                 return module, parameter
         return "", name
 
-    def target(self, name: str) -> Target | None:
+    def target(self, name: str, linear_types: tuple[type, ...] = (torch.nn.Linear,)) -> Target | None:
         """None unless it is a matrix that the model takes as it is, into a linear layer or into routed experts."""
         path, parameter = self.renamed(name)
         module = self.modules[path]
-        if type(module) is torch.nn.Linear and parameter == "weight":
+        if type(module) in linear_types and parameter == "weight":
             _, converted = internals.rename_source_key(name, self.renamings, self.converters)
             return Target(path, parameter) if converted is None else None
         if not is_routed_experts(module) or not self.can_read_experts:

@@ -36,7 +36,7 @@ def attend(backend, cached, segments, tensors, params):
         heads=tensors[0].shape[1],
         kv_heads=kv_heads,
         head_dim=head_dim,
-        dtype=torch.float32,
+        dtype=cached.dtype,
         window=params.window,
         chunked=params.chunked,
         latent_dim=head_dim if planes == 1 else 0,
@@ -86,12 +86,25 @@ def test_each_width_of_vector_equals_sdpa(capability, monkeypatch):
         torch.testing.assert_close(our_cache, their_cache, atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("capability", ["DEFAULT", torch.backends.cpu.get_cpu_capability()])
+def test_in_bfloat16_it_rounds_only_its_result(capability, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    for seed in range(60):
+        cached, segments, tensors, params = random_step(seed)
+        cached, tensors = cached.bfloat16(), [tensor.bfloat16() for tensor in tensors]
+        ours, our_cache = attend(CompiledBackend, cached, segments, tensors, params)
+        theirs, their_cache = attend(SdpaBackend, cached.float(), segments, tensors, params)
+        torch.testing.assert_close(ours.float(), theirs, atol=1e-4, rtol=2**-8)
+        torch.testing.assert_close(our_cache.float(), their_cache, atol=0, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("key_or_value", [0, 1])
-def test_a_nan_spoils_its_own_sequence_and_no_other(key_or_value):
-    cached = torch.randn(30, 2, 1, 16)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_spoils_its_own_sequence_and_no_other(key_or_value, dtype):
+    cached = torch.randn(30, 2, 1, 64).to(dtype)
     cached[0, key_or_value] = torch.nan
     segments = [Segment(1, np.arange(10)), Segment(1, np.arange(10, 20)), Segment(2, np.arange(20, 30))]
-    output, _ = attend(CompiledBackend, cached, segments, torch.randn(3, 4, 1, 16).unbind(), AttentionParams(0.25))
+    output, _ = attend(CompiledBackend, cached, segments, torch.randn(3, 4, 1, 64).unbind(), AttentionParams(0.25))
     assert output.isnan().flatten(1).any(1).tolist() == [True, False, False, False]
 
 

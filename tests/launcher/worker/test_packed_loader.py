@@ -1,6 +1,8 @@
 """A packed checkpoint stays packed, takes what its plan says, and answers as its dequantized weights do."""
 
 import json
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -93,11 +95,11 @@ def test_a_config_whose_sizes_are_not_the_packed_matrices_is_refused(tiny, tmp_p
 def test_nf4_is_bitsandbytes_own_and_int8_is_within_half_a_step():
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    weights = torch.randn(1, 24, 128, generator=torch.Generator().manual_seed(0))
-    theirs = dequantize_4bit(*quantize_4bit(weights[0], blocksize=64, quant_type="nf4"))
+    weights = torch.randn(24, 128, generator=torch.Generator().manual_seed(0))
+    theirs = dequantize_4bit(*quantize_4bit(weights, blocksize=64, quant_type="nf4"))
     torch.testing.assert_close(widen(quantize(weights, NF4), torch.float32), theirs)
-    errors = (widen(quantize(weights, INT8), torch.float32) - weights[0]).abs()
-    assert (errors <= 0.501 * weights[0].abs().amax(1, keepdim=True) / 127).all()
+    errors = (widen(quantize(weights, INT8), torch.float32) - weights).abs()
+    assert (errors <= 0.501 * weights.abs().amax(1, keepdim=True) / 127).all()
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "granitemoehybrid", "qwen3_vl_moe", "llama4_text"])
@@ -111,11 +113,58 @@ def test_experts_that_are_packed_at_load_are_the_models_own_rounded(family, quan
     for path in paths:
         theirs, ours = plain.get_submodule(path), Experts.of(local.module.get_submodule(path))
         for stacks, weights in ((ours.up, theirs.gate_up_proj), ((ours.down,), theirs.down_proj)):
-            expected = quantize(weights.detach().mT if is_transposed(theirs) else weights.detach(), quantization)
-            for expert in range(len(weights)):
+            for expert, matrix in enumerate(weights.detach().mT if is_transposed(theirs) else weights.detach()):
                 widened = torch.cat([widen(stack, torch.float32, expert) for stack in stacks])
-                torch.testing.assert_close(widened, widen(expected, torch.float32, expert))
+                torch.testing.assert_close(widened, widen(quantize(matrix, quantization), torch.float32))
     assert all(len(result.tokens) for result in local.run(requests_for(prompts(2), 2)))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "phi3", "bloom", "deepseek_v3", "t5"])
+def test_int8_answers_as_the_model_whose_rows_are_rounded_and_needs_no_bitsandbytes(family, tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    local, plain = Local(tiny(family), quantize="int8"), Plain(tiny(family))
+    assert held_bytes(local.module) == local.plan.to_json()["model"]["weight_bytes"]
+    packed = [path for path, module in local.module.named_modules() if isinstance(module, PackedLinear)]
+    assert len(packed) >= 4 * plain.model.config.num_hidden_layers
+    for path, parameter in plain.model.named_parameters():
+        module = plain.model.get_submodule(path.rpartition(".")[0])
+        is_experts = is_routed_experts(module) and parameter.ndim == 3
+        if is_experts or path in {f"{one}.weight" for one in packed}:
+            weight = parameter.data if is_experts or isinstance(module, torch.nn.Linear) else parameter.data.T
+            largest = weight.abs().amax(-1, keepdim=True)
+            weight.copy_((weight / largest * 127).round() * (largest / 127))
+    if local.rank:
+        assert_equals_plain(local, plain, prompts(2), new_tokens=3)
+    else:
+        expected = [plain.generate(prompt, 3, eos_token_id=2)[0] for prompt in prompts(2)]
+        assert [result.tokens for result in local.run(requests_for(prompts(2), 3))] == expected
+
+
+@pytest.mark.parametrize(("format", "is_merged"), [("awq", True), ("fp8 tensors", True), ("gptq act-order", False)])
+def test_projections_share_a_matrix_unless_their_columns_are_in_different_orders(format, is_merged, tiny, tmp_path):
+    packed, _ = save_packed(tiny("llama"), tmp_path, format)
+    attention = Local(packed, fast_paths=False).module.model.layers[0].self_attn
+    buffers = {linear.matrix.words.untyped_storage().data_ptr() for linear in (attention.q_proj, attention.v_proj)}
+    assert len(buffers) == (1 if is_merged else 2)
+
+
+def test_a_g_idx_with_groups_of_unequal_sizes_is_refused(tiny, tmp_path):
+    packed, _ = save_packed(tiny("llama"), tmp_path, "gptq act-order")
+    rewrite(packed, lambda all: {key: t // 2 if key.endswith("g_idx") else t for key, t in all.items()})
+    with pytest.raises(GpuplanError, match="does not give each group 16 columns"):
+        Local(packed)
+
+
+def test_a_run_that_has_pinned_fp8_activations_rounds_them_on_any_device(tiny, tmp_path):
+    packed, plain = save_packed(tiny("llama"), tmp_path, "fp8 tensors")
+    model, plan = planned(packed)
+    assert not plan.precision.fp8_activations
+    pinned = replace(plan, precision=replace(plan.precision, quantization=plan.shape.stored_quantization))
+    ours, theirs = load(model, pinned).model.layers[0].mlp.up_proj, Plain(plain).model.model.layers[0].mlp.up_proj
+    inputs = torch.randn(5, 48, generator=torch.Generator().manual_seed(0))
+    scales = inputs.abs().amax(1, keepdim=True) / 448
+    torch.testing.assert_close(ours(inputs), theirs((inputs / scales).to(torch.float8_e4m3fn).float() * scales))
+    assert not torch.allclose(ours(inputs), theirs(inputs), rtol=1e-3, atol=1e-5)
 
 
 def rewrite(folder, change, **settings):

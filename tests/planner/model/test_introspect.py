@@ -9,7 +9,7 @@ import transformers
 from gpuplan.errors import BadInput
 from gpuplan.planner.model.files.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
-from gpuplan.planner.model.spec import INT8, Precision
+from gpuplan.planner.model.spec import BITSANDBYTES_INT8, Precision
 from gpuplan.planner.model.weights import weight_bytes
 from tests.support.commands import SHARED, needs_shared
 from tests.support.engines import held_bytes, load, planned
@@ -72,7 +72,7 @@ def test_a_checkpoint_saved_in_int8_is_planned_and_loaded_as_it_is(tiny, tmp_pat
     )
     source.save_pretrained(tmp_path)
     model, plan = planned(tmp_path)
-    assert plan.precision.quantization == INT8
+    assert plan.precision.quantization == BITSANDBYTES_INT8
     assert held_bytes(load(model, plan)) == pytest.approx(plan.to_json()["model"]["weight_bytes"], rel=0.001)
     with pytest.raises(BadInput, match="already quantized"):
         planned(tmp_path, quantize="nf4")

@@ -30,6 +30,8 @@ class Card(NamedTuple):
 
 CARDS = {
     "h100": Card("NVIDIA H100 80GB HBM3", 90, 80),
+    "b200": Card("NVIDIA B200", 100, 180),
+    "5090": Card("NVIDIA GeForce RTX 5090", 120, 32),
     "a100": Card("NVIDIA A100-SXM4-80GB", 80, 80),
     "l40s": Card("NVIDIA L40S", 89, 45),
     "a6000": Card("NVIDIA RTX A6000", 86, 48),

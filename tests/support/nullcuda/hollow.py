@@ -1,6 +1,6 @@
 """Checkpoints of real sizes whose weights are a hole in the file, so that they take no disk.
 
-python -m tests.support.nullcuda.hollow MODEL FOLDER [--layers N] [--tokenizer NAME]
+python -m tests.support.nullcuda.hollow MODEL FOLDER [--layers N] [--packing NAME] [--tokenizer NAME]
 """
 
 import argparse
@@ -45,17 +45,42 @@ MODELS = {
         num_experts=128,
         num_experts_per_tok=8,
         moe_intermediate_size=768,
+        norm_topk_prob=True,
     ),
     "gpt-oss-20b": _config("gpt_oss", 2880, 2880, 24, 64, 8, 201088, num_local_experts=32),
+    "qwen3-32b": _config("qwen3", 5120, 25600, 64, 64, 8, 151936, head_dim=128),
+    "qwen3.5-9b": _config(
+        "qwen3_5_text", 4096, 12288, 32, 16, 4, 248320, head_dim=256, linear_num_key_heads=16, linear_num_value_heads=32
+    ),
+    "glm-4.7-flash": _config(
+        "glm4_moe_lite",
+        *(2048, 10240, 47, 20, 20, 154880),
+        q_lora_rank=768,
+        kv_lora_rank=512,
+        qk_nope_head_dim=192,
+        v_head_dim=256,
+        n_routed_experts=64,
+        moe_intermediate_size=1536,
+    ),
 }
+_W4A16 = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 128}}
+PACKINGS = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
+    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+    "w4a16": {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"all": _W4A16}},
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"},
+    "mxfp4": {"quant_method": "mxfp4"},
+}
+_ITEMSIZE = {"BF16": 2, "F16": 2, "I32": 4}
 
 
-def hollow(folder, model, layers=None, tokenizer=None):
+def hollow(folder, model, layers=None, tokenizer=None, packing=None, **changes):
     """Write one of `MODELS`, or the model of a folder's config.json, whole or with fewer layers.
 
-    It is in bfloat16, or packed as its config says. The default tokenizer has a token a byte.
+    It is in bfloat16, or packed as its config or `packing` says. The default tokenizer has a token a byte.
     """
     settings = copy.deepcopy(MODELS.get(model)) or json.loads(Path(model, "config.json").read_text())
+    settings |= changes | ({"quantization_config": PACKINGS[packing]} if packing else {})
     text = settings.get("text_config", settings)
     for part in (settings, text):
         part |= {"dtype": "bfloat16", "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -82,6 +107,15 @@ def _stored(name, shape, method):
     """The dtype and shape of each tensor that holds this weight."""
     if method == "fp8" and name.endswith("_proj.weight"):
         return {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("BF16", [math.ceil(n / 128) for n in shape])}
+    if method in ("awq", "gptq", "compressed-tensors") and name.endswith("_proj.weight"):
+        (rows, columns), module = shape, name.removesuffix("weight")
+        if method == "compressed-tensors":
+            return {f"{name}_packed": ("I32", [rows, columns // 8]), f"{name}_scale": ("BF16", [rows, columns // 128])}
+        return {
+            f"{module}qweight": ("I32", [columns, rows // 8] if method == "awq" else [columns // 8, rows]),
+            f"{module}qzeros": ("I32", [columns // 128, rows // 8]),
+            f"{module}scales": ("F16", [columns // 128, rows]),
+        }
     if method == "mxfp4" and len(shape) == 3:
         experts, inputs, outputs = shape
         groups = [experts, outputs, inputs // 32]
@@ -92,7 +126,7 @@ def _stored(name, shape, method):
 def _write_holes(path, stored):
     header, end = {}, 0
     for name, (dtype, shape) in stored.items():
-        start, end = end, end + math.prod(shape) * (2 if dtype == "BF16" else 1)
+        start, end = end, end + math.prod(shape) * _ITEMSIZE.get(dtype, 1)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -106,5 +140,6 @@ if __name__ == "__main__":
     parser.add_argument("model", help=f"a folder with a config.json, or one of {', '.join(MODELS)}")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--packing", choices=PACKINGS)
     parser.add_argument("--tokenizer", help="a model whose tokenizer to take")
     hollow(**vars(parser.parse_args()))

@@ -1,18 +1,22 @@
 """These tests need Triton, and a GPU, `TRITON_INTERPRET=1` or `TTSEM=1`. docs/testing.md says what each shows."""
 
-import pytest
+import random
 
-from tests.launcher.engine.kernels.setting import OBSTACLE, ON_TTSEM
+import pytest
+import torch
+
+from tests.launcher.engine.kernels import bit_field
+from tests.launcher.engine.kernels.setting import DTYPES, INTERPRETED, OBSTACLE, ON_TTSEM
 
 
 @pytest.fixture(autouse=True)
 def needs_triton(monkeypatch):
     if OBSTACLE:
         pytest.skip(OBSTACLE)
-    from gpuplan.launcher.engine.fusion.replacement import Replacement
-
-    # RoPE is replaced in transformers' own files, where the next test's reference would find it.
-    monkeypatch.setattr(Replacement, "apply", lambda self: monkeypatch.setattr(self.owner, self.attribute, self.fused))
+    if INTERPRETED:
+        bit_field.teach_interpreter(monkeypatch)
+    elif ON_TTSEM:
+        bit_field.teach_ttsem(monkeypatch)
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +30,10 @@ def on_compiled_ir(needs_triton, request):
     races = "off" if request.node.get_closest_marker("values_alone") else "raise"
     with session(cuda_is_cpu=False, races=races):
         yield
+
+
+@pytest.fixture(params=range(12))
+def case(request):
+    """A source of shapes, and a dtype."""
+    torch.manual_seed(request.param)
+    return random.Random(request.param), DTYPES[request.param % 2]

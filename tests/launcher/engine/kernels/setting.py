@@ -22,6 +22,9 @@ if importlib.util.find_spec("triton") is None:
 elif DEVICE.type == "cuda" and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
     OBSTACLE = "it needs TRITON_INTERPRET=1, TTSEM=1, or a GPU of compute capability 8.0"
 
+# The interpreter rounds to FP8 wrongly where the mantissa carries.
+HAS_FP8 = not OBSTACLE and not INTERPRETED and (ON_TTSEM or torch.cuda.get_device_capability() >= (8, 9))
+
 
 def normal(*size, dtype):
     return torch.randn(size).to(DEVICE, dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpuplan.launcher.engine.attention.base import AttentionParams
+from gpuplan.launcher.engine.attention.base import AttentionParams, Expansion
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment, StepInputs
 from gpuplan.launcher.engine.kv_cache import LayerCache, LayerSpec
@@ -23,9 +23,11 @@ def attend(backend, cache, segments, tensors, params, graph=False):
     return attention.forward(cache, *tensors, params, metadata)
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(44))
 def test_a_step_equals_sdpa_in_float32(seed, monkeypatch):
+    """The last seeds are for a card without tensor cores."""
     from gpuplan.launcher.engine.attention.paged import PagedBackend
+    from gpuplan.launcher.engine.attention.paged_decode import PagedDecodeBackend
     from gpuplan.launcher.engine.kernels import attention as kernels
 
     rng = random.Random(seed)
@@ -69,7 +71,9 @@ def test_a_step_equals_sdpa_in_float32(seed, monkeypatch):
         return LayerCache(spec, cached.to(dtype, copy=True))
 
     ours, theirs = cache_in(dtype), cache_in(torch.float32)
-    output = attend(PagedBackend, ours, segments, tensors, params, graph=decode_only)
+    output = attend(
+        PagedBackend if seed < 32 else PagedDecodeBackend, ours, segments, tensors, params, graph=decode_only
+    )
     assert_close(output, attend(SdpaBackend, theirs, segments, tensors, params)[..., : latent_dim or None])
     torch.testing.assert_close(ours.tensor.float(), theirs.tensor, rtol=0, atol=0, equal_nan=True)
 
@@ -83,3 +87,30 @@ def test_a_nan_spoils_its_own_sequence_and_no_other():
     segments = [Segment(1, np.arange(10)), Segment(1, np.arange(10, 20)), Segment(2, np.arange(20, 30))]
     output = attend(PagedBackend, cache, segments, normal(3, 4, 1, 16, dtype=dtype).unbind(), AttentionParams(0.25))
     assert output.isnan().flatten(1).any(1).tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_mla_on_expanded_keys_equals_mla_on_the_latents(seed):
+    from gpuplan.launcher.engine.attention.expanding import ExpandingBackend, Sizes
+
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    dtype = DTYPES[seed % 2]
+    plain_dim, value_dim = rng.choice([(24, 32), (32, 32), (16, 12)])
+    query_lens = [rng.choice([1, 5, 64, 90]) for _ in range(3)] + [70]
+    seq_lens = [n + rng.choice([0, 30, 200]) for n in query_lens[:-1]] + [75]
+    slots = np.split(np.random.default_rng(seed).permutation(sum(seq_lens)), np.cumsum(seq_lens))
+    batch = ForwardBatch.of(list(map(Segment, query_lens, slots)), np.zeros(sum(query_lens), dtype=np.int64))
+    table = SlotTable(4, 1, DEVICE)
+    inputs = StepInputs(*table.update(batch).unbind())
+    tensors = [normal(*size, dtype=dtype) for size in ((sum(query_lens), 4, plain_dim + 8), (sum(query_lens), 1, 48))]
+    cached, matrix = normal(sum(seq_lens), 1, 1, 48, dtype=dtype), normal(40, 4, plain_dim + value_dim, dtype=dtype) / 6
+
+    def step(backend, dtype):
+        spec = LayerSpec(heads=4, kv_heads=1, head_dim=48, dtype=dtype, latent_dim=40)
+        params = AttentionParams(0.2, expansion=Expansion(matrix.to(dtype), plain_dim))
+        cache, metadata = LayerCache(spec, cached.to(dtype, copy=True)), backend.prepare(batch, inputs, table)
+        return backend.forward_latent(cache, *(tensor.to(dtype) for tensor in tensors), params, metadata)
+
+    sizes = Sizes(heads=rng.choice([1, 2, 4]), keys=rng.choice([130, 2000]), value_dim=value_dim)
+    assert_close(step(ExpandingBackend(sizes, DEVICE, 2**24), dtype), step(SdpaBackend(DEVICE, 2**24), torch.float32))

@@ -51,6 +51,7 @@ def test_a_kv_cache(monkeypatch):
 
 def test_a_stack_of_experts():
     from gpuplan.launcher.engine.kernels.experts import mixture
+    from gpuplan.launcher.engine.kernels.packed import Tile
 
     size = 512 if DEVICE.type == "cpu" else 4096  # square, so that one stack serves for both matrices
     small = normal(2, size, size, dtype=DTYPE) / size**0.5
@@ -63,4 +64,4 @@ def test_a_stack_of_experts():
         return Experts(up=(stack,), down=stack, activate=torch.tanh)
 
     expected = looped_mixture(inputs.float(), index, weights, experts_of(small.float()))
-    assert_close(mixture(inputs, first + index, weights, experts_of(large)), expected)
+    assert_close(mixture(inputs, first + index, weights, experts_of(large), Tile(16, 64, 64)), expected)

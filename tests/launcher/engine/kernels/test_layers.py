@@ -1,25 +1,18 @@
-"""The kernels round the matrix products, and the experts', equal plain torch over a seeded sweep of shapes."""
+"""The kernels round the matrix products equal plain torch over a seeded sweep of shapes."""
 
-import math
-import random
 from functools import partial
 
-import pytest
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from gpuplan.launcher.engine.experts import Experts, looped_mixture
-from gpuplan.launcher.engine.packed.matrix import PackedMatrix, widen
-from tests.launcher.engine.kernels.setting import DEVICE, DTYPES, assert_close, normal
+from gpuplan.launcher.engine.recurrent.convolution import convolve
+from gpuplan.launcher.engine.recurrent.segments import StateSegments
+from gpuplan.planner.model.hf.recurrent_ops import Convolution, Scan
+from tests.launcher.engine.kernels.setting import DEVICE, INTERPRETED, assert_close, normal
 from tests.support.scans import assert_scan_follows_its_formula
 
 ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
-
-
-@pytest.fixture(params=range(12))
-def case(request):
-    torch.manual_seed(request.param)
-    return random.Random(request.param), DTYPES[request.param % 2]
 
 
 def test_rms_norm(case):
@@ -31,7 +24,10 @@ def test_rms_norm(case):
     weight = normal(width, dtype=dtype)
     for inputs in (wide[:, :, 0], wide[:, :, 1:4], wide[:, :, :3].transpose(1, 2), wide[0, :, 0]):
         expected = F.rms_norm(inputs.float(), [width], weight.float() + offset, 0.5)
-        assert_close(rms_norm(inputs, weight, 0.5, offset), expected)
+        norm = partial(rms_norm, weight=weight, eps=0.5, weight_offset=offset)
+        assert_close(norm(inputs), expected)
+    gate = normal(*inputs.shape, dtype=dtype)
+    assert_close(norm(inputs, gate), expected * F.silu(gate.float()))
 
 
 def test_rope(case):
@@ -47,6 +43,9 @@ def test_rope(case):
     inputs = (query, key, *normal(2, 1, tokens, rotary_dim, dtype=rng.choice([dtype, torch.float32])))
     for ours, theirs in zip(rope(*inputs), apply_rotary_pos_emb(*(x.float() for x in inputs)), strict=True):
         assert_close(ours, theirs)
+    halves = [angles[..., : rotary_dim // 2] for angles in inputs[2:]]
+    doubled = [half.repeat(1, 1, 2) for half in halves]
+    torch.testing.assert_close(rope(query, key, *halves, shared_angles=True), rope(query, key, *doubled))
 
 
 def test_gated_activation(case):
@@ -58,84 +57,60 @@ def test_gated_activation(case):
         assert_close(gated_activation(gate, up, name), activation(gate.float()) * up.float())
 
 
-def test_experts(case):
-    from gpuplan.launcher.engine.kernels.experts import mixture
+def test_clamped_swiglu(case):
+    from gpuplan.launcher.engine.kernels.pointwise import clamped_swiglu
 
     rng, dtype = case
-    experts, top_k = rng.choice([(1, 1), (4, 2), (6, 3), (20, 2)])
-    tokens, hidden_size, width = rng.choice([1, 9, 70]), rng.choice([48, 130]), rng.choice([24, 80])
-    hidden = normal(tokens, hidden_size, dtype=dtype)
-    gate_up = normal(experts, 2 * width, hidden_size, dtype=dtype) / 8
-    down = normal(experts, hidden_size, width, dtype=dtype) / 8
-    favour = rng.choice([0, 9]) * torch.randn(experts)  # so that some experts get every token, and some none
-    weights, index = (torch.randn(tokens, experts) + favour).softmax(-1).to(DEVICE).topk(top_k)
-
-    gate, up = torch.einsum("th,tkwh->tkw", hidden.float(), gate_up.float()[index]).chunk(2, dim=-1)
-    expected = torch.einsum("tkw,tkhw,tk->th", F.silu(gate) * up, down.float()[index], weights)
-    layer = Experts(up=(gate_up,), down=down, activate=swiglu)
-    assert_close(mixture(hidden, index, weights, layer), expected)
-
-
-def swiglu(gate_up):
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
-
-
-def random_packed(rng, stack, rows, columns):
-    encoding, bits = rng.choice([("integer", 4), ("integer", 8), ("e4m3", 8), ("e2m1", 4), ("nf4", 4)])
-    group_size, block_rows = rng.choice([16, 32, 24, 128, columns]), rng.choice([1, 1, 16])
-    blocks = (stack, math.ceil(rows / block_rows), math.ceil(columns / group_size))
-    codes = torch.randint(256, (stack, rows, math.ceil(columns * bits / 8)), dtype=torch.uint8)
-    largest = {"integer": 2 ** (bits - 1), "e4m3": 100, "e2m1": 6, "nf4": 1}[encoding]
-    tensors = {"codes": codes, "scales": (0.5 + torch.rand(blocks)) / largest / 8}
-    if encoding == "e4m3":
-        codes[codes % 128 == 127] = 0  # its NaN
-    if encoding == "e2m1":
-        tensors["scales"] = torch.randint(120, 123, blocks, dtype=torch.uint8)
-    if encoding == "integer" and rng.random() < 0.6:
-        tensors["zeros"] = torch.randint(2**bits, blocks, dtype=torch.uint8)
-    if rng.random() < 0.3:
-        tensors["group_index"] = torch.randint(blocks[-1], (stack, columns), dtype=torch.int32)
-    tensors = {name: tensor.to(DEVICE) for name, tensor in tensors.items()}
-    return PackedMatrix(
-        encoding=encoding, bits=bits, columns=columns, group_size=group_size, block_rows=block_rows, **tensors
-    )
-
-
-def test_widening(case):
-    from gpuplan.launcher.engine.kernels.packed import fused_widen
-
-    rng, dtype = case
-    for _ in range(4):
-        matrix = random_packed(rng, 1, rng.choice([5, 32, 70]), rng.choice([33, 64, 200]))
-        torch.testing.assert_close(fused_widen(matrix, dtype), widen(matrix, dtype), rtol=0, atol=0)
-
-
-def test_experts_that_are_packed_transposed_biased_or_one_ranks_share(case):
-    from gpuplan.launcher.engine.kernels.experts import mixture
-
-    rng, dtype = case
-    tokens, hidden_size, width = rng.choice([1, 9, 40]), rng.choice([48, 130]), rng.choice([24, 80])
-
-    def stack(rows, columns):
-        if rng.random() < 0.25:
-            return normal(3, columns, rows, dtype=dtype).mT / 8
-        return random_packed(rng, 3, rows, columns)
-
-    layer = Experts(
-        up=tuple(stack(rows, hidden_size) for rows in rng.choice([[2 * width], [width, width]])),
-        down=stack(hidden_size, width),
-        activate=swiglu,
-        up_bias=rng.choice([None, normal(3, 2 * width, dtype=dtype)]),
-        down_bias=rng.choice([None, normal(3, hidden_size, dtype=dtype)]),
-        first=rng.choice([None, 0, 3]),
-    )
-    weights, index = torch.randn(tokens, 3 if layer.first is None else 6).softmax(-1).to(DEVICE).topk(2)
-    inputs = (normal(tokens, hidden_size, dtype=dtype), index, weights)
-    assert_close(mixture(*inputs, layer), looped_mixture(*inputs, layer).float())
+    gate_up = 5 * normal(rng.choice([1, 5]), 2 * rng.choice([7, 1024, 2880]), dtype=dtype)
+    gate, up = gate_up[:, ::2].float().clamp(max=7), gate_up[:, 1::2].float().clamp(-7, 7)
+    assert_close(clamped_swiglu(gate_up, 1.702, 7.0), (up + 1) * gate * (1.702 * gate).sigmoid())
 
 
 def test_scan(case):
     from gpuplan.launcher.engine.kernels.scan import fused_scan
 
     assert_scan_follows_its_formula(fused_scan, case[0], DEVICE)
+
+
+def test_chunked_scan(case):
+    from gpuplan.launcher.engine.kernels.candidates import CHUNKS
+    from gpuplan.launcher.engine.kernels.scan import fused_scan
+
+    rng, _ = case
+    scan = partial(fused_scan, chunk=rng.choice(CHUNKS))
+    assert_scan_follows_its_formula(scan, rng, DEVICE, has_one_decay=True, rounding=1 if INTERPRETED else 30)
+
+
+def test_a_chunk_of_one_repeated_key_that_never_decays_stays_right():
+    from gpuplan.launcher.engine.kernels.candidates import CHUNKS
+    from gpuplan.launcher.engine.kernels.scan import fused_scan
+
+    torch.manual_seed(0)
+    key = normal(1, 1, 32, dtype=torch.float32).repeat(100, 1, 1)
+    ones = torch.ones((100, 1), device=DEVICE)
+    value = normal(100, 1, 32, dtype=torch.float32)
+    op = Scan(query=key, key=key, value=value, log_decay=0 * ones[..., None], beta=ones, normalizes=True)
+    rows = np.array([[0, 100, 0, 0]])
+    segments = StateSegments(torch.from_numpy(rows).to(DEVICE), 100, rows)
+    output = fused_scan(op, torch.zeros((1, 1, 32, 32), device=DEVICE), segments, CHUNKS[0])
+    torch.testing.assert_close(output, value, atol=0.05, rtol=0)  # each token replaces all that the key has stored
+
+
+def test_convolution(case):
+    from gpuplan.launcher.engine.kernels.convolution import fused_convolution
+
+    rng, dtype = case
+    channels, taps = rng.choice([5, 256, 300]), rng.choice([2, 3, 4, 12])
+    counts = np.array([1, 1, 1] if rng.random() < 0.3 else [rng.choice([1, 2, 8, 21]) for _ in range(3)])
+    rows = np.column_stack((np.cumsum(counts) - counts, counts, [2, 4, 4], [2, 3, 1]))  # two start from a snapshot
+    segments = StateSegments(torch.from_numpy(rows).to(DEVICE), int(counts.sum()), None if counts.max() == 1 else rows)
+    op = Convolution(
+        inputs=normal(segments.num_tokens, channels + 3, dtype=dtype)[:, 3:],
+        weight=normal(channels, taps, dtype=dtype),
+        bias=rng.choice([None, normal(channels, dtype=dtype)]),
+        activation=rng.choice([None, "silu"]),
+    )
+    ours = normal(5, taps - 1, channels, dtype=torch.float32)
+    theirs = ours.clone()
+    assert_close(fused_convolution(op, ours, segments), convolve(op, theirs, segments))
+    assert torch.equal(ours, theirs)

@@ -9,28 +9,43 @@ import torch
 
 from gpuplan.launcher.engine.fast_paths import attention_trial
 from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
-from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_packed_paths, enable_triton_paths
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.kv_cache import CacheSize
+from gpuplan.launcher.engine.packed.linear import PackedLinear
 from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.request import Sampling
 from gpuplan.launcher.worker.model_loader import Loader
-from gpuplan.planner.fast_paths import FUSED_EXPERTS, FUSED_LAYERS, FUSED_SAMPLING, PAGED, TRITON_PATHS
+from gpuplan.planner.fast_paths import (
+    FUSED_EXPERTS,
+    FUSED_LAYERS,
+    FUSED_PRODUCTS,
+    FUSED_SAMPLING,
+    PAGED,
+    PAGED_DECODE,
+    TRITON_PATHS,
+)
 from gpuplan.planner.model.architectures import TESTED_FAMILIES
 from tests.launcher.engine.kernels.setting import INTERPRETED
-from tests.support.engines import CPU, Local, colocating, requests_for
+from tests.support.engines import CPU, Local, assert_equals_plain, colocating, requests_for
 from tests.support.models import Plain, prompts
+from tests.support.packing import save_packed
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="on a card, the GPU check compares whole models")
+AMPERE_PATHS = TRITON_PATHS - {PAGED_DECODE}
 
 
 @pytest.fixture(autouse=True)
 def few_programs(monkeypatch):
     """The interpreter runs a grid's programs one by one, in Python."""
-    from gpuplan.launcher.engine.kernels import attention
+    from gpuplan.launcher.engine.attention import expanding
+    from gpuplan.launcher.engine.kernels import attention, candidates, experts
 
     monkeypatch.setattr(attention, "MIN_PROGRAMS", 1)
     monkeypatch.setattr(attention_trial, "MANY_SEQUENCES", 6)
+    monkeypatch.setattr(experts, "SORT_PAIRS", 64)
+    monkeypatch.setattr(candidates, "EXPERTS", {16: candidates.EXPERTS[16]})
+    monkeypatch.setattr(expanding, "MIN_TOKENS", 8)
 
 
 @pytest.fixture(autouse=True)
@@ -42,11 +57,14 @@ def as_on_a_card(monkeypatch):
 def untried_attention(monkeypatch):
     """Its trial is slow here, and has tests of its own."""
     monkeypatch.setattr(attention_trial, "_compare_steps", lambda *_: [])
+    monkeypatch.setattr(attention_trial, "_compare_latent_steps", lambda *_: [])
 
 
-def fused(local, paths=TRITON_PATHS - {FUSED_SAMPLING}):
+def fused(local, paths=AMPERE_PATHS - {FUSED_SAMPLING}):
     sent = []
-    enable_triton_paths(local.rank, local.calls, TrialRunner(CPU, paths, sent.append))
+    trials = TrialRunner(CPU, paths, sent.append)
+    enable_packed_paths(local.module, trials, merges=True)
+    enable_triton_paths(local.rank, local.calls, trials, longest=256)
     return local.rank, {status.name: status for status in sent if isinstance(status, FastPathStatus)}
 
 
@@ -78,6 +96,16 @@ def test_what_is_fused_in_each_layer(family, norms, mlps, linears, tiny, untried
     assert (found["Norm"], found["MLP"], found["Linear"]) == (norms, mlps, linears)
 
 
+@pytest.mark.parametrize("format", ["awq", "gptq act-order", "gptq 8 bits", "fp8 blocks", "W8A8"])
+def test_a_packed_model_answers_as_its_plain_twin_through_the_fused_products(format, tiny, tmp_path):
+    packed, plain = save_packed(tiny("qwen2", num_hidden_layers=1), tmp_path, format)
+    local = Local(packed, fast_paths=False)
+    assert fused(local, {FUSED_PRODUCTS})[1][FUSED_PRODUCTS].used
+    for linear in (module for module in local.module.modules() if isinstance(module, PackedLinear)):
+        linear.widen = None
+    assert_equals_plain(local, Plain(plain), prompts(2, longest=8), new_tokens=2)
+
+
 def test_a_module_that_only_looks_familiar_is_left_alone(tiny, untried_attention):
     local = Local(tiny("llama"), fast_paths=False)
     block = local.runner.blocks[0]
@@ -98,7 +126,7 @@ def test_a_job_gives_the_portable_paths_answers(tiny):
     requests = requests_for(prompts(4, longest=8), 4)
     requests[::2] = [replace(request, sampling=Sampling(1.0, 0.9, seed=request.id)) for request in requests[::2]]
     expected = local.run(requests)
-    _, statuses = fused(local, TRITON_PATHS)
+    _, statuses = fused(local, AMPERE_PATHS)
     assert [status.name for status in statuses.values() if status.used] == [PAGED, FUSED_LAYERS, FUSED_SAMPLING]
     assert local.run(requests, sequences=3, step_tokens=16) == expected
 
@@ -107,7 +135,7 @@ def test_a_job_gives_the_portable_paths_answers(tiny):
     ("file", "function", "name"),
     [
         ("kernels.attention", "store", PAGED),
-        ("fusion.norms", "rms_norm", FUSED_LAYERS),
+        ("kernels.pointwise", "rms_norm", FUSED_LAYERS),
         ("fusion.experts", "mixture", FUSED_EXPERTS),
         ("kernels.sampling", "upload", FUSED_SAMPLING),
     ],

@@ -3,17 +3,32 @@
 
 import importlib
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from gpuplan.launcher.doctor.path_checks import BUILDS_ON
 from gpuplan.launcher.engine.fast_paths import attention_trial
 from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
-from gpuplan.launcher.engine.fast_paths.triton_paths import enable_triton_paths, try_fused_widening
+from gpuplan.launcher.engine.fast_paths.triton_paths import enable_packed_paths, enable_triton_paths
 from gpuplan.launcher.ipc.messages import FastPathStatus
-from gpuplan.planner.fast_paths import FUSED_EXPERTS, FUSED_LAYERS, FUSED_SAMPLING, FUSED_SCAN, FUSED_WIDENING, PAGED
+from gpuplan.planner.fast_paths import (
+    CHUNKED_SCAN,
+    EXPANDED_MLA,
+    FP8_PRODUCTS,
+    FUSED_CONVOLUTION,
+    FUSED_EXPERTS,
+    FUSED_LAYERS,
+    FUSED_PRODUCTS,
+    FUSED_SAMPLING,
+    FUSED_SCAN,
+    FUSED_WIDENING,
+    PAGED,
+    PAGED_DECODE,
+)
 from tests.launcher.engine.kernels.setting import ON_TTSEM
-from tests.support.engines import CPU, Local
+from tests.support.engines import CPU, Local, load, planned
 from tests.support.packing import save_packed
 
 pytestmark = [
@@ -43,19 +58,29 @@ BUGS = {
         "no rescaling": ("weighted * rescale[:, None]", "weighted"),
         "padded rows write": ("total[:, None], query_mask)", "total[:, None], (dims < VALUE_DIM)[None, :])"),
     },
+    ("_attention_kernel", "attention", PAGED_DECODE): {
+        "plain sums 5% off": ("return total + tl.sum(", "return total + 1.05 * tl.sum("),
+        "plain sums start again": ("return total + tl.sum(", "return tl.sum("),
+        "keys and values truncated": ("right.to(tl.float32)[None", "right.to(tl.int32)[None"),
+    },
+    ("ExpandingBackend", "expanding", EXPANDED_MLA): {
+        "contexts overlap": ("start += len(slots)", "start += 0"),
+        "no rotary part": ("plain_dim:] = rotary[:, None]", "plain_dim:] = 0"),
+        "short prompts lost": ("whole.decode_tiles, others)", "whole.decode_tiles, [])"),
+    },
     ("_merge_splits_kernel", "attention", PAGED): {
         "last split lost": ("splits < num_splits, other=float", "splits < num_splits - 1, other=float"),
         "padded splits count": ('splits < num_splits, other=float("-inf"))', "splits < num_splits, other=0.0)"),
         "output 5% off": ("/ tl.sum(weights, 0)", "/ tl.sum(weights, 0) * 1.05"),
     },
     ("_rms_norm_kernel", "pointwise", FUSED_LAYERS): {
-        "padded rows write": ("scale[None, :], mask)", "scale[None, :], (columns < WIDTH)[None, :])"),
+        "padded rows write": ("normalized, mask)", "normalized, (columns < WIDTH)[None, :])"),
         "no eps": ("/ WIDTH + eps)", "/ WIDTH)"),
         "scale 5% off": ("x * inverse_rms[:, None]", "1.05 * x * inverse_rms[:, None]"),
         "slice taken as contiguous": ("rows // inner_rows * outer_stride + rows % inner_rows * inner_stride", "rows * WIDTH"),
     },
     ("_rope_kernel", "pointwise", FUSED_LAYERS): {
-        "one token's angles": ("sin += token * ROTARY_DIM", "sin += 0"),
+        "one token's angles": ("sin += token * ANGLES", "sin += 0"),
         "sine 5% off": ("- second * tl.load(sin + dims, mask)", "- 1.05 * second * tl.load(sin + dims, mask)"),
         "padded lanes write": ("rotated_second, mask)", "rotated_second)"),
     },
@@ -64,24 +89,67 @@ BUGS = {
         "output 5% off": ("product = x *", "product = 1.05 * x *"),
         "last columns lost": ("mask = columns < width\n", "mask = columns < width - 8\n"),
     },
+    ("_clamped_swiglu_kernel", "pointwise", FUSED_EXPERTS): {
+        "gate and up swapped": ("gates, ups = both", "ups, gates = both"),
+        "alpha lost": ("tl.sigmoid(alpha * gates)", "tl.sigmoid(gates)"),
+        "no clamp": ("    gates = tl.minimum(gates, limit, tl.PropagateNan.ALL)\n", ""),
+    },
+    ("_sort_pairs_kernel", "experts", FUSED_EXPERTS): {
+        "one pass counts": ("other=expert) < expert", "other=expert) + first < expert"),
+        "later passes start again": ("place += tl.sum(is_own.to(tl.int32), 0)", "place += tl.sum(is_own.to(tl.int32), 0) * (first == 0)"),
+        "last pair lost": ("pairs < num_pairs, other=-1", "pairs < num_pairs - 1, other=-1"),
+    },
     ("_expert_matmul_kernel", "experts", FUSED_EXPERTS): {
-        "loop stops early": ("range(0, IN_FEATURES, BLOCK_K)", "range(0, BLOCK_K, BLOCK_K)"),
+        "loop stops early": ("range(0, COLUMNS, BLOCK_K)", "range(0, BLOCK_K, BLOCK_K)"),
         "weights 5% off": ("product *= tl.load", "product *= 1.05 * tl.load"),
-        "padded rows write": ("product, is_pair[:, None] & is_column[None, :])", "product, is_column[None, :])"),
-        "one large tile an expert": ("+ tile_of_expert * BLOCK_M +", "+ tile_of_expert * BLOCK_M * (BLOCK_M < 64) +"),
+        "padded rows write": ("product, is_pair[None, :] & is_row[:, None])", "product, is_row[:, None])"),
+        "one large tile an expert": ("+ tile_of_expert * BLOCK_M +", "+ tile_of_expert * BLOCK_M * (BLOCK_M < 128) +"),
         "one small tile an expert": ("+ tile_of_expert * BLOCK_M +", "+ tile_of_expert * BLOCK_M * (BLOCK_M > 16) +"),
     },
     ("_widen_kernel", "packed", FUSED_WIDENING): {
-        "scales 1% off": ("weights * factors.to(tl.float32)", "weights * factors.to(tl.float32) * 1.01"),
-        "padded rows write": ("tile, (rows < ROWS)[:, None] & (columns", "tile, (columns"),
-        "nibbles swapped": ("tl.interleave(tile & 15, tile >> 4)", "tl.interleave(tile >> 4, tile & 15)"),
-        "last row lost": ("tile, (rows < ROWS)[:, None]", "tile, (rows < ROWS - 1)[:, None]"),
+        "weights 1% off": ("tl.float16).to(tl.float32)", "tl.float16).to(tl.float32) * 1.01"),
+        "padded rows write": ("mask = (rows < num_rows)[:, None] & (places", "mask = (places"),
+        "one row's zero points": ("load_groups(zeros + first_groups", "load_groups(zeros + 0 * first_groups"),
+        "last row lost": ("mask = (rows < num_rows)[:, None] & (places", "mask = (rows < num_rows - 1)[:, None] & (places"),
+    },
+    ("_product_kernel", "packed", FUSED_PRODUCTS): {
+        "padded tokens write": ("mask = (tokens < num_tokens)[None, :] & (rows", "mask = (rows"),
+        "splits overlap": ("stop = (tl.program_id(2) + 1) * blocks // tl.num_programs(2)", "stop = blocks"),
+        "bias in every split": ("(rows < num_rows) & (split == 0)", "rows < num_rows"),
+        "one large tile of tokens": ("tokens = tl.program_id(0) * BLOCK_M +", "tokens = tl.program_id(0) * BLOCK_M * (BLOCK_M < 128) +"),
+    },
+    ("_sum_splits_kernel", "packed", FUSED_PRODUCTS): {
+        "loop stops early": ("range(0, num_splits, 8)", "range(0, 8, 8)"),
+        "padded lanes write": ("total, offsets < numel)", "total)"),
+        "sum 5% off": ("total += tl.sum(", "total += 1.05 * tl.sum("),
+    },
+    ("_round_kernel", "fp8", FP8_PRODUCTS): {
+        "another rounding": ("(1 / LARGEST)", "(1.3 / LARGEST)"),
+        "columns not laid out": ("x.permute(0, 1, 3, 2).reshape", "x.reshape"),
+        "padded tokens write": (".to(tl.float8e4nv), is_token)", ".to(tl.float8e4nv))"),
+    },
+    ("_fp8_product_kernel", "fp8", FP8_PRODUCTS): {
+        "one group's input scales": ("input_scales + group * input_scale_stride", "input_scales"),
+        "one row's scales": ("scales += read_rows // block_rows * row_groups", "scales += read_rows * 0"),
+        "last group only": ("product += sums", "product = sums"),
+    },
+    ("_convolution_kernel", "convolution", FUSED_CONVOLUTION): {
+        "no history": ("return new + tl.load(history", "return new + 0 * tl.load(history"),
+        "state written back to its source": ("tl.load(tile + 3)", "tl.load(tile + 2)"),
+        "no activation": ("total *= tl.sigmoid(total)", "total *= 1"),
+        "padded tokens write": ("total, mask)", "total, is_channel)"),
     },
     ("_scan_kernel", "scan", FUSED_SCAN): {
         "loop stops early": ("first_token + tl.load(segment + 1))", "first_token + tl.minimum(tl.load(segment + 1), 64))"),
         "decay 5% off": ("state *= tl.exp(", "state *= tl.exp(1.05 * "),
-        "state written back to its source": ("block + tl.load(segment + 3)", "block + tl.load(segment + 2)"),
+        "state written back to its source": ("(segment + 3) * (HEADS * KEY_DIM * VALUE_DIM), state, mask", "(segment + 2) * (HEADS * KEY_DIM * VALUE_DIM), state, mask"),
         "padded columns write": ("tl.sum(queries * state, 0), is_column)", "tl.sum(queries * state, 0))"),
+    },
+    ("_chunked_scan_kernel", "scan", CHUNKED_SCAN): {
+        "last blocks not joined": ("if 1 << level < SIZE:", "if 2 << level < SIZE:"),
+        "state does not decay": ("state * tl.exp(whole))", "state)"),
+        "keys not normalized": ("key_stride + key_offsets), is_key, NORMALIZES)", "key_stride + key_offsets), is_key, False)"),
+        "padded tokens write": ("query_scale * results, is_value)", "query_scale * results, columns < VALUE_DIM)"),
     },
     ("_draw_kernel", "sampling", FUSED_SAMPLING): {
         "temperature 5% off": ("temperature = tl.load(", "temperature = 1.05 * tl.load("),
@@ -91,23 +159,38 @@ BUGS = {
         "NaN passed over": ('tl.where(x != x, float("inf"), x)', "tl.where(x != x, 0.0, x)"),
     },
 }  # fmt: skip
+MODELS = {
+    FUSED_EXPERTS: ("qwen3_moe", {"num_hidden_layers": 1, "hidden_size": 96, "num_experts": 8}),
+    EXPANDED_MLA: ("deepseek_v3", {}),
+    PAGED_DECODE: ("llama", {"num_hidden_layers": 1, "num_attention_heads": 6, "head_dim": 12}),
+    **dict.fromkeys((FUSED_CONVOLUTION, FUSED_SCAN, CHUNKED_SCAN), ("qwen3_5_text", {})),
+}
 
 
 @pytest.fixture
 def verdict(tiny, tmp_path):
     def verdict_on(path, family=None):
-        if path == FUSED_WIDENING:
-            packed, _ = save_packed(tiny("llama", num_hidden_layers=1), tmp_path, "awq")
-            return try_fused_widening(Local(packed, fast_paths=False, dtype="bfloat16").module)
-        models = {
-            FUSED_EXPERTS: lambda: tiny("qwen3_moe", num_hidden_layers=1, hidden_size=96, num_experts=8),
-            FUSED_SCAN: lambda: tiny("qwen3_5_text"),
-        }
-        model = tiny(family) if family else models.get(path, lambda: tiny("llama", num_hidden_layers=1))()
-        local, sent = Local(model, fast_paths=False, dtype="bfloat16", scratch_bytes=2**24), []
-        enable_triton_paths(local.rank, local.calls, TrialRunner(CPU, {path}, sent.append))
-        (status,) = (message for message in sent if isinstance(message, FastPathStatus))
-        return status
+        sent = []
+        trials = TrialRunner(CPU, {path, BUILDS_ON.get(path)}, sent.append)
+        if path in (FUSED_WIDENING, FUSED_PRODUCTS, FP8_PRODUCTS):
+            enable_packed_paths(packed_model(path), trials, merges=True)
+        else:
+            family, changes = (family, {}) if family else MODELS.get(path, ("llama", {"num_hidden_layers": 1}))
+            local = Local(tiny(family, **changes), fast_paths=False, dtype="bfloat16", scratch_bytes=2**24)
+            enable_triton_paths(local.rank, local.calls, trials, longest=256)
+        return next(one for one in sent if isinstance(one, FastPathStatus) and one.name == path)
+
+    def packed_model(path):
+        """One attention's projections, which have biases, and a number of rows that fills no tile."""
+        is_fp8 = path == FP8_PRODUCTS
+        source = tiny("qwen2", num_hidden_layers=1, hidden_size=256, head_dim=12, intermediate_size=16)
+        model, plan = planned(save_packed(source, tmp_path, "fp8 tensors" if is_fp8 else "awq")[0], dtype="bfloat16")
+        plan = replace(plan, precision=replace(plan.precision, quantization=plan.shape.stored_quantization))
+        attention = load(model, plan).model.layers[0].self_attn
+        del attention.o_proj
+        attention.q_proj.bias.normal_()
+        attention.k_proj.matrix.scales.mul_(2)
+        return attention
 
     return verdict_on
 
@@ -115,14 +198,17 @@ def verdict(tiny, tmp_path):
 @pytest.fixture
 def few_programs(monkeypatch):
     """ttsem runs a grid's programs one by one. This keeps a step with no split, and two with several."""
-    from gpuplan.launcher.engine.kernels import attention
+    from gpuplan.launcher.engine.kernels import attention, experts
 
     monkeypatch.setattr(attention, "MIN_PROGRAMS", 12)
+    monkeypatch.setattr(experts, "SORT_PAIRS", 256)
     monkeypatch.setattr(attention_trial, "MANY_SEQUENCES", 12)
 
 
 def plant(kernel, file, right, wrong, folder, monkeypatch):
-    module = importlib.import_module(f"gpuplan.launcher.engine.kernels.{file}")
+    module = importlib.import_module(
+        f"gpuplan.launcher.engine.{'attention' if file == 'expanding' else 'kernels'}.{file}"
+    )
     source = Path(module.__file__).read_text()
     assert source.count(right) == 1
     (folder / "planted.py").write_text(source.replace(right, wrong))
@@ -137,7 +223,7 @@ def plant(kernel, file, right, wrong, folder, monkeypatch):
 )
 def test_a_planted_bug_is_rejected(kernel, file, path, right, wrong, verdict, few_programs, tmp_path, monkeypatch):
     plant(kernel, file, right, wrong, tmp_path, monkeypatch)
-    status = verdict(path)
+    status = verdict(path, "gpt_oss" if kernel == "_clamped_swiglu_kernel" else None)
     assert not status.used
     assert status.detail.startswith(("it differs", "StrayWrite")), status.detail  # by the trial, and not by ttsem
 
@@ -147,9 +233,10 @@ def test_a_planted_bug_is_rejected(kernel, file, path, right, wrong, verdict, fe
     [
         *((path, None) for path in dict.fromkeys(path for _, _, path in BUGS)),
         *((PAGED, family) for family in ("gemma2", "gpt_oss", "bloom", "deepseek_v3", "llama4_text")),
-        *((FUSED_LAYERS, family) for family in ("gemma3_text", "gpt_neox", "olmo2")),
+        *((FUSED_LAYERS, family) for family in ("gemma3_text", "gpt_neox", "olmo2", "gpt_oss", "qwen3_5_text")),
         *((FUSED_EXPERTS, family) for family in ("gpt_oss", "llama4_text", "nemotron_h")),
-        (FUSED_SCAN, "nemotron_h"),
+        *((path, "nemotron_h") for path in (FUSED_CONVOLUTION, FUSED_SCAN, CHUNKED_SCAN)),
+        *((PAGED_DECODE, family) for family in ("gpt_oss", "deepseek_v3")),
     ],
 )
 def test_the_right_kernel_is_accepted(path, family, verdict, few_programs):
