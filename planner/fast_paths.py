@@ -28,6 +28,7 @@ IN_PLACE = "attention in place"
 COMPILED_SCAN = "compiled scan"
 COMPILED_LAYERS = "compiled layers"
 COMPILED_PRODUCTS = "compiled products"
+COMPILED_WIDENING = "compiled widening"
 PACKED = "packed matrix products"
 
 
@@ -63,6 +64,7 @@ FAST_PATHS = {
     COMPILED_SCAN: Needs("cpu"),
     COMPILED_LAYERS: Needs("cpu", dtypes=("float32", "bfloat16")),
     COMPILED_PRODUCTS: Needs("cpu", dtypes=("bfloat16",)),
+    COMPILED_WIDENING: Needs("cpu", dtypes=("float32", "bfloat16")),
     PACKED: Needs("cpu", dtypes=("float32",)),
 }
 TRITON_PATHS = frozenset(path for path, needs in FAST_PATHS.items() if needs.triton)

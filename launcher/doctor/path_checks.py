@@ -10,6 +10,7 @@ from gpuplan.launcher.doctor.tiny_models import (
     write_dense,
     write_fp8_activations,
     write_hybrid,
+    write_integers,
     write_latent,
     write_packed,
 )
@@ -28,6 +29,7 @@ MODELS = {
     fast_paths.FUSED_CONVOLUTION: write_hybrid,
     fast_paths.EXPANDED_MLA: write_latent,
     fast_paths.FUSED_WIDENING: write_packed,
+    fast_paths.COMPILED_WIDENING: write_integers,
     fast_paths.FUSED_PRODUCTS: write_packed,
     fast_paths.FP8_PRODUCTS: write_fp8_activations,
 }

@@ -7,7 +7,7 @@ from typing import Any
 from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
 
 LAYERS = 16  # a stage on each card of the largest servers
-FP8_MAX = 448
+LARGEST_CODE = 127
 _SIZES = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 256,
@@ -50,20 +50,33 @@ def write_fp8_activations(folder: Path) -> Path:
 
 def write_packed(folder: Path, **settings: str) -> Path:
     """Write a dense model whose linear layers are stored in FP8."""
+    return _write_rounded(folder, "float8_e4m3fn", {"quant_method": "fp8"} | settings)
+
+
+def write_integers(folder: Path) -> Path:
+    """Write a dense model whose linear layers are stored in int8, as compressed-tensors does it."""
+    weights = {"num_bits": 8, "type": "int", "strategy": "tensor"}
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "config_groups": {"all": {"weights": weights}},
+    }
+    return _write_rounded(folder, "int8", settings)
+
+
+def _write_rounded(folder: Path, dtype_name: str, quantization_config: dict[str, Any]) -> Path:
     import torch
     from safetensors.torch import load_file, save_file
 
     write_dense(folder, layers=2)
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        scale = tensors[name].abs().max() / FP8_MAX
-        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+        scale = tensors[name].abs().max() / LARGEST_CODE
+        tensors[name] = (tensors[name] / scale).to(getattr(torch, dtype_name))
         tensors[f"{name}_scale_inv"] = scale
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(
-        json.dumps(config | {"quantization_config": {"quant_method": "fp8"} | settings})
-    )
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
     return folder
 
 

@@ -27,9 +27,9 @@ def assumed_prompts(model: JobModel, input_tokens: int | None, rows: int | None 
 
 def loaded_prompts(model: JobModel, input_tokens: int | None) -> PromptSizes:
     """Assume prompts for a model that stays loaded. It may be asked for scores and schemas too."""
-    workload, has_images = assumed_prompts(model, input_tokens)
-    workload = _for_any_request(model, workload)
-    return _with_one_image(model, workload) if has_images else PromptSizes(workload)
+    assumed = assumed_prompts(model, input_tokens)
+    workload = _for_any_request(model, assumed.workload)
+    return _with_one_image(model, workload) if assumed.has_images else PromptSizes(workload)
 
 
 def served_prompts(model: JobModel, limits: ServerLimits) -> PromptSizes:

@@ -62,7 +62,10 @@ def _native(args: EngineArgs) -> NativeEngine:
 def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
     assignment = args.assignment
     if not assignment.shape.generates:
-        return pooling_engine(assignment, args.model, args.tokenizer, args.report)
+        # float16 was our choice for a float32 model, so no text may fail by it.
+        is_narrowed = str(assignment.precision) == "float16" and assignment.shape.stored_dtype != "float16"
+        may_widen = is_narrowed and assignment.constraints.dtype != "float16"
+        return pooling_engine(assignment, args.model, args.tokenizer, args.report, may_widen)
     return GenerateEngine(
         args.model,
         assignment.replica.batch,
@@ -79,7 +82,7 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
 
 
 def pooling_engine(
-    assignment: Assignment, model: Any, tokenizer: Tokenizer, report: Callable[[Resized], None]
+    assignment: Assignment, model: Any, tokenizer: Tokenizer, report: Callable[[Resized], None], may_widen: bool = False
 ) -> PoolingEngine:
     checkpoint, shape = assignment.checkpoint, assignment.shape
     embedder = None
@@ -88,7 +91,7 @@ def pooling_engine(
         embedder = Embedder(modules, checkpoint.folder, model.get_input_embeddings().weight.device)
     sample = tuple(tokenizer.encode("One short text."))
     return PoolingEngine(
-        model, embedder, sample, assignment.replica.batch, report, assignment.oom_backoff, shape.scaled_rope
+        model, embedder, sample, assignment.replica.batch, report, assignment.oom_backoff, shape.scaled_rope, may_widen
     )
 
 

@@ -12,7 +12,7 @@ from gpuplan.job.spec.job import read_job
 from gpuplan.job.spec.task import Task
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.model_calls import observe_calls
-from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
+from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lean_kernels
 from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.packed.linear import PackedLinear
@@ -98,6 +98,9 @@ class Local:
         self.scratch_bytes = scratch_bytes
         self.resizes = []
         self.rank = None
+        trials = TrialRunner(CPU, self.assignment.fast_paths, lambda _: None)
+        if fast_paths:
+            use_lean_kernels(self.module, engine_config(self.assignment, 0), trials)
         if self.plan.backend.process_per_device:
             shape = self.plan.shape
             self.runner = ModelRunner(self.module, shape, range(len(shape.layers)), CPU, scratch_bytes)
@@ -106,7 +109,6 @@ class Local:
             if fast_paths:
                 if proof:
                     self.calls = proof.observe_calls()
-                trials = TrialRunner(CPU, self.assignment.fast_paths, lambda _: None)
                 enable_fast_paths(self.rank, engine_config(self.assignment, 0), self.calls, trials)
             if proof:
                 proof.check()

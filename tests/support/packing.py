@@ -31,7 +31,7 @@ def fp8(weight, block=None):
 
 def _integers(weight, bits, group_of_column):
     """Asymmetric codes [out, in], with zero points and scales of [out, groups]."""
-    groups = torch.stack([weight[:, group_of_column == n] for n in range(weight.shape[1] // GROUP)], dim=1)
+    groups = torch.stack([weight[:, group_of_column == n] for n in group_of_column.unique()], dim=1)
     low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
     scales = ((high - low) / (2**bits - 1)).half().float()
     zeros = (-low / scales).round()
@@ -52,8 +52,8 @@ def awq(weight):
     return {"qweight": _words(codes.T, 4, order), "qzeros": _words(zeros.T, 4, order), "scales": scales.T.half()}, plain
 
 
-def gptq(weight, bits, act_order=False, version=1):
-    groups = (torch.randperm if act_order else torch.arange)(weight.shape[1]) // GROUP
+def gptq(weight, bits, act_order=False, version=1, group_size=GROUP):
+    groups = (torch.randperm if act_order else torch.arange)(weight.shape[1]) // (group_size % 2**20)  # -1: a whole row
     codes, zeros, scales, plain = _integers(weight, bits, groups)
     qzeros = _words(zeros.T, bits)
     if version == 1:
@@ -92,12 +92,12 @@ def _compressed_format(layout, **arguments):
     return config, partial(compressed, layout=layout, **arguments)
 
 
-def _gptq_format(bits, act_order=False, version=1):
-    config = {"quant_method": "gptq", "bits": bits, "group_size": GROUP, "desc_act": act_order, "sym": False}
+def _gptq_format(bits, act_order=False, version=1, group_size=GROUP):
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "desc_act": act_order, "sym": False}
     config["meta"] = {"quantizer": ["gptqmodel:2.2.0"]}
     if version == 2:
         config["checkpoint_format"] = "gptq_v2"
-    return config, partial(gptq, bits=bits, act_order=act_order, version=version)
+    return config, partial(gptq, bits=bits, act_order=act_order, version=version, group_size=group_size)
 
 
 FORMATS = {
@@ -107,6 +107,7 @@ FORMATS = {
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True}, awq),
     "gptq": _gptq_format(4),
     "gptq act-order": _gptq_format(4, act_order=True, version=2),
+    "gptq by the row": _gptq_format(4, act_order=True, version=2, group_size=-1),
     "gptq 8 bits": _gptq_format(8),
     "W4A16": _compressed_format("pack-quantized", num_bits=4, strategy="group", group_size=GROUP),
     "W4A16 asymmetric": _compressed_format(

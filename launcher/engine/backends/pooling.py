@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -43,11 +44,16 @@ class PoolingEngine(StaticBatchEngine[EncodeRequest]):
         report: Callable[[Resized], None],
         oom_backoff: int = 0,
         rope: ScaledRope | None = None,
+        may_widen: bool = False,
     ) -> None:
-        """`embedder` is None for a classifier. `sample` is any text's tokens, with which to try the model."""
+        """`embedder` is None for a classifier. `sample` is any text's tokens, with which to try the model.
+
+        With `may_widen`, a text that overflows float16 is run again in float32.
+        """
         super().__init__(planned, report, oom_backoff)
         self.model = model
         self.embedder = embedder
+        self._may_widen = may_widen
         self._scale_of = rope.scale_tokens if rope else lambda _: 0
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.warm_up_request = EncodeRequest(-1, (sample,), "embed" if embedder else "logits")
@@ -67,17 +73,25 @@ class PoolingEngine(StaticBatchEngine[EncodeRequest]):
     @torch.inference_mode()
     def step(self) -> list[Result]:
         requests = self.next_batch(lambda first, other: first.pooler == other.pooler)
-        texts = [_Text(tokens, request) for request in requests for tokens in request.texts]
-        vectors = self._outputs(texts)
-        if requests[0].pooler == "token_f1":
-            vectors = list(map(token_f1, vectors[::2], vectors[1::2]))
-        on_host = torch.stack(vectors).float().cpu().numpy()
-        num_tokens = sum(len(text.tokens) for text in texts)
-        self.step_log.record(StepShape(num_tokens, len(texts), num_tokens / len(texts) / 2, is_decode=False))
+        vectors = self._vectors(requests)
+        overflowed = np.flatnonzero(~np.isfinite(vectors).all(1))
+        if self._may_widen and len(overflowed):
+            with _in_float32(self.model):
+                for index in overflowed:  # one at a time, as in the trial for which the plan has room
+                    vectors[index] = self._vectors([requests[index]])
+        lengths = [len(tokens) for request in requests for tokens in request.texts]
+        num_tokens = sum(lengths)
+        self.step_log.record(StepShape(num_tokens, len(lengths), num_tokens / len(lengths) / 2, is_decode=False))
         self.num_generated_tokens += num_tokens  # the rate that is shown is then of tokens read
         for request in requests:
             del self.waiting[request.id]
-        return list(map(_result, requests, on_host))
+        return list(map(_result, requests, vectors))
+
+    def _vectors(self, requests: Sequence[EncodeRequest]) -> np.ndarray:
+        vectors = self._outputs([_Text(tokens, request) for request in requests for tokens in request.texts])
+        if requests[0].pooler == "token_f1":
+            vectors = list(map(token_f1, vectors[::2], vectors[1::2]))
+        return torch.stack(vectors).float().cpu().numpy()
 
     def _outputs(self, texts: Sequence[_Text]) -> list[Tensor]:
         """Each text's output. The passes that run at one time have no more tokens than the plan's one pass."""
@@ -144,6 +158,23 @@ class PoolingEngine(StaticBatchEngine[EncodeRequest]):
         text, longer = _Text(tokens, request), _Text((*tokens[:-1] * 3, tokens[-1]), request)
         alone, beside = (self._run(texts)[0][None] for texts in ([text], [text, longer]))
         return float(row_errors(beside, alone).max()) <= MODEL_TOLERANCE[self.model.dtype]
+
+
+@contextmanager
+def _in_float32(model: Any) -> Iterator[None]:
+    """Widen the model's float16 tensors for a while. Narrowing them again gives the same values."""
+    narrow = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.dtype == torch.float16]
+
+    @torch.inference_mode(False)
+    def convert(dtype: torch.dtype) -> None:
+        for tensor in narrow:
+            tensor.data = tensor.data.to(dtype)
+
+    try:
+        convert(torch.float32)
+        yield
+    finally:
+        convert(torch.float16)
 
 
 def _result(request: EncodeRequest, vector: np.ndarray) -> Result:

@@ -60,7 +60,10 @@ class Racer:
             return candidates[names.index(winner)]
         if self.card.busy or not self._has_clock:  # a neighbour's kernels would be in the times
             return candidates[0]
-        times = self._race(candidates, prepare) if self.seconds < RACING_SECONDS else {}
+        try:
+            times = self._race(candidates, prepare) if self.seconds < RACING_SECONDS else {}
+        except torch.OutOfMemoryError:  # a tight plan has shorter steps than the race
+            return candidates[0]
         best = min(times, key=times.__getitem__, default=0)
         best = best if times and times[best] < (1 - MIN_GAIN) * times[0] else 0
         _write(file, race | {"winner": names[best], "seconds": {names[index]: times[index] for index in times}})

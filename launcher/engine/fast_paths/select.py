@@ -7,12 +7,12 @@ from gpuplan.launcher.engine.attention.compiled import CompiledBackend
 from gpuplan.launcher.engine.attention.cpu import CpuBackend
 from gpuplan.launcher.engine.attention.flash import FlashBackend
 from gpuplan.launcher.engine.config import EngineConfig
-from gpuplan.launcher.engine.cpu_kernels import pointwise
+from gpuplan.launcher.engine.cpu_kernels import pointwise, widening
 from gpuplan.launcher.engine.cpu_kernels.scan import compiled_scan
 from gpuplan.launcher.engine.cuda_graphs import cuda_capture
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.fast_paths.attention_trial import try_attention
-from gpuplan.launcher.engine.fast_paths.compare import KERNEL_TOLERANCE
+from gpuplan.launcher.engine.fast_paths.compare import EXACT, KERNEL_TOLERANCE
 from gpuplan.launcher.engine.fast_paths.cpu_linear import can_prepack, prepack_linears
 from gpuplan.launcher.engine.fast_paths.graph_trial import GraphTrial
 from gpuplan.launcher.engine.fast_paths.model_calls import ModelCalls
@@ -22,12 +22,14 @@ from gpuplan.launcher.engine.fast_paths.trials import try_overlap, try_prepackin
 from gpuplan.launcher.engine.fast_paths.triton_paths import enable_packed_paths, enable_triton_paths
 from gpuplan.launcher.engine.fusion.compiled_products import compiled_product_replacements, suits_this_cpu
 from gpuplan.launcher.engine.fusion.layers import layer_replacements
+from gpuplan.launcher.engine.fusion.widening import widen_replacements
 from gpuplan.launcher.engine.hf import lean_kernels
 from gpuplan.planner.fast_paths import (
     COMPILED,
     COMPILED_LAYERS,
     COMPILED_PRODUCTS,
     COMPILED_SCAN,
+    COMPILED_WIDENING,
     FUSED_EXPERTS,
     GRAPHS,
     IN_PLACE,
@@ -41,8 +43,10 @@ from gpuplan.planner.fast_paths import (
 
 
 def use_lean_kernels(model: Any, config: EngineConfig, trials: TrialRunner) -> None:
-    """On CUDA, hold transformers to the kernels whose memory the plan counts. This is for `generate` too."""
+    """Turn on what `generate` has too: the packed layers' paths, and on CUDA the kernels that the plan counts on."""
     if config.placements[0].device.kind != "cuda":
+        widenings = partial(widen_replacements, model, widening.compiled_widen, widening.takes)
+        trials.passes(COMPILED_WIDENING, lambda: try_replacements(COMPILED_WIDENING, EXACT, widenings))
         return
     stored = config.shape.stored_quantization
     if stored is None or stored.loader == "gpuplan":  # transformers' packed experts have implementations of their own

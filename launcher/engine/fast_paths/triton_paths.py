@@ -15,6 +15,7 @@ from gpuplan.launcher.engine.fast_paths.trial_runner import Trial, TrialRunner
 from gpuplan.launcher.engine.fast_paths.trials import try_draw, try_replacements
 from gpuplan.launcher.engine.fusion.layers import layer_replacements
 from gpuplan.launcher.engine.fusion.replacement import Replacement
+from gpuplan.launcher.engine.fusion.widening import widen_replacements
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.engine.packed.linear import PackedLinear
 from gpuplan.launcher.engine.recurrent.scan import RunScan
@@ -73,9 +74,9 @@ def enable_packed_paths(model: Any, trials: TrialRunner, merges: bool) -> None:
 
 
 def _widenings(model: Any) -> Iterator[Replacement]:
-    from gpuplan.launcher.engine.fusion.widening import widen_replacements
+    from gpuplan.launcher.engine.kernels.packed import fused_widen
 
-    return widen_replacements(model)
+    return widen_replacements(model, fused_widen)
 
 
 def _products(model: Any, racer: Racer, *, in_fp8: bool, merges: bool) -> Iterator[Replacement]:

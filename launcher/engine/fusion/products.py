@@ -67,21 +67,25 @@ class Product:
         programs = max(1, math.ceil(len(inputs) / tile.tokens)) * math.ceil(rows / tile.rows)
         wanted = int(schedule.waves * self._multiprocessors / programs)
         splits = max(min_splits, min(wanted, MAX_SPLITS, columns // tile.columns // MIN_SPLIT_PASSES))
+        if self.linears[0].has_fp8_inputs and self.kernel is fused_product:
+            inputs = rounded_to_fp8(inputs).to(inputs.dtype)
         if self.matrix.order is not None:
             inputs = inputs.index_select(1, self.matrix.order[0])
         return self.kernel(inputs.contiguous(), self._sorted_matrix, self.bias, tile, splits)
 
 
 def product_replacements(model: nn.Module, racer: Racer, *, in_fp8: bool, merges: bool) -> Iterator[Replacement]:
-    """Replace the layers that take FP8 products, or else those that keep their inputs as they are.
+    """Replace the layers that can take FP8 products, or without `in_fp8` all that have not been replaced yet.
 
     `merges`: the model is known to take an output that is a slice of a wider one.
     """
     alike: dict[Hashable, list[Product]] = defaultdict(list)
     for linears in linear_groups(model, PackedLinear, lambda group: merges and group[0].merged is not None):
-        if linears[0].has_fp8_inputs == in_fp8 and (not in_fp8 or fp8.takes(linears[0].matrix)):
+        if not in_fp8 or (linears[0].has_fp8_inputs and fp8.takes(linears[0].matrix)):
             product = Product(linears, fp8.fp8_product if in_fp8 else fused_product)
-            alike[product.matrix.layout, product.bias is None, linears[0].dtype, in_fp8].append(product)
+            alike[
+                product.matrix.layout, product.bias is None, linears[0].dtype, linears[0].has_fp8_inputs, in_fp8
+            ].append(product)
     for variant, products in alike.items():
         schedules = {
             tokens: racer.choose(f"{tokens} tokens by {variant}", choices, partial(_race, products, tokens))

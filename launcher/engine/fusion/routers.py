@@ -31,7 +31,7 @@ def router_replacements(blocks: Sequence[nn.Module]) -> Iterator[Replacement]:
             matches[kind] = _renormalizes(module, top_k)
         if matches[kind]:
             fused = partial(_route, module.get_parameter("weight"), top_k)
-            yield Replacement(module, "forward", fused, partial(_trial, module, fused), variant=kind)
+            yield Replacement(module, "forward", fused, partial(_trial, module, fused), variant=kind.__name__)
 
 
 def _route(weight: Tensor, top_k: int, hidden: Tensor) -> Routing:

@@ -139,8 +139,11 @@ def scale_values(scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scaled(tile: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Multiply by the scales from `load_groups`, in the tile's dtype."""
-    return tile * _spread(scale_values(scales).to(tile.dtype), tile.shape[1])
+    """Multiply by the scales from `load_groups`, in the tile's dtype if that has their range."""
+    if tile.dtype == tl.float16 and scales.dtype != tl.float16:
+        return (tile.to(tl.float32) * _spread(scale_values(scales), tile.shape[1])).to(tl.float16)
+    else:
+        return tile * _spread(scale_values(scales).to(tile.dtype), tile.shape[1])
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The C kernels for a layer's products and what surrounds them equal plain torch, and lose no accuracy in bfloat16."""
 
+import math
 import random
 
 import numpy as np
@@ -13,9 +14,11 @@ from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 from gpuplan.launcher.engine.cpu_kernels import pointwise
 from gpuplan.launcher.engine.cpu_kernels.build import has_bfloat16_products
 from gpuplan.launcher.engine.cpu_kernels.products import CompiledProduct
+from gpuplan.launcher.engine.cpu_kernels.widening import compiled_widen
 from gpuplan.launcher.engine.forward_batch import ForwardBatch, Segment
 from gpuplan.launcher.engine.fusion.mlp import ACTIVATIONS
 from gpuplan.launcher.engine.kv_cache import CacheSize
+from gpuplan.launcher.engine.packed.matrix import PackedMatrix, as_words, widen
 from tests.support.commands import SMOL
 from tests.support.engines import Local
 
@@ -67,6 +70,23 @@ def test_gated_activation(two_threads):
         for name, activation in ACTIVATIONS.items():
             assert_rounded_once(pointwise.gated_activation(gate, up, name), activation(gate.float()) * up.float())
     assert pointwise.gated_activation(torch.full((1, 1), torch.nan, dtype=dtype), up[0, :1, :1], "silu").isnan()
+
+
+def test_widening(two_threads):
+    for rng, dtype in cases(24):
+        bits, rows, columns = rng.choice([4, 8]), rng.choice([1, 9]), rng.choice([7, 64, 150])
+        group_size = rng.choice([16, 48, 128, columns])
+        groups = (1, rows, math.ceil(columns / group_size))
+        matrix = PackedMatrix(
+            encoding="integer",
+            bits=bits,
+            columns=columns,
+            words=as_words(torch.randint(2**bits, (1, rows, columns), dtype=torch.uint8), bits),
+            scales=torch.rand(groups).to(rng.choice([torch.float16, torch.float32])),
+            group_size=group_size,
+            zeros=rng.choice([None, torch.randint(2**bits, groups, dtype=torch.uint8)]),
+        )
+        assert torch.equal(compiled_widen(matrix, dtype), widen(matrix, dtype))
 
 
 @needs_instructions

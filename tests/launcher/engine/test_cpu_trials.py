@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from gpuplan.launcher.engine.cpu_kernels import build, pointwise
-from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths
+from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lean_kernels
 from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
 from gpuplan.launcher.engine.fusion.compiled_products import suits_this_cpu
 from gpuplan.launcher.ipc.messages import FastPathStatus
 from gpuplan.launcher.worker.engine_factory import engine_config
-from gpuplan.planner.fast_paths import COMPILED, COMPILED_LAYERS, COMPILED_PRODUCTS, COMPILED_SCAN
+from gpuplan.planner.fast_paths import COMPILED, COMPILED_LAYERS, COMPILED_PRODUCTS, COMPILED_SCAN, COMPILED_WIDENING
 from tests.support.engines import CPU, Local
 
 BUGS = [
@@ -35,8 +35,17 @@ BUGS = [
     ("products", "if (token < num_tokens) _mm512", "_mm512"),
     ("products", "if (matrix->bias) sums +=", "if (0) sums +="),
     ("products", "matrix->bias && row <", "0 && row <"),
+    ("widening", "floats) * scale;", "floats) * scale * 1.001f;"),
+    ("widening", "if (shift == 0) run += RUN_WORDS;", ""),
+    ("widening", "row < rows;", "row < rows - 1;"),
 ]
-PATHS = {"attention": COMPILED, "scan": COMPILED_SCAN, "pointwise": COMPILED_LAYERS, "products": COMPILED_PRODUCTS}
+PATHS = {
+    "attention": COMPILED,
+    "scan": COMPILED_SCAN,
+    "pointwise": COMPILED_LAYERS,
+    "products": COMPILED_PRODUCTS,
+    "widening": COMPILED_WIDENING,
+}
 
 
 @pytest.mark.parametrize(("kernel", "right", "wrong"), [*BUGS, *((kernel, "", "") for kernel in PATHS)])
@@ -46,7 +55,12 @@ def test_a_planted_bug_is_rejected_and_the_right_kernel_is_not(
     if kernel == "products" and not suits_this_cpu():
         pytest.skip("needs a CPU with AVX512-BF16, and without AMX")
     model = tiny("qwen3_5_text", head_dim=64) if kernel == "attention" else tiny("qwen3_5_text")
-    local = Local(model, fast_paths=False, dtype="bfloat16" if kernel == "products" else "float32")
+    local = Local(
+        model,
+        fast_paths=False,
+        dtype="bfloat16" if kernel == "products" else "float32",
+        quantize="int8" if kernel == "widening" else "never",
+    )
     if right:
         source = Path(build.__file__).with_name(f"{kernel}.c").read_text()
         assert source.count(right) == 1
@@ -59,6 +73,7 @@ def test_a_planted_bug_is_rejected_and_the_right_kernel_is_not(
         request.addfinalizer(cached.cache_clear)
     sent = []
     trials = TrialRunner(CPU, {PATHS[kernel]}, sent.append)
+    use_lean_kernels(local.module, engine_config(local.assignment, 0), trials)
     enable_fast_paths(local.rank, engine_config(local.assignment, 0), local.calls, trials)
     (status,) = (message for message in sent if isinstance(message, FastPathStatus))
     assert (status.used, status.detail.startswith(("it differs", "StrayWrite"))) == (not right, True), status.detail

@@ -24,6 +24,8 @@ def choose(monkeypatch):
     def run(candidate, _turn):
         if candidate == "too large":
             raise RuntimeError("out of resource: shared memory")
+        if candidate == "no room":
+            raise torch.OutOfMemoryError
         ran.append(candidate)
         return torch.full((3, 4), 1.1 if candidate == 0.1 else 1.0)  # the quickest is wrong
 
@@ -59,6 +61,11 @@ def test_beside_a_neighbour_or_with_no_clock_it_goes_by_counts_and_keeps_nothing
     vars(clockless)["_has_clock"] = False
     for racer in (Racer(replace(CARD, utilization_percent=90)), clockless, Racer()):
         assert choose([1.0, 0.5], racer) == (1.0, set())
+    assert not records_folder().exists()
+
+
+def test_with_no_room_for_the_race_it_goes_by_counts_and_keeps_nothing(choose):
+    assert choose(["no room", 0.5]) == ("no room", set())
     assert not records_folder().exists()
 
 

@@ -262,6 +262,7 @@ ENTRY_POINTS = {
     "fused scan": "_scan_kernel",
     "chunked scan": "_chunked_scan_kernel",
     "compiled layers": "gpuplan.launcher.engine.cpu_kernels.pointwise:_function",
+    "compiled widening": "gpuplan.launcher.engine.cpu_kernels.widening:load_library",
     "compiled products": "gpuplan.launcher.engine.cpu_kernels.products:CompiledProduct.__call__",
     "fused sampling": "_draw_kernel",
     "compiled attention": "gpuplan.launcher.engine.cpu_kernels.attention:load_library",

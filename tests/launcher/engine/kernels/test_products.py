@@ -83,7 +83,7 @@ def test_a_product(case):
     for _ in range(3):
         rows, columns = rng.choice([5, 64, 150]), rng.choice([33, 256, 320])
         matrix, bias = random_packed(rng, 1, rows, columns), rng.choice([None, normal(rows, dtype=dtype)])
-        inputs = normal(rng.choice([1, 16, 37]), columns, dtype=dtype)
+        inputs = normal(rng.choice([1, 7, 16, 37]), columns, dtype=dtype)
         tile = rng.choice([schedule.tile for schedules in PRODUCTS.values() for schedule in schedules])
         expected = inputs.float() @ widen(matrix, torch.float32).T + (0 if bias is None else bias)
         assert_close(fused_product(inputs, matrix, bias, tile, splits=rng.choice([1, 2, 9])), expected)
@@ -100,6 +100,19 @@ def test_a_product_takes_every_code_at_its_exact_value(encoding, bits, dtype):
     matrix = PackedMatrix(encoding=encoding, bits=bits, columns=64, words=words, scales=scales, group_size=32)
     product = fused_product(torch.eye(64, dtype=dtype, device=DEVICE), matrix, None, Tile(64, 64, 64), splits=1)
     assert torch.equal(product.T, widen(matrix, dtype))
+
+
+def test_in_float16_a_scale_too_small_for_it_loses_nothing_and_large_sums_do_not_overflow():
+    from gpuplan.launcher.engine.kernels.packed import Tile, fused_product
+
+    torch.manual_seed(0)
+    words = as_words(torch.full((1, 8, 256), 0x7E, dtype=torch.uint8), 8).to(DEVICE)  # 448
+    inputs = 1000 * normal(2, 256, dtype=torch.float16).abs()
+    for group_size in (128, 256):
+        scales = torch.full((1, 8, 256 // group_size), 2e-7, device=DEVICE)
+        matrix = PackedMatrix(encoding="e4m3", bits=8, columns=256, words=words, scales=scales, group_size=group_size)
+        expected = inputs.float() @ widen(matrix, torch.float32).T
+        assert_close(fused_product(inputs, matrix, None, Tile(16, 64, 128), splits=2), expected)
 
 
 @pytest.mark.skipif(not HAS_FP8, reason="it needs FP8 tensor cores")
