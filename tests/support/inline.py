@@ -68,7 +68,7 @@ def run_inline(job, data, folder=None, limits=None, output=None, fresh=False, **
     class Executor(LocalExecutor):
         def prepare(self, *arguments):
             launch = super().prepare(*arguments)
-            loads.append(launch.checkpoint.name)
+            loads.append(launch.deployment.checkpoint.name)
             launch.start = lambda *_: InlinePool(launch, limits or {})
             return launch
 

@@ -46,7 +46,7 @@ def test_a_file_that_unpacks_without_end_and_a_tar_archive_are_named(tmp_path):
     ("name", "content", "words"),
     [
         ("b.jsonl", None, r"b.jsonl is a link to gone"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}'), r"a.jsonl and \S*a.jsonl.gz are one file"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0), r"a.jsonl and \S*a.jsonl.gz are one file"),
         ("metadata.json", b'{"rows": 1}', r"metadata.json has none of the job's columns, which \S*a.jsonl has"),
     ],
 )
