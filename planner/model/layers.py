@@ -38,13 +38,14 @@ def with_weights(layer: Layer, model: Any, text: Any, inventory: WeightInventory
     # and holds the activation and the product beside it.
     sides = {side for matrix in matrices for side in matrix} or {text.hidden_size}
     fused = max(sides) // 2 in sides - {text.hidden_size}
-    mlp_width = (2 if fused else 3) * max(sides)
+    mlp_width = fused_width = max((2 if fused else 3) * max(sides), _mixer_width(layer))
     if experts:
         top_k = architectures.max_over_layers(setting(text, "num_experts_per_tok", "moe_topk", "top_k_experts") or 1)
         active -= sum(shape.numel() // shape[0] * (shape[0] - top_k) for shape in experts)
         inner = min(shape.numel() // shape[0] for shape in experts) // text.hidden_size
         mlp_width = max(mlp_width, top_k * (4 * inner + 4 * text.hidden_size))
-    return replace(layer, weights=weights, active_parameters=active, mlp_width=max(mlp_width, _mixer_width(layer)))
+        fused_width = max(fused_width, top_k * (3 * inner + text.hidden_size))
+    return replace(layer, weights=weights, active_parameters=active, mlp_width=mlp_width, fused_width=fused_width)
 
 
 def _mixer_width(layer: Layer) -> int:

@@ -115,6 +115,7 @@ class Layer:
     weights: tuple[Weight, ...] = ()
     active_parameters: int = 0  # that one token passes through
     mlp_width: int = 0  # elements alive for each token at the widest point
+    fused_width: int = 0  # the same, with the fused experts
     kv_width: int = 0  # elements cached for each token
     window: int | None = None
     state_width: int = 0  # elements cached for each sequence, by a recurrent layer

@@ -9,7 +9,7 @@ from itertools import pairwise
 from gpuplan.planner.cost.memory import MemoryModel
 from gpuplan.planner.cost.sizing import EXPERT_STEP_TOKENS, SIZING
 from gpuplan.planner.cost.throughput import TimeModel
-from gpuplan.planner.fast_paths import FUSED_EXPERTS
+from gpuplan.planner.fast_paths import FUSED_EXPERTS, PAGED
 from gpuplan.planner.hardware.types import Device, DeviceKind
 from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits, Placement, Replica, by_stage
 
@@ -126,7 +126,7 @@ class Fitter:
     def _with_steps_for_experts(self, stages: Stages, batch: BatchLimits) -> BatchLimits:
         """Double the step while that fits and there are prompts to fill it. A pipeline wants many small steps."""
         costs = self.costs
-        has_kernel = costs.backend.needs_native_support and FUSED_EXPERTS in costs.fast_paths(stages[0][0])
+        has_kernel = costs.backend.needs_native_support and costs.fast_paths(stages[0][0]) >= {FUSED_EXPERTS, PAGED}
         if not (costs.has_experts and has_kernel and len(stages) == 1):
             return batch
         limit = min(EXPERT_STEP_TOKENS, batch.sequences * costs.workload.prefill_tokens // 4)

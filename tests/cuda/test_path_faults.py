@@ -97,6 +97,8 @@ def test_at_warm_up_a_fault_costs_only_its_own_path_and_is_remembered(path, how,
     expected = usual_paths(path) - {path}
     if path == PAGED:
         expected |= {VARLEN}
+    if path == fast_paths.FP8_PRODUCTS:
+        expected |= {fast_paths.FUSED_PRODUCTS}
     if path == fast_paths.FUSED_SCAN:
         expected -= {fast_paths.CHUNKED_SCAN}
     if path == fast_paths.FUSED_EXPERTS:  # transformers' experts wait for the host, which no graph can record

@@ -38,7 +38,7 @@ def test_the_summarise_example_runs_on_a_whole_llama_8b(card, dtype, quantizatio
     check(job, path="tuned", dtype=dtype, quantization=quantization)
     assert job.report["plan"]["model"]["parameters"] == 8_030_261_248
     assert len(read_csv(job.output)) == 100
-    assert (nullcuda.counts(machine).replays > 2) == (not quantization)  # the trial makes two, and int8 has none
+    assert nullcuda.counts(machine).replays > 2  # the trial makes two
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_16_bits(card, model, dtype, keys, hollow, tmp_path):
 def test_quantized_at_load(card, quantize, hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.1-8b", 2), quantize=quantize).run_on(card)
     check(job, path="tuned", quantization=quantize)
-    assert (job.counts.replays > 10) == (quantize == "nf4")
+    assert job.counts.replays > 10
 
 
 @pytest.mark.parametrize("card", ["a100", "t4"])  # our kernel, and transformers' loop

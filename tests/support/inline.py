@@ -24,7 +24,7 @@ class InlinePool:
 
     def __init__(self, launch, limits):
         self.plan, self.peaks, self.limits, self.requests = launch.plan, {}, limits, []
-        self.local = Local((ModelInfo(launch.checkpoint, launch.plan.shape), launch.plan))
+        self.local = Local((ModelInfo(launch.deployment.checkpoint, launch.plan.shape), launch.plan))
         launch.placer.reservations.release()
 
     def room(self):

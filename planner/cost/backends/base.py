@@ -154,13 +154,15 @@ class CostModel(ABC):
         gathered_kv = max(scratch, longest_kv)
         masks = batch.step_tokens * longest * itemsize
         body = batch.step_tokens * self.activation_bytes_per_token + gathered_kv + masks + self._dequant_bytes(batch)
-        slot_table = 2 * batch.max_sequences * longest * INT32_BYTES  # and an upload of all of it
-        if self._max_window:
-            slot_table += batch.max_sequences * longest * INT32_BYTES
+        slot_table = self._slot_table_bytes(batch)
         if not last:
             return body + slot_table
         copies = 1 if self.tensor == 1 else 2  # all-gathered, then concatenated
         return max(body, copies * self._logits_bytes(batch) + scratch) + slot_table
+
+    def _slot_table_bytes(self, batch: BatchLimits) -> int:
+        copies = 3 if self._max_window else 2  # the table, an upload of all of it, and the windows' table
+        return copies * batch.max_sequences * self.workload.max_sequence_tokens * INT32_BYTES
 
     def _dequant_bytes(self, batch: BatchLimits) -> int:
         """The temporaries of a quantized matmul: the dequantized matrix and, for int8, 32-bit accumulators."""

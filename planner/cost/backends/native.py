@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from gpuplan.planner.cost import rates as constants
 from gpuplan.planner.cost.backends.base import CostModel, Host, Kernels, Phase, StageRole, StepSeconds
@@ -22,9 +24,10 @@ class NativeCosts(CostModel):
         return kv_numel * self.precision.itemsize + layer.state_width * batch.num_states * FLOAT32_BYTES
 
     def phases(self, device: Device, batch: BatchLimits, role: StageRole) -> list[Phase]:
-        activations = max(self._portable_step_bytes(device, batch, role.last), self._tower_bytes(device, role))
         paths = self.fast_paths(device)
         loops_experts = self.has_experts and FUSED_EXPERTS not in paths
+        step_bytes = self._step_bytes(device, batch, role.last, is_fused=PAGED in paths and not loops_experts)
+        activations = max(step_bytes, self._tower_bytes(device, role))
         if self._has_graphs(paths, loops_experts) and not role.offloads:
             activations += self._graph_bytes(batch, role, paths)
         return [Phase(batch.kv_tokens, activations)]
@@ -47,6 +50,21 @@ class NativeCosts(CostModel):
             return StepSeconds(layer, card.rest + scheduling)
         # It schedules a step while the card runs the one before.
         return StepSeconds(layer, max(card.rest, scheduling - card.layer * len(self.shape.layers)))
+
+    def _step_bytes(self, device: Device, batch: BatchLimits, last: bool, *, is_fused: bool) -> int:
+        """A usual step has room for the portable path, as a node may lack its compiler. A longer one counts on ours."""
+        usual_tokens = SIZING[device.kind].step_tokens
+        if batch.step_tokens <= usual_tokens or not is_fused:
+            return self._portable_step_bytes(device, batch, last)
+        fused = batch.step_tokens * self._fused_bytes_per_token + self._dequant_bytes(batch)
+        usual = self._portable_step_bytes(device, replace(batch, step_tokens=usual_tokens), last)
+        return max(usual, fused + SIZING[device.kind].scratch_bytes + self._slot_table_bytes(batch))
+
+    @cached_property
+    def _fused_bytes_per_token(self) -> int:
+        layers = self.shape.layers
+        saved = max(layer.mlp_width for layer in layers) - max(layer.fused_width for layer in layers)
+        return self.activation_bytes_per_token - saved * self.precision.itemsize
 
     def _has_graphs(self, paths: frozenset[str], loops_experts: bool) -> bool:
         """Whether decode steps are replayed. Looped experts wait for the host, which no graph can record."""

@@ -149,7 +149,7 @@ BUGS = {
         "last blocks not joined": ("if 1 << level < SIZE:", "if 2 << level < SIZE:"),
         "state does not decay": ("state * tl.exp(whole))", "state)"),
         "keys not normalized": ("key_stride + key_offsets), is_key, NORMALIZES)", "key_stride + key_offsets), is_key, False)"),
-        "padded tokens write": ("query_scale * results, is_value)", "query_scale * results, columns < VALUE_DIM)"),
+        "padded tokens write": ("results,\n            is_value,", "results,\n            columns < VALUE_DIM,"),
     },
     ("_draw_kernel", "sampling", FUSED_SAMPLING): {
         "temperature 5% off": ("temperature = tl.load(", "temperature = 1.05 * tl.load("),
