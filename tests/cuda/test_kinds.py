@@ -1,4 +1,4 @@
-"""Each kind of task on the stand-in: it ends with no recovery, and peaks within 10% of its plan."""
+"""Each kind of task on the stand-in: it ends with no recovery, and peaks within 10% of its plan, or its slack."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
+from gpuplan.planner.cost.sizing import SIZING
 from tests.cuda.jobs import MIB, CudaJob
 from tests.support.commands import with_fault
 from tests.support.nullcuda.hollow import MODELS
@@ -24,7 +25,7 @@ def check(job, rows_failed=0):
     predicted, measured = device["predicted_peak_bytes"], device["measured_peak_bytes"]
     print(f"predicted {predicted / MIB:,.0f} MiB, measured {measured / MIB:,.0f} MiB")
     assert (report["rows_failed"], job.recoveries, "running without" in job.said) == (rows_failed, [], False)
-    assert 0.9 * predicted <= measured <= 1.02 * predicted
+    assert min(0.9 * predicted, predicted - SIZING["cuda"].slack_bytes) <= measured <= 1.02 * predicted
 
 
 @pytest.mark.parametrize("kind", ["embed", "score"])

@@ -43,4 +43,4 @@ EXPERTS = {
     64: (Tile(64, 64, 64), Tile(64, 128, 64, warps=8)),
     256: (Tile(128, 128, 64, warps=8), Tile(64, 128, 64, warps=8)),
 }
-CHUNKS = (Chunk(16, 32), Chunk(16, 64), Chunk(16, 128, warps=8))
+CHUNKS = (Chunk(16, 16), Chunk(16, 32), Chunk(16, 64), Chunk(16, 128, warps=8))
