@@ -31,8 +31,10 @@ class Backend:
     needs_native_support: bool  # it runs only models whose `native_obstacle` is None
     supports_encoders: bool  # encoder-decoder and encoder-only models
     supports_tensor_parallel: bool
-    supports_load_quantization: bool  # bitsandbytes, on a checkpoint that is not quantized
+    supports_load_quantization: bool  # of a checkpoint that is not quantized
     supports_offload: bool
+    streams_weights: bool = False  # ahead of their use, from pinned memory. Otherwise accelerate offloads whole layers
+    supports_fp8_cache: bool = True
     supports_adapters: bool
     supports_images: bool = True
 
@@ -41,7 +43,14 @@ class Backend:
         """True if a split replica's devices are in separate processes, which need communication buffers."""
         return self.process_per_device or self.spawns_workers
 
-    def obstacle(self, shape: ModelShape, *, quantize: str | None = None, offload: bool | None = None) -> str | None:
+    def obstacle(
+        self,
+        shape: ModelShape,
+        *,
+        quantize: str | None = None,
+        offload: bool | None = None,
+        kv_dtype: str | None = None,
+    ) -> str | None:
         """Why this backend cannot run the model in this way, or None if it can."""
         if self.needs_native_support and shape.native_obstacle:
             return shape.native_obstacle
@@ -51,6 +60,8 @@ class Backend:
             return "gpuplan does not have it quantize at load, though a checkpoint that is already quantized will do"
         if not self.supports_offload and offload:
             return "it is not given layers to offload"
+        if not self.supports_fp8_cache and kv_dtype == "fp8" and shape.generates:
+            return "it has no FP8 cache"
         if not self.supports_adapters and shape.has_adapter:
             return "it is not given adapters"
         if not self.supports_images and shape.reads_images:
@@ -73,6 +84,7 @@ NATIVE = Backend(
     supports_tensor_parallel=True,
     supports_load_quantization=True,
     supports_offload=True,
+    streams_weights=True,
     supports_adapters=True,
 )
 
@@ -89,6 +101,7 @@ HF_GENERATE = Backend(
     needs_native_support=False,
     supports_encoders=True,
     supports_tensor_parallel=False,
+    supports_fp8_cache=False,
     supports_load_quantization=True,
     supports_offload=True,
     supports_adapters=True,

@@ -41,6 +41,7 @@ class Needs:
     tensor_cores: bool | None = None  # True: 16 bits, on Ampere or later. False: anything else
     fp8: bool = False  # tensor cores for it, which begin with Ada
     dtypes: tuple[DType, ...] = ("float32", "bfloat16", "float16")
+    wide_cache: bool = False  # it cannot read an FP8 one
 
 
 FAST_PATHS = {
@@ -59,8 +60,8 @@ FAST_PATHS = {
     FUSED_SCAN: Needs("cuda", triton=True),
     CHUNKED_SCAN: Needs("cuda", triton=True, tensor_cores=True),
     FUSED_SAMPLING: Needs("cuda", triton=True),
-    COMPILED: Needs("cpu", dtypes=("float32", "bfloat16")),
-    IN_PLACE: Needs("cpu", dtypes=("float32",)),
+    COMPILED: Needs("cpu", dtypes=("float32", "bfloat16"), wide_cache=True),
+    IN_PLACE: Needs("cpu", dtypes=("float32",), wide_cache=True),
     COMPILED_SCAN: Needs("cpu"),
     COMPILED_LAYERS: Needs("cpu", dtypes=("float32", "bfloat16")),
     COMPILED_PRODUCTS: Needs("cpu", dtypes=("bfloat16",)),
@@ -103,12 +104,14 @@ def has_fp8_cores(device: Device) -> bool:
 
 def usable_paths(device: Device, precision: Precision, without: frozenset[str]) -> frozenset[str]:
     """The paths that a worker may try on this device: those that suit it, less those that are turned off."""
-    suitable = _suitable(device.kind, has_tensor_cores(device, precision), has_fp8_cores(device), precision.dtype)
+    suitable = _suitable(
+        device.kind, has_tensor_cores(device, precision), has_fp8_cores(device), precision.dtype, precision.fp8_cache
+    )
     return suitable.difference(without, device.failed_paths)
 
 
 @functools.cache
-def _suitable(kind: DeviceKind, tensor_cores: bool, fp8: bool, dtype: DType) -> frozenset[str]:
+def _suitable(kind: DeviceKind, tensor_cores: bool, fp8: bool, dtype: DType, fp8_cache: bool) -> frozenset[str]:
     return frozenset(
         path
         for path, needs in FAST_PATHS.items()
@@ -116,6 +119,7 @@ def _suitable(kind: DeviceKind, tensor_cores: bool, fp8: bool, dtype: DType) -> 
         and needs.tensor_cores in (None, tensor_cores)
         and (fp8 or not needs.fp8)
         and dtype in needs.dtypes
+        and not (fp8_cache and needs.wide_cache)
     )
 
 

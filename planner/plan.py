@@ -10,6 +10,7 @@ from gpuplan.planner.backends import BackendName as BackendName
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.model.weights import weight_bytes
+from gpuplan.planner.offload import NO_OFFLOAD, Offload, distinct_bytes
 from gpuplan.units import count
 
 HEADROOM_TOKENS = 24  # the least that is kept free for each running sequence when another is admitted
@@ -36,6 +37,7 @@ class Workload:
     has_grammar: bool = False  # some answers follow a schema, or hold a number
     image_values: int = 0  # the most numbers that the processor makes of one row's images
     image_bytes: int = 0  # of all that it makes of them
+    is_interactive: bool = False  # someone waits for each answer, and may ask for anything
 
     @property
     def prefill_tokens(self) -> int:
@@ -71,11 +73,13 @@ class Constraints:
     max_memory_bytes: int | None = None
     reserve_bytes: int = 0
     idle_only: bool = False
-    offload: bool | None = None  # None: as the last resort, on GPUs
+    kv_dtype: str | None = None
+    offload: bool | None = None  # None: on GPUs
     finish_within_seconds: float | None = None
     without: frozenset[str] = frozenset()  # fast paths
     quantizes_unasked: bool = True  # False where results get compared with earlier ones, as scores do
     suits_vllm: bool = True  # False if vLLM would refuse or alter the job's sampling settings
+    may_take_vllm: bool = False  # it is installed, and keeps every promise that this job relies on
     configured: tuple[ConfiguredDefault, ...] = ()
 
     def spared_bytes(self, device: Device) -> int:
@@ -111,6 +115,8 @@ class RuntimeOverrides:
     dtype: str | None = None  # pinned, so that all rows are answered in one precision
     quantize: str | None = None  # pinned too: "never", "int8" or "nf4"
     fp8_activations: bool | None = None  # and so is this
+    fp8_cache: bool | None = None  # and this
+    on_vllm: bool | None = None  # whether `auto` has taken vLLM. True holds only where that still fits
     on_trial: bool | None = None  # whether the dtype has yet to pass its trial. False: none is to be tried
     offload: bool | None = None  # whether the run offloads; one that does not must wait for memory instead
     generate_because: str | None = None  # why warm-up found that the native engine cannot run the model
@@ -125,6 +131,7 @@ class RuntimeOverrides:
             constraints,
             dtype=self.dtype or constraints.dtype,
             quantize=self.quantize or constraints.quantize,
+            kv_dtype={None: constraints.kv_dtype, True: "fp8", False: "auto"}[self.fp8_cache],
             offload=offload,
         )
 
@@ -189,7 +196,7 @@ class BatchLimits:
 class Footprint:
     """The memory predicted for one device. The peak is the sum of the first four, or the load's peak if higher."""
 
-    weights_bytes: int
+    weights_bytes: int  # with the buffers for those that stay in host memory
     kv_bytes: int
     activation_bytes: int  # logits and attention scratch too
     overhead_bytes: int  # the runtime, and allocator slack
@@ -211,8 +218,8 @@ class Placement:
     device: Device
     stage: int
     layers: range
-    offloaded: int  # how many of `layers`, counted from the end, stay in host memory
     footprint: Footprint
+    offload: Offload = NO_OFFLOAD
 
     @property
     def left_bytes(self) -> int:
@@ -242,6 +249,14 @@ class Replica:
     @property
     def devices(self) -> tuple[Device, ...]:
         return tuple(placement.device for placement in self.placements)
+
+    @property
+    def stages(self) -> list[list[Device]]:
+        return [[placement.device for placement in stage] for stage in by_stage(self.placements, self.tensor)]
+
+    @property
+    def offloads(self) -> bool:
+        return any(placement.offload for placement in self.placements)
 
     @property
     def label(self) -> str:
@@ -277,6 +292,7 @@ class Alternative:
             "flags": list(self.flags),
             "dtype": self.precision.dtype,
             "quantization": self.precision.method,
+            "kv_dtype": kv_dtype_of(self.precision),
             "path": self.backend.name,
             "layout": asdict(self.layout),
             "seconds": self.seconds,
@@ -334,6 +350,10 @@ class Plan:
         return tuple(placement for replica in self.replicas for placement in replica.placements)
 
     @property
+    def host_bytes(self) -> int:
+        return host_bytes(self.placements, self.backend)
+
+    @property
     def rows_per_second(self) -> float:
         return sum(replica.rows_per_second for replica in self.replicas)
 
@@ -345,6 +365,8 @@ class Plan:
             "dtype": self.precision.dtype,
             "quantization": self.precision.method,
             "fp8_activations": self.precision.fp8_activations,
+            "kv_dtype": kv_dtype_of(self.precision),
+            "host_bytes": self.host_bytes,
             "path": self.backend.name,
             "layout": asdict(self.layout),
             "batch": asdict(self.batch),
@@ -352,7 +374,8 @@ class Plan:
                 "name": self.shape.name,
                 "parameters": self.shape.parameters,
                 "weight_bytes": weight_bytes(self.shape, self.precision).total,
-                "kv_bytes_per_token": self.shape.kv_bytes_per_token(self.precision.dtype),
+                "kv_bytes_per_token": sum(layer.kv_width for layer in self.shape.layers)
+                * self.precision.cache_itemsize,
             },
             "workload": asdict(self.workload),
             "devices": [
@@ -388,8 +411,22 @@ def _placement_json(placement: Placement) -> dict[str, Any]:
         "headroom_bytes": device.headroom_bytes,
         "stage": placement.stage,
         "layers": [placement.layers.start, placement.layers.stop],
-        "offloaded_layers": placement.offloaded,
+        "offloaded_layers": len(placement.offload.layers),
+        "host_bytes": placement.offload.host_bytes,
+        "pinned_bytes": distinct_bytes(placement.offload.pinned),
     } | asdict(placement.footprint)
+
+
+def kv_dtype_of(precision: Precision) -> str:
+    return "fp8" if precision.fp8_cache else precision.dtype
+
+
+def host_bytes(placements: Sequence[Placement], backend: Backend) -> int:
+    """The weights that these keep in host memory. On one machine, replicas that stream them share a copy."""
+    if not backend.streams_weights:
+        return sum(placement.offload.host_bytes for placement in placements)
+    copies = {(placement.device.node, part) for placement in placements for part in placement.offload.parts}
+    return sum(part.n_bytes for _, part in copies)
 
 
 def by_stage(placements: Sequence[Placement], tensor: int) -> list[Sequence[Placement]]:

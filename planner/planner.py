@@ -10,7 +10,7 @@ from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, RuntimeOverrides, Workload
-from gpuplan.planner.search import alternatives, explain, variants
+from gpuplan.planner.search import alternatives, engine_choice, explain, variants
 from gpuplan.planner.search.layouts import Candidate, Search, best_of, quickest_of
 from gpuplan.planner.search.options import check_constraints, naming_config_files, offered_devices, tensor_obstacle
 from gpuplan.units import duration, size
@@ -63,7 +63,8 @@ def _in_time(first: _Choice, seconds: float) -> Plan:
     within = f"within {duration(seconds)}"
     times = [f"{duration(plan.seconds)} in {plan.precision}"]
     for variant in variants.quantized(search) if search.constraints.quantize in (None, "auto") else ():
-        choice = _choose(search.shape, search.hardware, search.workload, variant.search.constraints, search.overrides)
+        constraints, overrides = variant.search.constraints, variant.search.overrides
+        choice = _choose(search.shape, search.hardware, search.workload, constraints, overrides)
         precision = choice.plan.precision
         if not choice.best or precision.weight_bits >= plan.precision.weight_bits:
             continue
@@ -84,8 +85,37 @@ def _in_time(first: _Choice, seconds: float) -> Plan:
 def _choose(
     shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints, overrides: RuntimeOverrides
 ) -> _Choice:
+    """Choose the engine too, where the flags leave that open."""
+    has_begun_on_vllm = bool(overrides.on_vllm)
+    own = _choose_layout(shape, hardware, workload, constraints, replace(overrides, on_vllm=None))
+    search = engine_choice.vllm_search(Search(shape, hardware, workload, constraints, overrides))
+    if search is None:
+        return own
+    offered = offered_devices(hardware, constraints.devices)
+    cards = engine_choice.cards_for_vllm(offered, has_begun_on_vllm)
+    if not (candidates := search.run(cards) if cards else []):
+        return own
+    choice = _best_choice(search, offered, candidates)
+    assert choice.best is not None
+    if has_begun_on_vllm:
+        why = "The run began on vLLM, and stays on it."
+    elif not engine_choice.outdoes(choice.best, own.best):
+        return own
+    elif own.best:
+        why = (
+            f"vLLM is installed, and is predicted {own.best.seconds / choice.best.seconds:.1f} times as quick with its "
+            "start. It samples, and rounds quantized activations, in its own way; --engine tuned keeps to gpuplan's."
+        )
+    else:
+        why = "vLLM is installed, and only it can run the model here."
+    return choice._replace(plan=replace(choice.plan, reasons=(*choice.plan.reasons, why)))
+
+
+def _choose_layout(
+    shape: ModelShape, hardware: Hardware, workload: Workload, constraints: Constraints, overrides: RuntimeOverrides
+) -> _Choice:
     if shape.needs_vllm and constraints.engine != VLLM.name:
-        on_vllm = _choose(shape, hardware, workload, replace(constraints, engine=VLLM.name), overrides)
+        on_vllm = _choose_layout(shape, hardware, workload, replace(constraints, engine=VLLM.name), overrides)
         return _Choice(_needing_vllm(on_vllm.plan), Search(shape, hardware, workload, constraints, overrides), None)
     offered = offered_devices(hardware, constraints.devices)
     search = Search(shape, hardware, workload, constraints, overrides)
@@ -106,7 +136,7 @@ def _choose(
 
 
 def _needing_vllm(plan: Plan) -> Plan:
-    """Turn vLLM's plan into a refusal that names the flag. vLLM runs only when it is asked for."""
+    """Turn vLLM's plan into a refusal that names the flag."""
     weights = size(weight_bytes(plan.shape, plan.precision).total)
     cause = f"{plan.shape.name} is stored as {plan.precision.method} ({weights}), which only vLLM loads."
     outlook = plan.refusal or f"With that it fits, as {plan.layout}."

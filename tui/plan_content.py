@@ -37,6 +37,7 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
         *([("Saved", savings)] if savings else []),
         ("Plan", f"{plan.layout}, {plan.precision}, {plan.backend.name} path"),
         ("Batch", f"{count(plan.batch.sequences, 'sequence')} a replica, {plan.batch.kv_tokens:,} {held}"),
+        *([("Host", f"{size(plan.host_bytes)} of the weights, copied in every step")] if plan.host_bytes else []),
     ]
 
 
@@ -61,7 +62,8 @@ def memory_total(plan: Plan, placement: Placement) -> str:
 def memory_terms(placement: Placement) -> str:
     """The words below a device's bar."""
     terms = " + ".join(f"{share.mark} {size(share.amount)}" for share in peak_shares(placement))
-    return f"{terms} + m {size(placement.footprint.margin_bytes)}"
+    in_host = f"; {size(placement.offload.host_bytes)} in host memory" if placement.offload.host_bytes else ""
+    return f"{terms} + m {size(placement.footprint.margin_bytes)}{in_host}"
 
 
 def speed(plan: Plan) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.gpu_check.paths import PATHS, EnginePath
 
-SELECTABLE = ("kernels", "large-tensors", "families", *(path.name for path in PATHS), "doctor", "tests")
+SELECTABLE = ("kernels", "large-tensors", "families", *(path.name for path in PATHS), "offload", "doctor", "tests")
 FIRST_PATHS = ("tuned", "vllm")
 
 
@@ -32,6 +32,8 @@ def plan_sections(chosen: list[str], devices: int) -> list[Section]:
     for path in paths:
         if path.name in FIRST_PATHS:
             sections += _path_sections(path, devices)
+    if "offload" in chosen:
+        sections += [*_path_sections(PATHS[0], devices)[:-1], Section("offload", "offloading:run", 150)]
     if "doctor" in chosen:
         sections.append(Section("doctor", "suites:doctor", 300))
     for path in paths:

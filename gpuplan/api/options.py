@@ -43,6 +43,7 @@ class Options(BaseModel):
     tensor: Count | None = None
     quantize: Literal["auto", "never", "int8", "nf4"] | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
+    kv_dtype: Literal["auto", "fp8"] | None = None
     max_gpus: Count | None = None
     batch: Count | None = None
     engine: Literal["auto", "tuned", "generate", "vllm"] = "auto"
@@ -114,7 +115,7 @@ class Options(BaseModel):
 
     @classmethod
     def and_job_keys(cls, given: Mapping[str, Any], runs_here: bool = True) -> tuple["Options", dict[str, Any]]:
-        """Divide a call's keywords into options and job keys. `dtype` and `quantize` count as options."""
+        """Divide a call's keywords into options and job keys. A name that is both counts as an option."""
         keys = {name: value for name, value in given.items() if name not in cls.model_fields}
         if unknown := [name for name in keys if name not in Job.model_fields]:
             raise BadInput(f"unknown key `{unknown[0]}`. {nearest(unknown[0], [*cls.model_fields, *Job.model_fields])}")
@@ -129,6 +130,7 @@ class Options(BaseModel):
             tensor=self.tensor,
             quantize=self.quantize,
             dtype=self.dtype,
+            kv_dtype=self.kv_dtype,
             max_gpus=self.max_gpus,
             batch=self.batch,
             engine=self.engine,

@@ -52,7 +52,7 @@ class RayExecutor:
 
     def prepare(self, deployment: DeploymentSpec, wait: bool, emit: Emit, why: str = "") -> RayLaunch:
         # Each node would hold its own trial of float16, and they might differ.
-        deployment = replace(deployment, overrides=replace(deployment.overrides, on_trial=False))
+        deployment = replace(deployment, overrides=replace(deployment.overrides, on_trial=False, on_vllm=False))
         membership = Membership(deployment.constraints, wait)
         if membership.num_missing_gpus:
             self._has_asked_autoscaler = True

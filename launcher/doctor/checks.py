@@ -74,6 +74,9 @@ def _rates(device: Device, rank: int, findings: Findings) -> Check:
     rates = f"{measured.bytes_per_second / 1e9:.0f} GB/s, {measured.flops / 1e12:.3g} TFLOP/s"
     if device.kind == "cpu":
         rates += " a core"
+    if measured.link_share:
+        link = device.host_link
+        rates += f", {measured.link_share * link.bytes_per_second / 1e9:.3g} GB/s from the host over {link}"
     return Check(device.label, "ok", f"{device.name}: {rates}")
 
 

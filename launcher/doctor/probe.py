@@ -57,7 +57,7 @@ def _measure_and_send(member: ProbeRank) -> None:
     rank, devices = member.rank, member.devices
     on_gpu = devices[rank].kind == "cuda"
     place = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
-    member.report((rank, _measure(place)))
+    member.report((rank, _measure(place, devices[rank])))
     if len(devices) == 1:
         return
     DistCommunicator(rank, len(devices), 1, place, "nccl" if on_gpu else "gloo", member.store_path)
@@ -89,8 +89,11 @@ def _copy(member: ProbeRank, through_host: bool) -> None:
             member.report(((source, target), True))
 
 
-def _measure(place: Any) -> Calibration:
-    """Time a read and a matrix product. Rates are stored as a data sheet gives them, which the planner discounts."""
+def _measure(place: Any, device: Device) -> Calibration:
+    """Time a read, a matrix product and a copy from the host.
+
+    Rates are stored as a data sheet gives them, which the planner discounts.
+    """
     import torch
 
     on_gpu = place.type == "cuda"
@@ -108,4 +111,8 @@ def _measure(place: Any) -> Calibration:
 
     bytes_per_second = block.nbytes / seconds(block.sum) / (FITTED.weight_bandwidth if on_gpu else CPU_EFFICIENCY)
     flops = 2 * side**3 / seconds(lambda: matrix @ matrix) / (FITTED.matmul_flops if on_gpu else CPU_EFFICIENCY)
-    return Calibration(bytes_per_second, flops)
+    if not on_gpu:
+        return Calibration(bytes_per_second, flops)
+    pinned = torch.zeros(block.shape, pin_memory=True)
+    copy_rate = block.nbytes / seconds(lambda: block.copy_(pinned, non_blocking=True))
+    return Calibration(bytes_per_second, flops, link_share=copy_rate / device.host_link.bytes_per_second)

@@ -15,6 +15,7 @@ from torch import Tensor
 from gpuplan.launcher.engine.attention.base import next_power_of_two
 from gpuplan.launcher.engine.forward_batch import ForwardBatch
 from gpuplan.launcher.engine.model_runner import ModelRunner
+from gpuplan.planner.cost.sizing import MAX_GRAPH_ROWS
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class DecodeGraphs:
 
     def reset(self, max_num_seqs: int) -> None:
         """Drop every graph. They hold the KV cache's addresses, so this must come with each new allocation."""
-        self.max_num_seqs = max_num_seqs
+        self.max_num_seqs = min(max_num_seqs, MAX_GRAPH_ROWS)
         self._graphs: dict[tuple[int, int], _Graph] = {}  # by rows and keys
         self._num_misses = 0
         self._table: Tensor | None = None  # the slot table that they read

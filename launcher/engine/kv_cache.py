@@ -6,7 +6,7 @@ may have slots of their own, which are fewer.
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.forward_batch import FIRST_STATE, Indices
+from gpuplan.launcher.engine.packed.linear import FP8_MAX
 from gpuplan.planner.model.spec import ModelShape
 from gpuplan.units import size
 
@@ -31,6 +32,17 @@ class LayerSpec:
     window: int | None = None  # None: full attention
     chunked: bool = False
     latent_dim: int = 0
+    is_fp8: bool = False  # the cache holds e4m3 with no scale, as bytes: before Ada, Triton has no such type
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.is_fp8 else self.dtype
+
+    def to_cache(self, new: Tensor) -> Tensor:
+        return new.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8) if self.is_fp8 else new
+
+    def from_cache(self, cached: Tensor) -> Tensor:
+        return cached.view(torch.float8_e4m3fn).to(self.dtype) if self.is_fp8 else cached
 
     @property
     def planes(self) -> int:
@@ -39,6 +51,7 @@ class LayerSpec:
 
     @cached_property
     def slot_bytes(self) -> int:
+        """Of a slot that has been gathered."""
         return self.planes * self.kv_heads * self.head_dim * self.dtype.itemsize
 
 
@@ -86,6 +99,10 @@ class KVCache:
         # Both are in order of use, and empty until allocated.
         self.layers: dict[int, LayerCache] = {}
         self.states: list[Tensor] = []  # each is float32, with a row for each state
+
+    def use_fp8(self, is_fp8: bool) -> None:
+        """Say what the next allocation holds."""
+        self.specs = {index: replace(spec, is_fp8=is_fp8) for index, spec in self.specs.items()}
 
     def allocate(
         self, cache: CacheSize, allocate_layer: Callable[[LayerSpec, int], Tensor], device: torch.device

@@ -58,6 +58,7 @@ class ModelRunner:
         device: torch.device,
         scratch_bytes: int,
         tensor_parallel: int = 1,
+        fp8_cache: bool = False,
     ) -> None:
         self.model = model
         self.shape = shape
@@ -68,6 +69,7 @@ class ModelRunner:
         self.is_first_stage = layers.start == 0
         self.is_last_stage = layers.stop == len(shape.layers)
         self.kv_cache = KVCache(shape, layers, self.dtype, tensor_parallel)
+        self.kv_cache.use_fp8(fp8_cache)
         self.slot_table = SlotTable(0, 0, device)
         self.window_table: SlotTable | None = None  # where windowed layers have slots of their own
         self.attention: AttentionBackend[Any] = SdpaBackend(device, scratch_bytes)

@@ -39,6 +39,7 @@ class Proof:
 
     def __init__(self, runner: ModelRunner, precision: Precision) -> None:
         self.runner = runner
+        self._fp8_cache = precision.fp8_cache
         rounds_inputs = precision.fp8_activations or precision.quantization == BITSANDBYTES_INT8
         self._tolerance = ROUNDED_INPUTS_TOLERANCE if rounds_inputs else MODEL_TOLERANCE[runner.dtype]
         generator = torch.Generator().manual_seed(0)
@@ -58,11 +59,13 @@ class Proof:
 
     def check(self) -> None:
         """Raise `UnknownAttention` unless the same sequences give the same results when packed and cut into steps."""
+        self.runner.kv_cache.use_fp8(False)  # the plain forward rounds nothing
         self.runner.allocate_kv_cache(CacheSize(SEQUENCES * LENGTH, SEQUENCES, LENGTH))
         with _failure_as_obstacle(), torch.inference_mode():
             steps = [self._step(start, stop) for start, stop in pairwise((0, *accumulate(CHUNKS)))]
             error = float(row_errors(torch.cat(steps, dim=1), self.expected).quantile(MIN_AGREEING))
         self.runner.kv_cache.free()
+        self.runner.kv_cache.use_fp8(self._fp8_cache)
         if not error <= self._tolerance:
             raise UnknownAttention(f"its results differ from those of its own plain forward by {error:.1e}")
 

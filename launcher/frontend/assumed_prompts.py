@@ -56,7 +56,7 @@ def served_prompts(model: JobModel, limits: ServerLimits) -> PromptSizes:
 def _for_any_request(model: JobModel, workload: Workload) -> Workload:
     if not model.info.shape.generates:
         return workload
-    return replace(workload, scored_tokens=SERVED_SCORED_TOKENS, has_grammar=True)
+    return replace(workload, scored_tokens=SERVED_SCORED_TOKENS, has_grammar=True, is_interactive=True)
 
 
 def _with_one_image(model: JobModel, workload: Workload) -> PromptSizes:

@@ -15,6 +15,7 @@ from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
 from gpuplan.launcher.frontend.sampling_checks import check_sampling, tasks_obstacle
 from gpuplan.launcher.request import EncodeRequest
 from gpuplan.planner.backends import BACKENDS, VLLM
+from gpuplan.planner.hardware.packages import has_vllm
 from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import ModelShape, Output
@@ -105,6 +106,8 @@ def job_models(
         extras = stored_extras(task, job.include)
         model.tasks[index] = ProcessorArgs(model.info, task, date, extras, job.keys_given_to(name))
 
+    if "kv_dtype" in job.model_fields_set and (flags.kv_dtype is None or flags.is_configured("kv_dtype")):
+        flags = replace(flags.without_default("kv_dtype"), kv_dtype=job.kv_dtype)
     names = list(job.named_tasks)
     has_generator = any(model.info.shape.generates for model in models.values())
     for model in models.values():
@@ -155,13 +158,20 @@ def _constraints(source: ModelTask, tasks: Mapping[str, Task], flags: Constraint
         flags = replace(flags.without_default("quantize"), quantize=None)
     if flags.engine != "auto":
         check_sampling(tasks, BACKENDS[flags.engine])
+    suits_vllm = not tasks_obstacle(tasks, VLLM)
     return replace(
         flags,
         dtype=flags.dtype or source.dtype,
         quantize=flags.quantize or source.quantize,
         quantizes_unasked=not any(kind_spec(task.kind).is_pooling for task in tasks.values()),
-        suits_vllm=not tasks_obstacle(tasks, VLLM),
+        suits_vllm=suits_vllm,
+        may_take_vllm=suits_vllm and has_vllm() and not any(map(_relies_on_own_sampler, tasks.values())),
     )
+
+
+def _relies_on_own_sampler(task: Task) -> bool:
+    """True if it has a seed, whose samples vLLM would not repeat, or rows with settings that vLLM may refuse."""
+    return (task.temperature > 0 and task.seed is not None) or task.reads_a_batch_file
 
 
 def _without_layout(flags: Constraints) -> Constraints:

@@ -27,6 +27,7 @@ RecoveryKind = Literal[
     "device_dropped",
     "link",
     "generate_path",
+    "engine_changed",
     "dtype_widened",
     "journal_repaired",
     "node_joined",

@@ -38,7 +38,8 @@ class Assignment:
     workload: Workload
     replica: Replica
     budgets_bytes: tuple[int, ...]  # for each of the replica's devices
-    folder: str  # private to this start: the rendezvous file, offloaded weights
+    folder: str  # private to this start: the rendezvous file, the layers that accelerate offloads
+    host_copy: str = ""  # the file in which the pool's replicas keep the weights that they stream
     sample: tuple[EncodeRequest, ...] = ()  # of the job's own rows, for a precision that is on trial
     route: Route = "direct"
     oom_backoff: int = 0  # of the batch, after running out of memory
@@ -138,6 +139,13 @@ class UnusedTensors:
 
 
 @dataclass(frozen=True)
+class Unpinned:
+    """The driver has refused to pin this much of the weights in host memory."""
+
+    n_bytes: int
+
+
+@dataclass(frozen=True)
 class IdleAdapter:
     """The adapter changes nothing in this rank's part of the model."""
 
@@ -207,6 +215,7 @@ FromWorker = (
     | Trying
     | FastPathStatus
     | UnusedTensors
+    | Unpinned
     | IdleAdapter
     | Ready
     | Credit

@@ -85,6 +85,7 @@ class Provenance(TypedDict):
 
     job: dict[str, Any]  # a job file: the keys that were given, with the precision, commits and seed that were used
     models: list[ModelRecord]
+    engines: list[str | None]  # for each model. None if it has no answers, or an earlier release made them all
     seed: int | None  # None if no model has run
     versions: dict[str, str | None]
 

@@ -18,6 +18,7 @@ def to_stored(plan: Json) -> None:
     shape["untuned_because"] = shape.pop("native_obstacle")
     for placement in _placements(plan):
         placement["layers"] = [placement["layers"].start, placement["layers"].stop]
+        placement["offloaded"] = len({part["layer"] for part in placement["offload"]["parts"]})
 
 
 def from_stored(plan: Json) -> None:
@@ -30,6 +31,9 @@ def from_stored(plan: Json) -> None:
     shape["native_obstacle"] = shape["untuned_because"]
     for placement in _placements(plan):
         placement["layers"] = range(*placement["layers"])
+        if "offload" not in placement and placement.get("offloaded"):  # it names no sizes, only the last layers
+            layers = placement["layers"][-placement["offloaded"] :]
+            placement["offload"] = {"parts": [{"layer": layer, "kind": "layer", "n_bytes": 0} for layer in layers]}
 
 
 def _placements(plan: Json) -> list[Json]:

@@ -19,7 +19,7 @@ def learn_speed(replica: ReplicaHandle, take_snapshot: TakeSnapshot) -> None:
     placements = assignment.replica.placements
     all_totals = replica.heartbeat.steps
     # Offloading, a neighbour's kernels and a mix of cards say nothing of one card's own speed.
-    is_typical = not any(p.offloaded or p.device.busy or p.device.name != devices[0].name for p in placements)
+    is_typical = not any(p.offload or p.device.busy or p.device.name != devices[0].name for p in placements)
     is_typical &= not replica.was_rebudgeted  # it shared its card, and refilled its cache
     lacks_paths = assignment.constraints.without or any(device.failed_paths for device in devices)
     if not is_typical or lacks_paths or sum(totals.seconds for totals in all_totals) < MIN_SECONDS:

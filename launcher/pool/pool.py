@@ -15,6 +15,7 @@ from gpuplan.launcher.ipc.messages import Assignment, Fault, FromWorker
 from gpuplan.launcher.pool.autoscaler import Autoscaler
 from gpuplan.launcher.pool.contention import Neighbours
 from gpuplan.launcher.pool.giving.giver import Giver
+from gpuplan.launcher.pool.host_copy import HostCopy
 from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.learning import learn_speed
 from gpuplan.launcher.pool.placement.placer import SNAPSHOT_SECONDS, Placer
@@ -25,6 +26,7 @@ from gpuplan.launcher.pool.request_queue import RequestQueue, max_extra_requests
 from gpuplan.launcher.pool.standby import Standby
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
 from gpuplan.launcher.request import EncodeRequest, FailedResult, Partial, Request, Result
+from gpuplan.planner.backends import VLLM
 from gpuplan.planner.fast_paths import listed
 from gpuplan.planner.hardware.failed_paths import remember_failure
 from gpuplan.planner.hardware.types import Device, Hardware
@@ -75,6 +77,7 @@ class Pool:
         self._recovery = RecoveryPolicy(placer.constraints)
         self._autoscaler = Autoscaler(placer, plan, config, emit)
         self._giver = Giver(placer, config, self._neighbours, self._move, emit)
+        self._host_copy: HostCopy | None = None  # while some replica streams weights
         self._retired_tokens = 0
         self._warnings: set[str] = set()
         self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
@@ -168,6 +171,8 @@ class Pool:
 
     def _start(self, plan: Plan, replica: Replica) -> None:
         folder = ReplicaTempDir()
+        if replica.offloads and plan.backend.streams_weights and self._host_copy is None:
+            self._host_copy = HostCopy(replica.devices[0].kind)
         assignment = Assignment(
             checkpoint=self.checkpoint,
             shape=plan.shape,
@@ -177,6 +182,7 @@ class Pool:
             replica=replica,
             budgets_bytes=tuple(map(self._recovery.budget_bytes, replica.placements)),
             folder=folder.path,
+            host_copy=self._host_copy.path if self._host_copy else "",
             sample=self._sample,
             route=self._recovery.route,
             oom_backoff=self._recovery.oom_backoff(replica.devices),
@@ -188,10 +194,22 @@ class Pool:
         handle = ReplicaHandle(assignment, folder, lambda *delivery: self._inbox.put(delivery), self._standby)
         self.replicas.append(handle)
         self._giver.add(handle, plan)
+        self._update_host_weights()
         budgets = ", ".join(map(size, assignment.budgets_bytes))
         logger.debug(
             "%s: started pids %s, with %s and budgets of %s", handle.label, handle.pids, replica.batch, budgets
         )
+
+    def _update_host_weights(self) -> None:
+        """Post what the replicas keep in host memory, and free that once none needs it."""
+        loaded, loading = (
+            [one for handle in self.replicas if handle.ready == ready for one in handle.assignment.replica.placements]
+            for ready in (True, False)
+        )
+        self.placer.hold_host_weights(loaded, loading)
+        if self._host_copy and not any(placement.offload for placement in (*loaded, *loading)):
+            self._host_copy.close()
+            self._host_copy = None
 
     def _dispatch(self) -> None:
         """Give each replica as many requests as it has credit for."""
@@ -262,6 +280,9 @@ class Pool:
                         )
             case messages.UnusedTensors(names):
                 self._warn(f"The config has no place for {count(len(names), 'stored tensor')}, such as {names[0]}.")
+            case messages.Unpinned(n_bytes):
+                text = f"the driver would not pin {size(n_bytes)} of the weights in host memory, so steps are slower"
+                self._warn(f"{replica.label}: {text} than planned.")
             case messages.IdleAdapter() if len(replica.idle_adapter_ranks) == replica.assignment.ranks:
                 self._warn("The adapter changes nothing: the answers will be the base model's. Was it saved untrained?")
             case messages.Ready():
@@ -269,6 +290,7 @@ class Pool:
                 if self.placer.overrides.on_trial:
                     self.placer.end_trial(self.plan.precision.dtype)
                 self._autoscaler.reserve_for(self.replicas)
+                self._update_host_weights()
                 self._giver.has_news = True
             case messages.Rebudgeted() if not replica.unanswered_rebudgets:
                 self._giver.has_news = True
@@ -285,6 +307,9 @@ class Pool:
             return
         logger.debug("%s: %s, with %d rows in flight", replica.label, fault, len(replica.in_flight))
         self._retire(replica)
+        if self._may_leave_vllm(replica, fault):
+            self._leave_vllm(replica, fault)
+            return
         if fault.kind == "fatal":
             error = BadInput if fault.exit_status == BadInput.exit_status else GpuplanError
             raise error(fault.message)
@@ -318,6 +343,19 @@ class Pool:
             self._report("row_isolated", replica.devices, text)
         if response.blames and not poisoned:
             self._count_failure(replica, fault, lone_row)
+
+    def _may_leave_vllm(self, replica: ReplicaHandle, fault: Fault) -> bool:
+        """True if vLLM, which nobody asked for, has failed to start, and our own engines can run the model."""
+        is_unasked = replica.assignment.backend == VLLM and self.placer.constraints.engine == "auto"
+        return is_unasked and not replica.ready and fault.kind != "neighbour" and not self.plan.shape.needs_vllm
+
+    def _leave_vllm(self, replica: ReplicaHandle, fault: Fault) -> None:
+        self.placer.leave_vllm()
+        for other in [other for other in self.replicas if not other.ready]:
+            self._retire(other)
+        self._snapshot_at = 0  # at once
+        cause = fault.message.partition(" The run's log")[0]
+        self._report("engine_changed", replica.devices, f"{replica.label}: {cause}; using gpuplan's own engine instead")
 
     def _leave_float16(self, replica: ReplicaHandle, fault: Fault) -> None:
         """Start again in float32. The first replica to end the trial decides for all, before any has had a row."""
@@ -363,6 +401,7 @@ class Pool:
         replica.kill()
         self.replicas.remove(replica)
         self._giver.remove(replica)
+        self._update_host_weights()
         learn_speed(replica, self.placer.hardware)
         self._retired_tokens += replica.heartbeat.new_tokens
         for placement, peak_bytes in zip(replica.assignment.replica.placements, replica.peaks_bytes, strict=True):

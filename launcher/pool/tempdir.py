@@ -1,4 +1,4 @@
-"""A replica's temporary folder, for its ranks' rendezvous file and the layers that it offloads to disk."""
+"""A replica's temporary folder, for its ranks' rendezvous file and the layers that accelerate offloads to disk."""
 
 import contextlib
 import fcntl

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from gpuplan.errors import BadInput
 from gpuplan.launcher.submit.schedulers import BatchSystem, Resources
-from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import Plan
+from gpuplan.planner.search.offloading import MAX_HOST_SHARE
 from gpuplan.units import GIB
 
 SUPERVISOR_BYTES = 4 * GIB
@@ -21,11 +21,10 @@ _CLOSE_THE_LOG = 'for log in /dev/stdout /dev/stderr; do if [ -f "$log" ]; then 
 
 
 def resources_of(plan: Plan, seconds: float, omitted: Collection[str]) -> Resources:
-    layers = weight_bytes(plan.shape, plan.precision).layers
-    host_bytes = SUPERVISOR_BYTES
+    # The job must be able to plan this again from its own limit, of which a plan takes only a share.
+    host_bytes = SUPERVISOR_BYTES + plan.host_bytes / MAX_HOST_SHARE
     for placement in plan.placements:
-        offloaded = layers[placement.layers.stop - placement.offloaded : placement.layers.stop]
-        host_bytes += WORKER_BYTES + sum(offloaded)
+        host_bytes += WORKER_BYTES
         if placement.device.kind == "cpu":
             host_bytes += placement.footprint.budget_bytes
     needed = Resources(

@@ -22,10 +22,13 @@ _SAVED_TWICE = re.compile(r"\.(modules_to_save|original_module)\.(weight|bias)$"
 _REWRITING_INITS = ("pissa", "olora", "loftq", "corda", "lora_ga")  # at load, they take a part out of the base
 
 
-def load_adapter(model: Any, adapter: Checkpoint, shape: ModelShape, layers: range) -> peft.PeftModel:
+def load_adapter(
+    model: Any, adapter: Checkpoint, shape: ModelShape, layers: range, streamed: set[torch.nn.Module]
+) -> peft.PeftModel:
     """Wrap the model in peft's layers, and fill them. They are not merged: in 16 bits that changes answers.
 
     This is `PeftModel.from_pretrained` without its last step, which would spread the model over every device.
+    `streamed` are the modules whose weights stay in host memory.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -35,7 +38,7 @@ def load_adapter(model: Any, adapter: Checkpoint, shape: ModelShape, layers: ran
         weights = peft.load_peft_weights(str(adapter.folder), device="cpu", key_mapping=renamings)
         weights = _moved_into_language_model(model, config, weights)
         wrapper = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING[_task(shape)] if needs_peft_forward(adapter) else peft.PeftModel
-        _check_base_is_at_hand(model, config, weights, adapter)
+        _check_base_is_at_hand(model, config, weights, adapter, streamed)
         with _offloaded_as_present(model):
             adapted = wrapper(model, config)
             outcome = peft.set_peft_model_state_dict(adapted, weights)
@@ -54,18 +57,21 @@ def _task(shape: ModelShape) -> str:
     return "SEQ_2_SEQ_LM" if shape.encoder_decoder else "CAUSAL_LM"
 
 
-def _check_base_is_at_hand(model: Any, config: Any, weights: dict[str, Tensor], adapter: Checkpoint) -> None:
+def _check_base_is_at_hand(
+    model: Any, config: Any, weights: dict[str, Tensor], adapter: Checkpoint, streamed: set[torch.nn.Module]
+) -> None:
     """Refuse an adapter that reads or writes base weights which are packed or offloaded. It would get only a copy."""
     if config.is_prompt_learning:
         return
     only_adds = config.peft_type == "LORA" and not str(config.init_lora_weights).lower().startswith(_REWRITING_INITS)
     if not only_adds and any(isinstance(module, PackedLinear) for module in model.modules()):
         raise BadInput(f"{adapter.name} may change its base's own weights, and those are packed. Use a 16-bit base.")
-    offloaded = tuple(f"{PREFIX}{name}." for name in _offloaded_modules(model))
+    names = [*_offloaded_modules(model), *(name for name, module in model.named_modules() if module in streamed)]
+    offloaded = tuple(f"{PREFIX}{name}." for name in names)
     if any(key.startswith(offloaded) and not (only_adds and re.search(r"\.lora_[AB]\.", key)) for key in weights):
         raise BadInput(
             f"{adapter.name} is more than a plain LoRA, so its layers cannot be offloaded. "
-            "Use more devices, or merge it with peft's `merge_and_unload`."
+            "Pass --no-offload, use more devices, or merge it with peft's `merge_and_unload`."
         )
 
 

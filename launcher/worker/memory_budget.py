@@ -130,7 +130,7 @@ class CpuBudget:
         self._allowance = allowance
         self._data_limit: int | None = None  # the address-space limit, where this has set it
         self.budget_bytes = sum(budgets_bytes)
-        self._offloads = any(placement.offloaded for placement in placements)
+        self._has_accelerate = any(part.kind == "layer" for one in placements for part in one.offload.parts)
         peaks = [placement.footprint.peak_bytes for placement in placements]
         self._trim_above_bytes = sum(peaks)
         if is_encoder:  # each step's shapes are new, so it would not fit into the holes that the last one left
@@ -149,9 +149,9 @@ class CpuBudget:
         if peak > self.budget_bytes:
             raise MemoryError(f"loading took {size(peak)} of a budget of {size(self.budget_bytes)}")
         # From here on, freed activations are kept: faulting their pages in again costs a fifth of a step.
-        # Not with offloading. accelerate makes new parameters in the middle of each layer, and they split the holes
+        # Not if accelerate offloads. It makes new parameters in the middle of each layer, and they split the holes
         # that its activations leave. The heap would grow by a few of those for every layer of a step.
-        if not self._offloads:
+        if not self._has_accelerate:
             _mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
             _mallopt(_M_TRIM_THRESHOLD, 512 * MIB)
         self._limit_data()

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from gpuplan.launcher.engine.hf.sharding import shard_class
 from gpuplan.launcher.ipc.messages import Assignment
 from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.load_report import conversion_errors_raised
+from gpuplan.launcher.worker.offload_loader import OffloadLoader
 from gpuplan.launcher.worker.packed_loader import PackedLoader
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard, open_tensors
 from gpuplan.planner.model.architectures import is_remote_code
@@ -30,6 +32,7 @@ from gpuplan.planner.model.hf.tp_plan import split_dimension
 from gpuplan.planner.model.quantization.config import read_quantization_config
 from gpuplan.planner.model.quantization.stored_matrices import Locator
 from gpuplan.planner.model.weights import is_packed
+from gpuplan.planner.offload import NO_OFFLOAD
 
 
 class Loader:
@@ -48,6 +51,8 @@ class Loader:
             import gpuplan.launcher.worker.adapter_loader  # noqa: F401
         self.adapted: Any = None  # peft's wrapper, once a model with an adapter is loaded
         self.unused_tensors: list[str] = []
+        self.unpinned_bytes = 0  # of the weights in host memory, those that the driver would not pin
+        self._streamed = self.placements[0].offload if assignment.backend.streams_weights else NO_OFFLOAD
 
     def _read_architecture(self) -> tuple[Any, Any]:
         config = read_config(self.assignment.checkpoint)
@@ -65,12 +70,15 @@ class Loader:
             else:
                 source = None
                 options["state_dict"], packed = self._tensors(options["device_map"], progress)
-            adjust = packed.empty_parameters if packed else None
+            offloader = OffloadLoader(self.assignment, self._streamed, devices[0]) if self._streamed else None
+            adjust = partial(_prepare, packed, offloader) if packed or offloader else None
             shard = shard_class(whole, shape, self.layers, self.assignment.replica.tensor, adjust)
-            with conversion_errors_raised():
+            with conversion_errors_raised(), offloader.intercepting() if offloader else nullcontext():
                 model, loading_info = shard.from_pretrained(source, **options)
             if packed:
-                packed.fill(model)
+                packed.fill(model, offloader)
+            if offloader:
+                self.unpinned_bytes = offloader.finish(model)
             route_llama4_experts(model)
             _keep_nf4_layout(model)
             if shape.scaled_rope and not is_remote_code(self.meta_model):
@@ -78,7 +86,7 @@ class Loader:
             self._check_keys(loading_info)
             self._set_start_tokens(model)
             if checkpoint.adapter:
-                model = self._with_adapter(model, checkpoint.adapter)
+                model = self._with_adapter(model, checkpoint.adapter, offloader.streamer.owners if offloader else set())
         except GpuplanError:
             raise
         except Exception as error:
@@ -109,14 +117,14 @@ class Loader:
             if model.can_generate() and settings.get(name) is not None:
                 setattr(model.generation_config, name, settings[name])
 
-    def _with_adapter(self, model: Any, adapter: Checkpoint) -> Any:
+    def _with_adapter(self, model: Any, adapter: Checkpoint, streamed: set[torch.nn.Module]) -> Any:
         """The model with peft's layers inside it, or peft's wrapper if that has a part in the forward pass."""
         from gpuplan.launcher.worker.adapter_loader import load_adapter
 
         vocab_size = self.assignment.shape.vocab_size
         if vocab_size != len(self.meta_model.get_input_embeddings().weight):
             resize_vocabulary(model, vocab_size)
-        self.adapted = load_adapter(model, adapter, self.assignment.shape, self.layers)
+        self.adapted = load_adapter(model, adapter, self.assignment.shape, self.layers, streamed)
         return self.adapted if needs_peft_forward(adapter) else self.adapted.get_base_model()
 
     @property
@@ -152,12 +160,13 @@ class Loader:
         return options
 
     def _device_map(self, devices: Sequence[torch.device]) -> dict[str, int | str]:
-        """Each module's device. accelerate moves activations between them, and streams in offloaded layers."""
+        """Each module's device. accelerate moves activations between them, and for `generate` offloads layers."""
         shape = self.assignment.shape
         places = [device.index if device.type == "cuda" else "cpu" for device in devices]
         host = "cpu" if devices[0].type == "cuda" else "disk"  # for a CPU, the host is the page cache
+        offloaded = {part.layer for one in self.placements for part in one.offload.parts if part.kind == "layer"}
         by_layer = {
-            shape.layers[i].name: host if i >= placement.layers.stop - placement.offloaded else place
+            shape.layers[i].name: host if i in offloaded else place
             for placement, place in zip(self.placements, places, strict=True)
             for i in placement.layers
         }
@@ -192,7 +201,8 @@ class Loader:
             return tensors | packed.placeholders(), packed
         is_on_one_card = isinstance(device_map.get(""), int)
         if is_on_one_card and self.assignment.backend.process_per_device and not self.assignment.precision.quantization:
-            return colocate_projections(tensors), None
+            staying = {key: tensor for key, tensor in tensors.items() if not self._is_streamed(key)}
+            return tensors | colocate_projections(staying), None
         return tensors, None
 
     def _packed_loader(self, tensors: dict[str, Any]) -> PackedLoader | None:
@@ -223,8 +233,18 @@ class Loader:
                 return False
         if len(self.layers) == len(shape.layers):
             return True
-        number = re.search(rf"(?:^|\.){shape.layers[0].name.split('.')[-2]}\.(\d+)\.", key)
-        return not number or int(number[1]) in self.layers or len(shape.front) > 1
+        layer = self._layer_of(key)
+        return layer is None or layer in self.layers or len(shape.front) > 1
+
+    def _layer_of(self, key: str) -> int | None:
+        """The number in a stored tensor's name. A vision tower's layers may have one too."""
+        number = re.search(rf"(?:^|\.){self.assignment.shape.layers[0].name.split('.')[-2]}\.(\d+)\.", key)
+        return int(number[1]) if number else None
+
+    def _is_streamed(self, key: str) -> bool:
+        """True if it lies in a layer whose linear layers stay in host memory."""
+        layers = {part.layer for part in self._streamed.parts if part.kind == "linear"}
+        return bool(layers) and self._layer_of(key) in layers
 
     def _drop_tied_copy(self, tensors: dict[str, Any]) -> None:
         """Drop the head if it is the embedding again: a .bin file lists a tied matrix under both of its names."""
@@ -242,13 +262,14 @@ class Loader:
             return tensor if dimension is None else tensor.chunk(ranks, dimension)[self.rank % ranks].clone()
         float32_names = float32_modules(self.meta_model, "float16")  # the longer of the two lists
         stays_as_stored = len(tensor.stored.shape) <= 1 or any(name in key for name in float32_names)
+        # Whatever is converted or moved after reading would leave its mapped pages behind as well.
+        is_moved = self.assignment.precision.quantization or ".experts." in key or self._is_streamed(key)
         return replace(
             tensor,
             as_dtype=None if stays_as_stored else self.dtype,
             device=torch.device(device_map.get("", "cpu")),
             shard=None if dimension is None else Shard(dimension, self.rank % ranks, ranks),
-            # Whatever is converted after reading would leave its mapped pages behind as well.
-            may_map=device_map == {"": "cpu"} and not self.assignment.precision.quantization and ".experts." not in key,
+            may_map=device_map == {"": "cpu"} and not is_moved,
         )
 
     def _split_dimension(self, key: str) -> int | None:
@@ -266,6 +287,14 @@ class EncoderLoader(Loader):
     def _read_architecture(self) -> tuple[Any, Any]:
         shape = self.assignment.shape
         return encoder_architecture(self.assignment.checkpoint, shape.output, shape.cut_layers)
+
+
+def _prepare(packed: PackedLoader | None, offloader: OffloadLoader | None, model: torch.nn.Module) -> None:
+    """Get a model that has just been built ready for its weights."""
+    if offloader:
+        offloader.find_modules(model, packed.linears if packed else ())
+    if packed:
+        packed.empty_parameters(model)
 
 
 def _keep_nf4_layout(model: Any) -> None:

@@ -16,6 +16,7 @@ from gpuplan.launcher.engine.experts import use_looped_experts
 from gpuplan.launcher.engine.fusion.projections import sibling_groups
 from gpuplan.launcher.engine.packed.linear import PackedLinear, merge_linears, pack_linear
 from gpuplan.launcher.engine.packed.matrix import PackedMatrix, quantize, widen
+from gpuplan.launcher.worker.offload_loader import OffloadLoader
 from gpuplan.launcher.worker.packed_formats import read_packed
 from gpuplan.launcher.worker.weight_reader import LazyTensor, Shard
 from gpuplan.planner.model.experts import is_routed_experts, is_transposed
@@ -61,7 +62,8 @@ class PackedLoader:
         self._activation_scales: dict[str, StoredTensor] = {}  # by their module
         self._config: QuantizationConfig | None = None
         self._quantization = quantization
-        self._linears: set[str] = set()  # that are packed at load
+        self.linears: set[str] = set()  # that are packed at load
+        self._offloader: OffloadLoader | None = None
 
     def take_stored(self, config: QuantizationConfig) -> None:
         self._config = config
@@ -85,9 +87,9 @@ class PackedLoader:
                 self._take_plain(name, target)
 
     def take_linears(self) -> None:
-        self._linears = packable_linears(self.meta_model)
+        self.linears = packable_linears(self.meta_model)
         for name, target in self._plain_targets():
-            if target.module in self._linears:
+            if target.module in self.linears:
                 self._take_plain(name, target)
 
     def _plain_targets(self) -> Iterator[tuple[str, Target]]:
@@ -114,8 +116,9 @@ class PackedLoader:
             own = module.get_parameter(parameter)
             setattr(module, parameter, nn.Parameter(own.new_empty([0] * own.ndim)))
 
-    def fill(self, model: nn.Module) -> None:
-        """Read each matrix onto the device where its placeholder lies."""
+    def fill(self, model: nn.Module, offloader: OffloadLoader | None = None) -> None:
+        """Read each matrix onto the device where its placeholder lies. The `offloader` may then take it away."""
+        self._offloader = offloader
         for path, module in model.named_modules():
             if path in self._activation_scales:
                 device = next(model.get_submodule(path.rpartition(".")[0]).parameters()).device
@@ -130,13 +133,21 @@ class PackedLoader:
                 continue
             expected = whole.get_parameter(parameter)
             shape = expected.mT.shape if is_transposed(whole) else expected.shape
-            stacks = tuple(self._stacks(sources, device, shape, is_transposed(whole)))
+            stacks = tuple(
+                map(partial(self._placed, module), self._stacks(sources, device, shape, is_transposed(whole)))
+            )
             _check_shape(f"{path}.{parameter}", stacks, shape)
             vars(module).setdefault("packed", {})[parameter] = stacks
             use_looped_experts(model, path)
         for path, module in model.named_modules():  # those that transformers has had to split or join
-            if path in self._linears and type(module) in (nn.Linear, internals.Conv1D):
-                pack_linear(module, quantize(_as_linear(module, module.get_parameter("weight")), self._quantization))
+            if path in self.linears and type(module) in (nn.Linear, internals.Conv1D):
+                matrix = quantize(_as_linear(module, module.get_parameter("weight")), self._quantization)
+                pack_linear(module, self._placed(module, matrix))
+
+    def _placed(self, module: nn.Module, matrix: PackedMatrix) -> PackedMatrix:
+        if self._offloader and self._offloader.takes(module):
+            return self._offloader.take_packed(module, matrix)
+        return matrix
 
     def _fill_linear(self, model: nn.Module, path: str, stored: StoredMatrix) -> None:
         """Pack a layer. If it is the last of some that read one input, merge them now, while the hole is reused."""
@@ -151,8 +162,11 @@ class PackedLoader:
         if matrix.scales.numel() == 1 and matrix.zeros is None:  # with one for each row, it can be merged
             matrix = replace(matrix, scales=matrix.scales.repeat(1, rows, 1), block_rows=1)
         _check_shape(f"{path}.weight", [matrix], (1, rows, columns))
-        pack_linear(module, matrix, self._quantization.fp8_activations and matrix.encoding == "e4m3")
+        has_fp8_inputs = self._quantization.fp8_activations and matrix.encoding == "e4m3"
+        pack_linear(module, self._placed(module, matrix), has_fp8_inputs)
         del matrix
+        if self._offloader and self._offloader.takes(module):
+            return
         for group in sibling_groups(model.get_submodule(path.rpartition(".")[0]), PackedLinear):
             if module in group:
                 merge_linears(group)

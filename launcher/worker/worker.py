@@ -148,6 +148,8 @@ class Worker:
             use_lean_kernels(model, self.config, self.trials)
             if self.loader.unused_tensors:
                 self.supervisor.send(messages.UnusedTensors(tuple(self.loader.unused_tensors)))
+            if self.loader.unpinned_bytes:
+                self.supervisor.send(messages.Unpinned(self.loader.unpinned_bytes))
             if not self.assignment.backend.process_per_device:
                 self._check_adapter(runner=None)
                 self._drive(model, rank=None)
@@ -172,7 +174,15 @@ class Worker:
         if communicator and replica.tensor > 1:
             add_collectives(model, shape, communicator)
         rank = Rank(
-            ModelRunner(model, shape, layers, self.budget.devices[0], self.scratch_bytes, replica.tensor),
+            ModelRunner(
+                model,
+                shape,
+                layers,
+                self.budget.devices[0],
+                self.scratch_bytes,
+                replica.tensor,
+                self.assignment.precision.fp8_cache,
+            ),
             communicator=communicator,
             followers=[channel.send for channel in self.rank_channels] if self.is_driver else (),
             num_stages=replica.pipeline,

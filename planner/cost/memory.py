@@ -6,10 +6,12 @@ from operator import add
 from typing import NamedTuple
 
 from gpuplan.planner.cost.backends.base import CostModel, Phase, StageRole
+from gpuplan.planner.cost.host_tier import HostTier
 from gpuplan.planner.cost.sizing import LOAD_CHUNK_BYTES, SIZING, WIDEN_BYTES_PER_ELEMENT, WIDEN_ELEMENTS
 from gpuplan.planner.fast_paths import FUSED_WIDENING
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.weights import is_packed
+from gpuplan.planner.offload import NO_OFFLOAD, Offload
 from gpuplan.planner.plan import BatchLimits, Footprint
 
 
@@ -52,31 +54,34 @@ class MemoryModel:
         self._sums: dict[tuple[int, BatchLimits], PrefixSums] = {}  # by KV tokens
         self._rooms: dict[tuple[str, bool, bool], Room] = {}  # by UUID, `first` and `last`
         self._needs_by_kind: dict[object, dict[BatchLimits, list[Need]]] = {}
+        self._tiers: dict[range, HostTier] = {}
 
     def max_peak_bytes(self, device: Device) -> int:
         """The largest peak that leaves its margin free on the device."""
         sizing = SIZING[device.kind]
         return int((self.costs.constraints.offered_bytes(device) - sizing.margin_bytes) / (1 + sizing.margin_share))
 
-    def footprint(self, device: Device, layers: range, batch: BatchLimits, offloaded: int = 0) -> Footprint:
-        """The memory that `layers` take on `device`, when the last `offloaded` of them stay in host memory."""
+    def footprint(self, device: Device, layers: range, batch: BatchLimits, offload: Offload = NO_OFFLOAD) -> Footprint:
+        """The memory that `layers` take on `device`."""
         sizing = self.costs.sizing[device.kind]
         first = layers.start == 0
         last = layers.stop == len(self.costs.shape.layers)
-        resident = self.layer_sums[layers.stop - offloaded] - self.layer_sums[layers.start]
-        weights = resident + self._non_layer_bytes(first, last)
+        resident = self.layer_sums[layers.stop] - self.layer_sums[layers.start] - offload.host_bytes
+        weights = resident + offload.buffer_bytes + self._non_layer_bytes(first, last)
 
         def cache_bytes(kv_tokens: int) -> int:
             sums = self._prefix_sums(kv_tokens, batch).kv
             return sums[layers.stop] - sums[layers.start]
 
-        phases = self._phases(device, batch, StageRole(first, last, offloads=offloaded > 0))
+        phases = self._phases(device, batch, StageRole(first, last, offloads=bool(offload)))
         kv = cache_bytes(batch.kv_tokens)
         # What the fullest phase holds beyond a full cache, without the allocator's slack and with it.
         activations = max(cache_bytes(phase.kv_tokens) + phase.activation_bytes for phase in phases) - kv
         working = max(cache_bytes(phase.kv_tokens) + sizing.with_slack(phase.activation_bytes) for phase in phases) - kv
         runtime = self._runtime_bytes(device, first, last)
         load_peak = weights + runtime + self._load_scratch_bytes(device)
+        if offload:
+            load_peak += self._tier(layers).largest_bytes
         peak = max(load_peak, weights + kv + working + runtime)
         return Footprint(
             weights_bytes=weights,
@@ -88,6 +93,21 @@ class MemoryModel:
             peak_bytes=peak,
             margin_bytes=sizing.margin_bytes + int(peak * sizing.margin_share),
         )
+
+    def least_offload(self, device: Device, layers: range, batch: BatchLimits) -> Offload | None:
+        """The least that must stay in host memory for the rest to fit. None if nothing is enough."""
+        max_peak_bytes = self.max_peak_bytes(device)
+        if self.footprint(device, layers, batch).peak_bytes <= max_peak_bytes:
+            return NO_OFFLOAD
+        tier = self._tier(layers)
+        most = tier.everything
+        spare_bytes = max_peak_bytes - self.footprint(device, layers, batch, most).peak_bytes
+        return tier.saving(most.host_bytes - most.buffer_bytes - spare_bytes)
+
+    def _tier(self, layers: range) -> HostTier:
+        if layers not in self._tiers:
+            self._tiers[layers] = HostTier(self.costs, layers)
+        return self._tiers[layers]
 
     def max_stop(self, device: Device, batch: BatchLimits, start: int, *, first: bool, last: bool) -> int:
         """The largest `stop` for which `range(start, stop)` of the layers fits on `device`: `footprint`'s inverse."""
@@ -137,14 +157,16 @@ class MemoryModel:
 
     def _phases(self, device: Device, batch: BatchLimits, role: StageRole) -> list[Phase]:
         """The backend's phases, each with the weights that are then on their way through the device."""
-        passing_bytes = self._unfused_widening_bytes(device) + (self._streamed_bytes(device) if role.offloads else 0)
+        passing_bytes = self._unfused_widening_bytes(device)
+        if role.offloads and not self.costs.backend.streams_weights:
+            passing_bytes += self._accelerate_bytes(device)
         return [Phase(tokens, n_bytes + passing_bytes) for tokens, n_bytes in self.costs.phases(device, batch, role)]
 
-    def _streamed_bytes(self, device: Device) -> int:
-        """Offloaded weights on their way through the device."""
+    def _accelerate_bytes(self, device: Device) -> int:
+        """The weights that accelerate has offloaded, on their way through the device."""
         if device.kind == "cpu":
             return 2 * max(self.costs.weights.layers)  # the pages of the layer in use, and of the one before
-        # accelerate brings in one module at a time: a matrix, or all of a layer's experts.
+        # It brings in one module at a time: a matrix, or all of a layer's experts.
         experts = max(sum(w.numel for w in layer.weights if w.kind == "experts") for layer in self.costs.shape.layers)
         return max(self._max_linear_numel, experts) * self.costs.precision.itemsize
 
@@ -167,9 +189,7 @@ class MemoryModel:
             # One matrix as it was read, and the quantizer's working copies of it.
             quantizer_itemsize = 4 if device.kind == "cuda" else 16
             return max(fusing, self._max_linear_numel * (itemsize + quantizer_itemsize))
-        if (
-            self.costs.precision.quantization
-        ):  # a matrix is packed, rearranged or merged, or widened to check its kernel
+        if self.costs.precision.quantization:  # a matrix is packed, rearranged, merged, or widened for a trial
             widening = WIDEN_ELEMENTS[device.kind] * WIDEN_BYTES_PER_ELEMENT
             pieces = 0 if self.costs.shape.stored_quantization else self.costs.max_packed_numel
             return max(fusing, self.costs.max_packed_numel * itemsize + pieces + widening)

@@ -71,13 +71,27 @@ FITTED = Rates(
     int8_bandwidth=0.577,
 )
 
-# The native engine, as counted on the CUDA stand-in and timed on a host. Its kernels' rates are taken to be vLLM's.
+# The native engine, as counted on the CUDA stand-in and timed on a host.
 NATIVE_KERNELS_PER_LAYER = 13
 NATIVE_LAYER_SECONDS = 0.4e-3  # of Python's time, for an eager layer's 15 launches
 NATIVE_STEP_SECONDS = 0.6e-3
 NATIVE_SEQUENCE_SECONDS = 8e-6
-PACKED_BANDWIDTH = {4: 0.55, 8: 0.7}  # by a weight's bits: the share of the data sheet's that the fused products reach
 LOOPED_EXPERT_SECONDS = 0.1e-3  # for each that is used, where no fused kernel runs them
+
+# Its kernels, as judged from the counts of their loops. docs/times.md has the reasoning. None has been timed.
+PACKED_BANDWIDTH = {4: 0.55, 8: 0.7}  # by a weight's bits: the share of the data sheet's that the fused products reach
+# These are over the rates of vLLM's kernels in 16 bits.
+PACKED_GAIN = 0.8
+FP8_GAIN = 1.5
+EXPERTS_GAIN = 0.85
+PREFILL_ATTENTION_GAIN = 0.8
+ABSORBED_MLA_GAIN = 0.35  # a tile holds one token
+NCCL_LATENCY = 3.0  # over that of vLLM's own all-reduce
+# What an element of a state costs for each token of a prompt, in the data sheet's FLOPs.
+CHUNKED_SCAN_FLOPS = 200
+SCAN_FLOPS = 850
+
+PAGEABLE_SHARE = 0.4  # of the rate from pinned memory. The driver stages such a copy, and the host waits for it
 
 VLLM_KERNELS_PER_LAYER = 10
 

@@ -9,7 +9,7 @@ from gpuplan.units import MIB
 class Sizing:
     """What differs between a GPU and a CPU. The engine reads the same figures."""
 
-    sequences: int  # for each stage: a larger batch gains little
+    sequences: int  # for each stage: the batch grows from here while that pays
     step_tokens: int  # enough to keep the matrix units busy
     scratch_bytes: int  # attention and sampling work in pieces of this size
     slack_bytes: int  # what the allocator holds but cannot reuse, and cuBLAS's workspaces
@@ -50,6 +50,8 @@ LOAD_CHUNK_BYTES = 8 * MIB  # the loader converts weights in pieces of this size
 WIDEN_ELEMENTS = {"cuda": 8 * 2**20, "cpu": 2**18}  # without a kernel, a packed matrix is widened in such pieces
 WIDEN_BYTES_PER_ELEMENT = 12  # of a piece: its codes, their values and their scales
 EXPERT_STEP_TOKENS = 8192  # on a card, so that each expert gets enough of a step's tokens to fill large tiles
+MAX_SEQUENCES = 4096  # for each stage, unless `--batch` asks for more
+MAX_GRAPH_ROWS = 512  # a larger step takes so long that the host keeps ahead of it
 MAX_UNWIDENED_TOKENS = 256  # up to here, the fused products never widen a matrix
 ENCODER_PASS_TOKENS = {"cuda": 16384, "cpu": 512}  # on a CPU, more would leave the cache
 FLOAT32_BYTES = 4

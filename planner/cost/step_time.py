@@ -63,7 +63,7 @@ class MeanLayer:
                     else shape.heads * shape.head_dim
                 )
                 n_bytes, flops = self._caches.get(layer.window, (0.0, 0.0))
-                n_bytes += layer.kv_width * costs.precision.itemsize / costs.kv_shards / count
+                n_bytes += layer.kv_width * costs.precision.cache_itemsize / costs.kv_shards / count
                 self._caches[layer.window] = n_bytes, flops + 4 * query_width / costs.tensor / count
 
     def attention(self, context: float) -> tuple[float, float]:
@@ -74,6 +74,11 @@ class MeanLayer:
             n_bytes += keys * key_bytes
             flops += keys * key_flops
         return n_bytes, flops
+
+    def experts_touched(self, step: StepShape, rates: Rates) -> float:
+        """The share of a layer's experts that some token is routed to."""
+        draws = 1 + (step.tokens - 1) * rates.routing_spread
+        return float(1 - (1 - self.routed_share) ** draws)
 
 
 class GpuSteps:
@@ -86,12 +91,12 @@ class GpuSteps:
         self.costs = costs
         self.layer = layer
         self.rates = rates
-        self.link = link or LinkSpeed(rates.reduce_seconds, rates.reduce_bytes_per_second)
         self.bandwidth = min(device.speed.bytes_per_second for device in stage)
         self.flops = min(device.speed.flops for device in stage) / (8 if costs.precision.dtype == "float32" else 1)
         self.slowness = _host_slowness(stage[0], rates)
         self.paths = frozenset.intersection(*map(costs.fast_paths, stage))
         self.kernels = costs.kernels(stage, self.paths, rates)
+        self.link = link or LinkSpeed(rates.reduce_seconds * self.kernels.reduce_latency, rates.reduce_bytes_per_second)
 
     def seconds(self, step: StepShape) -> StepSeconds:
         num_kernels = self.kernels.per_layer + (self.rates.expert_kernels if self.layer.routed_share else 0)
@@ -112,7 +117,7 @@ class GpuSteps:
             launch_seconds += self.rates.nf4_layer_seconds
         if loops_experts:
             experts = self.costs.shape.experts / self.costs.tensor
-            launch_seconds += constants.LOOPED_EXPERT_SECONDS * experts * self._experts_touched(step)
+            launch_seconds += constants.LOOPED_EXPERT_SECONDS * experts * self.layer.experts_touched(step, self.rates)
         stall_seconds = self.rates.int8_layer_seconds if self.costs.precision.quantization == BITSANDBYTES_INT8 else 0.0
         return Host(self.rates, self.slowness, self.paths, loops_experts, launch_seconds, stall_seconds)
 
@@ -124,10 +129,10 @@ class GpuSteps:
         )
         if not layer.routed_share:
             return dense
-        reading = layer.expert_bytes * self._experts_touched(step) / (self.bandwidth * rates.weight_bandwidth)
-        return dense + self.rates.overlapped(
-            reading, 2 * layer.expert_parameters * step.tokens / (flops * rates.expert_flops)
-        )
+        bandwidth = self.bandwidth * (self.kernels.packed_experts_bandwidth or rates.weight_bandwidth)
+        reading = layer.expert_bytes * layer.experts_touched(step, rates) / bandwidth
+        flops = self.flops * self.kernels.experts_gain * rates.expert_flops
+        return dense + self.rates.overlapped(reading, 2 * layer.expert_parameters * step.tokens / flops)
 
     def _dense_reading(self, step: StepShape) -> float:
         layer, rates, precision = self.layer, self.rates, self.costs.precision
@@ -147,22 +152,16 @@ class GpuSteps:
             packed += 2 * WIDEN_BYTES_PER_ELEMENT * layer.packed_parameters / self.bandwidth  # its temporaries
         return (packed + wide) / widening + wide / rates.weight_bandwidth
 
-    def _experts_touched(self, step: StepShape) -> float:
-        """The share of a layer's experts that some token is routed to."""
-        draws = 1 + (step.tokens - 1) * self.rates.routing_spread
-        return 1 - (1 - self.layer.routed_share) ** draws
-
     def _pointwise(self, step: StepShape) -> float:
-        passes = self.rates.activation_passes * (
-            1 if self.kernels.is_fused else 2
-        )  # unfused, there are twice the kernels
+        passes = self.rates.activation_passes * (1 if self.kernels.is_fused else 2)  # twice the kernels
         return passes * step.tokens * self.costs.activation_bytes_per_token / self.bandwidth
 
     def _attention(self, step: StepShape) -> float:
         rates = self.rates
         n_bytes, flops = self.layer.attention(step.context)
         if not step.is_decode:
-            return step.tokens * flops / (self.flops * rates.attention_flops)
+            flops /= rates.attention_flops * self.kernels.prefill_attention_gain
+            return step.tokens * (flops + self.layer.state_bytes / FLOAT32_BYTES * self.kernels.scan_flops) / self.flops
         n_bytes *= self.kernels.cache_passes
         return step.tokens * (n_bytes + 2 * self.layer.state_bytes) / (self.bandwidth * rates.cache_bandwidth)
 
@@ -179,6 +178,16 @@ class GpuSteps:
         return self.rates.overlapped(reading, 2 * parameters * step.rows / (self.flops * self.rates.matmul_flops))
 
 
+class NoQuickerSteps(NamedTuple):
+    """The native engine's steps, taken to be no quicker than vLLM's, whose rates have been measured on cards."""
+
+    own: GpuSteps
+    vllm: GpuSteps
+
+    def seconds(self, step: StepShape) -> StepSeconds:
+        return StepSeconds(*map(max, self.own.seconds(step), self.vllm.seconds(step)))
+
+
 class CpuSteps:
     """The same cores read the weights, do the arithmetic and run Python, so the times add up."""
 
@@ -192,7 +201,9 @@ class CpuSteps:
         self.flops = self.float32_flops * (1 if dtype == "float32" else 2 if is_native else 0.1)
         turned_off = costs.constraints.without.union(*(device.failed_paths for device in stage))
         self.gathers_keys = (
-            not costs.backend.continuous_batching or {fast_paths.COMPILED, fast_paths.IN_PLACE} <= turned_off
+            not costs.backend.continuous_batching
+            or costs.precision.fp8_cache
+            or {fast_paths.COMPILED, fast_paths.IN_PLACE} <= turned_off
         )
 
     def seconds(self, step: StepShape) -> StepSeconds:

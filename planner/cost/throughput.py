@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
+from gpuplan.planner.backends import NATIVE, VLLM
 from gpuplan.planner.cost.backends.base import CostModel, StepSeconds
-from gpuplan.planner.cost.rates import FITTED, Rates
+from gpuplan.planner.cost.backends.vllm import VllmCosts
+from gpuplan.planner.cost.rates import FITTED, PAGEABLE_SHARE, Rates
 from gpuplan.planner.cost.step_log import StepShape
-from gpuplan.planner.cost.step_time import HOST_LINK, PCIE_LINK, CpuSteps, GpuSteps, MeanLayer
+from gpuplan.planner.cost.step_time import HOST_LINK, PCIE_LINK, CpuSteps, GpuSteps, MeanLayer, NoQuickerSteps
 from gpuplan.planner.hardware.measured import MeasuredSpeed, Setting, closest
 from gpuplan.planner.hardware.types import Device, Hardware
+from gpuplan.planner.offload import copies_chosen_experts
 from gpuplan.planner.plan import BatchLimits, Placement, by_stage
 
 
@@ -20,8 +24,9 @@ class RowSeconds(NamedTuple):
     head: float
 
 
+Steps = GpuSteps | NoQuickerSteps | CpuSteps
+
 PIPELINE_UTILIZATION = 0.8  # stages wait for each other when their steps are uneven
-HOST_BYTES_PER_SECOND = 10e9  # host to card over PCIe, from pageable memory
 DISK_BYTES_PER_SECOND = 1e9
 MEASURED_UNCERTAINTY = 1.25  # a factor either way, as `CostModel.uncertainty` is
 CPU_UNCERTAINTY = 2.0
@@ -37,7 +42,7 @@ class TimeModel:
         self.rates = rates
         self._parameters = costs.shape.parameters
         self._layer = MeanLayer(costs)
-        self._steps: dict[tuple[str, ...], tuple[GpuSteps | CpuSteps, MeasuredSpeed | None]] = {}  # by UUIDs
+        self._steps: dict[tuple[str, ...], tuple[Steps, MeasuredSpeed | None]] = {}  # by UUIDs
         self._row_seconds: dict[object, RowSeconds] = {}
         workload = costs.workload
         self._prefill_tokens = workload.prefill_tokens if costs.backend.prefix_caching else workload.prompt_tokens
@@ -69,16 +74,40 @@ class TimeModel:
         stages = by_stage(placements, self.costs.tensor)
         stage_seconds = []
         for stage in stages:
+            if stage[0].offload:
+                steps = self._row_steps(batch, len(stages), rows)
+                stage_seconds.append(sum(share * self._offloading_seconds(stage[0], step) for step, share in steps))
+                continue
             cost = self.row_seconds([placement.device for placement in stage], batch, len(stages), rows)
             seconds = len(stage[0].layers) * cost.layer
             if stage is stages[-1]:
                 seconds += cost.head
-            if stage[0].offloaded:
-                steps = sum(share for _, share in self._row_steps(batch, len(stages), rows))
-                layer_bytes = self._layer.dense_bytes + self._layer.expert_bytes
-                seconds += steps * stage[0].offloaded * layer_bytes / HOST_BYTES_PER_SECOND
             stage_seconds.append(seconds)
         return 1 / self._pipelined(stage_seconds, batch)
+
+    def copy_seconds(self, placement: Placement, step: StepShape) -> tuple[float, float]:
+        """A step's time for copying weights from the host: that which goes on beside its compute, and the rest."""
+        offload, device = placement.offload, placement.device
+        chooses = copies_chosen_experts(self._layer.routed_share, step.tokens)
+        beside = apart = 0.0
+        for index, part in enumerate(offload.parts):
+            seconds = part.n_bytes / device.copy_bytes_per_second
+            waits_for_router = chooses and part.kind == "experts"
+            if waits_for_router:
+                seconds *= self._layer.experts_touched(step, self.rates)
+            if device.kind == "cuda" and index >= offload.num_pinned:
+                apart += seconds / PAGEABLE_SHARE
+            elif waits_for_router or device.kind == "cpu":
+                apart += seconds
+            else:
+                beside += seconds
+        return beside, apart
+
+    def _offloading_seconds(self, placement: Placement, step: StepShape) -> float:
+        seconds = self.step_seconds([placement.device], step)
+        is_last = placement.layers.stop == len(self.costs.shape.layers)
+        beside, apart = self.copy_seconds(placement, step)
+        return self.rates.overlapped(len(placement.layers) * seconds.layer + is_last * seconds.rest, beside) + apart
 
     def replica_step_seconds(self, placements: Sequence[Placement], batch: BatchLimits, step: StepShape) -> float:
         """The time from one such step to the next, on a replica that offloads nothing."""
@@ -156,17 +185,25 @@ class TimeModel:
             )
         return steps
 
-    def _steps_of(self, stage: Sequence[Device]) -> tuple[GpuSteps | CpuSteps, MeasuredSpeed | None]:
+    def _steps_of(self, stage: Sequence[Device]) -> tuple[Steps, MeasuredSpeed | None]:
         key = tuple(device.uuid for device in stage)
         if key not in self._steps:
-            steps: GpuSteps | CpuSteps
+            steps: Steps
             if stage[0].kind == "cpu":
                 steps = CpuSteps(self.costs, self._layer, stage)
             else:
                 link = HOST_LINK if self.links_through_host else None if self.hardware.nvlinked(stage) else PCIE_LINK
                 steps = GpuSteps(self.costs, self._layer, stage, link, self.rates)
+                if self.costs.backend == NATIVE:  # a run's measurements then correct this, like any other prediction
+                    steps = NoQuickerSteps(steps, GpuSteps(*self._on_vllm, stage, link, self.rates))
             self._steps[key] = steps, self._measured(stage[0])
         return self._steps[key]
+
+    @cached_property
+    def _on_vllm(self) -> tuple[CostModel, MeanLayer]:
+        own = self.costs
+        costs = VllmCosts(own.shape, own.workload, own.constraints, own.precision, VLLM, own.tensor)
+        return costs, self._layer if own.tensor == 1 else MeanLayer(costs)
 
     def _measured(self, device: Device) -> MeasuredSpeed | None:
         return closest(self.hardware.measured, self.setting(device)) if self.hardware.measured else None

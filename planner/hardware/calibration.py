@@ -28,13 +28,19 @@ class Calibration:
     bytes_per_second: float
     flops: float
     context_bytes: int | None = None
+    link_share: float | None = None  # of its PCIe link's rate: cards of one name may sit in unlike slots
 
     @property
     def speed(self) -> Speed:
         return Speed(self.bytes_per_second, self.flops)
 
     def applied_to(self, device: Device) -> Device:
-        return replace(device, speed=self.speed, context_bytes=self.context_bytes or device.context_bytes)
+        return replace(
+            device,
+            speed=self.speed,
+            context_bytes=self.context_bytes or device.context_bytes,
+            link_share=self.link_share or device.link_share,
+        )
 
 
 def calibration_path() -> Path:
@@ -76,7 +82,8 @@ def save_answer_lengths(measured: dict[str, AnswerLengths]) -> None:
 
 def _calibration(entry: dict[str, Any]) -> Calibration | None:
     found = Calibration(**entry)
-    return found if _are_positive(found.bytes_per_second, found.flops, found.context_bytes or 1) else None
+    numbers = (found.bytes_per_second, found.flops, found.context_bytes or 1, found.link_share or 1)
+    return found if _are_positive(*numbers) else None
 
 
 def _speed(entry: dict[str, Any]) -> MeasuredSpeed | None:

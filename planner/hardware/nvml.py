@@ -12,7 +12,7 @@ import psutil
 import pynvml
 
 from gpuplan.planner.hardware import gpu_specs
-from gpuplan.planner.hardware.types import ComputeMode, CudaVersion, Device, Hardware, Host, Link, Process, Speed
+from gpuplan.planner.hardware.types import ComputeMode, CudaVersion, Device, Hardware, Host, Link, Pcie, Process, Speed
 from gpuplan.planner.hardware.visible_devices import NvmlIndex, visibility_setting, visible
 
 # pynvml raises more than NVMLError: a mismatch error of another base, and on some drivers a decode error.
@@ -145,6 +145,7 @@ class _Reader:
             power_watts=None if power is None else power / 1000,
             power_limit_watts=None if power_limit is None else power_limit / 1000,
             compute_mode=_MODES.get(_query(pynvml.nvmlDeviceGetComputeMode, card), "default"),
+            pcie=_pcie(card),
         )
 
     def _memory(self, index: int, handle: Any) -> tuple[int, int, int]:
@@ -243,3 +244,10 @@ def _process(pid: int, used_bytes: int | None, graphics: bool) -> Process:
             cpu_seconds=info["cpu_times"] and info["cpu_times"].user + info["cpu_times"].system,
         )
     return Process(pid, used_bytes=used_bytes, graphics=graphics)
+
+
+def _pcie(card: Any) -> Pcie | None:
+    """An idle card falls back to generation 1, so this takes the most that it and its slot allow."""
+    generation = _query(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, card)
+    width = _query(pynvml.nvmlDeviceGetCurrPcieLinkWidth, card)
+    return Pcie(generation, width) if generation and width else None

@@ -19,15 +19,17 @@ from gpuplan.planner.hardware.types import (
     Hardware,
     Host,
     Link,
+    Pcie,
     Process,
     Speed,
 )
-from gpuplan.units import parse_bytes
+from gpuplan.units import GIB, parse_bytes
 from gpuplan.yamlfile import read_yaml, validate
 
 VERSION = 1
 RESERVED_SHARE = 0.01  # by the driver: an idle 47.99 GiB card offers 47.51 GiB
 SIZE_SHORTFALL = 0.02  # of what a card offers, against the size in its name
+MIN_ASSUMED_HOST_BYTES = 128 * GIB  # beside cards that are named alone, or twice their memory if that is more
 
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -58,6 +60,7 @@ class _Device(_Entry):
     capability: str | None = Field(None, pattern=r"^[0-9]{1,3}(\.[0-9])?$")
     bandwidth_gb_s: Rate | None = None
     tflops: Rate | None = None
+    pcie: str | None = Field(None, pattern=r"^[1-9]x[1-9][0-9]?$")
     mig_slice: int | None = None
     kind: DeviceKind = "cuda"
     bfloat16: bool | None = None
@@ -85,11 +88,19 @@ def load_profile(name: str) -> Hardware:
     if isinstance(data, dict) and str(data.get("version") or VERSION) != str(VERSION):
         raise BadInput(f"{name} is a version {data['version']} profile; this gpuplan reads version {VERSION}.")
     profile = validate(_Profile, data, name)
-    if path or len(profile.devices) > 1:
+    if path:
         return _hardware(profile)
+    if len(profile.devices) > 1:
+        return _with_usual_host(_hardware(profile))
     cards = profile.devices[0]
     more = cards.model_copy(update={"count": max(cards.count, NODE_CARDS)})
-    return replace(_hardware(profile), larger=_hardware(_Profile(version=VERSION, devices=[more])))
+    hardware = _with_usual_host(_hardware(profile))
+    return replace(hardware, larger=replace(_hardware(_Profile(version=VERSION, devices=[more])), host=hardware.host))
+
+
+def _with_usual_host(hardware: Hardware) -> Hardware:
+    memory = max(MIN_ASSUMED_HOST_BYTES, 2 * sum(device.total_bytes for device in hardware.devices))
+    return replace(hardware, host=Host(memory, memory, pinnable_bytes=memory // 2, is_assumed=True))
 
 
 def _shorthand(name: str) -> dict[str, Any]:
@@ -126,7 +137,7 @@ def _hardware(profile: _Profile) -> Hardware:
         for other in whole[:i]
     }
     memory = profile.host_memory
-    return Hardware(tuple(devices), Host(memory, memory) if memory else None, links)
+    return Hardware(tuple(devices), Host(memory, memory, pinnable_bytes=memory // 2) if memory else None, links)
 
 
 def _device(entry: _Device, index: int, position: int) -> Device:
@@ -165,6 +176,7 @@ def _device(entry: _Device, index: int, position: int) -> Device:
         utilization_percent=entry.utilization,
         compute_mode=entry.compute_mode,
         mig_slice=entry.mig_slice,
+        pcie=Pcie(*map(int, entry.pcie.split("x"))) if entry.pcie else None,
     )
 
 
@@ -192,6 +204,7 @@ def save_profile(hardware: Hardware, path: Path) -> None:
                 capability=d.capability and "{}.{}".format(*d.capability),
                 bandwidth_gb_s=d.speed.bytes_per_second / 1e9,
                 tflops=d.speed.flops / 1e12,
+                pcie=d.pcie and f"{d.pcie.generation}x{d.pcie.width}",
                 mig_slice=d.mig_slice,
                 bfloat16=d.bfloat16,
             )

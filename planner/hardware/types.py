@@ -17,6 +17,8 @@ HEADROOM_SHARE = 0.1  # of what the others hold
 MIN_CONTEXT_BYTES = 64 * MIB  # less is no CUDA context, but a daemon or an idle display server
 MAX_DESKTOP_BYTES = GIB
 MIN_HIDDEN_BYTES = GIB  # less may be the driver's own
+PCIE_3_LANE_BYTES_PER_SECOND = 0.985e9  # each generation doubles it
+PINNED_LINK_SHARE = 0.78  # of that, after the packets' headers: about 25 GB/s on 16 lanes of PCIe 4
 CudaVersion = tuple[int, int]
 DeviceKind = Literal["cuda", "cpu"]
 ComputeMode = Literal["default", "exclusive", "prohibited"]
@@ -67,6 +69,26 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class Pcie:
+    """A card's link to host memory."""
+
+    generation: int
+    width: int
+
+    @classmethod
+    def usual(cls, capability: tuple[int, int] | None) -> "Pcie":
+        major = capability[0] if capability else 8
+        return cls(3 if major < 8 else 4 if major < 9 else 5, 16)
+
+    @property
+    def bytes_per_second(self) -> float:
+        return PCIE_3_LANE_BYTES_PER_SECOND * 2.0 ** (self.generation - 3) * self.width
+
+    def __str__(self) -> str:
+        return f"PCIe {self.generation} x{self.width}"
+
+
+@dataclass(frozen=True)
 class Device:
     """A GPU, a MIG slice or a share of the CPU, at the moment of the snapshot."""
 
@@ -95,6 +117,19 @@ class Device:
     cores: tuple[int, ...] = ()
     node: str | None = None  # of a cluster
     failed_paths: tuple[str, ...] = ()  # fast paths that have stopped a worker here, and are left out
+    pcie: Pcie | None = None  # None: not known
+    link_share: float = PINNED_LINK_SHARE  # of that link's rate, which a copy from pinned memory reaches
+
+    @property
+    def host_link(self) -> Pcie:
+        return self.pcie or Pcie.usual(self.capability)
+
+    @property
+    def copy_bytes_per_second(self) -> float:
+        """The rate of copies from pinned host memory. A CPU reads and writes each byte."""
+        if self.kind == "cpu":
+            return self.speed.bytes_per_second / 2
+        return self.host_link.bytes_per_second * self.link_share
 
     @property
     def number(self) -> str:
@@ -178,6 +213,8 @@ class Host:
     free_bytes: int
     cache_folder: str | None = None
     cache_free_bytes: int | None = None
+    pinnable_bytes: int = 0  # half of the machine's memory, less what other runs have pinned
+    is_assumed: bool = False  # for cards that were named without their machine
 
 
 @dataclass(frozen=True)
@@ -217,7 +254,8 @@ class Hardware:
         }
 
     def _device_json(self, device: Device) -> dict[str, Any]:
-        internal = ("speed", "context_bytes", "claimed_bytes", "kept_bytes", "headroom_bytes", "node", "failed_paths")
+        internal = {"speed", "context_bytes", "claimed_bytes", "kept_bytes", "headroom_bytes", "node"}
+        internal |= {"failed_paths", "link_share"}
         shown = {name: value for name, value in asdict(device).items() if name not in internal}
         links = [{"index": o.index} | asdict(link) for o in self.devices if (link := self.link(device, o))]
         return shown | {"unaccounted_bytes": device.unaccounted_bytes, "links": links}

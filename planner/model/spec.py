@@ -35,6 +35,7 @@ class Precision:
     dtype: DType
     quantization: Quantization | None = None
     on_trial: bool = False  # a float32 encoder's float16, which stands only if a worker finds that the two agree
+    fp8_cache: bool = False  # keys and values are cached in FP8
 
     @property
     def weight_bits(self) -> int:
@@ -44,6 +45,10 @@ class Precision:
     @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
+
+    @property
+    def cache_itemsize(self) -> int:
+        return 1 if self.fp8_cache else self.itemsize
 
     @property
     def method(self) -> str | None:
@@ -64,13 +69,12 @@ class Precision:
         return self.quantization is not None and self.quantization.fp8_activations
 
     def __str__(self) -> str:
-        return precision_name(self.dtype, self.method, self.fp8_activations)
+        return precision_name(self.dtype, self.method, self.fp8_activations, self.fp8_cache)
 
 
-def precision_name(dtype: str, method: str | None, fp8_activations: bool) -> str:
-    if not method:
-        return dtype
-    return f"{method} with {'FP8 products and ' if fp8_activations else ''}{dtype} compute"
+def precision_name(dtype: str, method: str | None, fp8_activations: bool, fp8_cache: bool) -> str:
+    name = f"{method} with {'FP8 products and ' if fp8_activations else ''}{dtype} compute" if method else dtype
+    return f"{name} and an FP8 cache" if fp8_cache else name
 
 
 @dataclass(frozen=True)

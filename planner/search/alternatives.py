@@ -55,6 +55,7 @@ def _options(search: Search, offered: Sequence[Device], best: Candidate | None) 
         *variants.on_vllm(search),
         *(variant for variant in variants.quantized(search) if not precision or precision.method not in variant.flags),
         *(variants.unquantized(search) if precision and precision.quantization else ()),
+        *variants.with_fp8_cache(search),
         *variants.with_more_cards(search, offered, 1),
         *variants.packed(search),
     ]
@@ -65,7 +66,7 @@ def _options(search: Search, offered: Sequence[Device], best: Candidate | None) 
         if not (candidate := variant.best()):
             continue
         # `--wait` waits only for a better precision. At the same one, a run starts at once and may gain replicas.
-        if not best or _exactness(candidate) > _exactness(best) or (_offloads(best) and not _offloads(candidate)):
+        if not best or _exactness(candidate) > _exactness(best) or (best.offloads and not candidate.offloads):
             yield _Option(variant, candidate)
         elif len(candidate.replicas) > len(best.replicas):
             yield _Option(variant._replace(flags=("--grow",)), candidate)
@@ -85,11 +86,8 @@ def _dominates(one: Candidate, other: Candidate) -> bool:
 
 
 def _exactness(candidate: Candidate) -> int:
-    return candidate.precision.weight_bits
-
-
-def _offloads(candidate: Candidate) -> bool:
-    return any(placement.offloaded for placement in candidate.placements)
+    """The weights' bits, less one for an FP8 cache."""
+    return candidate.precision.weight_bits - candidate.precision.fp8_cache
 
 
 def _alternative(search: Search, option: _Option, best: Candidate | None) -> Alternative:
@@ -101,5 +99,5 @@ def _alternative(search: Search, option: _Option, best: Candidate | None) -> Alt
         layout=candidate.layout,
         seconds=None if search.workload.rows is None else candidate.seconds,
         speedup=best.seconds / candidate.seconds if best else None,
-        note=variant.note or ("with layers in host memory" if _offloads(candidate) else ""),
+        note=variant.note or ("with weights in host memory" if candidate.offloads else ""),
     )

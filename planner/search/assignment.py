@@ -30,11 +30,8 @@ class DeviceAssigner:
 
     def assignments(self, n_replicas: int, pipeline: int, rows: int | None) -> Iterator[list[Replica]]:
         """For each grouping in which enough groups fit, its fastest replicas. `rows` is one replica's share."""
-        memory = self._fitter.memory
-        rooms = self._rooms[: n_replicas * pipeline * memory.costs.tensor]
-        if (
-            sum(rooms) < n_replicas * memory.costs.tensor * memory.layer_sums[-1]
-        ):  # not even the layers' weights would fit
+        rooms = self._rooms[: n_replicas * pipeline * self._fitter.costs.tensor]
+        if sum(rooms) < n_replicas * self._fitter.least_bytes():
             return
         for groups in self._groupings(n_replicas, pipeline * self._fitter.costs.tensor):
             fitted = (self._fit(group, rows) for group in groups)

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpuplan.planner.backends import NATIVE
-from gpuplan.planner.cost.throughput import HOST_BYTES_PER_SECOND
 from gpuplan.planner.fast_paths import FP8_PRODUCTS, flag_name, listed
 from gpuplan.planner.hardware.types import MAX_MORE_CARDS, MIN_HIDDEN_BYTES, Device
 from gpuplan.planner.model.spec import Precision
 from gpuplan.planner.model.weights import weight_bytes
 from gpuplan.planner.plan import Constraints, Rejected, devices_label, flags_label
-from gpuplan.planner.search import variants
-from gpuplan.planner.search.layouts import Candidate, Search, offloaded_bytes
+from gpuplan.planner.search import explain_offloading, variants
+from gpuplan.planner.search.layouts import Candidate, Search
 from gpuplan.planner.search.options import configured_lines, may_quantize_unasked, tensor_obstacle
 from gpuplan.units import GIB, MIB, count, duration, size
 
@@ -58,6 +57,8 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
     yield _dtype_reason(search, best)
     if best.precision.fp8_activations:
         yield _fp8_reason(search)
+    if best.precision.fp8_cache:
+        yield "Keys and values are cached in FP8, so answers will differ a little from those without --kv-dtype fp8."
     yield _batch_reason(search, best)
     if not search.shape.generates:
         yield "It reads whole texts and keeps no KV cache, so texts of like length are batched by their tokens."
@@ -127,6 +128,8 @@ def _fallback_cause(search: Search) -> str:
 def _layout_reason(search: Search, best: Candidate) -> str:
     if len(best.devices) > 1 and len(best.devices) == search.constraints.min_devices:
         return "The layout is as the flags ask."
+    if best.offloads:
+        return "This is the quickest layout with weights in host memory; --no-offload keeps them all on the devices."
     if best.is_split:
         return "A split is the quickest layout that fits; layers are cut by each device's room and speed."
     if len(best.replicas) > 1:
@@ -165,7 +168,7 @@ def _batch_reason(search: Search, best: Candidate) -> str:
     replica = min(best.replicas, key=lambda replica: replica.batch.sequences)
     sequences = replica.batch.sequences
     rows = search.workload.rows
-    wanted = search.fitter(best.precision).max_num_seqs(replica.devices[0].kind, replica.pipeline, rows=None)
+    wanted = search.fitter(best.precision, replica.tensor).max_num_seqs(replica.stages, rows=None)
     if not search.backend.continuous_batching and replica.batch.extra_sequences:
         if search.shape.is_recurrent:
             return "Only prompts of equal length share a batch, since a state or a learnt prefix allows no padding."
@@ -175,6 +178,11 @@ def _batch_reason(search: Search, best: Candidate) -> str:
         )
     if rows is not None and sequences * len(best.replicas) >= rows:
         return "The batch holds every row at once."
+    if replica.offloads and not search.constraints.batch:
+        return (
+            f"{count(sequences, 'sequence')} at once, in steps of up to {replica.batch.step_tokens:,} tokens, "
+            "repay the copying best."
+        )
     if sequences < wanted:
         reason = f"{count(sequences, 'sequence')} at once is the largest batch that memory allows."
         if replica.batch.extra_sequences:
@@ -182,7 +190,7 @@ def _batch_reason(search: Search, best: Candidate) -> str:
         return reason
     if search.constraints.batch:
         return "The batch is as --batch asks."
-    return f"More than {sequences} sequences at once would gain little, so the rest of the memory stays free."
+    return f"More than {sequences:,} sequences at once would save under 5% or not fit, so the rest stays free."
 
 
 def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iterator[str]:
@@ -201,7 +209,7 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
         yield (
             f"Quantized to {precision.method}: in {precision.dtype} the weights alone are "
             f"{size(plain)}, and no layout fits {_free(offered)}. Answers will differ from the unquantized "
-            "model's; `--quantize never` refuses instead."
+            "model's; `--quantize never` keeps to that."
         )
     for placement in best.placements:
         device = placement.device
@@ -211,13 +219,7 @@ def warnings(search: Search, offered: Sequence[Device], best: Candidate) -> Iter
                 f"not the usual headroom of {size(device.wanted_headroom_bytes)}, or {precision} would not fit. "
                 "They may run out of memory; --idle-only keeps off their card."
             )
-    streamed = offloaded_bytes(search.fitter(precision).memory, best.replicas)
-    if streamed:
-        layers = sum(placement.offloaded for placement in best.placements)
-        yield (
-            f"Offloaded: {count(layers, 'layer')} ({size(streamed)}) stay in host memory, and copying them "
-            f"adds about {streamed / HOST_BYTES_PER_SECOND:.2f} s to every step."
-        )
+    yield from explain_offloading.warnings(search, best)
     if precision.dtype == "float16" and shape.stored_dtype == "bfloat16":
         yield "The model was trained in bfloat16 and may overflow float16. Logits are checked for that."
     if precision.dtype == "bfloat16" and not all(device.bfloat16 for device in best.devices):
@@ -232,6 +234,7 @@ def rejected(
         if any(option.precision == best.precision for option in tier):
             break
         yield too_large(search, tier[0].precision, offered)
+    yield from explain_offloading.rejected(search, offered, best)
     others = sorted((candidate for candidate in candidates if candidate is not best), key=lambda c: c.score)
     for other in others[:MAX_RUNNERS_UP]:
         yield Rejected(f"{other.layout}, {other.precision}", _why_worse(search, best, other))
@@ -330,7 +333,12 @@ def _cures(search: Search, offered: Sequence[Device]) -> Iterator[str]:
     defaults = {name: getattr(Constraints(), name) for name in given}
     if given and fit(replace(constraints, **defaults)):
         yield f"no {' or '.join(given.values())}"
-    if not constraints.offload and search.hardware.host and fit(replace(constraints, offload=True)):
+    if (
+        not constraints.offload
+        and search.backend.supports_offload
+        and search.hardware.host
+        and fit(replace(constraints, offload=True))
+    ):
         yield "--offload"
     if fit(constraints, [device.emptied() for device in offered]):
         yield "--wait"

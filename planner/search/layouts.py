@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gpuplan.planner.cost.backends import cost_model_of
 from gpuplan.planner.cost.memory import MemoryModel
@@ -10,18 +11,19 @@ from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import ModelShape, Precision
 from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Layout, Placement, Replica, RuntimeOverrides, Workload
-from gpuplan.planner.search.assignment import DeviceAssigner, by_capacity
+from gpuplan.planner.search.assignment import DeviceAssigner
 from gpuplan.planner.search.fairness import fairest_devices
+from gpuplan.planner.search.offloading import HostRoom, OffloadingFitter
 from gpuplan.planner.search.options import PrecisionOption, choose_backend, precision_tiers, tensor_obstacle
-from gpuplan.planner.search.partition import Fitter
+from gpuplan.planner.search.partition import MIN_GAIN, Fitter
 
 LONG_JOB_ROWS = 10_000_000  # stands in for a workload with no row count
-MIN_GAIN = 0.05  # of the time: what each further device must save, and a split over a simpler layout
-MIN_CARD_SECONDS = 60  # what each further card must save as well. A share of the CPU costs nobody a card
+MIN_CARD_SECONDS = 60  # what each further card must save, beside `MIN_GAIN`. A share of the CPU costs nobody a card
 SPLIT_PENALTY = 1.25  # a split depends on links and fails as a whole, so it must gain this much over replicas
 FINE_DEPTH = 8  # beyond it, one stage more changes little, so every other depth is tried
 COARSE_EXTRA_STAGES = 2  # a coarse search tries the shortest pipeline that fits, and one with room for a batch
-MAX_HOST_SHARE = 0.9  # of the host's free memory, for offloaded layers
+MIN_OFFLOAD_SPEEDUP = 2  # host memory is taken from a model that would run without it only for this much
+OFFLOADING_DEPTHS = (1, 2, 3, 4, 8)  # and one pipeline over all devices
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Candidate:
     @property
     def devices_per_replica(self) -> int:
         return len(self.replicas[0].placements)
+
+    @property
+    def offloads(self) -> bool:
+        return any(replica.offloads for replica in self.replicas)
 
     @property
     def is_split(self) -> bool:
@@ -111,21 +117,23 @@ class Search:
         self.constraints = constraints
         self.overrides = overrides
         self.effective = overrides.applied_to(constraints)
-        self.backend = choose_backend(shape, self.effective, overrides.generate_because)
+        self.backend = choose_backend(shape, self.effective, overrides)
 
     def run(self, offered: Sequence[Device]) -> list[Candidate]:
         """Every layout that fits, in the best precision that fits at all.
 
-        Others' cards, and then their headroom, are used only if the precision would otherwise drop. Offloading is
-        the last resort.
+        Others' cards, and then their headroom, are used only if the precision would otherwise drop. Host memory is
+        used within a precision if that is much quicker, or else if no precision fits without it.
         """
         devices = [device for device in offered if not device.closed]
         if self.effective.idle_only:
             devices = [device for device in devices if not device.is_others]
         tiers = self.precision_tiers(devices)
-        unquantized = [option for tier in tiers for option in tier if not option.precision.quantization]
-        for options, layouts in (*((tier, self._layouts) for tier in tiers), (unquantized, self._offloaded)):
-            if candidates := _on_fairest_devices(options, layouts, devices):
+        for tier in tiers:
+            if resident := _on_fairest_devices(tier, self._layouts, devices):
+                return self._much_quicker_with_offloading(tier, resident, devices) or resident
+        for tier in tiers:
+            if candidates := _on_fairest_devices(tier, partial(self._offloaded, is_needed=True), devices):
                 return candidates
         return []
 
@@ -182,23 +190,52 @@ class Search:
             return depth == min(least_depth + COARSE_EXTRA_STAGES, max_depth)
         return depth <= FINE_DEPTH or depth == max_depth or (depth - least_depth) % 2 == 0
 
-    def _offloaded(self, precision: Precision, devices: list[Device]) -> Iterator[Candidate]:
-        """The layouts that fit with some layers in host memory."""
+    def _much_quicker_with_offloading(
+        self, tier: Sequence[PrecisionOption], resident: Sequence[Candidate], devices: list[Device]
+    ) -> list[Candidate]:
+        """None for a server: each of its tokens would take as long as the copying does."""
+        if self.workload.is_interactive or not self.backend.streams_weights or not self._may_offload(devices):
+            return []
+        best = best_of(resident, self.constraints.finish_within_seconds)
+        if not self._could_gain(best, devices):
+            return []
+        candidates = _on_fairest_devices(tier, partial(self._offloaded, is_needed=False), devices)
+        return [one for one in candidates if one.offloads and one.seconds * MIN_OFFLOAD_SPEEDUP <= best.seconds]
+
+    def _could_gain(self, resident: Candidate, devices: Sequence[Device]) -> bool:
+        """False if no offloading can be quick enough. A row's cache displaces bytes that every step must copy."""
+        fitter = self.fitter(resident.precision, resident.layout.tensor)
+        rows = self.workload.rows and math.ceil(self.workload.rows / len(resident.replicas))
+        if all(one.batch.sequences >= fitter.max_num_seqs(one.stages, rows) for one in resident.replicas):
+            return False
+        replica = resident.replicas[0]
+        row_bytes = sum(placement.footprint.kv_bytes for placement in replica.placements) / replica.batch.max_sequences
+        steps = max(1, self.workload.expected_new_tokens or self.workload.new_tokens)
+        most_gained = sum(device.copy_bytes_per_second for device in devices) / max(1, row_bytes) / steps
+        return most_gained >= (MIN_OFFLOAD_SPEEDUP - 1) * sum(one.rows_per_second for one in resident.replicas)
+
+    def _offloaded(self, precision: Precision, devices: list[Device], is_needed: bool) -> Iterator[Candidate]:
+        """The layouts that fit with some weights in host memory."""
         if not self._may_offload(devices):
             return
         constraints = self.effective
-        host = self.hardware.host
-        fitter = self.fitter(precision)
-        ordered = [d for d in by_capacity(fitter.memory, devices) if d.mig_slice is None] or devices[:1]
-        n_replicas = constraints.replicas or 1
-        for pipeline in _sizes(constraints.pipeline, constraints.max_devices(len(ordered)) // n_replicas):
-            groups = (ordered[i : n_replicas * pipeline : n_replicas] for i in range(n_replicas))
-            fitted = (fitter.fit_offloaded(group, self.workload.rows) for group in groups)
-            replicas = [replica for replica in fitted if replica]
-            if len(replicas) < n_replicas:
-                continue
-            if host is None or offloaded_bytes(fitter.memory, replicas) <= MAX_HOST_SHARE * host.free_bytes:
-                yield self._candidate(precision, replicas)
+        plain = self.fitter(precision)
+        fitter = OffloadingFitter(plain.memory, plain.time, HostRoom.of(self.hardware.host, is_needed))
+        assigner = DeviceAssigner(fitter, devices, coarse=True)
+        max_devices = constraints.max_devices(len(devices))
+        depths = _sizes(constraints.pipeline, min(max_devices, len(self.shape.layers)))
+        found: list[Candidate] = []
+        for pipeline in (depth for depth in reversed(depths) if depth in OFFLOADING_DEPTHS or depth == depths[-1]):
+            for n_replicas in reversed(_sizes(constraints.replicas, max_devices // pipeline)):
+                rows_per_replica = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
+                fitted = next(assigner.assignments(n_replicas, pipeline, rows_per_replica), None)
+                if not fitted or not (replicas := fitter.shared(fitted)):
+                    continue
+                candidate = self._candidate(precision, replicas)
+                yield candidate
+                if self.coarse or any(_outdoes(larger, candidate) for larger in found):
+                    break
+                found.append(candidate)
 
     def _may_offload(self, devices: Sequence[Device]) -> bool:
         if not self.backend.supports_offload or (self.effective.tensor or 1) > 1:
@@ -231,12 +268,6 @@ def _on_fairest_devices(options: Sequence[PrecisionOption], layouts: Layouts, de
                 yield from layouts(precision, usable)
 
     return list(candidates(fairest_devices(devices, fits=lambda allowed: any(candidates(allowed)))))
-
-
-def offloaded_bytes(memory: MemoryModel, replicas: Sequence[Replica]) -> int:
-    """The bytes of weights that these replicas keep in host memory."""
-    sums = memory.layer_sums
-    return sum(sums[p.layers.stop] - sums[p.layers.stop - p.offloaded] for r in replicas for p in r.placements)
 
 
 def _sizes(fixed: int | None, max_size: int) -> Sequence[int]:

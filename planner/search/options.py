@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple, cast
 
 from gpuplan.errors import BadInput
-from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, Backend
+from gpuplan.planner.backends import BACKENDS, HF_GENERATE, NATIVE, VLLM, Backend
 from gpuplan.planner.fast_paths import FP8_PRODUCTS, usable_paths
 from gpuplan.planner.hardware.types import Device, Hardware, names_cpu
 from gpuplan.planner.model.spec import BITSANDBYTES_INT8, INT8, NF4, DType, ModelShape, Precision, Quantization
@@ -63,14 +63,24 @@ def naming_config_files(constraints: Constraints) -> Iterator[None]:
         raise BadInput("\n  ".join([str(error), *configured_lines(constraints)])) from None
 
 
-def choose_backend(shape: ModelShape, constraints: Constraints, generate_because: str | None) -> Backend:
+def choose_backend(shape: ModelShape, constraints: Constraints, overrides: RuntimeOverrides) -> Backend:
     """The backend that `--engine` names. For `auto`, the native engine if it can run the model, or else `generate`."""
     if constraints.engine == "auto":
-        return HF_GENERATE if generate_because or NATIVE.obstacle(shape) else NATIVE
+        if overrides.on_vllm:
+            return VLLM
+        if not (cause := overrides.generate_because or NATIVE.obstacle(shape)):
+            return NATIVE
+        if obstacle := HF_GENERATE.obstacle(shape, kv_dtype=constraints.kv_dtype):
+            raise BadInput(
+                f"{shape.name} runs through `generate`, because {cause}, and {obstacle}. Leave out --kv-dtype."
+            )
+        return HF_GENERATE
     backend = BACKENDS[constraints.engine]
-    obstacle = backend.obstacle(shape, quantize=constraints.quantize, offload=constraints.offload)
+    obstacle = backend.obstacle(
+        shape, quantize=constraints.quantize, offload=constraints.offload, kv_dtype=constraints.kv_dtype
+    )
     if backend.needs_native_support:
-        obstacle = obstacle or generate_because
+        obstacle = obstacle or overrides.generate_because
     if obstacle:
         raise BadInput(f"--engine {backend.name} cannot run {shape.name}: {obstacle}. Leave the flag out.")
     return backend
@@ -104,11 +114,14 @@ def precision_tiers(
     fp8_activations = overrides.fp8_activations
     if fp8_activations is None and (FP8_PRODUCTS in constraints.without or backend.manages_memory):
         fp8_activations = False
+    fp8_cache = constraints.kv_dtype == "fp8" and shape.generates
     tiers = [
         [
             option
             for dtype, capable in tier
-            for option in _activation_options(Precision(dtype, quantization), capable, fp8_activations)
+            for option in _activation_options(
+                Precision(dtype, quantization, fp8_cache=fp8_cache), capable, fp8_activations
+            )
         ]
         for quantization in quantizations
         for tier in _dtype_tiers(shape, constraints, list(devices))

@@ -2,20 +2,22 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 from gpuplan.planner.cost.memory import MemoryModel
-from gpuplan.planner.cost.sizing import EXPERT_STEP_TOKENS, SIZING
+from gpuplan.planner.cost.sizing import EXPERT_STEP_TOKENS, MAX_SEQUENCES, SIZING
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.fast_paths import FUSED_EXPERTS, PAGED
 from gpuplan.planner.hardware.types import Device, DeviceKind
+from gpuplan.planner.offload import NO_OFFLOAD, Offload
 from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits, Placement, Replica, by_stage
 
 Stages = Sequence[Sequence[Device]]  # each stage's tensor-parallel ranks
 
 MIN_STEP_TOKENS = 64
+MIN_GAIN = 0.05  # of the time: what a larger batch must save, or a further device, or a split over a simpler layout
+GROWTHS = (2, 1.5, 1.25)  # of a batch: the first that fits is tried
 FINE_SEQUENCES = 256  # a larger batch is sought in eights
 TIGHT_STEP_TOKENS_PER_SEQUENCE = 32  # where memory is short, the step shrinks with the batch
 OPTIONS_PER_FORK = 10  # as among numbers, where a digit is a token
@@ -50,7 +52,7 @@ class Fitter:
 
         if overflows(1):
             return Fitter(self.memory, self.time, long_steps=False).fit(stages, rows) if self._long_steps else None
-        max_num_seqs = self.max_num_seqs(kind, len(stages), rows)
+        max_num_seqs = self.max_num_seqs(stages, rows)
         if overflows(max_num_seqs, tight=False):
             sizes = [
                 *range(1, min(max_num_seqs, FINE_SEQUENCES)),
@@ -58,32 +60,16 @@ class Fitter:
                 max_num_seqs,
             ]
             largest = sizes[max(1, bisect_left(sizes, True, key=overflows)) - 1]
-            batch = self._with_extra_sequences(stages, self.batch(kind, largest, tight=True), max_num_seqs)
+            batch = self.batch(kind, largest, tight=True)
+            batch = self._with_extra_sequences(batch, max_num_seqs, lambda more: bool(self._greedy_cuts(stages, more)))
         else:
             batch = self._with_room_for_forks(stages, self.batch(kind, max_num_seqs, tight=False))
-            batch = self._with_steps_for_experts(stages, batch)
-        return self._replica(stages, batch, self._balanced_cuts(stages, batch), [0] * len(stages), rows)
+            batch = self._grown(stages, self._with_steps_for_experts(stages, batch), rows)
+        return self._replica(stages, batch, self._balanced_cuts(stages, batch), [NO_OFFLOAD] * len(stages), rows)
 
-    def fit_offloaded(self, devices: Sequence[Device], rows: int | None) -> Replica | None:
-        """The fastest replica in which each device keeps what it can of its layers, and streams the rest.
-
-        A larger batch leaves memory for fewer layers, but spreads the streaming over more rows, so several are tried.
-        """
-        capacities = [max(1, self.memory.max_peak_bytes(device)) for device in devices]
-        cuts = [round(self.n_layers * sum(capacities[:n]) / sum(capacities)) for n in range(len(devices) + 1)]
-        spans = [range(start, stop) for start, stop in pairwise(cuts)]
-        if not all(spans) or spans[-1].start > self.last_cut:
-            return None
-        kind = devices[0].kind
-        max_num_seqs = self.max_num_seqs(kind, len(devices), rows)
-        halvings = {max_num_seqs >> shift for shift in range(max_num_seqs.bit_length())}
-        replicas = []
-        for sequences in halvings:
-            batch = self.batch(kind, sequences, tight=True)
-            offloaded = [self._min_offloaded(d, span, batch) for d, span in zip(devices, spans, strict=True)]
-            if all(n <= len(span) for n, span in zip(offloaded, spans, strict=True)):
-                replicas.append(self._replica([[device] for device in devices], batch, cuts, offloaded, rows))
-        return max(replicas, key=lambda replica: replica.rows_per_second, default=None)
+    def least_bytes(self) -> int:
+        """What one replica's layers take of its devices, at the very least."""
+        return self.costs.tensor * self.memory.layer_sums[-1]
 
     def rebatched(self, replica: Replica, sequences: int) -> Replica:
         """The same layers on the same devices, with a batch that is no larger."""
@@ -95,9 +81,8 @@ class Fitter:
             extra_sequences=wanted.extra_sequences,
         )
         stages = by_stage(replica.placements, replica.tensor)
-        devices = [[placement.device for placement in stage] for stage in stages]
         cuts = [0, *(stage[0].layers.stop for stage in stages)]
-        return self._replica(devices, batch, cuts, [stage[0].offloaded for stage in stages], rows=None)
+        return self._replica(replica.stages, batch, cuts, [stage[0].offload for stage in stages], rows=None)
 
     def batch(self, kind: DeviceKind, sequences: int, *, tight: bool) -> BatchLimits:
         """The limits for this many sequences. `tight` shortens the step, to save activation memory."""
@@ -115,13 +100,31 @@ class Fitter:
         step_tokens = self._long_steps.get(kind, step_tokens)
         return BatchLimits(sequences, kv_tokens, max(step_tokens, 2 * sequences, MIN_STEP_TOKENS))
 
-    def max_num_seqs(self, kind: DeviceKind, n_stages: int, rows: int | None) -> int:
-        """The largest batch worth having, whatever the memory."""
-        usual = SIZING[kind].sequences * n_stages if self.costs.shape.generates else ENCODER_SEQUENCES
+    def max_num_seqs(self, stages: Stages, rows: int | None) -> int:
+        """The batch to aim for, whatever the memory. It grows beyond this only where that pays."""
+        usual = SIZING[stages[0][0].kind].sequences * len(stages) if self.costs.shape.generates else ENCODER_SEQUENCES
         limit = self.costs.constraints.batch or usual
-        if rows:
-            limit = min(limit, rows)
-        return max(1, limit)
+        return max(1, min(limit, rows or limit))
+
+    def _grown(self, stages: Stages, batch: BatchLimits, rows: int | None) -> BatchLimits:
+        """Enlarge a batch that fits, for as long as each enlargement is predicted to save enough time."""
+        if self.costs.constraints.batch or not self.costs.shape.generates:
+            return batch
+        limit = min(MAX_SEQUENCES * len(stages), rows or math.inf)
+
+        def seconds(limits: BatchLimits) -> float:
+            cost = self.time.row_seconds(stages[0], limits, len(stages), rows)
+            return self.n_layers * cost.layer + cost.head
+
+        while batch.sequences < limit:
+            sizes = (int(min(limit, batch.sequences * growth)) for growth in GROWTHS)
+            larger = (self.batch(stages[0][0].kind, sequences, tight=False) for sequences in sizes)
+            fitting = next((one for one in larger if self._greedy_cuts(stages, one)), None)
+            fitting = fitting and self._with_steps_for_experts(stages, fitting)
+            if fitting is None or seconds(fitting) > (1 - MIN_GAIN) * seconds(batch):
+                break
+            batch = fitting
+        return batch
 
     def _with_steps_for_experts(self, stages: Stages, batch: BatchLimits) -> BatchLimits:
         """Double the step while that fits and there are prompts to fill it. A pipeline wants many small steps."""
@@ -136,7 +139,9 @@ class Fitter:
             batch = longer
         return batch
 
-    def _with_extra_sequences(self, stages: Stages, batch: BatchLimits, max_num_seqs: int) -> BatchLimits:
+    def _with_extra_sequences(
+        self, batch: BatchLimits, max_num_seqs: int, fits: Callable[[BatchLimits], bool]
+    ) -> BatchLimits:
         """Allow as many more sequences as the cache holds if answers are short, and the spare memory has logits for."""
         workload = self.costs.workload
         if not self.costs.backend.admits_by_cache_use or workload.new_tokens <= HEADROOM_TOKENS:
@@ -146,7 +151,7 @@ class Fitter:
         max_extra = min(max_num_seqs, num_short_rows, batch.step_tokens // 2) - batch.sequences
 
         def overflows(extra: int) -> bool:
-            return self._greedy_cuts(stages, replace(batch, extra_sequences=extra)) is None
+            return not fits(replace(batch, extra_sequences=extra))
 
         return replace(batch, extra_sequences=bisect_left(range(1, max_extra + 1), True, key=overflows))
 
@@ -155,7 +160,7 @@ class Fitter:
         if not self.costs.backend.admits_by_cache_use:
             return batch
         num_forks = batch.sequences * (self.costs.workload.options // OPTIONS_PER_FORK)
-        extra = min(self.max_num_seqs(stages[0][0].kind, len(stages), rows=None), num_forks) - batch.sequences
+        extra = min(self.max_num_seqs(stages, rows=None), num_forks) - batch.sequences
         if extra <= 0:
             return batch
         fork_tokens = 2 * (batch.sequences + extra)
@@ -178,17 +183,6 @@ class Fitter:
         if self.costs.shape.is_recurrent and workload.longest_prompt_tokens > workload.prompt_tokens:
             usual = 1  # a state would absorb padding, so only prompts of equal length share a batch
         return BatchLimits(usual, tokens, prefill_tokens, extra_sequences=sequences - usual)
-
-    def _min_offloaded(self, device: Device, layers: range, batch: BatchLimits) -> int:
-        """The fewest layers to offload so that the rest fit. More than there are layers, if no number is enough."""
-        max_peak_bytes = self.memory.max_peak_bytes(device)
-
-        def fits(offloaded: int) -> bool:
-            return self.memory.footprint(device, layers, batch, offloaded).peak_bytes <= max_peak_bytes
-
-        if fits(0):  # tried apart: offloading at all adds a streaming buffer
-            return 0
-        return 1 + bisect_left(range(1, len(layers) + 1), True, key=fits)
 
     def _greedy_cuts(
         self, stages: Stages, batch: BatchLimits, max_layers: Sequence[int] | None = None
@@ -228,14 +222,14 @@ class Fitter:
         return cuts
 
     def _replica(
-        self, stages: Stages, batch: BatchLimits, cuts: Sequence[int], offloaded: Sequence[int], rows: int | None
+        self, stages: Stages, batch: BatchLimits, cuts: Sequence[int], offloads: Sequence[Offload], rows: int | None
     ) -> Replica:
         placements = []
         for i, stage in enumerate(stages):
             layers = range(cuts[i], cuts[i + 1])
             for device in stage:
-                footprint = self.memory.footprint(device, layers, batch, offloaded[i])
-                placements.append(Placement(device, i, layers, offloaded[i], footprint))
+                footprint = self.memory.footprint(device, layers, batch, offloads[i])
+                placements.append(Placement(device, i, layers, footprint, offloads[i]))
         return Replica(
             placements=tuple(placements),
             tensor=self.costs.tensor,

@@ -22,25 +22,25 @@ class ReplicaSizes:
         self._replica = replica
         self._kind = replica.devices[0].kind
         self.full = replica.batch
-        if not fitter.costs.backend.manages_memory and any(device.kept_bytes for device in replica.devices):
+        if any(device.kept_bytes for device in replica.devices):
             unkept = [replace(d, free_bytes=d.free_bytes + d.kept_bytes) for d in replica.devices]
             room = tuple(map(fitter.costs.constraints.offered_bytes, unkept))
-            most = fitter.max_num_seqs(self._kind, replica.pipeline, fitter.costs.workload.rows)
+            most = fitter.max_num_seqs(replica.stages, fitter.costs.workload.rows)
             largest = self._largest([fitter.batch(self._kind, n + 1, tight=True) for n in range(most)], room)
             self.full = max(replica.batch, largest, key=lambda batch: batch.sequences)
 
     def budgets(self, batch: BatchLimits) -> Budgets:
         memory = self._fitter.memory
-        footprints = (memory.footprint(p.device, p.layers, batch, p.offloaded) for p in self._replica.placements)
+        footprints = (memory.footprint(p.device, p.layers, batch, p.offload) for p in self._replica.placements)
         return tuple(footprint.budget_bytes for footprint in footprints)
 
     def smallest(self, longest_tokens: int) -> BatchLimits:
-        """The limits for one sequence, with room for a row of this many tokens. vLLM's cache has only one size."""
-        return self.full if self._fitter.costs.backend.manages_memory else self._batch(1, longest_tokens)
+        """The limits for one sequence, with room for a row of this many tokens."""
+        return self._batch(1, longest_tokens)
 
     def within(self, budgets: Sequence[int], longest_tokens: int) -> BatchLimits:
         """The largest limits that keep to these budgets, or else the smallest."""
-        if self._fitter.costs.backend.manages_memory or self._fits(self.full, budgets):
+        if self._fits(self.full, budgets):
             return self.full
         return self._largest([self._batch(n + 1, longest_tokens) for n in range(self.full.sequences)], budgets)
 

@@ -32,9 +32,21 @@ class Variant(NamedTuple):
 
 
 def quantized(search: Search) -> Iterator[Variant]:
-    if not search.shape.stored_quantization and search.backend.supports_load_quantization:
+    is_open = search.backend.supports_load_quantization or search.constraints.engine == "auto"
+    if not search.shape.stored_quantization and is_open:
         for method in ("int8", "nf4"):
             yield Variant(("--quantize", method), _changed(search, quantize=method))
+
+
+def with_fp8_cache(search: Search) -> Iterator[Variant]:
+    is_on_cards = any(device.kind == "cuda" for device in search.hardware.devices)  # on a CPU it is slower
+    if (
+        is_on_cards
+        and search.shape.generates
+        and search.backend.supports_fp8_cache
+        and search.effective.kv_dtype != "fp8"
+    ):
+        yield Variant(("--kv-dtype", "fp8"), _changed(search, kv_dtype="fp8"))
 
 
 def unquantized(search: Search) -> Iterator[Variant]:
@@ -48,7 +60,7 @@ def on_vllm(search: Search) -> Iterator[Variant]:
 
 
 def packed(search: Search) -> Iterator[Variant]:
-    """A 4-bit checkpoint of the same model. vLLM has kernels for one, where the native engine widens each matrix."""
+    """A 4-bit checkpoint of the same model."""
     if search.shape.stored_quantization or search.constraints.quantize in ("int8", "nf4") or not _suits_vllm(search):
         return
     changed = _changed(search, shape=replace(search.shape, stored_quantization=AWQ), engine=VLLM.name)
@@ -97,4 +109,6 @@ def _changed(
     changed = replace(search.constraints, **constraints)
     hardware = hardware or search.hardware
     coarse = len(hardware.devices) > MAX_DEVICES_FOR_FULL_SEARCH
-    return Search(shape or search.shape, hardware, search.workload, changed, search.overrides, coarse)
+    # Where `auto` has taken vLLM, that stands unless the change is one that vLLM does not make.
+    overrides = replace(search.overrides, on_vllm=None) if "quantize" in constraints else search.overrides
+    return Search(shape or search.shape, hardware, search.workload, changed, overrides, coarse)

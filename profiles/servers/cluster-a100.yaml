@@ -2,3 +2,4 @@
 version: 1
 devices:
   - {gpu: a100-40gb, count: 8}
+host_memory: 512 GiB

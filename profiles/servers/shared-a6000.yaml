@@ -4,3 +4,4 @@ devices:
   - {gpu: rtx-a6000, index: 3}
   - {gpu: rtx-a6000, processes: [{pid: 1068220, user: alice, command: python train.py, used: 22.22 GiB}]}
   - {gpu: rtx-a6000, count: 3}
+host_memory: 256 GiB

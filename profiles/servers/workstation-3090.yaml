@@ -2,3 +2,4 @@
 version: 1
 devices:
   - {gpu: rtx-3090, count: 4}
+host_memory: 128 GiB

@@ -51,8 +51,8 @@ def empty(*size, dtype=DTYPE):
     return torch.empty(size, dtype=dtype, device="cuda")
 
 
-def launch_attention(heads, kv_heads, head_dim, dtype=DTYPE, latent_dim=0, **params):
-    cache = empty(64, 1 if latent_dim else 2, kv_heads, head_dim, dtype=dtype)
+def launch_attention(heads, kv_heads, head_dim, dtype=DTYPE, latent_dim=0, is_fp8=False, **params):
+    cache = empty(64, 1 if latent_dim else 2, kv_heads, head_dim, dtype=torch.uint8 if is_fp8 else dtype)
     table = empty(4, 64, dtype=torch.int32)
     group, value_dim = heads // kv_heads, latent_dim or head_dim
     steps = [(tokens, attention.plain_decode_blocks(group, value_dim), True) for tokens in (2, 512)]
@@ -60,7 +60,7 @@ def launch_attention(heads, kv_heads, head_dim, dtype=DTYPE, latent_dim=0, **par
         steps = [(tokens, attention.decode_blocks(group, value_dim), True) for tokens in (2, 512)]
         steps.append((2, attention.prefill_blocks(value_dim), False))
     for tokens, blocks, is_decode in steps:
-        query, key = empty(tokens, heads, head_dim, dtype=dtype), empty(tokens, kv_heads, head_dim, dtype=dtype)
+        query, key = empty(tokens, heads, head_dim, dtype=dtype), empty(tokens, kv_heads, head_dim, dtype=cache.dtype)
         inputs = StepInputs(*empty(4, tokens, dtype=torch.int64))
         tiles = empty(tokens, 2, dtype=torch.int32)
         attention.store(cache, key, key, inputs.new_slots)
@@ -115,6 +115,7 @@ def launch_recurrent(heads, key_heads, key_dim, value_dim, is_delta_rule):
 
 def launch_all():
     launch_attention(32, 8, 128)  # Llama 3
+    launch_attention(32, 8, 128, is_fp8=True)
     launch_attention(28, 4, 128, torch.float16)  # Qwen2.5
     launch_attention(16, 8, 256, softcap=50.0, window=4096)  # Gemma 2
     launch_attention(64, 8, 64, sinks=empty(64), window=128)  # gpt-oss

@@ -108,10 +108,11 @@ def test_without_some_fast_paths(model, without, replays, hollow, tmp_path):
     assert (job.counts.replays > 0) == replays
 
 
-def test_offload(hollow, tmp_path):
+@pytest.mark.parametrize("engine", ["tuned", "generate"])
+def test_offload(engine, hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.1-8b", 4), rows=40, max_new_tokens=8, quantize="never")
-    check(job.run_on("3090", "--max-memory", "4.6GiB"), path="tuned")
-    assert 0 < job.report["plan"]["devices"][0]["offloaded_layers"] < 4
+    check(job.run_on("3090", "--max-memory", "4.6GiB", "--engine", engine), path=engine)
+    assert job.report["plan"]["host_bytes"]
 
 
 def test_every_stage_of_a_pipeline(hollow, tmp_path):

@@ -22,7 +22,7 @@ def by_flags(decided):
 
 
 def test_a_model_that_barely_fits_stays_unquantized_and_warns_of_the_quicker_way():
-    decided = plan(BIG, "3xa6000", JOB)
+    decided = plan(BIG, "3xa6000", JOB, offload=False)
     assert decided.precision.quantization is None
     assert decided.batch.sequences <= 3
     assert by_flags(decided)["--quantize int8"].speedup > 10
@@ -80,7 +80,7 @@ def test_vllm_is_proposed_where_it_is_much_quicker_unless_the_job_cannot_use_it(
 
 
 def test_a_refusal_names_what_would_fit():
-    refusal = plan(BIG, "a6000", JOB, quantize="never").refusal
+    refusal = plan(BIG, "a6000", JOB, quantize="never", offload=False).refusal
     for cure in ("--quantize nf4", "--hardware 3xa6000 (2 more cards)", "AWQ"):
         assert cure in refusal
 

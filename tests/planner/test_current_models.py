@@ -72,7 +72,7 @@ def test_packed_models_fit_the_cards_that_they_should():
     assert plan("Qwen--Qwen3-32B-FP8", "a6000").placements[0].footprint.weights_bytes < 33 * 2**30
     for quantize, card in (("nf4", "3090"), ("int8", "a6000")):
         decided = plan("Qwen--Qwen3-30B-A3B", card, quantize=quantize)
-        assert (decided.fits, decided.placements[0].offloaded) == (True, 0)
+        assert (decided.fits, decided.host_bytes) == (True, 0)
 
 
 @needs_shared

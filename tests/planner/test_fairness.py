@@ -32,7 +32,7 @@ def crowded(name, *held_gib, load=0, **process):
         free_bytes = device.free_bytes - used
         return replace(device, free_bytes=free_bytes, processes=processes, utilization_percent=load * bool(used))
 
-    return replace(hardware, devices=tuple(map(with_alice, hardware.devices, held_gib)), larger=None)
+    return replace(hardware, devices=tuple(map(with_alice, hardware.devices, held_gib)), larger=None, host=None)
 
 
 def plan(model, hardware, workload=JOB, **flags):
@@ -92,6 +92,12 @@ def test_idle_only_quantizes_or_refuses_rather_than_share():
     assert not plan(BIG, hardware).precision.quantization
     assert cards(plan(BIG, hardware, idle_only=True)) == [0, 1]
     assert "no --idle-only" in plan(BIG, hardware, idle_only=True, quantize="never").refusal
+
+
+def test_a_model_that_fits_nowhere_is_offloaded_on_the_cards_that_are_nobodys():
+    hardware = replace(crowded("3090", 20, 0, 19), host=load_profile("8xa6000").host)
+    decided = plan(BIG, hardware)
+    assert (cards(decided), decided.precision.quantization, decided.host_bytes > 0) == ([1], None, True)
 
 
 def test_a_short_job_takes_few_cards_and_the_flags_of_the_quicker_plan_give_it():

@@ -70,8 +70,8 @@ def test_a_refusal_offers_a_pinned_run_no_other_precision():
 def test_a_run_that_does_not_offload_is_refused_and_told_of_its_pin():
     pinned = RuntimeOverrides(dtype="bfloat16", quantize="never", offload=False)
     assert "pinned to bfloat16" in plan(pinned, "a10", free_gib=10).refusal
-    assert plan(replace(pinned, offload=True), "a10", free_gib=10).placements[0].offloaded
-    assert plan(pinned, "a10", free_gib=10, offload=True).placements[0].offloaded
+    assert plan(replace(pinned, offload=True), "a10", free_gib=10).placements[0].offload
+    assert plan(pinned, "a10", free_gib=10, offload=True).placements[0].offload
 
 
 def test_links_through_host_memory_turn_tensor_ranks_into_a_pipeline():

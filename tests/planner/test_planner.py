@@ -65,7 +65,7 @@ def test_a_70b_on_three_cards_is_int8_and_says_so():
 
 
 def test_a_refused_70b_gives_the_shortfall_the_holder_and_what_would_fit():
-    decided = plan(BIG, "shared-a6000", devices="3,4,5", quantize="never")
+    decided = plan(BIG, "shared-a6000", devices="3,4,5", quantize="never", offload=False)
     assert not decided.fits
     for words in ("120.3 GiB free", "GiB short", "pid 1068220", "--quantize int8", "--devices 3,5,6", "--wait"):
         assert words in decided.refusal
@@ -74,7 +74,7 @@ def test_a_refused_70b_gives_the_shortfall_the_holder_and_what_would_fit():
 def test_a_busy_card_is_used_when_that_avoids_quantizing_and_gets_fewer_layers():
     hardware = with_free("rtx-a6000", 47.5, 12, 44, 44)
     busy = replace(hardware.devices[1], processes=(Process(7, used_bytes=35 * GIB),))
-    decided = plan(BIG, replace(hardware, devices=(hardware.devices[0], busy, *hardware.devices[2:])))
+    decided = plan(BIG, replace(hardware, devices=(hardware.devices[0], busy, *hardware.devices[2:]), host=None))
     layers = {placement.device.index: len(placement.layers) for placement in decided.placements}
     assert decided.precision.quantization is None
     assert 0 < layers[1] < min(layers[0], layers[2], layers[3]) / 3
@@ -128,8 +128,10 @@ def test_a_card_in_exclusive_mode_is_full_with_any_process_on_it():
 
 def test_precision_falls_a_step_at_a_time_and_offload_comes_last():
     def outcome(gib):
-        decided = plan(SEVEN, replace(with_free("rtx-3090", gib), host=Host(64 * GIB, 60 * GIB)))
-        return decided.fits and (decided.precision.quantization, decided.placements[0].offloaded > 0)
+        decided = plan(
+            SEVEN, replace(with_free("rtx-3090", gib), host=Host(64 * GIB, 60 * GIB, pinnable_bytes=32 * GIB))
+        )
+        return decided.fits and (decided.precision.quantization, decided.host_bytes > 0)
 
     assert [outcome(gib) for gib in (20, 11, 6.5, 4, 1)] == [
         (None, False),
@@ -141,8 +143,12 @@ def test_precision_falls_a_step_at_a_time_and_offload_comes_last():
 
 
 def test_offloading_states_its_cost():
-    decided = plan(SEVEN, replace(with_free("rtx-3090", 10), host=Host(64 * GIB, 60 * GIB)), quantize="never")
-    assert "s to every step" in decided.warnings[0]
+    decided = plan(
+        SEVEN,
+        replace(with_free("rtx-3090", 10), host=Host(64 * GIB, 60 * GIB, pinnable_bytes=32 * GIB)),
+        quantize="never",
+    )
+    assert "s of every step" in decided.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_a_measured_speed_corrects_and_narrows_the_plan_for_that_card_alone():
 
 
 def test_short_answers_shorten_the_time_but_not_the_top_of_its_range():
-    at_limit, short = plan(EIGHT, "h100", JOB), plan(EIGHT, "h100", replace(JOB, expected_new_tokens=20))
+    at_limit, short = (plan(EIGHT, "h100", job, batch=256) for job in (JOB, replace(JOB, expected_new_tokens=20)))
     assert short.seconds < 0.7 * at_limit.seconds
     assert short.batch == at_limit.batch
     assert short.seconds_range[1] == pytest.approx(at_limit.seconds_range[1])

@@ -12,6 +12,7 @@ from gpuplan.launcher.engine.fast_paths.select import enable_fast_paths, use_lea
 from gpuplan.launcher.engine.fast_paths.trial_runner import TrialRunner
 from gpuplan.launcher.engine.model_runner import ModelRunner
 from gpuplan.launcher.ipc.messages import FastPathStatus
+from gpuplan.launcher.pool.host_copy import HostCopy
 from gpuplan.launcher.worker.engine_factory import engine_config
 from gpuplan.launcher.worker.memory_budget import open_budget
 from gpuplan.launcher.worker.model_loader import Loader
@@ -25,6 +26,8 @@ class CardEngine:
         transformers.logging.disable_progress_bar()
         model, self.plan = planned(folder, workload, devices="0", dtype="bfloat16", **constraints)
         assignment = replace(assignment_of(model, self.plan, ""), constraints=Constraints(**constraints))
+        if self.plan.host_bytes:
+            assignment = replace(assignment, host_copy=HostCopy("cuda").path)
         config = engine_config(assignment, 0)
         (card,) = open_budget(assignment, 0).devices
         self.module = Loader(assignment, 0).load([card], lambda *_: None)
@@ -34,7 +37,14 @@ class CardEngine:
         trials = TrialRunner(card, config.fast_paths, sent.append, racer=self.racer)
         use_lean_kernels(self.module, config, trials)
         layers = range(len(self.plan.shape.layers))
-        runner = ModelRunner(self.module, self.plan.shape, layers, card, SIZING["cuda"].scratch_bytes)
+        runner = ModelRunner(
+            self.module,
+            self.plan.shape,
+            layers,
+            card,
+            SIZING["cuda"].scratch_bytes,
+            fp8_cache=self.plan.precision.fp8_cache,
+        )
         self.rank = Rank(runner)
         enable_fast_paths(self.rank, config, observe_calls(runner), trials)
         self.statuses = [message for message in sent if isinstance(message, FastPathStatus)]

@@ -22,13 +22,17 @@ from gpuplan.launcher.frontend.generating import GenerateProcessor
 from gpuplan.launcher.frontend.kinds import model_of
 from gpuplan.launcher.frontend.processor import ProcessorArgs
 from gpuplan.launcher.ipc.messages import Assignment
+from gpuplan.launcher.pool.host_copy import HostCopy
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.launcher.worker.colocation import colocate_projections
 from gpuplan.launcher.worker.engine_factory import EngineArgs, build_engine, engine_config
 from gpuplan.launcher.worker.model_loader import EncoderLoader, Loader
+from gpuplan.planner.cost.host_tier import HostTier
 from gpuplan.planner.hardware.detect import snapshot
+from gpuplan.planner.hardware.types import Hardware
 from gpuplan.planner.plan import Constraints, Workload
 from gpuplan.planner.planner import make_plan
+from gpuplan.planner.search.layouts import Search
 
 CPU = torch.device("cpu")
 SCRATCH_BYTES = 40_000  # small, so that attention and sampling work in several pieces
@@ -60,6 +64,19 @@ def assignment_of(model, plan, folder):
     )
 
 
+def offloading(assignment, num_parts):
+    """The same, with so many parts of each stage in host memory, whatever there is room for."""
+    constraints = Constraints(engine=assignment.backend.name)
+    costs = Search(assignment.shape, Hardware(()), assignment.workload, constraints).fitter(assignment.precision).costs
+    placements = []
+    for placement in assignment.replica.placements:
+        most = HostTier(costs, placement.layers).everything
+        parts = most.parts[:num_parts]
+        placements.append(replace(placement, offload=replace(most, parts=parts, num_pinned=len(parts))))
+    replica = replace(assignment.replica, placements=tuple(placements))
+    return replace(assignment, replica=replica, host_copy=HostCopy(replica.devices[0].kind).path)
+
+
 def load(model, plan, rank=0):
     with tempfile.TemporaryDirectory() as folder:
         assignment = assignment_of(model, plan, folder)
@@ -81,15 +98,13 @@ def colocating(read_tensors):
 class Local:
     """A loaded model, which gets a new engine for each `run`."""
 
-    def __init__(self, source, fast_paths=True, scratch_bytes=SCRATCH_BYTES, offloaded=0, **constraints):
-        """`source` is a model's name, or a model and its plan."""
+    def __init__(self, source, fast_paths=True, scratch_bytes=SCRATCH_BYTES, offloaded=None, **constraints):
+        """`source` is a model's name, or a model and its plan. So many parts are `offloaded`."""
         self.model, self.plan = source if isinstance(source, tuple) else planned(source, **constraints)
         self._folder = tempfile.TemporaryDirectory()
         self.assignment = assignment_of(self.model, self.plan, self._folder.name)
         if offloaded:
-            replica = self.assignment.replica
-            placements = tuple(replace(placement, offloaded=offloaded) for placement in replica.placements)
-            self.assignment = replace(self.assignment, replica=replace(replica, placements=placements))
+            self.assignment = offloading(self.assignment, offloaded)
         self.loader = (Loader if self.plan.shape.generates else EncoderLoader)(self.assignment, 0)
         self.image_processor = (
             load_image_processor(self.model.checkpoint.folder, False) if self.plan.shape.reads_images else None
@@ -103,7 +118,14 @@ class Local:
             use_lean_kernels(self.module, engine_config(self.assignment, 0), trials)
         if self.plan.backend.process_per_device:
             shape = self.plan.shape
-            self.runner = ModelRunner(self.module, shape, range(len(shape.layers)), CPU, scratch_bytes)
+            self.runner = ModelRunner(
+                self.module,
+                shape,
+                range(len(shape.layers)),
+                CPU,
+                scratch_bytes,
+                fp8_cache=self.plan.precision.fp8_cache,
+            )
             self.rank = Rank(self.runner)
             proof = Proof(self.runner, self.plan.precision) if shape.needs_proof else None
             if fast_paths:

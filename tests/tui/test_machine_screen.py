@@ -131,7 +131,7 @@ async def test_the_fit_follows_precision_length_cards_and_free_memory():
         await viewer.press("backspace", "8", "tab", "9")
         await viewer.sees("`9` names no GPU")
         await viewer.press("backspace", *"3,4")
-        await viewer.sees("ONLY WITH OFFLOAD")
+        await viewer.sees("WITH OFFLOAD")
         machine.view = machine.view.after(replace(machine.view.hardware, host=Host(GIB, GIB)))
         await viewer.press("enter")
         await viewer.sees("DOES NOT FIT")

@@ -139,6 +139,6 @@ def _content(model: str, result: PreviewResult | None) -> RenderableType:
     remarks = [paragraphs(f"! {result.remark}", WARNING)] if result.remark else []
     if not plan.fits:
         return Group(badge("DOES NOT FIT", BAD), *remarks, paragraphs(plan.refusal or ""))
-    if any(placement.offloaded for placement in plan.placements):
-        return Group(badge("ONLY WITH OFFLOAD", WARNING), *remarks, plan_view(plan))
+    if plan.host_bytes:
+        return Group(badge("WITH OFFLOAD", WARNING), *remarks, plan_view(plan))
     return Group(badge("FITS", GOOD), *remarks, plan_view(plan))

@@ -54,6 +54,7 @@ def add_layout(parser: ArgumentParser) -> None:
         choices=["auto", "float32", "bfloat16", "float16"],
         help="auto: what the device does natively",
     )
+    group.add_argument("--kv-dtype", choices=["auto", "fp8"], help="fp8 halves the KV cache, and changes answers")
     group.add_argument("--max-gpus", metavar="N", type=int, help="use no more devices than this")
     group.add_argument("--batch", metavar="N", type=int, help="most sequences at once, a replica")
     group.add_argument(
@@ -65,7 +66,7 @@ def add_layout(parser: ArgumentParser) -> None:
     group.add_argument(
         "--offload",
         action=BooleanOptionalAction,
-        help="layers in host memory, as the last resort (default: on GPUs)",
+        help="weights in host memory, if needed or twice as quick (default: on GPUs)",
     )
     add_without(parser)
 

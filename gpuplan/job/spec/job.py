@@ -25,6 +25,7 @@ class Job(ModelTask):
 
     keep: Names | None = Field(None, description="The input columns to carry over, or `none`. By default, all.")
     include: Annotated[tuple[Extra, ...], BeforeValidator(listed)] = Field((), description="Extra columns.")
+    kv_dtype: Literal["auto", "fp8"] = Field("auto", description="`fp8` halves the KV cache, and changes answers.")
     tasks: dict[Text, ModelTask] = Field(
         default_factory=dict, description="Several tasks, by name. Each inherits the keys that it leaves out."
     )

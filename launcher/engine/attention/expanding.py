@@ -106,7 +106,7 @@ class ExpandingBackend(PagedBackend):
         output = super().forward_latent(cache, query, key, params, metadata.absorbed).contiguous()
         query = for_kernel(query, cache.spec.dtype)
         for piece in metadata.pieces:
-            cached = cache.tensor.flatten(1).index_select(0, piece.slots)
+            cached = cache.spec.from_cache(cache.tensor.flatten(1).index_select(0, piece.slots))
             table = torch.arange(len(cached), dtype=torch.int32, device=self.device)[:, None]
             for first in range(0, query.shape[1], self.sizes.heads):
                 heads = slice(first, first + self.sizes.heads)

@@ -45,7 +45,8 @@ class PagedBackend(AttentionBackend[PagedMetadata]):
     """Takes any `AttentionParams`. A layer's cache is [slots, key or value, KV heads, head_dim]."""
 
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
-        return torch.zeros((num_slots, spec.planes, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
+        size = (num_slots, spec.planes, spec.kv_heads, spec.head_dim)
+        return torch.zeros(size, dtype=spec.cache_dtype, device=self.device)
 
     def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> PagedMetadata:
         tiles = np.column_stack((np.cumsum(batch.query_lens) - batch.query_lens, batch.query_lens)).astype(np.int32)
@@ -64,8 +65,8 @@ class PagedBackend(AttentionBackend[PagedMetadata]):
         metadata: PagedMetadata,
     ) -> Tensor:
         query, key, value = (for_kernel(tensor, cache.spec.dtype) for tensor in (query, key, value))
-        kernels.store(cache.tensor, key, value, metadata.inputs.new_slots)
         spec = cache.spec
+        kernels.store(cache.tensor, spec.to_cache(key), spec.to_cache(value), metadata.inputs.new_slots)
         output = query.new_empty((*query.shape[:2], spec.latent_dim or spec.head_dim))
         shared = (query, cache.tensor, output, metadata.table, metadata.inputs)
         heads_per_kv = query.shape[1] // spec.kv_heads

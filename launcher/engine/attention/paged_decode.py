@@ -44,7 +44,7 @@ class PagedDecodeBackend(PagedBackend):
             portable = SdpaBackend(self.device, self.scratch_bytes)
             output = portable.forward(cache, query, key, value, params, metadata.portable)[..., :value_dim].contiguous()
         else:
-            kernels.store(cache.tensor, key, value, metadata.inputs.new_slots)
+            kernels.store(cache.tensor, spec.to_cache(key), spec.to_cache(value), metadata.inputs.new_slots)
             output = query.new_empty((*query.shape[:2], value_dim))
         if metadata.decode_tiles is not None:
             blocks = kernels.plain_decode_blocks(query.shape[1] // spec.kv_heads, value_dim)

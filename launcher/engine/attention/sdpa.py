@@ -111,7 +111,8 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
     """Takes any device, dtype and `AttentionParams`. A layer's cache is [slots, key or value, KV heads, head_dim]."""
 
     def allocate(self, spec: LayerSpec, num_slots: int) -> Tensor:
-        return torch.zeros((num_slots, spec.planes, spec.kv_heads, spec.head_dim), dtype=spec.dtype, device=self.device)
+        size = (num_slots, spec.planes, spec.kv_heads, spec.head_dim)
+        return torch.zeros(size, dtype=spec.cache_dtype, device=self.device)
 
     def prepare(self, batch: ForwardBatch, inputs: StepInputs, table: SlotTable) -> SdpaMetadata:
         return EagerMetadata(batch, inputs, table)
@@ -144,11 +145,11 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
 
     def _store(self, cache: LayerCache, new: Tensor, metadata: SdpaMetadata) -> None:
         """Write `new`, which is [tokens, key or value, KV heads, head_dim]."""
-        cache.tensor.index_copy_(0, metadata.new_slots, new)
+        cache.tensor.index_copy_(0, metadata.new_slots, cache.spec.to_cache(new))
 
     def _gather(self, cache: LayerCache, slots: Tensor) -> Tensor:
         """Copy these slots out, as [slots, key or value, KV heads, head_dim]."""
-        return cache.tensor.index_select(0, slots)
+        return cache.spec.from_cache(cache.tensor.index_select(0, slots))
 
     def _attend(self, cache: LayerCache, query: Tensor, params: AttentionParams, metadata: SdpaMetadata) -> Tensor:
         spec = cache.spec

@@ -46,6 +46,7 @@ def engine_arguments(assignment: Assignment) -> dict[str, Any]:
         "model": str(checkpoint.folder),
         "trust_remote_code": checkpoint.trust_remote_code,
         "dtype": assignment.precision.dtype,
+        "kv_cache_dtype": "fp8" if assignment.precision.fp8_cache else "auto",
         "tensor_parallel_size": replica.tensor,
         "pipeline_parallel_size": replica.pipeline,
         "max_model_len": max_model_len(assignment),
@@ -111,7 +112,7 @@ class VllmEngine(Engine[DecodeRequest]):
                 raise MemoryError(first_line(error)) from error
             raise GpuplanError(
                 f"vLLM cannot start {assignment.checkpoint.name}: {first_line(error)} "
-                "The run's log has its own words. Leave out --engine to use gpuplan's."
+                "The run's log has its own words. --engine tuned uses gpuplan's."
             ) from error
         self._calls: dict[str, _Call] = {}
         self._names = map(str, count())

@@ -187,7 +187,7 @@ def _compare_latent_steps(backend: NewBackend, spec: LayerSpec, expansion: Expan
         num_tokens = sum(segment.num_tokens for segment in segments)
         batch = ForwardBatch.of(segments, np.zeros(num_tokens, dtype=np.int64))
         inputs = StepInputs(*table.update(batch).unbind())
-        query = random(num_tokens, spec.heads, key_dim, like=fast_cache.tensor, seed=seed)
+        query = random(num_tokens, spec.heads, key_dim, seed=seed).to(runner.device, spec.dtype)
         key = random(num_tokens, 1, spec.head_dim, like=query, seed=seed + len(steps))
         output = fenced(fast.forward_latent, fast_cache, query, key, params, fast.prepare(batch, inputs, table))
         metadata = portable.prepare(batch, inputs, table)

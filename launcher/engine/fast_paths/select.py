@@ -79,7 +79,7 @@ def _enable_cuda_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, tria
         and config.tensor_parallel == 1
         and suits_graphs(config.precision)
         and (FUSED_EXPERTS in in_use or not config.shape.has_experts)  # transformers' own sync with the host
-        and not config.placements[0].offloaded
+        and not config.placements[0].offload
     ):
         trial = GraphTrial(runner)
         trials.passes(GRAPHS, lambda: trial.run(cuda_capture))
@@ -99,7 +99,7 @@ def _enable_cpu_paths(rank: Rank, config: EngineConfig, calls: ModelCalls, trial
         prepack_linears(
             runner.model,
             runner.blocks,
-            may_repack=config.shape.stored_dtype in ("bfloat16", "float16"),
+            may_repack=config.shape.stored_dtype in ("bfloat16", "float16") and not config.placements[0].offload,
             mostly_decoding=config.workload.new_tokens > config.workload.prefill_tokens,
         )
     if not trials.passes(COMPILED, lambda: try_attention(COMPILED, lambda: CompiledBackend, runner, calls.attention)):

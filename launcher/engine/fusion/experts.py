@@ -30,8 +30,6 @@ def expert_replacements(
 ) -> Iterator[Replacement]:
     tiles: dict[Hashable, dict[int, Tile]] = {}
     for module, call in calls.items():
-        if hasattr(module, "_old_forward"):  # it is offloaded
-            continue
         variant = _variant(module, call)
         activate = _fused_activation(module)
         experts = replace(Experts.of(module), activate=activate)

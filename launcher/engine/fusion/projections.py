@@ -38,7 +38,7 @@ class SharedProduct:
 
 
 def sibling_groups(module: nn.Module, kind: type[Linear]) -> Iterator[list[Linear]]:
-    """The module's groups of this very class, not offloaded or wrapped by an adapter. All or none have a bias."""
+    """The module's groups of this very class, not wrapped by accelerate or an adapter. All or none have a bias."""
     for names in GROUPS:
         members = (getattr(module, name, None) for name in names)
         linears = [member for member in members if type(member) is kind and "forward" not in vars(member)]

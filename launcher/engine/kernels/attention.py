@@ -58,6 +58,17 @@ def _store_kernel(
 
 
 @triton.jit
+def _cached(pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Read keys or values. Bytes are e4m3, whose bits are moved into those of a float16 that is 256 times too small."""
+    if pointers.dtype.element_ty == tl.uint8:
+        codes = tl.load(pointers, mask, other=0).to(tl.int16)
+        bits = (((codes & 0x7F) << 7) | ((codes & 0x80) << 8)).to(tl.int16)
+        return (bits.to(tl.float16, bitcast=True) * 256).to(DTYPE)
+    else:
+        return tl.load(pointers, mask, other=0.0)
+
+
+@triton.jit
 def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TENSOR_CORES: tl.constexpr) -> tl.tensor:
     """`total + left @ right`. Without tensor cores `tl.dot` pads `left` to 16 rows, and spills."""
     if TENSOR_CORES:
@@ -149,10 +160,10 @@ def _attention_kernel(
         slots = tl.load(slots_of_row + key_positions, is_key, other=0).to(tl.int64)
         key_rows = cache + ((slots * PLANES * KV_HEADS + kv_head) * HEAD_DIM)[:, None]
         key_mask = is_key[:, None] & (dims < VALUE_DIM)[None, :]
-        keys = tl.load(key_rows + dims[None, :], key_mask, other=0.0)
+        keys = _cached(key_rows + dims[None, :], key_mask, queries.dtype)
         scores = _product(queries, keys.T, tl.zeros([BLOCK_M, BLOCK_N], tl.float32), TENSOR_CORES)
         if VALUE_DIM < HEAD_DIM:
-            rotary_keys = tl.load(key_rows + rotary_dims, is_key[:, None] & (rotary_dims < HEAD_DIM), other=0.0)
+            rotary_keys = _cached(key_rows + rotary_dims, is_key[:, None] & (rotary_dims < HEAD_DIM), queries.dtype)
             scores = _product(rotary_queries, rotary_keys.T, scores, TENSOR_CORES)
         scores *= scale
         if softcap is not None:
@@ -168,7 +179,7 @@ def _attention_kernel(
         rescale = tl.exp(max_score - new_max)
         values = keys
         if PLANES == 2:
-            values = tl.load(key_rows + KV_HEADS * HEAD_DIM + dims[None, :], key_mask, other=0.0)
+            values = _cached(key_rows + KV_HEADS * HEAD_DIM + dims[None, :], key_mask, queries.dtype)
         weighted = _product(weights, values, weighted * rescale[:, None], TENSOR_CORES)
         total = total * rescale + tl.sum(weights, 1)
         max_score = new_max

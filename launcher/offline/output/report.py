@@ -25,7 +25,7 @@ from gpuplan.launcher.offline.output.output_rows import Tally
 from gpuplan.launcher.offline.steps.base import RunContext
 from gpuplan.launcher.offline.steps.model_run import ModelRun
 from gpuplan.launcher.offline.storage.task_items import TaskItems
-from gpuplan.planner.backends import BACKENDS
+from gpuplan.planner.backends import VLLM
 from gpuplan.planner.hardware.packages import package_version
 from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.privacy import Readers, write_file
@@ -113,6 +113,8 @@ def _job_as_run(job: Job, model_runs: Sequence[ModelRun], seed: int | None) -> d
     keys: dict[str, Any] = job.model_dump(mode="json", exclude_unset=True) | ({} if seed is None else {"seed": seed})
     names = list(job.named_tasks)
     for run in model_runs:
+        if run.made_with and run.made_with.fp8_cache:
+            keys["kv_dtype"] = "fp8"
         if run.model.source.model_keys == job.model_keys and len(model_runs) == 1:
             keys |= run.pinned_keys
         for name in (names[index] for index in run.model.processors if job.tasks):
@@ -124,13 +126,12 @@ def _job_as_run(job: Job, model_runs: Sequence[ModelRun], seed: int | None) -> d
 def _provenance(context: RunContext, model_runs: Sequence[ModelRun]) -> Provenance:
     job = context.config.job
     seed = context.journal.note("seed") if job.seed is None else job.seed
-    engine = context.config.constraints.engine
-    packages = ["gpuplan", "torch", "transformers"]
-    if engine != "auto" and (package := BACKENDS[engine].package):
-        packages.append(package)
+    engines = [run.made_with.engine if run.made_with else None for run in model_runs]
+    packages = ["gpuplan", "torch", "transformers", *([VLLM.name] if VLLM.name in engines else [])]
     return Provenance(
         job=_job_as_run(job, model_runs, seed),
         models=[model_record(run.model.info.checkpoint) for run in model_runs],
+        engines=engines,
         seed=seed,
         versions={name: package_version(name) for name in packages} | {"driver": context.executor.driver},
     )

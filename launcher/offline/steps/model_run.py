@@ -21,8 +21,9 @@ from gpuplan.launcher.pool.driver import PoolDriver
 from gpuplan.launcher.pool.executor import Launch
 from gpuplan.launcher.pool.interface import WorkerPool
 from gpuplan.launcher.pool.placement.placer import with_precision
-from gpuplan.planner.model.spec import DType
-from gpuplan.planner.plan import NO_OVERRIDES, Plan, Workload
+from gpuplan.planner.backends import VLLM
+from gpuplan.planner.model.spec import DType, ModelShape
+from gpuplan.planner.plan import NO_OVERRIDES, Plan, RuntimeOverrides, Workload
 from gpuplan.units import count
 
 logger = logging.getLogger(__name__)
@@ -69,8 +70,7 @@ class ModelRun:
         stored = self._stored if open_before else None
         if stored:
             self._stored = None
-            stored_quantized = shape.stored_quantization is not None
-            if change := stored.change(self._fingerprint, self.model.constraints, stored_quantized):
+            if change := stored.change(self._fingerprint, self.model.constraints, shape):
                 return f"The journal's answers{subject} are not reused: {change}."
             self.answers = self.context.journal.section(stored.id)
         if self.answers.name:
@@ -82,7 +82,7 @@ class ModelRun:
         if items.open_count() == open_before:
             return f"The journal's answers{subject} are to other prompts or settings, and are not reused."
         self._resumed = stored
-        self._overrides = with_precision(NO_OVERRIDES, shape, stored)
+        self._overrides = _overrides_of(stored, shape)
         text = f"Resuming{subject}: {count(sum(items.finished_rows()), 'row')} already answered, in {stored.precision}."
         packs_int8 = stored.method == "int8" and not (shape.stored_quantization or shape.remote_code)
         if packs_int8 and not stored.own_layout and items.open_count():
@@ -152,6 +152,8 @@ class ModelRun:
                 raise ModelThinks(self.model.source.model)
             keeps_pool = stays_loaded and not context.control.stop_requested
         finally:
+            if tracker.pool.plan.backend != plan.backend:
+                self._pin(tracker.pool.plan)
             if not keeps_pool:
                 driver.close()
                 self._pool = None
@@ -209,24 +211,31 @@ class ModelRun:
             quantization=plan.precision.method,
             fp8_activations=plan.precision.fp8_activations,
             own_layout=plan.precision.has_own_layout,
+            fp8_cache=plan.precision.fp8_cache,
+            engine=plan.backend.name,
         )
         logger.debug("pinned %s", fingerprint)
         resume.pin(journal, self._note_name, fingerprint, self._date)
         reuse.note_how_answers_are_made(journal, self.model.processors)
         journal.set_note(self._plan_note, plan.to_json())
         self.answers = journal.section(fingerprint.id)
-        self._overrides = with_precision(NO_OVERRIDES, plan.shape, fingerprint)
+        self._overrides = _overrides_of(fingerprint, plan.shape)
 
     @property
     def pinned_keys(self) -> dict[str, str]:
         """The job keys that say how its answers were made. Empty if there are none."""
-        pinned = resume.pinned(self.context.journal, self._note_name)
-        if pinned is None or pinned.id != self.answers.name:
+        if (pinned := self.made_with) is None:
             return {}
         keys = {"dtype": pinned.dtype} | ({"revision": pinned.commit} if pinned.commit else {})
         return (
             keys if self.model.info.shape.stored_quantization else keys | {"quantize": pinned.quantization or "never"}
         )
+
+    @property
+    def made_with(self) -> RunFingerprint | None:
+        """None if it has no answers."""
+        pinned = resume.pinned(self.context.journal, self._note_name)
+        return pinned if pinned and pinned.id == self.answers.name else None
 
     @property
     def journalled_plan(self) -> dict[str, Any] | None:
@@ -236,3 +245,7 @@ class ModelRun:
     @property
     def _plan_note(self) -> str:
         return self._note_name.replace(resume.NOTE, "plan", 1)
+
+
+def _overrides_of(fingerprint: RunFingerprint, shape: ModelShape) -> RuntimeOverrides:
+    return with_precision(RuntimeOverrides(on_vllm=fingerprint.engine == VLLM.name), shape, fingerprint)

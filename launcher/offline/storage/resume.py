@@ -7,7 +7,7 @@ from datetime import datetime
 
 from gpuplan.job.spec.task import ModelTask
 from gpuplan.launcher.offline.storage.journal import Journal
-from gpuplan.planner.model.spec import precision_name
+from gpuplan.planner.model.spec import ModelShape, precision_name
 from gpuplan.planner.plan import Constraints
 
 NOTE = "experiment"  # the name in the journal of the fingerprint of the job's own model
@@ -25,11 +25,13 @@ class RunFingerprint:
     quantization: str | None
     fp8_activations: bool = False
     own_layout: bool = False  # gpuplan packed the weights. Beside bitsandbytes' int8 their values are the same
+    fp8_cache: bool = False
+    engine: str | None = None  # that made the latest answers
 
     @property
     def id(self) -> str:
         name = f"{self.fingerprint} {self.dtype} {self.quantization or 'unquantized'}"
-        return f"{name} fp8-activations" if self.fp8_activations else name
+        return name + " fp8-activations" * self.fp8_activations + " fp8-cache" * self.fp8_cache
 
     @property
     def method(self) -> str | None:
@@ -37,19 +39,21 @@ class RunFingerprint:
 
     @property
     def precision(self) -> str:
-        return precision_name(self.dtype, self.quantization, self.fp8_activations)
+        return precision_name(self.dtype, self.quantization, self.fp8_activations, self.fp8_cache)
 
     def commit_for(self, task: ModelTask) -> str | None:
         """The commit to resume with, if the task names the same model: `main` may have moved since."""
         return self.commit if (self.model, self.revision) == (task.model, task.revision) else None
 
-    def change(self, fingerprint: str, constraints: Constraints, stored_quantized: bool) -> str | None:
+    def change(self, fingerprint: str, constraints: Constraints, shape: ModelShape) -> str | None:
         """What the user has changed, if anything."""
         if fingerprint != self.fingerprint:
             return "the model has changed"
         if constraints.dtype not in ("auto", self.dtype):
             return f"the dtype was {self.dtype}"
-        if not stored_quantized and constraints.quantize not in ("auto", self.quantization or "never"):
+        if not shape.stored_quantization and constraints.quantize not in ("auto", self.quantization or "never"):
+            return f"they were made in {self.precision}"
+        if shape.generates and constraints.kv_dtype not in (None, "fp8" if self.fp8_cache else "auto"):
             return f"they were made in {self.precision}"
         return None
 

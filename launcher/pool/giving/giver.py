@@ -23,6 +23,7 @@ from gpuplan.units import MIB, count, size
 LOOK_SECONDS = 0.25  # between two looks at the asks
 NOTABLE_BYTES = 256 * MIB  # a neighbour that takes less of its headroom changes nothing
 NOTABLE_GROWTH = 1.25  # of the batch: less does not repay emptying the cache, unless it is all that was given
+RESTART_GROWTH = 2  # of the batch: less does not repay starting vLLM again
 MOVE_AGAIN_SECONDS = 60.0  # after a move for which no plan was found
 OWN = ""  # this pool's holding in a ledger, if it has no offer on the board
 
@@ -67,6 +68,7 @@ class Giver:
         self._look_at = 0.0
         self._move_at = 0.0
         self._vacated: set[str] = set()
+        self._restarted_for: dict[str, list[tuple[str, int]]] = {}  # the asks at each replica's last restart, by label
         self._wishes: dict[ReplicaHandle, bool] = {}  # True for more memory, False for less, as of the last review
         self.has_news = True
 
@@ -212,6 +214,8 @@ class Giver:
             return
         limits = tenancy.limits_within(self._growth_budgets(tenancy, verdicts))
         is_notable = limits == tenancy.sizes.full or limits.sequences >= NOTABLE_GROWTH * replica.limits.sequences
+        if replica.assignment.backend.manages_memory:
+            is_notable = limits.sequences >= RESTART_GROWTH * replica.limits.sequences
         if tenancy.lacks_room:
             self._resize(tenancy, tenancy.limits_within(now_bytes), "regrown", "making room for a long row")
         elif limits != replica.limits and limits.sequences >= replica.limits.sequences and is_notable:
@@ -255,11 +259,25 @@ class Giver:
 
     def _resize(self, tenancy: Tenancy, limits: BatchLimits, kind: RecoveryKind, why: str) -> None:
         replica = tenancy.replica
+        if replica.assignment.backend.manages_memory:
+            self._restart(replica, kind, why)
+            return
         before_bytes, after_bytes = tenancy.budgets(replica.limits), tenancy.budgets(limits)
         batches = f"batch {replica.limits.sequences} -> {limits.sequences}"
         self._report(kind, replica, f"{why}; {size(sum(before_bytes))} -> {size(sum(after_bytes))}, {batches}")
         replica.rebudget(limits, after_bytes)
         self.has_news |= after_bytes > before_bytes  # a smaller budget is news once the workers have answered
+
+    def _restart(self, replica: ReplicaHandle, kind: RecoveryKind, why: str) -> None:
+        """Have vLLM, whose cache has one size, planned again on what is free. That takes minutes, so once will do."""
+        if self._restarted_for.get(replica.label, []) != self._asked:
+            self._restarted_for[replica.label] = self._asked
+            replica.is_leaving = True
+            self._report(
+                kind,
+                replica,
+                f"{why}; starting vLLM again with a {'smaller' if kind == 'gave_way' else 'larger'} cache",
+            )
 
     def _report(self, kind: RecoveryKind, replica: ReplicaHandle, text: str) -> None:
         self._emit(Recovery(kind, f"{replica.label}: {text}", tuple(device.index for device in replica.devices)))

@@ -14,9 +14,11 @@ from gpuplan.launcher.pool.placement.reservations import Reservations, reservati
 from gpuplan.launcher.sharing.board import LOCK_SECONDS, Board
 from gpuplan.launcher.sharing.ledger import unasked
 from gpuplan.launcher.sharing.queue import Queue
+from gpuplan.planner.backends import VLLM
 from gpuplan.planner.hardware.types import Device, Hardware
 from gpuplan.planner.model.spec import DType, ModelShape
-from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Plan, Replica, RuntimeOverrides, Workload
+from gpuplan.planner.offload import Part, distinct_bytes
+from gpuplan.planner.plan import NO_OVERRIDES, Constraints, Placement, Plan, Replica, RuntimeOverrides, Workload
 from gpuplan.planner.planner import make_plan
 from gpuplan.planner.search.explain import holders
 from gpuplan.planner.search.layouts import Search
@@ -41,13 +43,20 @@ class Pinned(Protocol):
     def method(self) -> str | None: ...
     @property
     def fp8_activations(self) -> bool: ...
+    @property
+    def fp8_cache(self) -> bool: ...
 
 
 def with_precision(overrides: RuntimeOverrides, shape: ModelShape, precision: Pinned) -> RuntimeOverrides:
     """Pin a precision. A checkpoint that is stored quantized needs no quantization at load."""
     at_load = precision.method if precision.method and not shape.stored_quantization else "never"
     return replace(
-        overrides, dtype=precision.dtype, quantize=at_load, fp8_activations=precision.fp8_activations, on_trial=False
+        overrides,
+        dtype=precision.dtype,
+        quantize=at_load,
+        fp8_activations=precision.fp8_activations,
+        fp8_cache=precision.fp8_cache,
+        on_trial=False,
     )
 
 
@@ -79,6 +88,7 @@ class Placer:
             self._offered_uuids = {device.uuid for device in offered_devices(take_snapshot(), constraints.devices)}
         self._failed_paths: set[str] = set()  # in this run
         self._config = config
+        self._loaded: Sequence[Placement] = ()  # whose weights are in the pool's host copy
         self._has_begun = has_begun
         self._stalled_at: float | None = None  # since when it has had no replica, and no plan for one
         self.heeds_asks = config.heeds_others
@@ -105,6 +115,17 @@ class Placer:
         """Pin the dtype that an encoder's trial of float16 has led to."""
         self.overrides = replace(self.overrides, dtype=dtype, on_trial=False)
 
+    def leave_vllm(self) -> None:
+        """Plan on our own engines from now on. They may need host memory where vLLM did not."""
+        self.overrides = replace(self.overrides, on_vllm=False, offload=None)
+
+    def hold_host_weights(self, loaded: Sequence[Placement], loading: Sequence[Placement]) -> None:
+        """Tell other runs what these placements pin, and are about to take, of the host's memory."""
+        self._loaded = loaded
+        on_cards = [placement for placement in (*loaded, *loading) if placement.device.kind == "cuda"]
+        pinned_bytes = distinct_bytes(part for placement in on_cards for part in placement.offload.pinned)
+        self.reservations.set_host_weights(pinned_bytes, distinct_bytes(_parts(on_cards) - _parts(loaded)))
+
     def leave_out(self, paths: Iterable[str]) -> None:
         """Plan without these fast paths from now on, on every device: a replica may come back on another."""
         self._failed_paths.update(paths)
@@ -126,12 +147,14 @@ class Placer:
                     hardware = self._open_to_this_run(self._take_snapshot())
                     plan = self._plan_in_turn(hardware, is_queued) if takes_turns else self._plan_all(hardware)
                     self.reserve(_budgets(plan))
+                    self.hold_host_weights((), plan.placements)
                     if ideal and ideal.fits and takes_turns and not plan.fits:
                         is_queued = True
                         needs = [n_bytes for _, n_bytes in _budgets(ideal)][: self._fewest_devices(ideal)]
                         self._queue.join(sorted(self._offered_uuids), needs, self.constraints.idle_only)
                 if plan.fits:
                     self._pin(plan)
+                    self.overrides = replace(self.overrides, on_vllm=plan.backend == VLLM)
                     self._has_begun, self._stalled_at = True, None
                     return plan
                 if not (ideal and ideal.fits):
@@ -178,6 +201,7 @@ class Placer:
                     continue
                 if plan.fits:
                     self.reserve([*reserved, *_budgets(plan)])
+                    self.hold_host_weights(self._loaded, plan.placements)
                     self._stalled_at = None
                     return plan
         return None
@@ -188,7 +212,8 @@ class Placer:
         return unasked(hardware, self.board) if self.heeds_asks else hardware
 
     def sizes_of(self, plan: Plan, replica: Replica) -> ReplicaSizes:
-        search = Search(plan.shape, Hardware(()), plan.workload, self.constraints, self.overrides)
+        constraints = replace(self.constraints, engine=plan.backend.name)
+        search = Search(plan.shape, Hardware(()), plan.workload, constraints, self.overrides)
         return ReplicaSizes(search.fitter(plan.precision, replica.tensor), replica)
 
     def reserve(self, amounts: Iterable[tuple[Device, int]]) -> None:
@@ -245,6 +270,9 @@ class Placer:
 
     def _plan(self, hardware: Hardware, workload: Workload, constraints: Constraints) -> Plan:
         hardware = replace(hardware, devices=tuple(map(self._with_failed_paths, hardware.devices)))
+        if hardware.host and self._loaded:  # a further replica shares them
+            free_bytes = hardware.host.free_bytes + distinct_bytes(_parts(self._loaded))
+            hardware = replace(hardware, host=replace(hardware.host, free_bytes=free_bytes))
         plan = make_plan(self.shape, hardware, workload, constraints, self.overrides)
         free = ", ".join(f"{size(device.free_bytes)} on {device.label}" for device in hardware.devices)
         logger.debug("planned %s for %s, with %s free and %s", plan.layout, workload, free, self.overrides)
@@ -269,7 +297,11 @@ class Placer:
 
 
 def _offloads(plan: Plan) -> bool:
-    return any(placement.offloaded for placement in plan.placements)
+    return any(replica.offloads for replica in plan.replicas)
+
+
+def _parts(placements: Iterable[Placement]) -> set[Part]:
+    return {part for placement in placements for part in placement.offload.parts}
 
 
 def _budgets(plan: Plan) -> list[tuple[Device, int]]:

@@ -37,8 +37,14 @@ class Kernels(NamedTuple):
     is_fused: bool
     groups_experts: bool
     cache_passes: float  # how often a decode step moves the KV cache
-    matmul_gain: float = 1.0  # over 16 bits
     multiplies_packed: bool = False  # by our own kernels
+    # Over the fitted rates, which are vLLM's in 16 bits.
+    matmul_gain: float = 1.0
+    experts_gain: float = 1.0
+    prefill_attention_gain: float = 1.0
+    reduce_latency: float = 1.0
+    packed_experts_bandwidth: float | None = None  # in place of the fitted share
+    scan_flops: float = 0.0  # for each element of a state and each token of a prompt, beyond the fitted terms
 
 
 class StepSeconds(NamedTuple):

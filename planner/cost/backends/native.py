@@ -8,9 +8,19 @@ from functools import cached_property
 from gpuplan.planner.cost import rates as constants
 from gpuplan.planner.cost.backends.base import CostModel, Host, Kernels, Phase, StageRole, StepSeconds
 from gpuplan.planner.cost.rates import Rates
-from gpuplan.planner.cost.sizing import FLOAT32_BYTES, MAX_UNWIDENED_TOKENS, SIZING
+from gpuplan.planner.cost.sizing import FLOAT32_BYTES, MAX_GRAPH_ROWS, MAX_UNWIDENED_TOKENS, SIZING
 from gpuplan.planner.cost.step_log import StepShape
-from gpuplan.planner.fast_paths import FUSED_EXPERTS, FUSED_LAYERS, GRAPHS, OVERLAP, PAGED, PAGED_DECODE, suits_graphs
+from gpuplan.planner.fast_paths import (
+    CHUNKED_SCAN,
+    EXPANDED_MLA,
+    FUSED_EXPERTS,
+    FUSED_LAYERS,
+    GRAPHS,
+    OVERLAP,
+    PAGED,
+    PAGED_DECODE,
+    suits_graphs,
+)
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.model.spec import Layer
 from gpuplan.planner.plan import BatchLimits
@@ -20,8 +30,9 @@ class NativeCosts(CostModel):
     def cache_bytes(self, layer: Layer, kv_tokens: int, batch: BatchLimits) -> int:
         if layer.window:  # all windowed layers have the same slots
             kv_tokens = batch.window_tokens(self._max_window or layer.window)
-        kv_numel = layer.kv_width * kv_tokens // self.kv_shards + layer.absorbed_numel
-        return kv_numel * self.precision.itemsize + layer.state_width * batch.num_states * FLOAT32_BYTES
+        kv_bytes = layer.kv_width * kv_tokens // self.kv_shards * self.precision.cache_itemsize
+        state_bytes = layer.state_width * batch.num_states * FLOAT32_BYTES
+        return kv_bytes + layer.absorbed_numel * self.precision.itemsize + state_bytes
 
     def phases(self, device: Device, batch: BatchLimits, role: StageRole) -> list[Phase]:
         paths = self.fast_paths(device)
@@ -33,16 +44,27 @@ class NativeCosts(CostModel):
         return [Phase(batch.kv_tokens, activations)]
 
     def kernels(self, stage: Sequence[Device], paths: frozenset[str], rates: Rates) -> Kernels:
+        packed_gain = constants.PACKED_GAIN if self.precision.quantization else 1.0
+        products_gain = constants.FP8_GAIN if self.precision.fp8_activations else packed_gain
+        is_absorbed = EXPANDED_MLA not in paths and any(layer.absorbed_numel for layer in self.shape.layers)
         return Kernels(
             per_layer=constants.NATIVE_KERNELS_PER_LAYER,
             is_fused=FUSED_LAYERS in paths,
             groups_experts=FUSED_EXPERTS in paths,
             cache_passes=1 if paths & {PAGED, PAGED_DECODE} else 3,  # gathered, written and read
             multiplies_packed=self.multiplies_packed(paths),
+            matmul_gain=products_gain if self.multiplies_packed(paths) else 1.0,
+            experts_gain=constants.EXPERTS_GAIN * packed_gain,
+            prefill_attention_gain=constants.ABSORBED_MLA_GAIN if is_absorbed else constants.PREFILL_ATTENTION_GAIN,
+            reduce_latency=constants.NCCL_LATENCY,
+            packed_experts_bandwidth=constants.PACKED_BANDWIDTH.get(self.precision.weight_bits),
+            scan_flops=constants.CHUNKED_SCAN_FLOPS if CHUNKED_SCAN in paths else constants.SCAN_FLOPS,
         )
 
     def with_host_seconds(self, card: StepSeconds, step: StepShape, host: Host) -> StepSeconds:
-        is_replayed = step.is_decode and self._has_graphs(host.paths, host.loops_experts)
+        is_replayed = (
+            step.is_decode and step.rows <= MAX_GRAPH_ROWS and self._has_graphs(host.paths, host.loops_experts)
+        )
         launching = 0.0 if is_replayed else constants.NATIVE_LAYER_SECONDS + host.launch_seconds
         layer = host.rates.overlapped(card.layer, (launching + host.stall_seconds) * host.slowness)
         scheduling = (constants.NATIVE_STEP_SECONDS + constants.NATIVE_SEQUENCE_SECONDS * step.rows) * host.slowness
@@ -73,9 +95,8 @@ class NativeCosts(CostModel):
     def _graph_bytes(self, batch: BatchLimits, role: StageRole, paths: frozenset[str]) -> int:
         """What the decode graphs keep for themselves: a pool for their activations, and their logits twice."""
         sizing = SIZING["cuda"]
-        rows = batch.max_sequences
-        if not (role.first and role.last):  # a micro-batch, of which there are at least two
-            rows = min(math.ceil(rows / 2), self.constraints.batch or sizing.sequences)
+        micro_batches = 1 if role.first and role.last else 2  # at the least
+        rows = min(math.ceil(batch.max_sequences / micro_batches), MAX_GRAPH_ROWS)
         pool = rows * self.activation_bytes_per_token
         if rows > MAX_UNWIDENED_TOKENS or not self.multiplies_packed(paths):
             pool += self._dequant_bytes(batch)

@@ -30,7 +30,7 @@ class VllmCosts(CostModel):
         if layer.window:  # two steps may be in flight, and a window's ends each lie in a block
             blocks = 2 * max(self.block_tokens.values())
             kv_tokens = min(kv_tokens, sequences * (layer.window + blocks) + 2 * batch.step_tokens)
-        n_bytes = layer.kv_width * kv_tokens * self.precision.itemsize // self.kv_shards
+        n_bytes = layer.kv_width * kv_tokens * self.precision.cache_itemsize // self.kv_shards
         # A block is made as large as a state. A sequence has two states, and leaves part of its last block empty.
         state_width = 2 * layer.state_width or (self._max_state_width if layer.kv_width else 0)
         n_bytes += (sequences + 1) * state_width * FLOAT32_BYTES // self.state_shards
@@ -45,12 +45,14 @@ class VllmCosts(CostModel):
 
     def kernels(self, stage: Sequence[Device], paths: frozenset[str], rates: Rates) -> Kernels:
         has_fp8_cores = all((device.capability or (0, 0)) >= (8, 9) for device in stage)
+        gain = rates.fp8_gain if self.precision.weight_bits == 8 and has_fp8_cores else 1.0
         return Kernels(
             per_layer=constants.VLLM_KERNELS_PER_LAYER,
             is_fused=True,
             groups_experts=True,
             cache_passes=1,
-            matmul_gain=rates.fp8_gain if self.precision.weight_bits == 8 and has_fp8_cores else 1.0,
+            matmul_gain=gain,
+            experts_gain=gain,
         )
 
     def with_host_seconds(self, card: StepSeconds, step: StepShape, host: Host) -> StepSeconds:

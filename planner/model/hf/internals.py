@@ -4,6 +4,8 @@ Each is looked up when it is used, so a missing one stops only the models that n
 """
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
@@ -25,6 +27,18 @@ MODULES = {
     "repeat_kv": "integrations.sdpa_attention",
     "sdpa_attention_forward": "integrations.sdpa_attention",
 }
+
+
+@contextmanager
+def without_allocator_warm_up() -> Iterator[None]:
+    """Keep `from_pretrained` from allocating the whole model's size at once, before it reads any weights."""
+    loading: Any = importlib.import_module("transformers.modeling_utils")
+    warm_up = getattr(loading, "caching_allocator_warmup", None)
+    loading.caching_allocator_warmup = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        loading.caching_allocator_warmup = warm_up
 
 
 def is_tested_version() -> bool:

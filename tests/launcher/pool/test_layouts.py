@@ -136,7 +136,7 @@ def test_offloaded_layers_give_the_same_tokens_within_the_planned_peak():
     constraints = {"devices": "cpu:1x420MiB", "quantize": "never", "offload": True}
     with pool_of(SMOL, workload=Workload(60, 80, 10, rows=12), **constraints) as driven:
         (placement,) = driven.pool.plan.placements
-        assert 0 < placement.offloaded < 30
+        assert 0 < len(placement.offload.layers) < 30
         assert driven.answer(REQUESTS) == on_one_device(SMOL)
         assert driven.told() == []
     assert driven.pool.peaks["CPU-0"][1] <= placement.footprint.peak_bytes <= 420 * 2**20

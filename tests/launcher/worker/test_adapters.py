@@ -74,7 +74,7 @@ def lora(tiny, tmp_path_factory):
 @pytest.mark.parametrize("how", ["adapter", "model", "generate", "offloaded"])
 def test_a_loras_answers_equal_pefts_own(lora, how, tiny):
     folder, expected = lora
-    constraints = {"generate": {"engine": "generate"}, "offloaded": {"offloaded": 2}}.get(how, {})
+    constraints = {"generate": {"engine": "generate"}, "offloaded": {"offloaded": 4}}.get(how, {})
     local = Local(folder) if how == "model" else Local(tiny("llama"), adapter=folder, **constraints)
     assert answers_of(local) == expected
     if how != "offloaded":

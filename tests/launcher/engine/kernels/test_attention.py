@@ -57,6 +57,9 @@ def test_a_step_equals_sdpa_in_float32(seed, monkeypatch):
     cached[slots[-1]] = torch.nan  # what an earlier sequence may have left
     merged = normal(sum(query_lens), heads + 2 * kv_heads, head_dim, dtype=dtype)
     tensors = merged.split([heads, kv_heads, kv_heads], dim=1)
+    is_fp8 = seed % 7 == 4
+    if is_fp8:
+        tensors[2][0, 0, :2] = tensors[2].new_tensor([-1000, 2**-9])  # beyond its range, and its least
 
     def cache_in(dtype):
         spec = LayerSpec(
@@ -67,15 +70,16 @@ def test_a_step_equals_sdpa_in_float32(seed, monkeypatch):
             window=window,
             chunked=params.chunked,
             latent_dim=latent_dim,
+            is_fp8=is_fp8,
         )
-        return LayerCache(spec, cached.to(dtype, copy=True))
+        return LayerCache(spec, spec.to_cache(cached.to(dtype, copy=True)))
 
     ours, theirs = cache_in(dtype), cache_in(torch.float32)
     output = attend(
         PagedBackend if seed < 32 else PagedDecodeBackend, ours, segments, tensors, params, graph=decode_only
     )
     assert_close(output, attend(SdpaBackend, theirs, segments, tensors, params)[..., : latent_dim or None])
-    torch.testing.assert_close(ours.tensor.float(), theirs.tensor, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(ours.tensor.float(), theirs.tensor.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_nan_spoils_its_own_sequence_and_no_other():
