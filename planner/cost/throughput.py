@@ -89,12 +89,11 @@ class TimeModel:
         """A step's time for copying weights from the host: that which goes on beside its compute, and the rest."""
         offload, device = placement.offload, placement.device
         chooses = copies_chosen_experts(self._layer.routed_share, step.tokens)
+        rate, touched = device.copy_bytes_per_second, self._layer.experts_touched(step, self.rates)
         beside = apart = 0.0
         for index, part in enumerate(offload.parts):
-            seconds = part.n_bytes / device.copy_bytes_per_second
             waits_for_router = chooses and part.kind == "experts"
-            if waits_for_router:
-                seconds *= self._layer.experts_touched(step, self.rates)
+            seconds = part.n_bytes / rate * (touched if waits_for_router else 1)
             if device.kind == "cuda" and index >= offload.num_pinned:
                 apart += seconds / PAGEABLE_SHARE
             elif waits_for_router or device.kind == "cpu":

@@ -204,7 +204,7 @@ def save_profile(hardware: Hardware, path: Path) -> None:
                 capability=d.capability and "{}.{}".format(*d.capability),
                 bandwidth_gb_s=d.speed.bytes_per_second / 1e9,
                 tflops=d.speed.flops / 1e12,
-                pcie=d.pcie and f"{d.pcie.generation}x{d.pcie.width}",
+                pcie=f"{d.pcie.generation}x{d.pcie.width}" if d.pcie else None,
                 mig_slice=d.mig_slice,
                 bfloat16=d.bfloat16,
             )

@@ -211,7 +211,8 @@ class Search:
         replica = resident.replicas[0]
         row_bytes = sum(placement.footprint.kv_bytes for placement in replica.placements) / replica.batch.max_sequences
         steps = max(1, self.workload.expected_new_tokens or self.workload.new_tokens)
-        most_gained = sum(device.copy_bytes_per_second for device in devices) / max(1, row_bytes) / steps
+        cards = [device for device in devices if not device.is_taken] or resident.devices
+        most_gained = sum(card.copy_bytes_per_second for card in cards) / max(1, row_bytes) / steps
         return most_gained >= (MIN_OFFLOAD_SPEEDUP - 1) * sum(one.rows_per_second for one in resident.replicas)
 
     def _offloaded(self, precision: Precision, devices: list[Device], is_needed: bool) -> Iterator[Candidate]:
@@ -225,15 +226,20 @@ class Search:
         max_devices = constraints.max_devices(len(devices))
         depths = _sizes(constraints.pipeline, min(max_devices, len(self.shape.layers)))
         found: list[Candidate] = []
-        for pipeline in (depth for depth in reversed(depths) if depth in OFFLOADING_DEPTHS or depth == depths[-1]):
+        for pipeline in (depth for depth in depths if depth in OFFLOADING_DEPTHS or depth == depths[-1]):
+            rows, largest_batch = None, math.inf
             for n_replicas in reversed(_sizes(constraints.replicas, max_devices // pipeline)):
-                rows_per_replica = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
-                fitted = next(assigner.assignments(n_replicas, pipeline, rows_per_replica), None)
+                if rows is None or 2 * largest_batch > rows:  # else a larger share of the rows would change little
+                    rows = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
+                fitted = next(assigner.assignments(n_replicas, pipeline, rows), None)
                 if not fitted or not (replicas := fitter.shared(fitted)):
                     continue
+                largest_batch = max(replica.batch.sequences for replica in replicas)
                 candidate = self._candidate(precision, replicas)
                 yield candidate
-                if self.coarse or any(_outdoes(larger, candidate) for larger in found):
+                if self.coarse:
+                    return
+                if any(_outdoes(larger, candidate) for larger in found):
                     break
                 found.append(candidate)
 

@@ -85,9 +85,10 @@ class OffloadingFitter(Fitter):
         ]
 
     def _options(self, stages: Stages, cuts: Sequence[int], rows: int | None) -> Iterator[Replica]:
-        """For each length of step: the largest batch that fits, and smaller ones for as long as they keep up."""
+        """For ever longer steps, while those pay: the largest batch that fits, and smaller ones for as long as they keep up."""
         kind = stages[0][0].kind
         sizes = _ladder(self.max_num_seqs(stages, rows))
+        best = 0.0
         for factor in (0, *LONGER_STEPS) if self.costs.backend.streams_weights else (0,):
             min_tokens = factor * SIZING[kind].step_tokens
 
@@ -95,10 +96,13 @@ class OffloadingFitter(Fitter):
                 batch = self.batch(kind, sequences, tight=True)
                 return replace(batch, step_tokens=max(batch.step_tokens, min_tokens))
 
-            sizes = sizes[: bisect_left(sizes, True, key=lambda n: not self._offloads(stages, cuts, batch_of(n)))]
+            if not factor:
+                sizes = sizes[: bisect_left(sizes, True, key=lambda n: not self._offloads(stages, cuts, batch_of(n)))]
+            while factor and sizes and not self._offloads(stages, cuts, batch_of(sizes[-1])):
+                del sizes[-1]
             if not sizes or min_tokens > sizes[-1] * self.costs.workload.prefill_tokens:
                 return
-            best = 0.0
+            best, earlier_best = 0.0, best
             for sequences in sizes[::-2]:
                 batch = batch_of(sequences)
                 offloads = self._offloads(stages, cuts, batch)
@@ -108,6 +112,8 @@ class OffloadingFitter(Fitter):
                 best = max(best, replica.rows_per_second)
                 if replica.rows_per_second < (1 - 2 * MIN_GAIN) * best or not replica.offloads:
                     break
+            if best < earlier_best:
+                return
 
     def _offloads(self, stages: Stages, cuts: Sequence[int], batch: BatchLimits) -> list[Offload] | None:
         """Each stage's, or None if the batch does not fit the devices or the host."""

@@ -11,15 +11,21 @@ pytestmark = pytest.mark.cuda_stand_in
 
 
 @pytest.mark.parametrize(
-    ("model", "keys", "card", "gib"),
+    ("model", "layers", "keys", "card"),
     [
-        pytest.param("llama-3.1-70b", {}, "a6000", 10.5, marks=pytest.mark.exhaustive),
-        pytest.param("qwen3-30b-a3b", {}, "3090", 7, marks=pytest.mark.exhaustive),
-        ("gpt-oss-20b", {"packing": "mxfp4", "num_local_experts": 128}, "a6000", 9),
+        pytest.param("llama-3.1-70b", 80, {}, "a6000", marks=pytest.mark.exhaustive),
+        ("qwen3-30b-a3b", 48, {}, "3090"),
+        pytest.param(
+            "gpt-oss-20b", 36, {"packing": "mxfp4", "num_local_experts": 128}, "a6000", marks=pytest.mark.exhaustive
+        ),
     ],
+    ids=["llama-3.1-70b", "qwen3-30b-a3b", "gpt-oss-120b"],
 )
-def test_the_peak_and_the_copies_are_the_plans_and_only_a_router_makes_the_host_wait(model, keys, card, gib, tmp_path):
-    report = script("offload_counts", card, write_hollow(tmp_path, model, 4, **keys), 10_000, gib)
+def test_the_peak_and_the_copies_are_the_plans_and_only_a_router_makes_the_host_wait(
+    model, layers, keys, card, tmp_path
+):
+    whole, few = (write_hollow(tmp_path / str(count), model, count, **keys) for count in (layers, 4))
+    report = script("offload_counts", card, whole, few)
     device = report["device"]
     assert device["offloaded_layers"] == 4
     assert report["peak_bytes"] == pytest.approx(device["peak_bytes"], rel=0.02)
@@ -32,7 +38,7 @@ def test_the_peak_and_the_copies_are_the_plans_and_only_a_router_makes_the_host_
 
 def test_a_pipeline_streams_on_every_stage_and_goes_on_if_the_driver_will_not_pin(hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.2-3b", 8), rows=40, max_new_tokens=8, quantize="int8")
-    machine = nullcuda.environment("3090", 2) | {"NULL_NO_PINNING": "1"}
+    machine = nullcuda.environment("3090", 2, no_pinning=True)
     job.run_on("3090", "--pipeline", 2, "--max-memory", "2.9GiB", cards=2, machine=machine)
     assert all(device["host_bytes"] for device in job.report["plan"]["devices"])
     assert (job.report["rows_failed"], job.recoveries) == (0, [])

@@ -18,7 +18,7 @@ PACKED_PATHS = {"fused widening", "fused products"}
 
 def script(name, card, *arguments):
     command = [sys.executable, "-m", f"tests.cuda.{name}", *map(str, arguments)]
-    as_a_worker = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # the plan's slack assumes it
+    as_a_worker = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "HF_DEACTIVATE_ASYNC_LOAD": "1"}
     environment = os.environ | nullcuda.environment(card) | as_a_worker
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -22,9 +22,10 @@ from tests.support.engines import assignment_of, planned
 
 
 class CardEngine:
-    def __init__(self, folder, workload, after_loading=lambda model: None, **constraints):
+    def __init__(self, folder, workload, after_loading=lambda model: None, replan=lambda plan: plan, **constraints):
         transformers.logging.disable_progress_bar()
         model, self.plan = planned(folder, workload, devices="0", dtype="bfloat16", **constraints)
+        self.plan = replan(self.plan)
         assignment = replace(assignment_of(model, self.plan, ""), constraints=Constraints(**constraints))
         if self.plan.host_bytes:
             assignment = replace(assignment, host_copy=HostCopy("cuda").path)

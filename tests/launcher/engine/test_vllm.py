@@ -22,6 +22,7 @@ from gpuplan.launcher.request import GenerateRequest, Sampling, ScoreRequest
 from gpuplan.launcher.server.preprocess import Preprocessor
 from gpuplan.planner.backends import NATIVE, VLLM
 from gpuplan.planner.plan import Constraints, Workload
+from tests.support.asking import Asking, holding_on, ledgers
 from tests.support.commands import ROOT, SHARED, TableJob, as_in_csv, needs_shared, read_csv, until
 from tests.support.commands import gpuplan as command
 from tests.support.engines import assignment_of, planned
@@ -106,7 +107,7 @@ def test_the_worker_keeps_from_vllm_only_what_is_out_of_range():
     assert "token -1" in request_obstacle(ScoreRequest(0, (0,), (-1,)), context_tokens=10, vocab_size=100)
 
 
-def test_it_is_chosen_by_the_flag_alone_and_proposed_only_where_it_suits(tiny, tmp_path):
+def test_it_is_proposed_only_where_it_suits(tiny, tmp_path):
     def is_proposed(keys, **options):
         slow = {"hardware": "a100-40gb", "engine": "generate"}
         plan = gpuplan.plan({"model": str(tiny("llama")), "prompt": "{text}"} | keys, **slow | options)
@@ -238,3 +239,22 @@ def test_stories_1_and_3_get_our_own_engines_answers(job, table, tmp_path):
         means = [name for name in ours if name.endswith("_mean")]
         assert [float(theirs.pop(n)) for n in means] == pytest.approx([float(ours.pop(n)) for n in means], abs=1e-3)
         assert theirs == ours
+
+
+@pytest.mark.vllm
+@needs_vllm
+def test_an_ask_starts_vllm_again_with_a_smaller_cache(tiny, tmp_path):
+    devices = "cpu:1x3GiB"
+    job = TableJob(tmp_path, tiny("llama", head_dim=256), sentences(600), max_new_tokens=300, temperature=1.0, seed=1)
+    process = job.start("--devices", devices, "--engine", "vllm", "--batch", 64, "--verbose")
+    until(lambda: ": ready" in job.log, 400)
+    (ledger,) = ledgers(devices)
+    holding = holding_on(ledger)
+    spare_bytes = (holding.budget_bytes - holding.floor_bytes) // 2
+    with Asking(ledger.device.total_bytes - holding.budget_bytes + spare_bytes, devices) as asking:
+        asking.granted()
+        until(lambda: job.log.count(": ready") == 2, 400)
+        assert holding_on(ledgers(devices)[0]).budget_bytes <= holding.budget_bytes - spare_bytes
+        process.terminate()
+        job.wait(process, 130)
+    assert job.log.count("starting vLLM again with a smaller cache") == 1

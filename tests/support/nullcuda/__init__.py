@@ -57,11 +57,14 @@ class Counts(NamedTuple):
     peer_copies: int
 
 
-def environment(card="h100", cards=1, old_driver=False, context_mib=400, bad_peer_copies=False, bad_captures=False):
+def environment(
+    card="h100", cards=1, old_driver=False, context_mib=400, bad_peer_copies=False, bad_captures=False, no_pinning=False
+):
     """The variables that put a process, and those that it starts, on a new idle machine.
 
     `old_driver` is 535, which ends at CUDA 12.2. `context_mib` is what each process pays on each card that it uses.
     `bad_peer_copies` deliver zeros from card to card. `bad_captures` fail as a CUDA graph's capture ends.
+    With `no_pinning`, the driver refuses to pin a caller's own memory.
     """
     libraries = _built()
     descriptor, machine = tempfile.mkstemp(prefix="nullcuda-machine-")
@@ -81,6 +84,7 @@ def environment(card="h100", cards=1, old_driver=False, context_mib=400, bad_pee
         "NULL_CONTEXT_MIB": str(context_mib),
         "NULL_BAD_PEER_COPIES": str(int(bad_peer_copies)),
         "NULL_BAD_CAPTURES": str(int(bad_captures)),
+        "NULL_NO_PINNING": str(int(no_pinning)),
     }
 
 
