@@ -133,7 +133,7 @@ class Search:
             if resident := _on_fairest_devices(tier, self._layouts, devices):
                 return self._much_quicker_with_offloading(tier, resident, devices) or resident
         for tier in tiers:
-            if candidates := _on_fairest_devices(tier, partial(self._offloaded, is_needed=True), devices):
+            if candidates := _on_fairest_devices(tier, self._offloaded, devices):
                 return candidates
         return []
 
@@ -197,12 +197,13 @@ class Search:
         if self.workload.is_interactive or not self.backend.streams_weights or not self._may_offload(devices):
             return []
         best = best_of(resident, self.constraints.finish_within_seconds)
-        if not self._could_gain(best, devices):
+        cards = [device for device in devices if not device.is_taken] or best.devices
+        if not self._could_gain(best, cards):
             return []
-        candidates = _on_fairest_devices(tier, partial(self._offloaded, is_needed=False), devices)
-        return [one for one in candidates if one.offloads and one.seconds * MIN_OFFLOAD_SPEEDUP <= best.seconds]
+        layouts = partial(self._offloaded, to_beat=best.seconds / MIN_OFFLOAD_SPEEDUP)
+        return [candidate for candidate in _candidates(tier, layouts, cards) if candidate.offloads]
 
-    def _could_gain(self, resident: Candidate, devices: Sequence[Device]) -> bool:
+    def _could_gain(self, resident: Candidate, cards: Sequence[Device]) -> bool:
         """False if no offloading can be quick enough. A row's cache displaces bytes that every step must copy."""
         fitter = self.fitter(resident.precision, resident.layout.tensor)
         rows = self.workload.rows and math.ceil(self.workload.rows / len(resident.replicas))
@@ -211,17 +212,16 @@ class Search:
         replica = resident.replicas[0]
         row_bytes = sum(placement.footprint.kv_bytes for placement in replica.placements) / replica.batch.max_sequences
         steps = max(1, self.workload.expected_new_tokens or self.workload.new_tokens)
-        cards = [device for device in devices if not device.is_taken] or resident.devices
         most_gained = sum(card.copy_bytes_per_second for card in cards) / max(1, row_bytes) / steps
         return most_gained >= (MIN_OFFLOAD_SPEEDUP - 1) * sum(one.rows_per_second for one in resident.replicas)
 
-    def _offloaded(self, precision: Precision, devices: list[Device], is_needed: bool) -> Iterator[Candidate]:
-        """The layouts that fit with some weights in host memory."""
+    def _offloaded(self, precision: Precision, devices: list[Device], to_beat: float = math.inf) -> Iterator[Candidate]:
+        """The layouts that fit with some weights in host memory, and take no more seconds than `to_beat`."""
         if not self._may_offload(devices):
             return
         constraints = self.effective
         plain = self.fitter(precision)
-        fitter = OffloadingFitter(plain.memory, plain.time, HostRoom.of(self.hardware.host, is_needed))
+        fitter = OffloadingFitter(plain.memory, plain.time, HostRoom.of(self.hardware.host, to_beat == math.inf))
         assigner = DeviceAssigner(fitter, devices, coarse=True)
         max_devices = constraints.max_devices(len(devices))
         depths = _sizes(constraints.pipeline, min(max_devices, len(self.shape.layers)))
@@ -236,6 +236,10 @@ class Search:
                     continue
                 largest_batch = max(replica.batch.sequences for replica in replicas)
                 candidate = self._candidate(precision, replicas)
+                if candidate.seconds > to_beat and self.coarse:
+                    return
+                if candidate.seconds > to_beat:  # fewer replicas would take longer
+                    break
                 yield candidate
                 if self.coarse:
                     return
@@ -266,14 +270,15 @@ def _outdoes(larger: Candidate, other: Candidate) -> bool:
 
 def _on_fairest_devices(options: Sequence[PrecisionOption], layouts: Layouts, devices: list[Device]) -> list[Candidate]:
     """Every layout that fits in one of these precisions, with as few of others' cards as any does."""
+    fairest = fairest_devices(devices, fits=lambda allowed: any(_candidates(options, layouts, allowed)))
+    return list(_candidates(options, layouts, fairest))
 
-    def candidates(allowed: list[Device]) -> Iterator[Candidate]:
-        for precision, capable in options:
-            uuids = {device.uuid for device in capable}
-            if usable := [device for device in allowed if device.uuid in uuids]:
-                yield from layouts(precision, usable)
 
-    return list(candidates(fairest_devices(devices, fits=lambda allowed: any(candidates(allowed)))))
+def _candidates(options: Sequence[PrecisionOption], layouts: Layouts, allowed: list[Device]) -> Iterator[Candidate]:
+    for precision, capable in options:
+        uuids = {device.uuid for device in capable}
+        if usable := [device for device in allowed if device.uuid in uuids]:
+            yield from layouts(precision, usable)
 
 
 def _sizes(fixed: int | None, max_size: int) -> Sequence[int]:

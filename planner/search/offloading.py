@@ -85,7 +85,7 @@ class OffloadingFitter(Fitter):
         ]
 
     def _options(self, stages: Stages, cuts: Sequence[int], rows: int | None) -> Iterator[Replica]:
-        """For ever longer steps, while those pay: the largest batch that fits, and smaller ones for as long as they keep up."""
+        """For ever longer steps, while those pay: the largest batch that fits, and smaller ones that keep up."""
         kind = stages[0][0].kind
         sizes = _ladder(self.max_num_seqs(stages, rows))
         best = 0.0
