@@ -107,10 +107,10 @@ def _unused_new_keys(job: Job) -> dict[str, Any]:
     """The keys that version 1 lacked and the job leaves alone, in the form of pydantic's `exclude`."""
 
     def unused(task: ModelTask, known: Collection[str]) -> dict[str, Any]:
-        return {key: True for key in ModelTask.model_fields if key not in known and key not in task.model_fields_set}
+        return {key: True for key in type(task).model_fields if key not in known and key not in task.model_fields_set}
 
     tasks = {name: unused(task, _VERSION_1_TASK_KEYS) for name, task in job.tasks.items()}
-    return unused(job, (*_VERSION_1_TASK_KEYS, *MODEL_KEYS)) | {"tasks": tasks}
+    return unused(job, (*_VERSION_1_TASK_KEYS, *MODEL_KEYS, "keep", "include", "metrics")) | {"tasks": tasks}
 
 
 def refuse_extra_ranks(work: Sequence[object] | None = None) -> None:

@@ -23,6 +23,7 @@ SPLIT_PENALTY = 1.25  # a split depends on links and fails as a whole, so it mus
 FINE_DEPTH = 8  # beyond it, one stage more changes little, so every other depth is tried
 COARSE_EXTRA_STAGES = 2  # a coarse search tries the shortest pipeline that fits, and one with room for a batch
 MIN_OFFLOAD_SPEEDUP = 2  # host memory is taken from a model that would run without it only for this much
+LONG_JOB_BATCHES = 10  # beyond which it matters little that the last is part full
 OFFLOADING_DEPTHS = (1, 2, 3, 4, 8)  # and one pipeline over all devices
 
 
@@ -212,7 +213,9 @@ class Search:
         replica = resident.replicas[0]
         row_bytes = sum(placement.footprint.kv_bytes for placement in replica.placements) / replica.batch.max_sequences
         steps = max(1, self.workload.expected_new_tokens or self.workload.new_tokens)
-        most_gained = sum(card.copy_bytes_per_second for card in cards) / max(1, row_bytes) / steps
+        # A pipeline's stages each copy for a micro-batch only, so it is the copies of the model that count.
+        copies = min(len(cards), sum(map(fitter.memory.max_peak_bytes, cards)) / fitter.least_bytes())
+        most_gained = copies * max(card.copy_bytes_per_second for card in cards) / max(1, row_bytes) / steps
         return most_gained >= (MIN_OFFLOAD_SPEEDUP - 1) * sum(one.rows_per_second for one in resident.replicas)
 
     def _offloaded(self, precision: Precision, devices: list[Device], to_beat: float = math.inf) -> Iterator[Candidate]:
@@ -227,14 +230,14 @@ class Search:
         depths = _sizes(constraints.pipeline, min(max_devices, len(self.shape.layers)))
         found: list[Candidate] = []
         for pipeline in (depth for depth in depths if depth in OFFLOADING_DEPTHS or depth == depths[-1]):
-            rows, largest_batch = None, math.inf
             for n_replicas in reversed(_sizes(constraints.replicas, max_devices // pipeline)):
-                if rows is None or 2 * largest_batch > rows:  # else a larger share of the rows would change little
-                    rows = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
-                fitted = next(assigner.assignments(n_replicas, pipeline, rows), None)
+                # A long job's replicas are the same whatever their number, so those are fitted once.
+                fitted = next(assigner.assignments(n_replicas, pipeline, None), None)
+                rows = self.workload.rows and math.ceil(self.workload.rows / n_replicas)
+                if fitted and rows and rows < LONG_JOB_BATCHES * max(replica.batch.sequences for replica in fitted):
+                    fitted = next(assigner.assignments(n_replicas, pipeline, rows), None)
                 if not fitted or not (replicas := fitter.shared(fitted)):
                     continue
-                largest_batch = max(replica.batch.sequences for replica in replicas)
                 candidate = self._candidate(precision, replicas)
                 if candidate.seconds > to_beat and self.coarse:
                     return
