@@ -9,7 +9,7 @@ import functools
 import math
 import sys
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.profiles import load_profile
 from gpuplan.planner.model.files.checkpoint import find_checkpoint
 from gpuplan.planner.model.introspect import read_shape
+from gpuplan.planner.model.spec import BITSANDBYTES_INT8
 from gpuplan.planner.plan import Constraints, Replica, Workload
 from gpuplan.planner.search.layouts import Search, best_of
 
@@ -69,8 +70,11 @@ def planned_runs(folder: Path) -> list[Run]:
             dtype="float16" if row["precision"] == "fp16" else None,
             quantize=row["precision"] if row["precision"] in ("int8", "nf4") else "never",
         )
+        shape = shape_of(row["config"])
+        if row["engine"] != "vllm" and row["precision"] == "int8":  # those runs are in bitsandbytes' layout, not ours
+            shape = replace(shape, stored_quantization=BITSANDBYTES_INT8)
         try:
-            search = Search(shape_of(row["config"]), hardware, workload, constraints)
+            search = Search(shape, hardware, workload, constraints)
             best = best_of(search.run(hardware.devices))
         except (BadInput, ValueError):
             runs.append(Run(row))

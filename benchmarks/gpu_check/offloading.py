@@ -46,7 +46,12 @@ def run(setting: Setting) -> Iterator[Finding]:
         yield from logits_findings(trial, setup, reference)
     yield from worker_findings(trial, setup)
     copying, computing = trial.plan.host_bytes / device.copy_bytes_per_second, tokens * seconds_a_token
-    yield _hidden(seconds, copying, computing) if setup.computes else Finding("hidden copying", "untested", NO_VALUES)
+    if device.kind == "cpu":
+        yield Finding("hidden copying", "untested", "a CPU copies and computes in turn")
+    elif setup.computes:
+        yield _hidden(seconds, copying, computing)
+    else:
+        yield Finding("hidden copying", "untested", NO_VALUES)
 
 
 def _prefill_step(trial: Trial, reference: Reference) -> tuple[float, float]:

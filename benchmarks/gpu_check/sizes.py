@@ -41,7 +41,7 @@ SIZES = {
     "llama-3.2-3b": Size(16 * GIB, 3072, 8192, layers=28, heads=24, kv_heads=8, tied=True),
     "llama-3.2-1b": Size(9 * GIB, 2048, 8192, layers=16, heads=32, kv_heads=8, tied=True),
     "small": Size(
-        0, 256, 512, layers=2, heads=4, kv_heads=2, vocab_size=512, rows=12, max_prompt_tokens=64, new_tokens=16
+        0, 256, 512, layers=6, heads=4, kv_heads=2, vocab_size=512, rows=12, max_prompt_tokens=64, new_tokens=16
     ),
 }
 

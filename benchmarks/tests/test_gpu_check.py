@@ -37,6 +37,13 @@ def test_every_family_and_packing_agrees_with_transformers(tmp_path):
         assert (findings[name]["status"], findings[name]["figures"]["worst_error"] < 1e-3) == ("ok", True)
 
 
+@pytest.mark.exhaustive
+def test_weights_in_host_memory_agree_with_transformers(tmp_path):
+    done, report = gpu_check(tmp_path, "--devices", "cpu", "--only", "offload")
+    assert (done.returncode, report["passed"]) == (0, True), done.stdout
+    assert all(findings_of(report, "offload")[name]["figures"]["error"] < 1e-4 for name in LOGITS)
+
+
 def test_a_check_that_is_killed_keeps_what_its_section_had_found(tmp_path):
     """Its first section stalls after its first finding."""
     startup = """

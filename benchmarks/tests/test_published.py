@@ -18,7 +18,9 @@ def test_the_formulas_meet_the_published_peaks():
 @needs_shared
 def test_published_runs_are_predicted_and_their_tensor_sizes_ranked():
     runs = published_speeds.planned_runs(SHARED / "measured")
-    assert sum(run.is_close() for run in runs) >= 0.75 * len(runs) > 0
+    for engine in ("vllm", "transformers"):
+        close = [run.is_close() for run in runs if run.row["engine"] == engine]
+        assert sum(close) >= 0.9 * len(close) > 0
     pairs = published_speeds.tensor_pairs(runs)
     assert pairs
     assert all(published_speeds.is_ranked_rightly(*pair) for pair in pairs)

@@ -123,5 +123,6 @@ def test_plan_and_inspect_return_what_their_commands_print(job):
         "has_grammar": False,
         "image_values": 0,
         "image_bytes": 0,
+        "is_interactive": False,
     }
     assert gpuplan.inspect().to_json()["devices"][0]["free_bytes"] > 0

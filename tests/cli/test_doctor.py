@@ -117,7 +117,7 @@ def test_the_context_is_what_nvml_shows_beyond_the_allocator(nvml, before, after
 def test_the_memory_check_counts_the_measured_context_or_says_that_it_has_none(nvml):
     nvml.set(card())
     footprint = Footprint(0, 0, 0, 0, runtime_bytes=600 * MIB, load_peak_bytes=0, peak_bytes=4 * GIB, margin_bytes=GIB)
-    assumed = MemoryUse(Placement(snapshot().devices[0], 0, range(1), 0, footprint), 4 * GIB, context_bytes=None)
+    assumed = MemoryUse(Placement(snapshot().devices[0], 0, range(1), footprint), 4 * GIB, context_bytes=None)
     assert assumed.within_budget
     assert "could not be measured" in str(assumed)
     measured = replace(assumed, context_bytes=2 * GIB)

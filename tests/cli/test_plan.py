@@ -34,7 +34,7 @@ def test_a_plan_rests_on_free_memory_of_the_visible_cards(llama_70b, nvml, monke
 
 
 def test_what_does_not_fit_exits_3_and_still_prints_its_json(llama_70b):
-    done = gpuplan("plan", llama_70b, "--hardware", "2xt4", "--json")
+    done = gpuplan("plan", llama_70b, "--hardware", "2xt4", "--no-offload", "--json")
     assert (done.returncode, json.loads(done.stdout)["fits"]) == (3, False)
     assert "GiB short" in done.stderr
 
@@ -54,6 +54,6 @@ def test_a_plan_whose_prompts_would_all_fail_is_refused(llama_70b):
 def test_advice_names_no_ninth_card_and_no_unlike_flag(llama_70b):
     config = json.loads((llama_70b / "config.json").read_text())
     (llama_70b / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 400}))
-    refused = gpuplan("plan", llama_70b, "--hardware", "8xh100", "--quantize", "never")
+    refused = gpuplan("plan", llama_70b, "--hardware", "8xh100", "--quantize", "never", "--no-offload")
     assert (refused.returncode, re.search(r"\b(9|1\d)xh100", refused.stderr)) == (3, None)
     assert "Did you mean" not in gpuplan("plan", llama_70b, "--after", "5m").stderr

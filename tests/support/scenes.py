@@ -105,7 +105,7 @@ def plan(cards=5):
     def placed(device, stage, layers, weights_gib):
         weights, kv = int(weights_gib * GIB), 3 * GIB
         peak = weights + kv + GIB
-        return Placement(device, stage, layers, 0, Footprint(weights, kv, GIB // 2, GIB // 2, 0, peak, peak, 700 * MIB))
+        return Placement(device, stage, layers, Footprint(weights, kv, GIB // 2, GIB // 2, 0, peak, peak, 700 * MIB))
 
     batch, workload = BatchLimits(32, 12288, 2048), Workload(290, 1400, 40, rows=5000)
     if cards != 5:

@@ -116,6 +116,12 @@ class NativeEngine(Engine[DecodeRequest]):
         return len(self.scheduler.running), 1 - allocator.num_free / allocator.capacity
 
     def step(self) -> list[Result]:
+        if not self._results:  # those of a failed step go out first, since the next may fail too
+            self._advance()
+        results, self._results = self._results, []
+        return results
+
+    def _advance(self) -> None:
         if not self._cache_is_stale:
             self._schedule()
         elif not self.has_steps_in_flight:
@@ -136,8 +142,6 @@ class NativeEngine(Engine[DecodeRequest]):
         else:
             self._finish_sampling()
             self._log_step()
-        results, self._results = self._results, []
-        return results
 
     def _log_step(self) -> None:
         if self._unlogged:

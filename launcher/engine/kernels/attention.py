@@ -62,7 +62,9 @@ def _cached(pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.ten
     """Read keys or values. Bytes are e4m3, whose bits are moved into those of a float16 that is 256 times too small."""
     if pointers.dtype.element_ty == tl.uint8:
         codes = tl.load(pointers, mask, other=0).to(tl.int16)
-        bits = (((codes & 0x7F) << 7) | ((codes & 0x80) << 8)).to(tl.int16)
+        magnitude = (codes & 0x7F) << 7
+        nan_bit = (magnitude + 0x80) & 0x4000  # only the code for NaN carries so far
+        bits = (magnitude | nan_bit | ((codes & 0x80) << 8)).to(tl.int16)
         return (bits.to(tl.float16, bitcast=True) * 256).to(DTYPE)
     else:
         return tl.load(pointers, mask, other=0.0)

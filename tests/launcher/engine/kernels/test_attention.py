@@ -79,15 +79,19 @@ def test_a_step_equals_sdpa_in_float32(seed, monkeypatch):
         PagedBackend if seed < 32 else PagedDecodeBackend, ours, segments, tensors, params, graph=decode_only
     )
     assert_close(output, attend(SdpaBackend, theirs, segments, tensors, params)[..., : latent_dim or None])
-    torch.testing.assert_close(ours.tensor.float(), theirs.tensor.float(), rtol=0, atol=0, equal_nan=True)
+    stored = (cache.spec.from_cache(cache.tensor).float() for cache in (ours, theirs))
+    torch.testing.assert_close(*stored, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_nan_spoils_its_own_sequence_and_no_other():
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_a_nan_spoils_its_own_sequence_and_no_other(is_fp8):
     from gpuplan.launcher.engine.attention.paged import PagedBackend
 
     dtype = DTYPES[0]
-    cache = LayerCache(LayerSpec(heads=4, kv_heads=1, head_dim=16, dtype=dtype), normal(30, 2, 1, 16, dtype=dtype))
-    cache.tensor[0, 0] = torch.nan
+    spec = LayerSpec(heads=4, kv_heads=1, head_dim=16, dtype=dtype, is_fp8=is_fp8)
+    cached = normal(30, 2, 1, 16, dtype=dtype)
+    cached[0, 0] = torch.nan
+    cache = LayerCache(spec, spec.to_cache(cached))
     segments = [Segment(1, np.arange(10)), Segment(1, np.arange(10, 20)), Segment(2, np.arange(20, 30))]
     output = attend(PagedBackend, cache, segments, normal(3, 4, 1, 16, dtype=dtype).unbind(), AttentionParams(0.25))
     assert output.isnan().flatten(1).any(1).tolist() == [True, False, False, False]
