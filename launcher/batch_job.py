@@ -34,6 +34,8 @@ def slurm_time_limit(site_text: str) -> int | None:
 def requeue() -> int | None:
     """Put this job back into its queue. Returns the status to exit with, where that is what does it."""
     if job := os.environ.get("SLURM_JOB_ID"):
+        if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # one task's own id is also that of the whole array
+            job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
         _output_of("scontrol", "requeue", job)
     elif "SGE_ROOT" in os.environ and "JOB_ID" in os.environ:
         return GRID_ENGINE_REQUEUE

@@ -11,6 +11,10 @@ from gpuplan.launcher.run_lock import RunLock
 from gpuplan.privacy import make_private_folder
 
 LOG = "log.txt"
+LOCK = "lock"
+JOURNAL = "journal.sqlite"
+REPORT = "report.json"
+SAVED_TABLE = "table"  # what `gpuplan show` reads
 
 
 class RunDir:
@@ -18,7 +22,7 @@ class RunDir:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.journal = path / "journal.sqlite"
+        self.journal = path / JOURNAL
         self.log = path / LOG
         self.on_remade: Callable[[], None] = lambda: None
         try:
@@ -46,7 +50,7 @@ class RunDir:
 
     def _make(self) -> RunLock:
         make_private_folder(self.path)
-        return RunLock(self.path / "lock")
+        return RunLock(self.path / LOCK)
 
 
 def keep_working_folder() -> None:

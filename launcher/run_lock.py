@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -80,13 +81,7 @@ class RunLock:
         return True
 
     def _holder_lives(self) -> bool:
-        holder = self._holder()
-        pid, _, host = holder.partition(" ")
-        if not holder or (host == socket.gethostname() and not (pid.isdigit() and psutil.pid_exists(int(pid)))):
-            return False
-        touched_at = self.path.stat().st_mtime_ns
-        time.sleep(SILENT_SECONDS)
-        return bool(self._holder()) and self.path.stat().st_mtime_ns != touched_at
+        return _lives(self.path, self._holder)
 
     def _holder(self) -> str:
         return os.pread(self._descriptor, 1024, 0).decode(errors="replace")
@@ -95,6 +90,27 @@ class RunLock:
         while not self._released.wait(BEAT_SECONDS):
             with contextlib.suppress(OSError):
                 os.utime(self._descriptor)
+
+
+def refuse_if_held(path: Path) -> None:
+    """Raise if a run holds this lock. It is not taken, so many may ask at once."""
+
+    def holder() -> str:
+        return path.read_text(errors="replace")
+
+    with contextlib.suppress(OSError):
+        if _lives(path, holder):
+            raise _held_by(holder())
+
+
+def _lives(path: Path, holder: Callable[[], str]) -> bool:
+    name = holder()
+    pid, _, host = name.partition(" ")
+    if not name or (host == socket.gethostname() and not (pid.isdigit() and psutil.pid_exists(int(pid)))):
+        return False
+    touched_at = path.stat().st_mtime_ns
+    time.sleep(SILENT_SECONDS)
+    return bool(holder()) and path.stat().st_mtime_ns != touched_at
 
 
 def _held_by(holder: str) -> GpuplanError:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
@@ -11,6 +10,7 @@ from gpuplan.launcher.monitor.gpu_monitor import Machine
 from gpuplan.launcher.monitor.plan_preview import PlanPreview
 from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.launcher.monitor.subscriber import Feed, FoundRun
+from gpuplan.tui.base_app import TerminalApp
 from gpuplan.tui.screens.base import LiveScreen
 from gpuplan.tui.screens.fit import FitScreen
 from gpuplan.tui.screens.machine import MachineScreen
@@ -24,18 +24,13 @@ TICKS_PER_REDRAW = 4
 EAGER_TICKS = 8  # after a start or a change of screen, while the first figures come in
 
 
-class Dashboard(App[None]):
+class Dashboard(TerminalApp):
     """Owns the stack of screens, on the main thread of the command's process.
 
     Other threads replace the feeds' and the machine's immutable values, and a timer redraws the top screen from them.
     If this process started the run, the app ends only once the run has ended or been detached.
     """
 
-    CSS_PATH = "app.tcss"
-    TITLE = "gpuplan"
-    ENABLE_COMMAND_PALETTE = False
-    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (140, "wide")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "short"), (40, "tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "interrupt", show=False, priority=True)]
 
     def __init__(
@@ -45,9 +40,7 @@ class Dashboard(App[None]):
         preview: PlanPreview | None = None,
         attach: Callable[[RunState], Feed] = FoundRun,
     ) -> None:
-        super().__init__(ansi_color=True)  # the terminal's own colours, so that a light theme is legible too
-        self.theme = "ansi-dark"
-        self.animation_level = "none"  # frames cost the run CPU time
+        super().__init__()
         self._first = first
         self._machine = machine
         self._preview = preview or PlanPreview()

@@ -22,8 +22,8 @@ class Frame:
     def rows(self) -> Iterable[Sequence[Any]]:
         raise NotImplementedError
 
-    def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
-        """A table of the same kind: its first rows in the columns `kept`, and then the new columns."""
+    def joined(self, kept: list[int], rows: Sequence[int], new: NewColumns) -> Any:
+        """A table of the same kind: those rows in the columns `kept`, and then the new columns."""
         raise NotImplementedError
 
 
@@ -31,8 +31,8 @@ class PandasFrame(Frame):
     def rows(self) -> Iterable[Sequence[Any]]:
         return map(_unpadded, self.data.itertuples(index=False, name=None))
 
-    def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
-        frame = self.data.iloc[:num_rows, kept].copy()
+    def joined(self, kept: list[int], rows: Sequence[int], new: NewColumns) -> Any:
+        frame = self.data.iloc[list(rows), kept].copy()
         for name, cells in new.items():
             frame[name] = cells
         return frame
@@ -42,9 +42,9 @@ class PolarsFrame(Frame):
     def rows(self) -> Iterable[Sequence[Any]]:
         return map(_unpadded, self.data.iter_rows())
 
-    def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
+    def joined(self, kept: list[int], rows: Sequence[int], new: NewColumns) -> Any:
         answers = type(self.data)(dict(new), strict=False)
-        return self.data[:num_rows, kept].hstack(answers) if kept else answers
+        return self.data[list(rows), kept].hstack(answers) if kept else answers
 
 
 class ArrowFrame(Frame):
@@ -57,10 +57,11 @@ class ArrowFrame(Frame):
 
         return map(_unpadded, zip(*map(to_python, self.data.columns), strict=True))
 
-    def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
+    def joined(self, kept: list[int], rows: Sequence[int], new: NewColumns) -> Any:
         import pyarrow as pa
 
-        table = self.data.slice(0, num_rows).select(kept)
+        is_prefix = not rows or rows[-1] == len(rows) - 1  # then nothing need be copied
+        table = (self.data.slice(0, len(rows)) if is_prefix else self.data.take(list(rows))).select(kept)
         for name, cells in new.items():
             table = table.append_column(name, pa.array(cells))
         return table
@@ -70,10 +71,10 @@ class DatasetFrame(ArrowFrame):
     def rows(self) -> Iterable[Sequence[Any]]:
         return ArrowFrame(self.data.with_format("arrow")[:]).rows()  # undecoded, so an image stays its bytes
 
-    def joined(self, kept: list[int], num_rows: int, new: NewColumns) -> Any:
+    def joined(self, kept: list[int], rows: Sequence[int], new: NewColumns) -> Any:
         if not kept:
             return type(self.data).from_dict(dict(new))
-        dataset = self.data.select(range(num_rows)).select_columns([self.columns[index] for index in kept])
+        dataset = self.data.select(rows).select_columns([self.columns[index] for index in kept])
         for name, cells in new.items():
             dataset = dataset.add_column(name, cells)
         return dataset

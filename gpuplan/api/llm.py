@@ -36,7 +36,7 @@ from gpuplan.planner.plan import Plan
 from gpuplan.yamlfile import validate
 
 Awaited = TypeVar("Awaited")
-_OF_A_TABLE = {"delimiter", "encoding", "header_row", "sheet", "quoting", "formula_guard", "limit"}  # of the options
+_OF_A_TABLE = {"delimiter", "encoding", "header_row", "sheet", "quoting", "formula_guard", "limit", "sample"}
 
 
 class LoadedModel:
@@ -68,8 +68,8 @@ class LoadedModel:
         self._check_open()
         validate(Task, settings, "generate()")
         job = read_job(self._job, settings)
-        if job.tasks or job.metrics or job.n > 1:
-            raise BadInput("`tasks`, `metrics` and `n` add columns to a table, so they need run().")
+        if job.tasks or job.metrics or job.n > 1 or job.where or job.compare:
+            raise BadInput("`tasks`, `metrics`, `n`, `where` and `compare` are about a table, so they need run().")
         if len(job.columns) != 1:
             raise BadInput("generate() fills one {column}. For a prompt with several, use run().")
         texts = (prompts,) if isinstance(prompts, str) else tuple(prompts)

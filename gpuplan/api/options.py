@@ -1,6 +1,7 @@
 """Keyword arguments, which are the command line's flags by other names."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,7 @@ from gpuplan.errors import BadInput, nearest
 from gpuplan.job.spec.job import Job
 from gpuplan.job.table import ReadOptions
 from gpuplan.launcher.batch_job import is_scheduled
-from gpuplan.launcher.ipc.commands import Hooks, PoolConfig
+from gpuplan.launcher.ipc.commands import Data, Hooks, InMemoryTable, PoolConfig, ShardNumber
 from gpuplan.planner.fast_paths import paths_named
 from gpuplan.planner.hardware.detect import check_devices_syntax
 from gpuplan.planner.plan import ConfiguredDefault, Constraints
@@ -21,7 +22,7 @@ from gpuplan.yamlfile import validate
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
-_OF_ONE_RUN = ("limit", "after")  # so they can have no default in a config file
+_OF_ONE_RUN = ("limit", "sample", "shard", "after")  # so they can have no default in a config file
 
 
 def _joined(value: Any) -> Any:
@@ -30,6 +31,13 @@ def _joined(value: Any) -> Any:
 
 def _fast_paths(value: Any) -> frozenset[str]:
     return paths_named(_joined(sorted(value) if isinstance(value, set | frozenset) else value).split(","))
+
+
+def _shard(value: Any) -> ShardNumber:
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", str(value).strip())
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError("write I/N, where I counts from 0 and is below N. The shards of four are 0/4 to 3/4.")
+    return ShardNumber(int(match[1]), int(match[2]))
 
 
 class Options(BaseModel):
@@ -67,6 +75,8 @@ class Options(BaseModel):
     quoting: Literal["minimal", "none"] | None = None
     formula_guard: bool = True
     limit: Count | None = None
+    sample: Count | None = None
+    shard: Annotated[ShardNumber, BeforeValidator(_shard)] | None = None
 
     _configured: tuple[ConfiguredDefault, ...] = ()
 
@@ -163,6 +173,11 @@ class Options(BaseModel):
             after=find_run(self.after).id if self.after else None,
             notify_url=checked_address(notify_url()) if self.notify else None,
         )
+
+    def data(self, source: str | tuple[str, ...] | InMemoryTable) -> Data:
+        """A table, with how to read it and which of its rows to run."""
+        reading = ReadOptions() if isinstance(source, InMemoryTable) else self.reading
+        return Data(source, reading, self.limit, sample=self.sample, shard=self.shard)
 
     @property
     def reading(self) -> ReadOptions:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from gpuplan.api.options import Options
 from gpuplan.api.tables import Records, as_records, to_data, with_answers
-from gpuplan.errors import GpuplanError
+from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.spec.job import Job, JobSource, read_job_or_model
 from gpuplan.job.spec.task import MODEL_KEYS, ModelTask
 from gpuplan.launcher.client import SupervisorClient, error_of
@@ -58,7 +58,9 @@ def run(
         hooks=given.hooks(),
         job_file=file_of(job),
     )
-    refuse_extra_ranks(work=[cached_run_folder(spec, config.data), output] if detect_external_launcher() else None)
+    refuse_extra_ranks(
+        work=[cached_run_folder(spec, config.data), output, given.shard] if detect_external_launcher() else None
+    )
     return answered_table(config, records, follow(SupervisorClient(config), EventPrinter(quiet), Finished))
 
 
@@ -66,11 +68,13 @@ def run_config(
     job: Job, records: Records, given: Options, output: PathName | None, report: PathName | None
 ) -> RunConfig:
     table = to_data(job, records, given)
+    if table.shard and not output:
+        raise BadInput("`shard` needs the `output` that all of the shards share.")
     return RunConfig(
         job=job,
         data=table,
         constraints=given.constraints,
-        folder=folder_for(Path(output)) if output else cached_run_folder(job, table),
+        folder=folder_for(Path(output), table.shard) if output else cached_run_folder(job, table),
         output=Path(output) if output else None,
         pool_config=given.pool_config,
         report=Path(report) if report else None,
@@ -99,6 +103,8 @@ def cached_run_folder(job: Job, data: Data) -> Path:
     names = ["delimiter", "encoding", "header_row", "sheet", *(["quoting"] if data.options.quoting else [])]
     reading = (f"{name}={getattr(data.options, name)!r}" for name in names)
     table = f"Data(source={source}, options=ReadOptions({', '.join(reading)}), limit={data.limit!r})"
+    if data.sample:
+        table += f" sample={data.sample}"
     call = pickle.dumps((job.model_dump_json(exclude=_unused_new_keys(job)), table, os.getcwd()), protocol=4)
     return user_cache() / "gpuplan" / "journals" / hashlib.sha256(call).hexdigest()[:24]
 
@@ -110,7 +116,9 @@ def _unused_new_keys(job: Job) -> dict[str, Any]:
         return {key: True for key in type(task).model_fields if key not in known and key not in task.model_fields_set}
 
     tasks = {name: unused(task, _VERSION_1_TASK_KEYS) for name, task in job.tasks.items()}
-    return unused(job, (*_VERSION_1_TASK_KEYS, *MODEL_KEYS, "keep", "include", "metrics")) | {"tasks": tasks}
+    metrics = {index: {"by": True} for index, metric in enumerate(job.metrics) if not metric.by}
+    own = unused(job, (*_VERSION_1_TASK_KEYS, *MODEL_KEYS, "keep", "include", "metrics"))
+    return own | {"tasks": tasks, "metrics": metrics}
 
 
 def refuse_extra_ranks(work: Sequence[object] | None = None) -> None:

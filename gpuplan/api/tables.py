@@ -62,7 +62,7 @@ def _is_one_value(item: Any) -> bool:
 
 def to_data(job: Job, data: Records, options: Options) -> Data:
     if isinstance(data, Data):
-        return Data(data.source, options.reading, options.limit)
+        return options.data(data.source)
     if isinstance(data, Frame):
         columns, rows = data.columns, data.rows()
     else:
@@ -75,7 +75,7 @@ def to_data(job: Job, data: Records, options: Options) -> Data:
     pictured = {fold(name) for task in tasks for name in (*task.images, task.messages_column or "")}
     converters = [_with_image_files if fold(str(column)) in pictured else _picklable for column in columns]
     cells = [tuple(convert(cell) for convert, cell in zip(converters, row, strict=True)) for row in rows]
-    return Data(InMemoryTable(tuple(map(str, columns)), cells), limit=options.limit)
+    return options.data(InMemoryTable(tuple(map(str, columns)), cells))
 
 
 def _picklable(cell: Any) -> Any:
@@ -105,9 +105,12 @@ def with_answers(job: Job, data: Records, finished: Finished) -> Any:
         names = list(map(str, data.columns))
         indices = list(range(len(names))) if job.keep is None else [find_column(names, name) for name in job.keep]
         new = {name: [answer[name] for answer in answers] for name in finished.columns}
-        return data.joined(indices, len(answers), new)
+        return data.joined(indices, finished.chosen, new)
     if isinstance(data, list):
-        kept = ({key: cell for key, cell in record.items() if str(key) in finished.kept} for record in data)
+        kept = (
+            {key: cell for key, cell in record.items() if str(key) in finished.kept}
+            for record in map(data.__getitem__, finished.chosen)
+        )
     else:
         kept = (dict(zip(finished.kept, row, strict=False)) for row in finished.rows)
     return [cells | answer for cells, answer in zip(kept, answers, strict=False)]

@@ -19,8 +19,10 @@ from gpuplan.cli import (
     run,
     schema,
     serve,
+    show,
     stop,
     submit,
+    try_,
     watch,
 )
 from gpuplan.cli.arguments import flags
@@ -30,13 +32,15 @@ from gpuplan.tui.plain.render import printable
 from gpuplan.tui.terminal import has_terminal, print_in_any_locale
 
 COMMANDS = {
-    command.__name__.rpartition(".")[2]: command
+    command.__name__.rpartition(".")[2].removesuffix("_"): command
     for command in (
         run,
         init,
         plan,
+        try_,
         inspect,
         watch,
+        show,
         stop,
         ask,
         serve,

@@ -11,7 +11,7 @@ from gpuplan.launcher.ipc.commands import RunConfig, ServeConfig
 from gpuplan.launcher.ipc.events import Detached, Failed, Finished
 from gpuplan.launcher.monitor.subscriber import OwnedRun
 from gpuplan.launcher.torchrun import detect_external_launcher
-from gpuplan.tui.plain.progress import PlainView
+from gpuplan.tui.plain.progress import Advice, PlainView, no_advice
 from gpuplan.tui.terminal import has_terminal
 
 
@@ -27,10 +27,10 @@ def extra_rank(work: Sequence[object] | None = None) -> bool:
 
 
 def follow_to_the_end(
-    client: SupervisorClient, config: RunConfig | ServeConfig, plain: bool
+    client: SupervisorClient, config: RunConfig | ServeConfig, plain: bool, advice: Advice = no_advice
 ) -> Finished | Detached | None:
     """None if it was stopped with nothing to report."""
-    view = PlainView(sys.stderr, redraw=sys.stderr.isatty() and not plain)
+    view = PlainView(sys.stderr, redraw=sys.stderr.isatty() and not plain, advice=advice)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: client.stop())

@@ -3,8 +3,10 @@
 import json
 from argparse import ArgumentParser, Namespace
 
+from gpuplan.cli import try_
 from gpuplan.cli.arguments import flags, job_flags
 from gpuplan.errors import DoesNotFit
+from gpuplan.tui.plain.render import printable
 
 EXAMPLES = """gpuplan plan Qwen/Qwen3-32B
 gpuplan plan job.yaml reviews.csv --hardware 8xa100-40gb"""
@@ -42,6 +44,8 @@ def main(arguments: Namespace) -> int:
         print(json.dumps(plan.to_json(), indent=2))
     elif plan.fits:
         print(plan)
+        if advice := next(filter(None, (try_.advice(arguments, one) for one in (plan, *plan.later))), None):
+            print(printable(advice))
     if not plan.fits:
         raise DoesNotFit(plan.refusal)
     return 0

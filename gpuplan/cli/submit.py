@@ -7,9 +7,10 @@ import shutil
 import subprocess
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuplan.cli import bench, run, serve
 from gpuplan.cli.arguments import flags, job_flags
@@ -17,10 +18,11 @@ from gpuplan.errors import BadInput, DoesNotFit, GpuplanError, nearest
 from gpuplan.units import duration
 
 if TYPE_CHECKING:
-    from gpuplan.launcher.submit.schedulers import Submission
+    from gpuplan.launcher.submit.schedulers import BatchSystem, Submission
     from gpuplan.planner.plan import Plan
 
 INNER = {"run": run, "serve": serve, "bench": bench}
+MAX_SHARDS = 10_000
 SERVING_SECONDS = 2 * 3600
 _MARK = "Written by gpuplan submit"
 _UNFIT = {
@@ -40,6 +42,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--setup", metavar="LINE", action="append", default=[], help="shell code to run first")
     parser.add_argument("--omit", metavar="LIST", default="", help="do not ask for these: gpus,cpus,memory,time")
     parser.add_argument("--time", metavar="H:MM:SS", help="default: from the plan; for `serve`, two hours")
+    parser.add_argument("--array", metavar="N", type=flags.positive, help="N shards of a run, and a job that gathers")
     parser.add_argument("--name", help="the job's name")
     parser.add_argument("-o", "--output", metavar="SCRIPT", type=Path, help="default: standard output")
     parser.add_argument("--submit", action="store_true", help="hand it to sbatch or qsub")
@@ -47,9 +50,12 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("inner", metavar="-- COMMAND ...", nargs=REMAINDER, help="run, serve or bench, and its flags")
 
 
+class _Script(NamedTuple):
+    submission: "Submission"
+    text: str
+
+
 def main(arguments: Namespace) -> int:
-    from gpuplan.launcher.submit.batch_script import batch_script
-    from gpuplan.launcher.submit.batch_secrets import job_variables
     from gpuplan.launcher.submit.schedulers import RESOURCES, SCHEDULERS
     from gpuplan.tui.plain.render import plan_text
 
@@ -59,27 +65,66 @@ def main(arguments: Namespace) -> int:
     if unknown := omitted - set(RESOURCES):
         raise BadInput(f"--omit does not know `{min(unknown)}`. {nearest(min(unknown), RESOURCES)}")
     given_seconds = arguments.time and _seconds(arguments.time)
+    if arguments.array:
+        if words[0] != "run" or inner.shard or not 2 <= arguments.array <= MAX_SHARDS:
+            raise BadInput(f"--array divides a `run` that has no --shard of its own into 2 to {MAX_SHARDS:,} shards.")
+        inner.shard = f"0/{arguments.array}"  # the plan is a shard's, and the gathering job may have one to redo
     plan, seconds = _planned(words[0], inner, None if inner.devices else arguments.hardware)
     print(plan_text(plan), end="\n\n", file=sys.stderr)
 
-    submission = _submission(arguments, words[0], plan, given_seconds or seconds, omitted)
+    def script_of(shards: int | None) -> _Script:
+        submission = _submission(arguments, words[0], plan, given_seconds or seconds, omitted)
+        submission.shards = shards
+        environment = _environment(words[0], plan, is_granted=scheduler.hides_other_gpus and "gpus" not in omitted)
+        return _script(scheduler, submission, words, inner, arguments.setup, environment)
+
+    first = script_of(arguments.array)
+    gathering = script_of(None) if arguments.array else None
+    for note in (*first.submission.notes, *_not_downloaded(words[0], inner)):
+        print(f"warning: {note}", file=sys.stderr)
+    if arguments.output:
+        _write(arguments.output, first.text, _inputs(inner))
+        if gathering:
+            _write(arguments.output.with_stem(f"{arguments.output.stem}.gather"), gathering.text, _inputs(inner))
+    elif not arguments.submit:
+        print(first.text, end="")
+    if not arguments.submit:
+        if gathering:
+            how = "the second script" if arguments.output else "the same run without --array"
+            print(f"When the array has ended, submit {how}: it gathers the shards.", file=sys.stderr)
+    elif gathering:
+        printed = _submit(scheduler.program, first, scheduler.terse).split()
+        if not printed:
+            raise GpuplanError(f"{scheduler.program} gave no job id. After the array, submit the run without --array.")
+        array_id = printed[-1]
+        _submit(scheduler.program, gathering, [*scheduler.terse, *scheduler.after(first.submission, array_id)])
+    else:
+        _submit(scheduler.program, first)
+    return 0
+
+
+def _script(
+    scheduler: "BatchSystem",
+    submission: "Submission",
+    words: list[str],
+    inner: Namespace,
+    setup: list[str],
+    environment: dict[str, str],
+) -> _Script:
+    from gpuplan.launcher.submit.batch_script import batch_script
+    from gpuplan.launcher.submit.batch_secrets import job_variables
+
     variables = job_variables(serves=words[0] == "serve", inherits=scheduler.passes_variables_on)
     submission.passed_on = variables.by_name
     directives = scheduler.directives(submission)
     command = [sys.executable, "-P", "-m", "gpuplan", *words]
     if submission.wanted.gpus and not scheduler.hides_other_gpus and not inner.max_gpus:
         command += ["--max-gpus", str(submission.wanted.gpus)]
-    environment = _environment(words[0], plan, is_granted=scheduler.hides_other_gpus and "gpus" not in omitted)
-    script = batch_script(
-        scheduler, directives, [*variables.lines, *arguments.setup], os.getcwd(), environment, command
-    )
-    for note in (*submission.notes, *_not_downloaded(words[0], inner)):
-        print(f"warning: {note}", file=sys.stderr)
-    if arguments.output:
-        _write(arguments.output, script, _inputs(inner))
-    elif not arguments.submit:
-        print(script, end="")
-    return _submit(scheduler.program, submission.flags, script) if arguments.submit else 0
+    if submission.shards and inner.notify:  # the gathering job sends the one message
+        command.append("--no-notify")
+    setup = [*variables.lines, *setup]
+    text = batch_script(scheduler, directives, setup, os.getcwd(), environment, command, submission.shards)
+    return _Script(submission, text)
 
 
 def _submission(arguments: Namespace, command: str, plan: "Plan", seconds: float, omitted: set[str]) -> "Submission":
@@ -216,14 +261,19 @@ def _write(path: Path, script: str, inputs: list[str]) -> None:
     print(f"Wrote {path}", file=sys.stderr)
 
 
-def _submit(program: str, more: str, script: str) -> int:
-    """All three read a script from standard input."""
+def _submit(program: str, script: _Script, own_flags: Sequence[str] = ()) -> str:
+    """Hand a script in, and return what is printed. All three programs read it from standard input."""
     if not shutil.which(program):
         raise GpuplanError(f"{program} is not on the PATH. Submit from a login node, or check --scheduler.")
     try:
-        words = shlex.split(more)
+        words = shlex.split(script.submission.flags)
     except ValueError as error:
         raise BadInput(f"--submit-flags: {error}.") from None
-    if status := subprocess.run([program, *words], input=os.fsencode(script)).returncode:
-        raise GpuplanError(f"{program} refused the job (status {status}). --omit and --directive adapt it to a site.")
-    return 0
+    done = subprocess.run([program, *words, *own_flags], input=os.fsencode(script.text), stdout=subprocess.PIPE)
+    printed = os.fsdecode(done.stdout)
+    print(printed, end="", flush=True)
+    if done.returncode:
+        raise GpuplanError(
+            f"{program} refused the job (status {done.returncode}). --omit and --directive adapt it to a site."
+        )
+    return printed

@@ -36,6 +36,7 @@ class BatchFileProcessor(Processor):
         super().__init__(base.task, base.tokenizer, base.notes, base.warnings)
         self.answer_format = base.answer_format
         self.max_new_tokens = base.max_new_tokens
+        self.unasked_limit = base.unasked_limit
         self._base = base
         self._with_prompt_keys = functools.lru_cache(maxsize=64)(
             lambda keys: GenerateProcessor.of(replace(args, task=args.task.model_copy(update=json.loads(keys))))
@@ -56,9 +57,6 @@ class BatchFileProcessor(Processor):
     def request(self, id: int, prompt: Prompt, identity: bytes, run_seed: int) -> Request:
         assert isinstance(prompt, _RequestPrompt)
         return prompt.processor.request(id, prompt, identity, run_seed)
-
-    def judged(self, answer: Answer) -> Answer:
-        return answer if "has_own_limit" in answer.extra else self._base.judged(answer)
 
     def shows_thinking(self, result: Result, prompt: Prompt) -> bool:
         assert isinstance(prompt, _RequestPrompt)

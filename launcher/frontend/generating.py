@@ -53,6 +53,8 @@ class GenerateProcessor(Processor):
         self._image_token = image_token
         self._extras = extras
         self.given_keys = given_keys
+        if not self.fields and "max_new_tokens" not in given_keys:
+            self.unasked_limit = self.task.max_new_tokens
 
     @classmethod
     def of(cls, args: ProcessorArgs) -> "GenerateProcessor":
@@ -145,15 +147,6 @@ class GenerateProcessor(Processor):
             if getattr(params, name):
                 raise unsupported(name, "cannot go with a fixed format, which says where the answer ends")
         check_grammar(params.grammar, self.tokenizer, "the answer's format")
-
-    def judged(self, answer: Answer) -> Answer:
-        """An answer fails at a limit that the job never set, and keeps its text."""
-        limit = self.task.max_new_tokens
-        is_at_limit = answer.finish_reason == "length" and answer.new_tokens >= limit and not self.fields
-        if answer.error or not is_at_limit or "max_new_tokens" in self.given_keys:
-            return answer
-        cure = f"raise `max_new_tokens`, or set it to {limit} to accept that"
-        return replace(answer, error=f"the answer was cut off at the default of {limit} tokens: {cure}")
 
     def shows_thinking(self, result: Result, prompt: Prompt) -> bool:
         answer_format = self.prompter.answer_format

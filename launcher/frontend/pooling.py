@@ -148,7 +148,15 @@ class PoolingProcessor(Processor):
 
 
 def score_columns(task: Task) -> list[OutputColumn]:
-    return [replace(extra_column("score", float), name=value_name(task, "score"), binning="range", is_value=True)]
+    return [
+        replace(
+            extra_column("score", float),
+            name=value_name(task, "score"),
+            binning="range",
+            is_value=True,
+            likeness="pearson",
+        )
+    ]
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -37,6 +37,7 @@ class Processor(ABC):
     """One task on one model. It shares the model's tokenizer, so only one thread may use it at a time."""
 
     max_new_tokens = 0
+    unasked_limit: int | None = None  # `max_new_tokens`, where the job has left it at its default
     dimensions = 0  # of an answer that is a vector
     answer_format: AnswerFormat | None = None  # of a task that generates
 
@@ -68,10 +69,6 @@ class Processor(ABC):
             answer = self._answer(result, prompt)
         extra = {"truncated": True} | answer.extra if prompt.truncated else answer.extra
         return replace(answer, prompt_tokens=len(prompt.tokens), extra=extra)
-
-    def judged(self, answer: Answer) -> Answer:
-        """A journalled answer as a table takes it. What that depends on is not part of its key."""
-        return answer
 
     def shows_thinking(self, result: Result, prompt: Prompt) -> bool:
         """True if the answer opens with thinking that the model's files did not announce, and so must be redone."""

@@ -4,10 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuplan.job.spec.job import Job
 from gpuplan.job.table import ReadOptions
 from gpuplan.planner.plan import Constraints
+
+SHARDS = "shards"  # in a run's folder
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,21 @@ class InMemoryTable:
     rows: list[tuple[object, ...]]
 
 
+class ShardNumber(NamedTuple):
+    """`--shard I/N`."""
+
+    number: int  # from 0
+    total: int
+
+
 @dataclass(frozen=True)
 class Data:
     source: str | tuple[str, ...] | InMemoryTable  # each path may be a glob or a folder
     options: ReadOptions = field(default_factory=ReadOptions)
     limit: int | None = None
     folder: Path = Path()  # where the image paths of a table in memory start
+    sample: int | None = None
+    shard: ShardNumber | None = None
 
 
 @dataclass(frozen=True)
@@ -167,5 +179,7 @@ def file_of(job: object) -> Path | None:
     return Path(job).absolute() if isinstance(job, str | os.PathLike) and os.path.isfile(job) else None
 
 
-def folder_for(output: Path) -> Path:
-    return output.parent / f"{output.name}.gpuplan"
+def folder_for(output: Path, shard: ShardNumber | None = None) -> Path:
+    """The folder of an output's run, or of one of its shards."""
+    folder = output.parent / f"{output.name}.gpuplan"
+    return folder / SHARDS / f"{shard.number}-of-{shard.total}" if shard else folder

@@ -1,9 +1,10 @@
 """Events: what the supervisor sends to its client and to viewers. Run records store them, field by field."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gpuplan.job.output.answers import Likeness
 from gpuplan.launcher.ipc.report import Report, ScoreSummary
 from gpuplan.planner.plan import Plan
 
@@ -126,6 +127,8 @@ class Finished:
     kept: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     rows: list[tuple[object, ...]] = field(default_factory=list)
+    chosen: Sequence[int] = ()  # each row's index in the input
+    results: dict[str, Likeness] = field(default_factory=dict)  # the columns that are answers, and how two compare
 
 
 @dataclass(frozen=True)

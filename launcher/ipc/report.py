@@ -15,6 +15,19 @@ class ScoreSummary(TypedDict):
     mean: float | None  # None for a column of labels
     std: float | None
     histogram: dict[str, int]
+    intervals: NotRequired[dict[str, list[float] | None]]  # of `mean`, or of each label's share. Not while it runs
+    by: NotRequired[dict[str, dict[str, dict[str, Any]]]]  # by column and group: count, mean, std and intervals
+
+
+class Difference(TypedDict):
+    """A measure of the prediction `first`, less that of `second`."""
+
+    measure: str
+    first: str
+    second: str
+    difference: float
+    low: float | None
+    high: float | None
 
 
 class DevicePeak(TypedDict):
@@ -44,6 +57,7 @@ class RowFigures(TypedDict):
     rows_failed: int
     rows_not_reached: int
     rows_empty: int
+    rows_left_out: NotRequired[int]
     rows_cut_off: int
     rows_truncated: int
     cut: NotRequired[dict[str, CutFigures]]  # by each task's `cut` column
@@ -51,7 +65,8 @@ class RowFigures(TypedDict):
     rows_with_empty_cells: int
     errors: list[RowError]  # the first few
     scores: dict[str, ScoreSummary]  # by column
-    agreement: NotRequired[dict[str, dict[str, float | None]]]  # by prediction, and then by measure
+    agreement: NotRequired[dict[str, dict[str, Any]]]  # by prediction: each measure, count, intervals and by
+    differences: NotRequired[list[Difference]]
 
 
 class WorkFigures(TypedDict):

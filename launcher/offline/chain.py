@@ -39,12 +39,9 @@ class Chain:
         thinking = [
             name for name, processor in named.items() if processor.answer_format and processor.answer_format.thinking
         ]
+        self.thinking = thinking
         self.outputs = Outputs(job, row_store.columns, tasks, thinking, row_store.folder)
-        samples = self.outputs.samples
-        self._needs = {
-            task: {samples[answer_index][0] for answer_index in self.outputs.needed_answers(task)}
-            for task in self.processors
-        }
+        self._needs = {task: self.outputs.needed_tasks(task) for task in self.processors}
         self.groups = list(self._groups())
 
     @property
@@ -64,9 +61,11 @@ class Chain:
     def uses_earlier(self, tasks: Iterable[int]) -> bool:
         return any(self._needs[task] for task in tasks)
 
-    def work_items(self, tasks: Iterable[int], earlier: Iterable[Earlier] | None = None) -> TaskItems:
+    def work_items(
+        self, tasks: Iterable[int], earlier: Iterable[Earlier] | None = None, undecided: Collection[int] = ()
+    ) -> TaskItems:
         by_index = {index: self.processors[index].task for index in sorted(tasks)}
-        return TaskItems(self.row_store, self.outputs, by_index, self.job.include, earlier)
+        return TaskItems(self.row_store, self.outputs, by_index, self.job.include, earlier, undecided)
 
     def foreseen_items(
         self, tasks: Collection[int], done: Collection[int] = (), earlier: Iterable[Earlier] | None = None
@@ -90,7 +89,7 @@ class Chain:
             )
 
         rows = range(self.row_store.n_rows)
-        return self.work_items(tasks, map(filled, rows, earlier or (nothing for _ in rows)))
+        return self.work_items(tasks, map(filled, rows, earlier or (nothing for _ in rows)), fillers.keys())
 
     def measured_prompts(self, model: JobModel, items: WorkItems, emit: Emit = lambda _: None) -> PromptSizes:
         workload = measure_workload(items, model.info.shape.name, model.processors, emit)

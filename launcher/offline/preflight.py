@@ -4,17 +4,16 @@ import os
 from collections.abc import Sequence
 
 from gpuplan.errors import BadInput
+from gpuplan.job.spec.reports import read_report
 from gpuplan.job.table import TableFiles, check_output
-from gpuplan.launcher.ipc.commands import InMemoryTable, RunConfig
-from gpuplan.launcher.offline.output.report import is_report
+from gpuplan.launcher.ipc.commands import InMemoryTable, RunConfig, folder_for
 from gpuplan.launcher.offline.storage.row_store import RowStore
 
 
 def read_input(config: RunConfig) -> RowStore:
     """Check the paths, and read the table."""
-    has_run = config.folder.is_dir()
-    own = [config.output] if config.output and has_run else []
-    own += [config.report] if config.report and is_report(config.report) else []
+    own = [config.output] if config.output and folder_for(config.output).is_dir() else []
+    own += [config.report] if config.report and read_report(config.report) else []
     source = config.data.source
     files = None if isinstance(source, InMemoryTable) else TableFiles.find(source, own)
     _check_paths(config, files.paths if files else ())
@@ -35,5 +34,5 @@ def _check_paths(config: RunConfig, inputs: Sequence[str]) -> None:
             raise BadInput(f"cannot write the report {report}. Choose a file in a folder that you may write in.")
         if config.output and report.resolve() == config.output.resolve():
             raise BadInput("the report and the output are the same file. Give one another name.")
-        if report.is_file() and report.stat().st_size and not config.overwrite and not is_report(report):
+        if report.is_file() and report.stat().st_size and not config.overwrite and not read_report(report):
             raise BadInput(f"{report} exists, and is not a gpuplan report. Choose another name, or pass --overwrite.")

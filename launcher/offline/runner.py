@@ -1,41 +1,44 @@
 """One job over one table: make its steps, run them in turn, and write the output and the report."""
 
 import contextlib
-import hashlib
 import logging
-import time
-from collections.abc import Callable, Iterable
+import secrets
+from collections.abc import Callable
 from datetime import datetime
-from functools import partial
-from pathlib import Path
 
-from gpuplan.errors import GpuplanError
-from gpuplan.job.metrics.agreement import require_packages
+from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.spec.task import ModelTask
-from gpuplan.job.table import remove_draft, write_table
-from gpuplan.job.table.table import Row
 from gpuplan.launcher.frontend.deployments import job_models, share_deadline
-from gpuplan.launcher.ipc.commands import RunConfig
+from gpuplan.launcher.ipc.commands import RunConfig, folder_for
 from gpuplan.launcher.ipc.events import Emit, Event, Finished, Notice, Planned, Recovery
+from gpuplan.launcher.offline.browsing.saving import SavedStep, TableSaver
 from gpuplan.launcher.offline.chain import Chain
 from gpuplan.launcher.offline.output import sheet_limits
-from gpuplan.launcher.offline.output.columns import Outputs
-from gpuplan.launcher.offline.output.output_file import OutputFile
-from gpuplan.launcher.offline.output.output_rows import OutputRows, Tally
-from gpuplan.launcher.offline.output.report import new_report, write_report
-from gpuplan.launcher.offline.steps.base import Fingerprinter, JobStep, ModelThinks, RunContext, StartAgain
+from gpuplan.launcher.offline.output.output_rows import OutputRows
+from gpuplan.launcher.offline.output.report import new_report
+from gpuplan.launcher.offline.output.table_writer import TableWriter
+from gpuplan.launcher.offline.output.tally import Tally
+from gpuplan.launcher.offline.steps.base import (
+    Fingerprinter,
+    JobStep,
+    ModelThinks,
+    RunContext,
+    ShardsDiffer,
+    StartAgain,
+)
 from gpuplan.launcher.offline.steps.metric_steps import metric_steps
 from gpuplan.launcher.offline.steps.model_run import ModelRun
 from gpuplan.launcher.offline.steps.model_step import ModelStep
 from gpuplan.launcher.offline.storage import resume
 from gpuplan.launcher.offline.storage.journal import Journal
+from gpuplan.launcher.offline.storage.journal_reader import JournalReader
 from gpuplan.launcher.offline.storage.row_store import RowStore
+from gpuplan.launcher.offline.storage.shards import Agreements, gather
 from gpuplan.launcher.pool.executor import Executor
-from gpuplan.launcher.run_dir import RunDir
+from gpuplan.launcher.run_dir import JOURNAL, LOCK, SAVED_TABLE, RunDir
+from gpuplan.launcher.run_lock import refuse_if_held
 from gpuplan.launcher.signals import RunControl, Stopped
-from gpuplan.planner.hardware.host import user_cache
 from gpuplan.planner.model.files.fingerprint import fingerprint
-from gpuplan.privacy import OWNER, Readers, make_private_folder, readers_of
 
 logger = logging.getLogger(__name__)
 
@@ -64,15 +67,11 @@ class OfflineRunner:
         self._said: set[Notice] = set()  # before the first step
         self._model_runs: list[ModelRun] = []
         self._model_steps: list[ModelStep] = []
-        self._output = config.output and OutputFile(config.output, run_dir.path, config.overwrite)
-        if self._output:
-            remove_draft(self._output.path)
-            self._output.check_replaceable()
-            if config.fresh:
-                self._output.forget_origin()
-        journal = Journal(run_dir.journal, run_dir.keep)
-        if journal.repair:
-            self.emit(Recovery("journal_repaired", journal.repair))
+        self._writer = TableWriter(config, row_store, run_dir)
+        self._saver = TableSaver(run_dir.path / SAVED_TABLE, self.emit) if config.output else None
+        self._chain: Chain | None = None
+        journal, shard = self._open_journal(config)
+        drawn_seed = secrets.randbits(63)
         self.context = RunContext(
             config=config,
             row_store=row_store,
@@ -82,9 +81,13 @@ class OfflineRunner:
             emit=self.emit,
             on_launch=on_launch,
             fingerprint_of=fingerprint_of,
+            on_answering=self._save_for_viewers,
+            drawn_seed=shard.propose("seed", drawn_seed) if shard else drawn_seed,
+            shard=shard,
         )
         self._thinkers = [] if config.fresh else resume.thinkers(journal)
-        self._readers = {path: self._readers_at(path) for path in (config.output, config.report) if path}
+        seeds = (config.job.seed, None if config.fresh else journal.note("seed"), self.context.drawn_seed)
+        row_store.choose(next(seed for seed in seeds if seed is not None))
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Recovery):
@@ -103,11 +106,33 @@ class OfflineRunner:
                 self._thinkers.append(found.model)
                 resume.note_thinkers(self.context.journal, self._thinkers)
                 self.emit(Notice(f"{found.model} thinks before it answers, so that gets a budget and a column."))
+            except ShardsDiffer:
+                pass
 
-    def _readers_at(self, destination: Path) -> Readers:
-        """Who may read a file of this run's. A table in memory is its owner's alone."""
-        config, tables = self.context.config, self.context.row_store.paths
-        return OWNER if tables is None else readers_of([*tables, *filter(None, [config.job_file])], destination)
+    def _open_journal(self, config: RunConfig) -> tuple[Journal, Agreements | None]:
+        """A shard's journal lies over the whole run's. The whole run's first takes in those of its shards."""
+        run_dir = self.run_dir
+        base = shard = None
+        if config.output and config.data.shard:
+            if config.fresh:
+                raise BadInput(f"--fresh would act in every shard. Delete {folder_for(config.output)} instead.")
+            whole_run = folder_for(config.output)
+            refuse_if_held(whole_run / LOCK)
+            shard = Agreements(whole_run)
+            shard.check_job(config.job)
+            base = JournalReader(whole_run / JOURNAL) if (whole_run / JOURNAL).exists() else None
+        journal = Journal(run_dir.journal, run_dir.keep, base)
+        if journal.repair:
+            self.emit(Recovery("journal_repaired", journal.repair))
+        if not shard:
+            gather(run_dir.path, journal, None if config.fresh else config.job, self.emit)
+        return journal, shard
+
+    def _save_for_viewers(self) -> None:
+        if self._saver and self._chain:
+            begun = (step for step in self._model_steps if step.made_items)
+            steps = [SavedStep(step.items, step.model_run.answers.name) for step in begun]
+            self._saver.save(self._chain, steps, self.context.config)
 
     def _run_job(self) -> Finished:
         steps, rows = self._make_steps()
@@ -142,14 +167,15 @@ class OfflineRunner:
         """The steps in their order, and the view that joins their results to the input's rows."""
         context = self.context
         config, row_store = context.config, context.row_store
-        chain = self._make_chain()
+        chain = self._chain = self._make_chain()
+        if context.shard:
+            context.shard.check_job(config.job, proposes=True)
         model_steps = self._model_steps
         model_steps.clear()
         for index in range(len(chain.groups)):
             earlier = OutputRows(chain, context.journal, model_steps)
             model_steps.append(ModelStep(context, chain, index, self._model_runs, earlier))
         rows = OutputRows(chain, context.journal, model_steps)
-        require_packages({name for agreement in chain.outputs.agreements for name in agreement.measures})
         steps = [*model_steps, *metric_steps(context, rows)]
         if config.fresh and not model_steps:  # with a model, this waits until its plan fits
             context.journal.clear()
@@ -175,10 +201,13 @@ class OfflineRunner:
             return None if context.config.fresh else resume.pinned(journal, resume.note_name(job, task))
 
         def pinned_commit(task: ModelTask) -> str | None:
-            return pinned.commit_for(task) if (pinned := stored(task)) else None
+            pinned = resume.agreed(context.shard, resume.note_name(job, task)) or stored(task)
+            return pinned.commit_for(task) if pinned else None
 
         now = datetime.now()
         date = (resume.pinned_date(journal) if any(map(stored, job.named_tasks.values())) else None) or now
+        if context.shard:
+            date = datetime.fromisoformat(context.shard.propose("date", date.isoformat()))
         models = job_models(job, context.config.constraints, date, pinned_commit, self._thinkers)
         if date.date() != now.date() and any("strftime_now" in str(m.info.tokenizer.chat_template) for m in models):
             self.emit(Notice(f"The chat template's date stays {date.date()} for this output; --fresh starts again."))
@@ -193,30 +222,20 @@ class OfflineRunner:
             self._finish(steps, rows)
         except GpuplanError:
             return error
-        output = self.context.config.output
+        output = None if self.context.shard else self.context.config.output
         kept = f"The rows done so far are in {output}. " if output else ""
         return type(error)(f"{error}\n  {kept}The same command resumes.")
 
     def _finish(self, steps: list[JobStep], output_rows: OutputRows) -> Finished:
-        config, outputs = self.context.config, output_rows.outputs
-        tally = Tally()
-        is_workbook = config.output and sheet_limits.is_workbook(config.output)
-        whole_table = sheet_limits.whole_table_beside(config.output) if config.output and is_workbook else None
-        rows: Iterable[Row] = output_rows.rows(tally, whole_table.name if whole_table else None)
-        if config.return_rows or not config.output:
-            rows = list(rows)
-        if self._output:
-            readers = self._readers[self._output.path]
-            notes = self._write(self._output, outputs, rows, readers)
-            if whole_table and tally.overlong:
-                make_private_folder(records := self.run_dir.path / "whole")
-                beside = OutputFile(whole_table, records, config.overwrite)
-                notes += self._write(beside, outputs, output_rows.rows(Tally()), readers)
-            for note in notes:
-                self.emit(Notice(note, warning=True))
-        for agreement, pairs in tally.agreements.items():
-            if not tally.not_reached and (doubt := pairs.doubt(agreement.measures)):
-                self.emit(Notice(f"Agreement of `{agreement.title}`: {doubt}.", warning=True))
+        context, config, outputs = self.context, self.context.config, output_rows.outputs
+        if config.data.sample and config.job.seed is None:
+            resume.run_seed(context.journal, context.drawn_seed)
+        tally = Tally(outputs)
+        made_with = [model_run.answers.name for model_run in self._model_runs]
+        rows, notes = self._writer.write(output_rows, tally, context.journal, made_with)
+        self._save_for_viewers()
+        for note in (*notes, *([] if tally.not_reached else tally.statistics.doubts())):
+            self.emit(Notice(note, warning=True))
         report = new_report(
             self.context,
             output_rows.chain,
@@ -228,27 +247,13 @@ class OfflineRunner:
         )
         for step in steps:
             step.add_to_report(report)
-        if config.report:
-            write_report(config.report, report, self._readers[config.report])
-        return Finished(report, outputs.kept_names, outputs.names, list(rows) if config.return_rows else [])
-
-    def _write(self, output: OutputFile, outputs: Outputs, rows: Iterable[Row], readers: Readers) -> list[str]:
-        """Write the table, and return notes. If its folder is gone for good, it goes into the user's cache."""
-        row_store = self.context.row_store
-        columns = (*outputs.kept_names, *outputs.names)
-        guarded = outputs.free_text if self.context.config.formula_guard else ()
-        write = partial(write_table, columns=columns, rows=rows, style=row_store.style, generated=outputs.generated)
-        if not self.run_dir.keep():
-            rescued = user_cache() / "gpuplan" / "rescued" / f"{time.time_ns()}-{output.path.name}"
-            make_private_folder(rescued.parent)
-            write(rescued, guarded=guarded)
-            raise GpuplanError(f"the folder of {output.path} is gone, and cannot be made. The table is in {rescued}.")
-        self.context.journal.keep()
-        move = partial(output.replace, num_rows=row_store.n_rows, origin_of=self._origin)
-        return write(output.path, guarded=guarded, move_into_place=move, readers=readers) + output.notes
-
-    def _origin(self, num_rows: int) -> str:
-        """A digest of all that a table of so many rows is made from."""
-        job = self.context.config.job.model_dump_json(exclude_defaults=True)
-        made_with = [model_run.answers.name for model_run in self._model_runs]
-        return hashlib.sha256(ascii([job, made_with, self.context.row_store.digest(num_rows)]).encode()).hexdigest()
+        self._writer.write_report(report)
+        results = (outputs.columns[index] for layout in outputs.layouts for index in layout.results)
+        return Finished(
+            report,
+            kept=outputs.kept_names,
+            columns=outputs.names,
+            rows=rows,
+            chosen=context.row_store.chosen if config.return_rows else (),
+            results={column.name: column.likeness for column in results},
+        )

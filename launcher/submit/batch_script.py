@@ -49,11 +49,13 @@ def batch_script(
     folder: str,
     environment: Mapping[str, str],
     command: Sequence[str],
+    shards: int | None = None,
 ) -> str:
-    """The script's text. `setup` is shell code, and goes in as it is."""
+    """The script's text. `setup` is shell code, and goes in as it is. With `shards`, it is each job of an array."""
     for text in (*directives, folder, *environment.values(), *command):
         if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):  # Grid Engine reads directives even inside quotes
             raise BadInput(f"{text!r} holds a line break or another character that a batch script cannot. Rename it.")
+    shard = f' --shard "{scheduler.shard_number}/{shards}"' if shards else ""
     lines = [
         "#!/bin/bash",
         *(f"{scheduler.prefix} {line.removeprefix(scheduler.prefix).strip()}" for line in directives),
@@ -64,6 +66,6 @@ def batch_script(
         f"cd {shlex.quote(folder)}",
         *(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
         *setup,
-        f"exec {shlex.join(command)}",  # so that the scheduler's signal reaches gpuplan
+        f"exec {shlex.join(command)}{shard}",  # so that the scheduler's signal reaches gpuplan
     ]
     return "\n".join(lines) + "\n"

@@ -31,6 +31,7 @@ class Submission:
     flags: str
     passed_on: Sequence[str] = ()  # the variables that the job must inherit
     resumes: bool = False  # so it is worth requeuing at its time limit
+    shards: int | None = None  # the jobs of its array
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -48,6 +49,8 @@ class BatchSystem:
     program: ClassVar[str]
     asks: ClassVar[dict[str, str]]  # for each of RESOURCES, how a site's own directive or flag is seen to ask for it
     array: ClassVar[str]  # how they are seen to ask for an array of jobs
+    shard_number: ClassVar[str]  # shell code for a job's place in its array, from 0
+    terse: ClassVar[tuple[str, ...]] = ()  # the flags with which `program` prints only the job's id
     hides_other_gpus: ClassVar[bool] = False
     passes_variables_on: ClassVar[bool] = False  # all of them, and where other users cannot read them
 
@@ -55,12 +58,20 @@ class BatchSystem:
         """All of the script's directives. What the site asks for itself is taken out of `submission.wanted`."""
         if submission.resumes and re.search(self.array, submission.site_text):
             raise BadInput(
-                "the jobs of an array would all write one output. Leave the array out; one job does every row."
+                "the jobs of that array would all write one output. Leave it out, and pass `submit --array N`."
             )
         asked = {name: None for name, pattern in self.asks.items() if re.search(pattern, submission.site_text)}
         submission.wanted = replace(submission.wanted, **asked)
         own = self._own(submission)
-        return [*own, *submission.site]
+        array = [self._array(submission, submission.shards)] if submission.shards else []
+        return [*own, *array, *submission.site]
+
+    def after(self, array: Submission, printed: str) -> list[str]:
+        """The flags for a job that starts once all of an array's have ended, in any way. `printed` has its id."""
+        raise NotImplementedError
+
+    def _array(self, submission: Submission, size: int) -> str:
+        raise NotImplementedError
 
     def _own(self, submission: Submission) -> list[str]:
         raise NotImplementedError
@@ -78,11 +89,20 @@ class Slurm(BatchSystem):
     array = r"--array\b|(^| )-a"
     hides_other_gpus = True
     passes_variables_on = True
+    shard_number = "${SLURM_ARRAY_TASK_ID:?}"
+    terse = ("--parsable",)
     _GRES = r"--gres[= ]+['\"]?([^\s'\"]+)['\"]?"
+
+    def after(self, array: Submission, printed: str) -> list[str]:
+        return [f"--dependency=afterany:{printed.partition(';')[0]}"]
+
+    def _array(self, submission: Submission, size: int) -> str:
+        return f"--array=0-{size - 1}"
 
     def _own(self, submission: Submission) -> list[str]:
         name, wanted = submission.name, submission.wanted
-        lines = [f"--job-name={name}", f"--output={name}-%j.log", "--open-mode=append", "--requeue"]
+        log = f"{name}-%A_%a.log" if submission.shards else f"{name}-%j.log"
+        lines = [f"--job-name={name}", f"--output={log}", "--open-mode=append", "--requeue"]
         lines += ["--nodes=1", "--ntasks=1"]
         gres = _filled(["gpu:{}"], wanted.gpus)
         if of_site := re.findall(self._GRES, submission.site_text):  # Slurm keeps only the last list
@@ -110,6 +130,14 @@ class GridEngine(BatchSystem):
         "memory": r"[ ,'\"](?!gpu|cuda)\w*mem\w*=",
         "time": r"h_rt=",
     }
+    shard_number = "$((${SGE_TASK_ID:?} - 1))"
+    terse = ("-terse",)
+
+    def after(self, array: Submission, printed: str) -> list[str]:
+        return ["-hold_jid", printed.partition(".")[0]]
+
+    def _array(self, submission: Submission, size: int) -> str:
+        return f"-t 1-{size}"
 
     def _own(self, submission: Submission) -> list[str]:
         wanted = submission.wanted
@@ -137,11 +165,18 @@ class Pbs(BatchSystem):
         "memory": r"\b(mem|nodes|select)=",
         "time": r"walltime=",
     }
+    shard_number = "${PBS_ARRAY_INDEX:-${PBS_ARRAYID:?}}"  # the second is Torque's
+
+    def after(self, array: Submission, printed: str) -> list[str]:
+        return ["-W", f"depend={'afteranyarray' if _is_torque(array) else 'afterany'}:{printed}"]
+
+    def _array(self, submission: Submission, size: int) -> str:
+        return f"{'-t' if _is_torque(submission) else '-J'} 0-{size - 1}"
 
     def _own(self, submission: Submission) -> list[str]:
         wanted = submission.wanted
         lines = [f"-N {submission.name}", "-S /bin/bash", "-j oe", "-r y"]
-        if "nodes=" not in submission.site_text:  # Torque has no `-k d`
+        if not _is_torque(submission):  # which has no `-k d`
             lines.append("-k doe")  # or the log, with a server's tunnel command, would come only at the job's end
         amounts = _filled(("ncpus={}", "ngpus={}", "mem={}gb"), wanted.cpus, wanted.gpus, wanted.memory)
         if re.search(r"\b(select|nodes)=", submission.site_text):
@@ -162,6 +197,10 @@ class Pbs(BatchSystem):
 
 
 SCHEDULERS = {"slurm": Slurm(), "sge": GridEngine(), "pbs": Pbs()}
+
+
+def _is_torque(submission: Submission) -> bool:
+    return "nodes=" in submission.site_text
 
 
 def _warning_seconds(limit_seconds: int | None) -> int:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gpuplan.errors import GpuplanError, require_all
-from gpuplan.tui.plain.render import summary_text
+from gpuplan.tui.plain.summary import summary_text
 from tests.support.scenes import report
 
 

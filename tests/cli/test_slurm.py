@@ -1,5 +1,6 @@
 """`submit` on a real one-node Slurm, in its own network namespace. It needs root, slurm-wlm, munge and iproute2."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -8,8 +9,11 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 
+from gpuplan.errors import BadInput
+from gpuplan.launcher.offline.browsing.saved_table import SavedTable
 from tests.support.commands import GPUPLAN, TableJob, as_in_csv, gpuplan, until, with_fault
 from tests.support.hub import SECOND
 from tests.support.models import Plain, sentences
@@ -113,3 +117,27 @@ def test_sruns_ranks_each_run_a_table_of_their_own_but_share_one(slurm, tiny, tm
     run = f"{' '.join(GPUPLAN)} run job.yaml $((SLURM_PROCID % 2)).csv --devices cpu"
     said = slurm("srun", "-n", "3", "bash", "-c", run, cwd=job.folder)
     assert sorted(said.split()) == ["0.out.csv", "1.out.csv"]
+
+
+def test_an_array_of_four_with_one_shard_killed_gives_the_unsharded_table(slurm, tiny, tmp_path):
+    keys = {"temperature": 1.0, "seed": 5, "max_new_tokens": 4}
+    texts = [*TEXTS[:32], *TEXTS[:8]]
+    (tmp_path / "whole").mkdir()
+    whole, job = (TableJob(folder, tiny("llama"), texts, **keys) for folder in (tmp_path / "whole", tmp_path))
+    whole.run()
+    (slow := tmp_path / "slow").touch()
+    gathering = slurm.submit(job, "--array", "4", env=with_fault("slow", seconds=0.3, while_exists=slow))
+
+    def is_under_way():
+        with contextlib.suppress(BadInput):
+            return any(row.number % 4 == 1 and row.state == "done" for row in SavedTable(job.output).all_rows())
+
+    until(is_under_way)
+    for process in job.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.environ().get("SLURM_ARRAY_TASK_ID") == "0":
+                process.kill()
+    slow.unlink()
+    until(lambda: slurm.show(gathering) == "COMPLETED", seconds=300)
+    assert job.output.read_bytes() == whole.output.read_bytes()
+    assert 30 < job.report["rows_resumed"] < 40

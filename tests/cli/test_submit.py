@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from gpuplan.cli import main
+from gpuplan.launcher.batch_job import requeue
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
 from tests.support.commands import TableJob, gpuplan
 from tests.support.models import sentences
@@ -129,3 +130,40 @@ def test_the_schedulers_log_is_closed_to_other_users(submit, tiny, tmp_path):
         os.fchmod(log.fileno(), 0o644)
         subprocess.run(["bash", "-c", script], stdout=log, check=True)
     assert (tmp_path / "job.log").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "directive", "variable", "printed", "dependency"),
+    [
+        ("slurm", "#SBATCH --array=0-3", "SLURM_ARRAY_TASK_ID=2", "77;cluster", "--parsable --dependency=afterany:77"),
+        ("sge", "#$ -t 1-4", "SGE_TASK_ID=3", "77.1-4:1", "-terse -hold_jid 77"),
+        ("pbs", "#PBS -J 0-3", "PBS_ARRAY_INDEX=2", "77[].head", "-W depend=afterany:77[].head"),
+    ],
+)
+def test_an_array_is_followed_by_the_job_that_gathers_it(
+    scheduler, directive, variable, printed, dependency, tiny, tmp_path, monkeypatch
+):
+    TableJob(tmp_path, tiny("llama"), sentences(4))
+    monkeypatch.chdir(tmp_path)
+    program = tmp_path / ("sbatch" if scheduler == "slurm" else "qsub")
+    program.write_text(f'#!/bin/sh\necho "$@" >> calls\necho Welcome\necho "{printed}"\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    flags = ["--scheduler", scheduler, "--hardware", "a100", "--array", "4", "-o", "job.sh", "--submit"]
+    assert main(["submit", *flags, "--", "run", "job.yaml", "in.csv"]) == 0
+    assert (tmp_path / "calls").read_text().splitlines()[1] == dependency
+    subprocess.run([SHELLCHECK, "job.sh", "job.gather.sh"], check=True)
+    array, gathering = (Path(name).read_text().splitlines() for name in ("job.sh", "job.gather.sh"))
+    assert (directive in array, directive in gathering, "--shard" in gathering[-1]) == (True, False, False)
+    command = subprocess.check_output(["bash", "-c", f"{variable}; echo {array[-1]}"], text=True)
+    assert command.endswith("--shard 2/4\n")
+
+
+def test_a_shard_at_its_time_limit_requeues_itself_and_not_its_array(tmp_path, monkeypatch):
+    (scontrol := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/call\n')
+    scontrol.chmod(0o755)
+    for name, value in {"JOB_ID": "77", "ARRAY_JOB_ID": "77", "ARRAY_TASK_ID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    requeue()
+    assert (tmp_path / "call").read_text() == "requeue 77_0\n"

@@ -9,7 +9,7 @@ from gpuplan.api.options import Options
 from gpuplan.api.tables import as_records, to_data, with_answers
 from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.frontend.model_info import ModelInfo
-from gpuplan.launcher.ipc.commands import RunConfig
+from gpuplan.launcher.ipc.commands import RunConfig, folder_for
 from gpuplan.launcher.ipc.events import Notice, Progress
 from gpuplan.launcher.offline.runner import OfflineRunner
 from gpuplan.launcher.offline.storage.row_store import RowStore
@@ -60,7 +60,7 @@ class Ran:
 
 
 def run_inline(job, data, folder=None, limits=None, output=None, fresh=False, **options):
-    """`limits` replace those of the planned batch. With the same `folder`, a run resumes."""
+    """`limits` replace those of the planned batch. With the same `folder` or `output`, a run resumes."""
     job, given = read_job(job), Options.of({"devices": "cpu", "dtype": "float32"} | options)
     records = as_records(job, data)
     loads, events = [], []
@@ -72,6 +72,7 @@ def run_inline(job, data, folder=None, limits=None, output=None, fresh=False, **
             launch.start = lambda *_: InlinePool(launch, limits or {})
             return launch
 
+    folder = folder or (output and folder_for(output, given.shard))
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(RunDir(Path(folder or scratch))) as run_dir:
         table = to_data(job, records, given)
         config = RunConfig(job, table, given.constraints, run_dir.path, output, fresh=fresh, return_rows=True)

@@ -4,13 +4,21 @@ import contextlib
 import math
 import shutil
 import time
+from collections.abc import Callable
 from typing import TextIO
 
 from gpuplan.launcher.ipc import events
-from gpuplan.tui.plain.render import plan_text, printable, summary_text
+from gpuplan.planner.plan import Plan
+from gpuplan.tui.plain.render import plan_text, printable
+from gpuplan.tui.plain.summary import summary_text
 from gpuplan.units import duration, size
 
 PRINT_SECONDS = 10  # between progress lines in a pipe or a log
+Advice = Callable[[Plan], str]  # a line to print below a plan
+
+
+def no_advice(plan: Plan) -> str:
+    return ""
 
 
 def progress_text(progress: events.Progress) -> str:
@@ -55,7 +63,8 @@ def download_text(download: events.Downloading) -> str:
 class PlainView:
     """Prints events to a stream. With `redraw`, progress stays on one line; without, it is printed now and then."""
 
-    def __init__(self, stream: TextIO, redraw: bool) -> None:
+    def __init__(self, stream: TextIO, redraw: bool, advice: Advice = no_advice) -> None:
+        self._advice = advice
         self.stream = stream
         self.redraw = redraw
         self._drawn_width = 0  # of the progress line that is on the terminal
@@ -74,7 +83,7 @@ class PlainView:
             case events.Notice(text) | events.Waiting(text) | events.Recovery(_, text):
                 self.line(text)
             case events.Planned(plan):
-                self.line(plan_text(plan) + "\n")
+                self.line("\n".join(filter(None, [plan_text(plan), self._advice(plan)])) + "\n")
             case events.Finished(report):
                 self.line(summary_text(report))
             case events.Detached(pid, log):

@@ -1,25 +1,21 @@
-"""Snapshots, plans and reports as plain text."""
+"""Snapshots and plans as plain text."""
 
-import math
 import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpuplan.launcher.ipc.report import CutFigures, ReportSummary, ScoreSummary
 from gpuplan.launcher.sharing.overview import Sharing
 from gpuplan.planner.hardware.types import Device, Hardware, Process
 from gpuplan.planner.plan import Plan, devices_label
 from gpuplan.tui import plan_content
-from gpuplan.tui.bars import EIGHTHS, Share, shown_unaccounted_bytes, stack
+from gpuplan.tui.bars import Share, shown_unaccounted_bytes, stack
 from gpuplan.tui.sharing_content import sharing_lines
 from gpuplan.units import count, duration, size
 
 BAR_WIDTH = 30
 TEXT_WIDTH = 80
 MAX_COMMAND_WIDTH = 60
-MAX_HISTOGRAM_WIDTH = 20
-MAX_LABELS = 6  # of a column's commonest
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -132,77 +128,3 @@ def _titled(title: str, text: str) -> str:
         break_on_hyphens=False,
         break_long_words=False,
     )
-
-
-def summary_text(report: ReportSummary) -> str:
-    answered = report["rows"] - report["rows_failed"] - report["rows_not_reached"] - report["rows_empty"]
-    headline = f"Answered {answered:,} of {count(report['rows'], 'row')}"
-    if report["rows_resumed"]:
-        headline += f" ({report['rows_resumed']:,} from the journal)"
-    if seconds := report["generate_seconds"]:
-        headline += f" in {duration(seconds)}, after a load of {duration(report['load_seconds'])}"
-        tokens, unit = (
-            (report["new_tokens"], "new tokens") if report["new_tokens"] else (report["prompt_tokens"], "tokens")
-        )
-        headline += f": {tokens / seconds:,.0f} {unit}/s"
-    partly_empty = report["rows_with_empty_cells"] - report["rows_empty"]  # so that no row is counted twice
-    remarks = [
-        (report["rows_empty"], "passed over, as the prompt's cells are empty"),
-        (partly_empty, "had an empty cell in the prompt"),
-        *_cut_remarks(report),
-        (report["rows_failed"], "failed; the `error` column says why, and the same command tries again"),
-    ]
-    lines = [f"{headline}."]
-    lines += [f"  {count(rows, 'row')} {remark}" for rows, remark in remarks if rows > 0]
-    lines += [f"    row {error['row']}: {error['error']}" for error in report["errors"]]
-    name_width = max(map(len, report["scores"]), default=0)
-    lines += [f"  {name:<{name_width}}  {_score_text(score)}".rstrip() for name, score in report["scores"].items()]
-    lines += [f"  {name} agrees: {_agreement_text(one)}" for name, one in report.get("agreement", {}).items()]
-    if report["rows_not_reached"]:
-        lines.append(
-            f"Stopped with {count(report['rows_not_reached'], 'row')} to go. "
-            "Run the same command to resume (without --fresh)."
-        )
-    return printable("\n".join(lines))
-
-
-def _cut_remarks(report: ReportSummary) -> Iterator[tuple[int, str]]:
-    """What was cut short in each task, and in how many rows."""
-    whole_job = CutFigures(
-        input=report["rows_truncated"], thinking=0, answer=report["rows_cut_off"], answer_limit="`max_new_tokens`"
-    )
-    for column, cut in report.get("cut", {"cut": whole_job}).items():  # an older run's record has only the totals
-        where = "" if column == "cut" else f" (see `{column}`)"
-        yield cut["input"], f"with a cell shortened to fit the context{where}"
-        yield cut["thinking"], f"with thinking cut off; raise `thinking_budget` for all of it{where}"
-        yield cut["answer"], f"cut off at the token limit; raise {cut['answer_limit']} for whole answers{where}"
-
-
-def _agreement_text(measures: dict[str, float | None]) -> str:
-    values = {name: "undefined" if value is None else f"{value:.3f}" for name, value in measures.items()}
-    return (
-        "  ".join(f"{name} {text}" for name, text in values.items() if name != "count")
-        + f"  n {measures['count']:,.0f}"
-    )
-
-
-def _score_text(score: ScoreSummary) -> str:
-    histogram = score["histogram"]
-    if score["mean"] is None:
-        return f"n {score['count']:,}  {commonest_text(histogram)}"
-    return f"mean {score['mean']:.3f}  sd {score['std']:.3f}  n {score['count']:,}  {histogram_text(histogram)}"
-
-
-def commonest_text(histogram: dict[str, int]) -> str:
-    commonest = sorted(histogram.items(), key=lambda item: -item[1])[:MAX_LABELS]
-    return ", ".join(f"{label} {rows:,}" for label, rows in commonest)
-
-
-def histogram_text(histogram: dict[str, int]) -> str:
-    bins = list(histogram)
-    counts = list(histogram.values())
-    bins_per_cell = math.ceil(len(bins) / MAX_HISTOGRAM_WIDTH)
-    cells = [sum(counts[start : start + bins_per_cell]) for start in range(0, len(counts), bins_per_cell)]
-    chart = "".join(EIGHTHS[math.ceil(8 * rows / max(cells))] for rows in cells)
-    upper_edge = "1.0" if "0.9" in histogram else bins[-1]  # a bin of fractions is named for its lower edge
-    return f"{bins[0]} [{chart}] {upper_edge}"

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from gpuplan.launcher.ipc import events
 from gpuplan.launcher.monitor.run_state import RunState
 from gpuplan.tui.plain.progress import PlainView
-from gpuplan.tui.plain.render import printable, summary_text
+from gpuplan.tui.plain.render import printable
+from gpuplan.tui.plain.summary import summary_text
 
 NO_RUNS = "You have no runs. Start one with `gpuplan run JOB DATA`."
 

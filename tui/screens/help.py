@@ -10,11 +10,20 @@ HELP = {
     "A run": (
         ("p", "Pause, or continue. Rows under way finish, and the model stays loaded."),
         ("enter", "Open a row's full prompt and answer."),
+        ("t", "Browse the whole table, as `gpuplan show` does."),
         ("v", "View the whole plan and its reasons."),
         ("m", "Show the machine: all cards, processes and runs."),
         ("d", "Detach: the run goes on, and `gpuplan watch` comes back to it."),
         ("s", "Stop, and keep the rows done. The same command resumes."),
         ("ctrl+c", "Under `gpuplan run`, stop and keep without asking. Elsewhere, quit."),
+    ),
+    "The table": (
+        ("left right", "Choose a column."),
+        ("o s", "Order the rows by it, or reverse that; show the spread of its values."),
+        ("/", "Search every column. Enter starts it; esc shows all rows again."),
+        ("f c", "List only the rows that have failed, or that were cut."),
+        ("r", "Search and order again, with the rows that were answered since."),
+        ("enter", "Open a row in full."),
     ),
     "The machine": (
         ("left right", "Choose the card whose history is shown."),

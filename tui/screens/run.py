@@ -1,5 +1,6 @@
 """One run."""
 
+from pathlib import Path
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -8,6 +9,7 @@ from textual.containers import Container
 from textual.reactive import var
 from textual.widgets import Footer
 
+from gpuplan.errors import BadInput
 from gpuplan.launcher.monitor.gpu_monitor import Machine, MachineView
 from gpuplan.launcher.monitor.run_state import Action, RunState
 from gpuplan.launcher.monitor.subscriber import Feed
@@ -17,6 +19,7 @@ from gpuplan.tui.screens.modals import ActionChoice, ConfirmModal, PageScreen
 from gpuplan.tui.widgets.answers import AnswerTable
 from gpuplan.tui.widgets.event_log import EventLog
 from gpuplan.tui.widgets.gpus import DeviceOverview
+from gpuplan.tui.widgets.kit.lines import paragraphs
 from gpuplan.tui.widgets.plan_view import plan_view
 from gpuplan.tui.widgets.run_header import RunHeader
 from gpuplan.tui.widgets.scores import ScoreTable
@@ -38,6 +41,7 @@ class RunScreen(LiveScreen):
         Binding("s", "stop", "stop"),
         Binding("d", "detach", "detach"),
         Binding("d", "app.detach", show=False),  # from a run that cannot be steered, it only leaves
+        Binding("t", "table", "table"),
         Binding("v", "plan", "plan"),
         Binding("m", "app.machine", "machine"),
         *COMMON_BINDINGS,
@@ -101,6 +105,8 @@ class RunScreen(LiveScreen):
                 return self.steerable and self.paused
             case "stop" | "detach":
                 return self.steerable
+            case "table":
+                return self.feed.state.output is not None
         return super().check_action(action, parameters)
 
     def send(self, action: Action | None) -> None:
@@ -124,6 +130,15 @@ class RunScreen(LiveScreen):
 
     async def action_detach(self) -> None:
         await self.app.run_action("detach")
+
+    def action_table(self) -> None:
+        from gpuplan.launcher.offline.browsing.saved_table import SavedTable
+        from gpuplan.tui.screens.table import TableScreen
+
+        try:
+            self.app.push_screen(TableScreen(SavedTable(Path(self.feed.state.output or ""))))
+        except BadInput as error:
+            self.app.push_screen(PageScreen("Table", paragraphs(str(error))))
 
     def action_plan(self) -> None:
         if plan := self.feed.state.plan:

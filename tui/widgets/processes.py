@@ -73,10 +73,9 @@ class ProcessTable(EntryTable[DeviceProcess]):
     def entry_key(self, entry: DeviceProcess) -> Hashable:
         return entry.device.uuid, entry.process.pid
 
-    def column_title(self, name: str) -> str:
-        if name != self.sort_column:
-            return name
-        return f"{name}▼" if self.descending else f"{name}▲"
+    def column_title(self, name: str) -> Text:
+        arrow = "▼" if self.descending else "▲"
+        return super().column_title(name + arrow if name == self.sort_column else name)
 
     def cells(self, entry: DeviceProcess, widths: dict[str, int]) -> dict[str, Text]:
         device, process, cpu_percent = entry

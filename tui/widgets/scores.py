@@ -1,22 +1,31 @@
 """A judging or classifying run's scores, as they come."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from rich.text import Text
 
 from gpuplan.launcher.ipc.report import ScoreSummary
-from gpuplan.tui.plain.render import commonest_text, histogram_text
+from gpuplan.tui.plain.summary import commonest_text, histogram_text
 from gpuplan.tui.styles import ACCENT, FAINT, STRONG
 from gpuplan.tui.widgets.kit.lines import line
 from gpuplan.tui.widgets.kit.table import EntryTable, TableColumn
 
+MIN_NAME_WIDTH = 18
 NamedScore = tuple[str, ScoreSummary]
 
 
 class ScoreTable(EntryTable[NamedScore]):
     title = "Scores"
     has_header = False
-    table_columns = (TableColumn("COLUMN", 18), TableColumn("ROWS", 11), TableColumn("SPREAD", stretch=1))
+
+    def show(self, entries: Sequence[NamedScore]) -> None:
+        name_width = max([MIN_NAME_WIDTH, *(line(name).cell_len for name, _ in entries)])
+        self.table_columns = (
+            TableColumn("COLUMN", name_width),
+            TableColumn("ROWS", 11),
+            TableColumn("SPREAD", stretch=1),
+        )
+        super().show(entries)
 
     def entry_key(self, entry: NamedScore) -> Hashable:
         return entry[0]

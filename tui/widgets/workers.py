@@ -31,10 +31,9 @@ class WorkerTable(EntryTable[WorkerStatus]):
     def entry_key(self, entry: WorkerStatus) -> Hashable:
         return entry.label
 
-    def column_title(self, name: str) -> str:
-        if name == "KV CACHE" and all(entry.state == "loading" for entry in self.entries):
-            return "WEIGHTS"
-        return name
+    def column_title(self, name: str) -> Text:
+        is_loading = all(entry.state == "loading" for entry in self.entries)
+        return super().column_title("WEIGHTS" if name == "KV CACHE" and is_loading else name)
 
     def cells(self, entry: WorkerStatus, widths: dict[str, int]) -> dict[str, Text]:
         measured = entry.measured_peak_bytes

@@ -89,11 +89,28 @@ def add_deadline(parser: ArgumentParser) -> None:
 def add_reading(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("reading the table (what is not given is detected)")
     group.add_argument("--limit", metavar="N", type=int, help="only the first N rows")
+    group.add_argument(
+        "--sample", metavar="N", type=int, help="only N rows at random; the whole run keeps their answers"
+    )
     group.add_argument("--delimiter", help="such as ';' or tab")
     group.add_argument("--encoding", help="such as cp1252")
     group.add_argument("--header-row", metavar="N", type=int, help="the line that holds the column names")
     group.add_argument("--quoting", choices=["minimal", "none"], help="none: quotes are plain text")
     group.add_argument("--sheet", help="of a workbook")
+
+
+def words_for(parser: ArgumentParser, arguments: Namespace) -> list[str]:
+    """The flags of one command that another's parser takes too, as they would be typed."""
+    words = []
+    for action in parser._actions:
+        value = getattr(arguments, action.dest, action.default)
+        if not action.option_strings or value == action.default:
+            continue
+        if isinstance(value, bool):
+            words.append(action.option_strings[0 if value else -1])
+        else:
+            words += (f"{action.option_strings[-1]}={one}" for one in (value if isinstance(value, list) else [value]))
+    return words
 
 
 def options_in(arguments: Namespace) -> dict[str, Any]:

@@ -34,10 +34,10 @@ def job_of(arguments: Namespace) -> "Job":
 
 def keys_in(arguments: Namespace) -> dict[str, Any]:
     flagged = {key: value for key in _FLAGGED_KEYS if (value := getattr(arguments, key, None)) is not None}
-    return dict(map(_setting, arguments.set)) | flagged
+    return dict(map(parse_setting, arguments.set)) | flagged
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def parse_setting(text: str) -> tuple[str, Any]:
     """A key and its value. Only a list or a mapping is read as YAML, and an empty value is the default."""
     from gpuplan.yamlfile import parse_yaml, unquoted
 

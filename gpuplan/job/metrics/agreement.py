@@ -1,20 +1,22 @@
-"""How well two columns agree over a whole table, by scikit-learn and SciPy."""
+"""How well two columns agree over a whole table, with intervals.
+
+Each measure is a function of weighted rows, so that a bootstrap costs no more for a million rows than for their
+distinct pairs. The tests hold the values to scikit-learn's and SciPy's.
+"""
 
 import math
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from gpuplan.errors import require_all
+import numpy as np
+
+from gpuplan.job.metrics.intervals import Interval, bootstrap_interval, share_interval
 from gpuplan.job.table import cell_text
 
 CORRELATIONS = ("pearson", "spearman")
 Label = str | float
 BLANK = ""  # a prediction that is missing. It equals no reference
-
-
-def require_packages(measures: Collection[str]) -> None:
-    needed = {("scipy", "scipy") if name in CORRELATIONS else ("sklearn", "scikit-learn") for name in measures}
-    require_all("Measuring agreement", sorted(needed))
+_BLANK_CODE = 0
 
 
 def as_label(cell: object) -> Label | None:
@@ -27,58 +29,131 @@ def as_label(cell: object) -> Label | None:
     return number if math.isfinite(number) else text.casefold()
 
 
-class LabelPairs:
-    """The rows that have a reference. A blank prediction is wrong, and is left out only of a correlation."""
+class Codes:
+    """Numbers labels in the order in which they are met, so that a row costs an integer."""
 
     def __init__(self) -> None:
-        self.references: list[Label] = []
-        self.predictions: list[Label] = []
+        self._codes: dict[Label, int] = {BLANK: _BLANK_CODE}
 
-    def add(self, reference: object, prediction: object) -> None:
-        expected = as_label(reference)
-        if expected is not None:
-            predicted = as_label(prediction)
-            self.references.append(expected)
-            self.predictions.append(BLANK if predicted is None else predicted)
+    def of(self, cell: object) -> int:
+        label = as_label(cell)
+        return _BLANK_CODE if label is None else self._codes.setdefault(label, len(self._codes))
 
-    def measure(self, names: Collection[str]) -> dict[str, float | None]:
-        """Each measure, and `count`. One that is not defined, as for a column with one value, is None."""
-        with warnings.catch_warnings(action="ignore"):
-            values = {name: self._value(name) if self.references else math.nan for name in names}
-        count = len(self._answered if set(names) <= set(CORRELATIONS) else self.references)
-        return {name: value if math.isfinite(value) else None for name, value in values.items()} | {"count": count}
+    def labels(self) -> list[Label]:
+        return list(self._codes)
 
-    def doubt(self, names: Collection[str]) -> str | None:
-        """What makes these measures meaningless, if anything does."""
-        if not self._answered:
+    def numbers(self) -> np.ndarray:
+        """By code. NaN for text."""
+        return np.array([math.nan if isinstance(label, str) else label for label in self._codes])
+
+
+class LabelRows:
+    """Rows of a reference and of its predictions. A blank prediction is wrong, but a correlation leaves it out."""
+
+    def __init__(self, columns: Sequence[np.ndarray], numbers: np.ndarray) -> None:
+        """`columns` hold codes, the reference's first. `numbers` are `Codes.numbers()`."""
+        identities = np.zeros(len(columns[0]), dtype=np.int64)
+        for column in columns:
+            identities = np.unique(identities * len(numbers) + column, return_inverse=True)[1]
+        _, firsts, self._counts = np.unique(identities, return_index=True, return_counts=True)
+        self._reference, *self._predictions = (column[firsts] for column in columns)
+        self._numbers = numbers
+
+    def measure(self, names: Collection[str]) -> dict[str, Any]:
+        """Of the first prediction: each measure, `count` and `intervals`. What is not defined is None."""
+        is_counted = self._is_answered if set(names) <= set(CORRELATIONS) else slice(None)
+        values = {name: self._value(name, 0) for name in names}
+        intervals = {name: None if values[name] is None else self._interval(name) for name in names}
+        return values | {"count": int(self._counts[is_counted].sum()), "intervals": intervals}
+
+    def difference(self, name: str) -> tuple[float, Interval] | None:
+        """The first prediction's measure less the second's, with the interval of rows that are resampled in pairs."""
+        first, second = self._value(name, 0), self._value(name, 1)
+        if first is None or second is None:
+            return None
+
+        def difference(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            return self._weighted(name, 0, rows, weights) - self._weighted(name, 1, rows, weights)
+
+        return first - second, bootstrap_interval(difference, self._counts)
+
+    def doubt(self, names: Collection[str], labels: Sequence[Label]) -> str | None:
+        """What makes these measures meaningless, if anything does. `labels` are `Codes.labels()`."""
+        sides = [side[self._is_answered] for side in (self._reference, self._predictions[0])]
+        if not len(sides[0]):
             return "no row has a value in both columns"
-        if set(names) & set(CORRELATIONS) and self._text is not None:
-            return f"`{self._text[:40]}` is not a number, so there is no correlation"
-        if set(names) - set(CORRELATIONS) and not set(self.references) & set(self.predictions):
-            other, one = (str(label)[:40] for label in self._answered[0])
+        codes = np.concatenate(sides)
+        texts = codes[np.isnan(self._numbers[codes])]
+        if set(names) & set(CORRELATIONS) and len(texts):
+            return f"`{str(labels[texts[0]])[:40]}` is not a number, so there is no correlation"
+        if set(names) - set(CORRELATIONS) and not np.isin(sides[1], self._reference).any():
+            other, one = (str(labels[side[0]])[:40] for side in sides)
             return f"the two columns have no label in common (`{one}` beside `{other}`)"
         return None
 
     @property
-    def _answered(self) -> list[tuple[Label, Label]]:
-        return [pair for pair in zip(self.references, self.predictions, strict=True) if pair[1] != BLANK]
+    def _is_answered(self) -> np.ndarray:
+        return self._predictions[0] != _BLANK_CODE
 
-    @property
-    def _text(self) -> str | None:
-        return next((label for pair in self._answered for label in pair if isinstance(label, str)), None)
+    def _value(self, name: str, prediction: int) -> float | None:
+        if not len(self._counts):
+            return None
+        (value,) = self._weighted(name, prediction, np.arange(len(self._counts)), self._counts[None])
+        return float(value) if math.isfinite(value) else None
 
-    def _value(self, name: str) -> float:
-        if name in CORRELATIONS:
-            from scipy import stats
+    def _interval(self, name: str) -> Interval:
+        if name == "accuracy":
+            hits = self._counts[self._reference == self._predictions[0]].sum()
+            return share_interval(int(hits), int(self._counts.sum()))
+        return bootstrap_interval(lambda rows, weights: self._weighted(name, 0, rows, weights), self._counts)
 
-            if self._text is not None or len(self._answered) < 2:
-                return math.nan
-            correlate = stats.pearsonr if name == "pearson" else stats.spearmanr
-            return float(correlate(*zip(*self._answered, strict=True)).statistic)
+    def _weighted(self, name: str, prediction: int, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The measure under each line of `weights`, which has a column for each of `rows`."""
+        expected, predicted = self._reference[rows], self._predictions[prediction][rows]
+        with np.errstate(all="ignore"):
+            if name not in CORRELATIONS:
+                return _of_labels(name, expected, predicted, weights)
+            is_answered = predicted != _BLANK_CODE
+            sides = [self._numbers[side[is_answered]] for side in (expected, predicted)]
+            weights = weights[:, is_answered]
+            if not all(np.isfinite(side).all() and len(np.unique(side)) > 1 for side in sides):
+                return np.full(len(weights), math.nan)
+            if name == "spearman":
+                sides = [_ranks(side, weights) for side in sides]
+            return _correlation(sides[0], sides[1], weights)
 
-        from sklearn import metrics
 
-        labels = list(map(str, self.references)), list(map(str, self.predictions))
-        if name == "f1":
-            return float(metrics.f1_score(*labels, labels=sorted({*labels[0], *labels[1]} - {BLANK}), average="macro"))
-        return float(metrics.accuracy_score(*labels) if name == "accuracy" else metrics.cohen_kappa_score(*labels))
+def _of_labels(name: str, expected: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Accuracy, Cohen's kappa, or the macro average of F1."""
+    total = weights.sum(axis=1)
+    is_hit = expected == predicted
+    accuracy = weights[:, is_hit].sum(axis=1) / total
+    if name == "accuracy":
+        return accuracy
+    codes, classes = np.unique([expected, predicted], return_inverse=True)
+    expected, predicted = classes.reshape(2, -1)
+    num_expected, num_predicted = (_totals(side, weights, len(codes)) for side in (expected, predicted))
+    if name == "kappa":
+        by_chance = (num_expected * num_predicted).sum(axis=1) / total**2
+        return (accuracy - by_chance) / (1 - by_chance)
+    f1 = 2 * _totals(expected[is_hit], weights[:, is_hit], len(codes)) / (num_expected + num_predicted)
+    return np.nanmean(f1[:, codes != _BLANK_CODE], axis=1)  # over the classes that either side has
+
+
+def _totals(classes: np.ndarray, weights: np.ndarray, num_classes: int) -> np.ndarray:
+    """Each class's weight, in each line."""
+    return np.stack([np.bincount(classes, line, num_classes) for line in weights])
+
+
+def _ranks(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each value's rank in each line. Equal values share the mean of theirs."""
+    distinct, classes = np.unique(values, return_inverse=True)
+    totals = _totals(classes, weights, len(distinct))
+    return (totals.cumsum(axis=1) - totals / 2)[:, classes]
+
+
+def _correlation(one: np.ndarray, other: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    shares = weights / weights.sum(axis=1, keepdims=True)
+    one, other = (side - (shares * side).sum(axis=1, keepdims=True) for side in (one, other))
+    spreads = (shares * one**2).sum(axis=1) * (shares * other**2).sum(axis=1)
+    return np.clip((shares * one * other).sum(axis=1) / np.sqrt(spreads), -1, 1)

@@ -27,6 +27,7 @@ BERTSCORE_LAYERS = {
 }
 # These have one value for the whole table, and no column.
 AGREEMENT = ("accuracy", "f1", "kappa", "pearson", "spearman")
+MAX_GROUPS = 100  # under `by`
 Name = Literal["rouge", "bleu", "meteor", "bertscore", "accuracy", "f1", "kappa", "pearson", "spearman"]
 
 
@@ -49,6 +50,7 @@ class Metric(JobSection):
         "meteor",
         "bertscore",
     )
+    by: Text | None = None  # a column, whose values group the summary
     bertscore_model: Text = "FacebookAI/roberta-large"
     bertscore_layer: int | None = Field(None, ge=1)
 

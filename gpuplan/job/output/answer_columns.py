@@ -13,8 +13,13 @@ def written_columns(task: Task) -> list[OutputColumn]:
     if task.schema is not None:
         return list(_schema_columns(task.schema, task.output))
     if task.fields:
-        return [column for field in task.answer_fields for column in _field_columns(field)]
-    return [OutputColumn(name=task.output, type=str, getter=lambda a: (a.text or "").strip(), is_value=True)]
+        fields = task.answer_fields[:-1] if task.compare else task.answer_fields  # its verdict is of both orders
+        return [column for field in fields for column in _field_columns(field)]
+    return [
+        OutputColumn(
+            name=task.output, type=str, getter=lambda a: (a.text or "").strip(), is_value=True, likeness="word F1"
+        )
+    ]
 
 
 def included_columns(task: Task) -> dict[str, list[OutputColumn]]:
@@ -35,13 +40,19 @@ def _probabilities_column(name: str) -> OutputColumn:
 def _schema_columns(schema: JsonSchema, output: str) -> Iterator[OutputColumn]:
     types = property_types(schema)
     if not types:  # it is no object, or lists no properties
-        yield replace(extra_column("value", object), name=output)
+        yield replace(extra_column("value", object), name=output, is_value=True)
     for name, kind in types.items():
         binning: Binning | None = "range" if kind in (int, float) else None
         is_listed = kind in (str, bool) and is_choice(schema, name)
         getter = _property_getter(name, kind)
         yield OutputColumn(
-            name=name, type=kind, getter=getter, binning="values" if is_listed else binning, is_choice=is_listed
+            name=name,
+            type=kind,
+            getter=getter,
+            binning="values" if is_listed else binning,
+            is_choice=is_listed,
+            is_value=True,
+            likeness="word F1" if kind is str and not is_listed else "exact",
         )
 
 
@@ -51,15 +62,16 @@ def _field_columns(answer_field: AnswerField) -> Iterator[OutputColumn]:
     statistic = OutputColumn(name=name, type=float, getter=lambda a: a.extra["fields"][name][1])
     match answer_field.kind:
         case "integer":
-            yield replace(value, type=int, binning="values")
+            yield replace(value, type=int, binning="values", options=answer_field.options)
             yield replace(statistic, name=f"{name}_mean")
         case "choice":
-            yield value if answer_field.templates else replace(value, binning="values", is_choice=True)
+            listed = replace(value, binning="values", is_choice=True, options=answer_field.options)
+            yield value if answer_field.templates else listed
             yield replace(statistic, name=f"{name}_prob")
         case "number":
             yield replace(value, type=int if answer_field.is_whole else float, binning="range")
         case "text":
-            yield value
+            yield replace(value, likeness="word F1")
 
 
 def _property_getter(name: str, kind: type) -> CellGetter:

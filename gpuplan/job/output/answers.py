@@ -1,13 +1,14 @@
 """An answer as the journal stores it, and a column that it fills."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gpuplan.job.spec.task import Task
 
 EMPTY = "the prompt's cells are empty"
 NOT_REACHED = "not reached: the run was stopped"
+PASSED_OVER = "the row is not among those of `where`"  # no failure, and no table shows it
 CUTS = ("input", "thinking", "answer")
 
 
@@ -22,7 +23,7 @@ class Answer:
     error: str | None = None
     # "truncated", "thinking", "thinking_cut", "has_own_limit" (a request in a batch file), "logprob",
     # "probabilities", "fields" (by name: the value, and its mean or probability), "value" (in a schema), "score",
-    # "vector" (float32, in base64), or a metric's scores
+    # "vector" (float32, in base64), a metric's scores, or "cells" (of several answers together)
     extra: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -39,9 +40,22 @@ class Answer:
 
 UNANSWERED = Answer(error=NOT_REACHED)
 
+
+def judged(answer: Answer, unasked_limit: int | None) -> Answer:
+    """A journalled answer as a table takes it: it fails at a limit that the job never set, and keeps its text."""
+    if answer.error or answer.finish_reason != "length" or "has_own_limit" in answer.extra:
+        return answer
+    if unasked_limit is None or answer.new_tokens < unasked_limit:
+        return answer
+    cure = f"raise `max_new_tokens`, or set it to {unasked_limit} to accept that"
+    return replace(answer, error=f"the answer was cut off at the default of {unasked_limit} tokens: {cure}")
+
+
 CellGetter = Callable[[Answer], object]
 # How the report sums a column up: by each value, in tenths from 0 to 1, or in bins that follow its range.
 Binning = Literal["values", "tenths", "range"]
+# How the cells of two runs are compared.
+Likeness = Literal["exact", "word F1", "cosine", "pearson"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +68,8 @@ class OutputColumn:
     binning: Binning | None = None
     is_choice: bool = False  # its cells are the job's own words
     is_value: bool = False  # it is the answer itself, and not something about it
+    options: tuple[str, ...] = ()  # all that it can hold, where the job lists them
+    likeness: Likeness = "exact"
     answer_index: int = 0  # which of the row's answers fills it
 
 

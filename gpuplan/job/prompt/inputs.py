@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpuplan.errors import BadPrompt
 from gpuplan.job.prompt.chats import Chat
 from gpuplan.job.prompt.images import Folders, ImageSource, image_sources, with_data_urls
-from gpuplan.job.spec.task import Task
+from gpuplan.job.spec.task import SIDES, Task
 from gpuplan.job.table.cells import cell_text, unpadded
 from gpuplan.job.table.columns import NoSuchColumn, find_column
 from gpuplan.job.table.table import Row, RowInFolder
@@ -76,7 +76,7 @@ class TaskInputs:
     """One task, bound to a table. A row is its input cells, followed by those that answers add."""
 
     def __init__(self, task: Task, inputs: Sequence[str], earlier: Sequence[str], folder: Path) -> None:
-        self.texts = {name: find_path(inputs, earlier, name) for name in task.columns}
+        self.texts = {name: find_path(inputs, earlier, task.source_of(name)) for name in task.columns}
         self.images = [find_path(inputs, earlier, name) for name in task.images]
         self.folder = folder
         self._messages_column = task.messages_column
@@ -84,11 +84,13 @@ class TaskInputs:
         columns = {path.column for path in (*self.texts.values(), *self.images)}
         self.earlier_columns = sorted(column - len(inputs) for column in columns if column >= len(inputs))
 
-    def of(self, row: Row, earlier: Sequence[object] = ()) -> RowInput:
-        """`earlier` are the cells that answers have added."""
+    def of(self, row: Row, earlier: Sequence[object] = (), is_swapped: bool = False) -> RowInput:
+        """`earlier` are the cells that answers have added. A comparison's second order `is_swapped`."""
         folders = row.folders if isinstance(row, RowInFolder) else (self.folder,)
         row = (*row, *earlier)
         values = {name: path.value(row) for name, path in self.texts.items()}
+        if is_swapped:
+            values |= {side: values[other] for side, other in zip(SIDES, SIDES[::-1], strict=True)}
         if self._messages_column:
             values[self._messages_column] = with_data_urls(values[self._messages_column])
         if settings := self._request_settings(row):

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from gpuplan.errors import BadInput
 from gpuplan.job.metrics.spec import Metric, MetricEncoder
 from gpuplan.job.spec.base_model import Names, Text, listed
+from gpuplan.job.spec.reports import job_in_report
 from gpuplan.job.spec.task import ModelTask
 from gpuplan.job.spec.template import Template
 from gpuplan.yamlfile import read_yaml, validate
@@ -43,6 +44,11 @@ class Job(ModelTask):
         for name, task in self.named_tasks.items():
             if not task.model:
                 raise ValueError("the key `model` is missing" + (f", here or in the task `{name}`." if name else "."))
+            names = list(self.tasks)
+            if task.otherwise and task.otherwise not in names[: names.index(name) if name else 0]:
+                raise ValueError(f"`otherwise` must name an earlier task, and `{task.otherwise}` is none.")
+            if task.otherwise and not task.where:
+                raise ValueError(f"the task `{name}` has `otherwise`, but no `where` that leaves rows to it.")
         return self
 
     @property
@@ -55,11 +61,11 @@ class Job(ModelTask):
         if not self.tasks:
             if self.metrics and not self.turns:
                 return {}
-            return {"": ModelTask.model_construct(self.model_fields_set & inherited.keys(), **inherited)}
+            return {"": ModelTask.model_construct(self.model_fields_set & inherited.keys(), **inherited).with_verdict()}
         tasks = {}
         for name, task in self.tasks.items():
             own = {key: getattr(task, key) for key in task.model_fields_set}
-            keys = inherited | own
+            keys = inherited | own | {"where": self.where | task.where}
             if self.model and keys["model"] != self.model:
                 keys |= {key: getattr(task, key) for key in _OF_ONE_MODEL}
             if self.prompt and task.prompt:
@@ -72,7 +78,7 @@ class Job(ModelTask):
             # Only a task's own keys count as set, so that a classifier may inherit `max_new_tokens`.
             counted = {"too_long", "trust_remote_code"} if keys["model"] == self.model else {"too_long"}
             given = task.model_fields_set | (self.model_fields_set & counted)
-            tasks[name] = ModelTask.model_construct(given, **keys).checked()
+            tasks[name] = ModelTask.model_construct(given, **keys).checked().with_verdict()
         return tasks
 
     def keys_given_to(self, task_name: str) -> frozenset[str]:
@@ -83,9 +89,7 @@ class Job(ModelTask):
     @property
     def input_columns(self) -> list[str]:
         """The columns that the tasks name, less those that look like a task's own."""
-        names = list(
-            dict.fromkeys(name for task in self.named_tasks.values() for name in (*task.columns, *task.images))
-        )
+        names = list(dict.fromkeys(name for task in self.named_tasks.values() for name in task.source_columns))
         return [name for name in names if not name.startswith(tuple(f"{task}_" for task in self.tasks))] or names
 
     @property
@@ -104,7 +108,7 @@ JobSource = str | os.PathLike[str] | Keys | Job
 
 
 def read_job(source: JobSource, changes: Keys | None = None, defaults: Keys | None = None) -> Job:
-    """Read a job from a YAML file or a mapping. Model folders and schemas are looked for beside the file first.
+    """Read a job from a YAML file, a report or a mapping. Model folders and schemas are sought beside the file first.
 
     `changes` overrule its keys, and `defaults` fill in those that it lacks. A change's key may be a dotted path.
     """
@@ -113,7 +117,7 @@ def read_job(source: JobSource, changes: Keys | None = None, defaults: Keys | No
     if isinstance(source, Mapping):
         return validate(Job, _with_files(_changed({**(defaults or {}), **source}, changes), Path()), "the job")
     path = Path(source)
-    keys = read_yaml(path, "job file")
+    keys = job_in_report(path) or read_yaml(path, "job file")
     if isinstance(keys, Mapping):
         keys = _with_files(_changed({**(defaults or {}), **keys}, changes), path.parent)
     job = validate(Job, keys, f"{path}, with the keys given beside it" if changes else str(path))

@@ -10,6 +10,7 @@ from gpuplan.job.spec.base_model import JobSection, Names, Text
 from gpuplan.job.spec.fields import AnswerField, format_request, parse_field
 from gpuplan.job.spec.schema import as_json_schema, schema_request
 from gpuplan.job.spec.template import Template
+from gpuplan.job.spec.where import Test
 
 # pydantic keeps a deprecated method of that name.
 warnings.filterwarnings("ignore", 'Field name "schema"', UserWarning)
@@ -25,6 +26,7 @@ GENERATION_KEYS = (
     "images",
     "image_args",
     "n",
+    "compare",
     "max_new_tokens",
     "thinking_budget",
     "temperature",
@@ -33,6 +35,9 @@ GENERATION_KEYS = (
     "repetition_penalty",
     "stop",
 )
+ROUTING_KEYS = ("where", "otherwise", "compare")  # they say which cells are asked about, and change no answer
+SIDES = ("A", "B")  # what the prompt of a comparison calls its two columns
+VERDICT = "winner"  # the field in which it answers
 MODEL_KEYS = ("model", "adapter", "revision", "trust_remote_code", "dtype", "quantize")
 
 
@@ -97,6 +102,26 @@ class Task(JobSection):
     dimensions: int | None = Field(
         default=None, ge=1, description="Keep a vector's first numbers, and normalise again."
     )
+    where: dict[Text, Any] = Field(default_factory=dict, description='Run only on such rows, as in `prob: "< 0.9"`.')
+    otherwise: Text | None = Field(default=None, description="The earlier task whose answers the other rows take.")
+    compare: Names = Field(default=(), description="Two columns, judged as {A} and {B} in both orders.")
+
+    @field_validator("where")
+    @classmethod
+    def _check_tests(cls, tests: dict[str, Any]) -> dict[str, Any]:
+        for name, test in tests.items():
+            try:
+                Test.parse(test)
+            except ValueError as error:
+                raise ValueError(f"for `{name}`, {error}") from None
+        return tests
+
+    @field_validator("compare")
+    @classmethod
+    def _check_compared(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if names and not (len(names) == len(set(names)) == len(SIDES) and "tie" not in names):
+            raise ValueError("name two different columns, as in `compare: [first, second]`. Neither may be `tie`.")
+        return names
 
     @field_validator("chat", mode="before")
     @classmethod
@@ -159,6 +184,25 @@ class Task(JobSection):
         if self.messages and ends_on_an_answer and self.generates:
             raise ValueError("the last of `messages` must be the user's, for the model to answer.")
         return self
+
+    def with_verdict(self) -> Self:
+        """A comparison with the field that it answers in. Raises `ValueError` if its other keys do not suit."""
+        if not self.compare:
+            return self
+        if not set(SIDES) <= set(self.columns):
+            raise ValueError("with `compare`, the prompt must name {A} and {B}, as in `A: {A}` and `B: {B}`.")
+        if self.n > 1 or self.schema is not None or VERDICT in self.fields:
+            raise ValueError(f"`compare` weighs the field `{VERDICT}` itself. Leave out `n`, `schema` and that field.")
+        return self.model_copy(update={"fields": self.fields | {VERDICT: list(SIDES)}})
+
+    def source_of(self, name: str) -> str:
+        """The column that a name in the prompt stands for, in a comparison's first order."""
+        return dict(zip(SIDES, self.compare, strict=False)).get(name, name)
+
+    @property
+    def source_columns(self) -> tuple[str, ...]:
+        """Every column that the task reads: for its prompt, as images, or to test."""
+        return tuple(dict.fromkeys([*map(self.source_of, self.columns), *self.images, *self.where]))
 
     @property
     def generates(self) -> bool:

@@ -68,7 +68,9 @@ KIND = KindSpec(
     keys=(*CHAT_KEYS, "prompt_name", "dimensions"),
     output=lambda _: "hidden_states",
     processor=EmbedProcessor,
-    columns=lambda task: [OutputColumn(name=value_name(task, "embedding"), type=array, getter=_vector, is_value=True)],
+    columns=lambda task: [
+        OutputColumn(name=value_name(task, "embedding"), type=array, getter=_vector, is_value=True, likeness="cosine")
+    ],
     suits=_suits,
     is_pooling=True,
 )

@@ -116,7 +116,13 @@ def _perplexity(answer: Answer) -> float:
 
 def _columns(task: Task) -> list[OutputColumn]:
     return [
-        replace(extra_column("logprob", float), name=value_name(task, "logprob"), binning="range", is_value=True),
+        replace(
+            extra_column("logprob", float),
+            name=value_name(task, "logprob"),
+            binning="range",
+            is_value=True,
+            likeness="pearson",
+        ),
         OutputColumn(name="perplexity", type=float, getter=_perplexity, binning="range"),
     ]
 

@@ -1,18 +1,39 @@
 """The output table's columns: which of the input's are kept, and what answers and metrics add."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpuplan.errors import BadInput
-from gpuplan.job.metrics.spec import AGREEMENT, COLUMNS, MetricEncoder
+from gpuplan.job.metrics.spec import AGREEMENT, COLUMNS, Metric, MetricEncoder
 from gpuplan.job.output.answers import CUTS, Answer, Binning, OutputColumn
-from gpuplan.job.prompt.inputs import TaskInputs
+from gpuplan.job.output.votes import Vote, vote_of
+from gpuplan.job.prompt.inputs import RowInput, TaskInputs
 from gpuplan.job.spec.job import Job
-from gpuplan.job.spec.task import Task
+from gpuplan.job.spec.task import SIDES, Task
 from gpuplan.job.spec.template import doubled_names
 from gpuplan.job.table.columns import NoSuchColumn, find_column, fold
+from gpuplan.job.table.table import Row
 from gpuplan.launcher.frontend.kinds import KINDS, kind_spec, task_columns
+from gpuplan.launcher.offline.output.routing import RowFilter, fallback_columns
+
+VOTE = -1  # in place of a sample's index, for the answer that a task's samples give together
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskLayout:
+    """Where one task's answers are among a row's, and its cells among those that answers add."""
+
+    samples: range  # the answers that its model gives. A comparison has one for each order
+    vote: Vote | None  # its answer follows the samples'
+    columns: range
+    results: Sequence[int]  # the columns that hold its answer itself
+    row_filter: RowFilter
+    tested_answers: frozenset[int]  # the earlier answers that `where` reads
+    prompt_answers: frozenset[int]  # and those that its prompt does
+    is_comparison: bool
+    otherwise: int | None  # that task's index
+    fallbacks: Mapping[int, int]  # by its own column: the one whose cell a row takes, if `where` leaves it out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +47,9 @@ class Comparison:
     encoder: MetricEncoder | None
     reference: int
     prediction: int
+    title: str  # the prediction's name
     columns: tuple[str, ...]
+    by: Mapping[str, int] = field(compare=False)  # the columns that group its summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +60,7 @@ class Agreement:
     measures: tuple[str, ...]
     reference: int
     prediction: int
+    by: Mapping[str, int] = field(compare=False)
 
 
 class Outputs:
@@ -67,22 +91,15 @@ class Outputs:
         self.columns: list[OutputColumn] = []
         self.cut_columns: dict[int, list[int]] = {}  # by their index in `columns`: the answers that each is about
         self.inputs: list[TaskInputs] = []  # by task
+        self.layouts: list[TaskLayout] = []
+        self.num_inputs = len(inputs)
+        self._indices: dict[str, dict[str, int]] = {}  # of each task's columns, by name without the task's
+        self._kinds_are_settled = tasks is not None  # until then, the columns are a guess
         tasks = job.named_tasks if tasks is None else tasks
         for task_index, (task_name, task) in enumerate(tasks.items()):
-            self.inputs.append(self._bound(task, inputs, list(tasks)[task_index:], folder))
-            prefix = f"{task_name}_" if task_name else ""
-            for sample in range(task.n):
-                suffix = f"_{sample + 1}" if task.n > 1 else ""
-                for column in task_columns(task, job.include, task_name in thinking):
-                    name = self._claim_name(prefix + column.name + suffix)
-                    self.columns.append(replace(column, name=name, answer_index=len(self.samples)))
-                self.samples.append((task_index, sample))
-            indices = list(range(len(self.samples) - task.n, len(self.samples)))
-            self.cut_columns[len(self.columns)] = indices
-            name = self._claim_name(f"{prefix}cut")
-            self.columns.append(
-                OutputColumn(name=name, type=str, getter=_no_cell, is_choice=True, answer_index=indices[0])
-            )
+            task_inputs, row_filter = self._bound(task, inputs, list(tasks)[task_index:], folder)
+            self.inputs.append(task_inputs)
+            self._add_task(task_name, task, list(task_columns(task, job.include, task_name in thinking)), row_filter)
 
         self.comparisons = list(self._comparisons(job, inputs))
         scores = [name for comparison in self.comparisons for name in comparison.columns]
@@ -103,32 +120,67 @@ class Outputs:
         choices = {index for index, column in enumerate(self.columns, len(self.kept)) if column.is_choice}
         return [index for index, kind in self.generated.items() if kind in (str, object) and index not in choices]
 
-    def needed_answers(self, task: int) -> set[int]:
-        """The earlier answers that a task's prompt uses."""
-        return {self.columns[column].answer_index for column in self.inputs[task].earlier_columns}
+    def needed_tasks(self, task: int) -> set[int]:
+        """The earlier tasks that must have run before this one."""
+        layout = self.layouts[task]
+        read = {self.samples[answer_index][0] for answer_index in layout.tested_answers | layout.prompt_answers}
+        return read if layout.otherwise is None else read | {layout.otherwise}
 
-    def cells(self, answers: Sequence[Answer], prompt: Callable[[int, Sequence[object]], str]) -> tuple[object, ...]:
-        """The cells that a row's answers add. `answers` follows `samples`.
-
-        `prompt` takes a task's index, and the cells that earlier answers have added.
-        """
-        cells: list[object] = []
-        for index, column in enumerate(self.columns):
-            answer = answers[column.answer_index]
-            if index in self.cut_columns:
-                cells.append(", ".join(self.cuts(index, answers)) or None)
-            elif not answer.fills_cells:
-                cells.append(None)
-            elif column.getter:
-                cells.append(column.getter(answer))
-            else:
-                cells.append(prompt(self.samples[column.answer_index][0], cells))
-        return tuple(cells)
+    def task_input(self, answer_index: int, row: Row, earlier: Sequence[object]) -> RowInput:
+        """The cells from which one of a row's answers is made."""
+        task, sample = self.samples[answer_index]
+        return self.inputs[task].of(row, earlier, is_swapped=self.layouts[task].is_comparison and sample == 1)
 
     def cuts(self, column: int, answers: Sequence[Answer]) -> list[str]:
         """What was cut short in any of the samples that a `cut` column is about."""
         found = [cut for answer_index in self.cut_columns[column] for cut in answers[answer_index].cuts]
         return [cut for cut in CUTS if cut in found]
+
+    def _add_task(self, name: str, task: Task, of_one_answer: Sequence[OutputColumn], row_filter: RowFilter) -> None:
+        task_index, first_column = len(self.layouts), len(self.columns)
+        indices = self._indices[name] = {}
+
+        def add(column: OutputColumn, suffix: str, answer_index: int) -> None:
+            indices[column.name + suffix] = len(self.columns)
+            claimed = self._claim_name((f"{name}_" if name else "") + column.name + suffix)
+            self.columns.append(replace(column, name=claimed, answer_index=answer_index))
+
+        samples = range(len(self.samples), len(self.samples) + (len(SIDES) if task.compare else task.n))
+        for sample, answer_index in enumerate(samples):
+            self.samples.append((task_index, sample))
+            for column in of_one_answer:
+                add(column, f"_{sample + 1}" if len(samples) > 1 else "", answer_index)
+        first_result = first_column
+        if vote := vote_of(task, of_one_answer):
+            first_result = len(self.columns)
+            self.samples.append((task_index, VOTE))
+            for column in vote.columns:
+                add(column, "", samples.stop)
+        self.cut_columns[len(self.columns)] = list(samples)
+        add(OutputColumn(name="cut", type=str, getter=_no_cell, is_choice=True), "", samples.start)
+
+        results = [index for index in range(first_result, len(self.columns)) if self.columns[index].is_value]
+        fallbacks = {}
+        if self._kinds_are_settled:
+            row_filter.check_against(self.columns)
+            if task.otherwise:
+                fallbacks = fallback_columns(task, indices, self._indices[task.otherwise], results, self.columns)
+        layout = TaskLayout(
+            samples=samples,
+            vote=vote,
+            columns=range(first_column, len(self.columns)),
+            results=results,
+            row_filter=row_filter,
+            tested_answers=self._answers_of(row_filter.earlier_columns),
+            prompt_answers=self._answers_of(self.inputs[task_index].earlier_columns),
+            is_comparison=bool(task.compare),
+            otherwise=list(self._indices).index(task.otherwise) if task.otherwise else None,
+            fallbacks=fallbacks,
+        )
+        self.layouts.append(layout)
+
+    def _answers_of(self, columns: Sequence[int]) -> frozenset[int]:
+        return frozenset(self.columns[column].answer_index for column in columns)
 
     def _answer_names(self, used: Collection[str]) -> list[str]:
         """The answers' columns, for a prompt or a prediction that names the columns `used`.
@@ -139,11 +191,13 @@ class Outputs:
         names = (column.name for column in self.columns)
         return [name if name in used else self._displaced.get(name, name) for name in names]
 
-    def _bound(self, task: Task, inputs: Sequence[str], later_tasks: Sequence[str], folder: Path) -> TaskInputs:
-        earlier = self._answer_names({name.partition(".")[0] for name in task.columns})
+    def _bound(
+        self, task: Task, inputs: Sequence[str], later_tasks: Sequence[str], folder: Path
+    ) -> tuple[TaskInputs, RowFilter]:
+        earlier = self._answer_names({name.partition(".")[0] for name in task.source_columns})
         refuse_doubled_braces(task, [*inputs, *earlier])
         try:
-            return TaskInputs(task, inputs, earlier, folder)
+            return TaskInputs(task, inputs, earlier, folder), RowFilter(task, inputs, earlier)
         except NoSuchColumn as error:
             if later := next((name for name in later_tasks if name and error.name.startswith(f"{name}_")), None):
                 raise BadInput(
@@ -163,22 +217,25 @@ class Outputs:
                         columns=tuple(self._claim_name(f"{prediction}_{column}") for column in COLUMNS[name]),
                         reference=_index_of(metric.reference, inputs, generated),
                         prediction=_index_of(prediction, inputs, self._answer_names(_compared(job))),
+                        title=prediction,
+                        by=_groupings([metric], inputs, generated),
                     )
 
     def _agreements(self, job: Job, inputs: Sequence[str]) -> Iterator[Agreement]:
-        measures: dict[tuple[str, str], list[str]] = {}
+        by_sides: dict[tuple[str, str], list[Metric]] = {}
         for metric in job.metrics:
-            if wanted := [name for name in metric.use if name in AGREEMENT]:
+            if not set(metric.use).isdisjoint(AGREEMENT):
                 for prediction in metric.prediction:
-                    measures.setdefault((prediction, metric.reference), []).extend(wanted)
+                    by_sides.setdefault((prediction, metric.reference), []).append(metric)
         titled = set()
         predictable = [*self._answer_names(_compared(job)), *self.names[len(self.columns) :]]
-        for (prediction, reference), names in measures.items():
+        for (prediction, reference), metrics in by_sides.items():
             yield Agreement(
                 title=f"{prediction} with {reference}" if prediction in titled else prediction,
-                measures=tuple(dict.fromkeys(names)),
+                measures=tuple(dict.fromkeys(name for metric in metrics for name in metric.use if name in AGREEMENT)),
                 reference=_index_of(reference, inputs, self.names),
                 prediction=_index_of(prediction, inputs, predictable),
+                by=_groupings(metrics, inputs, self.names[: len(self.columns)]),
             )
             titled.add(prediction)
 
@@ -200,7 +257,7 @@ def check_columns(job: Job, inputs: Sequence[str]) -> None:
     try:
         Outputs(job, inputs)
     except NoSuchColumn as error:
-        may_be_generated = job.named_tasks and (job.tasks or error.name not in job.columns)
+        may_be_generated = job.named_tasks and (job.tasks or error.name not in job.source_columns)
         if not (may_be_generated and any(name in error.name for name in _names_that_a_model_may_add())):
             raise
 
@@ -208,7 +265,12 @@ def check_columns(job: Job, inputs: Sequence[str]) -> None:
 def _names_that_a_model_may_add() -> list[str]:
     """The columns whose presence only a model's files tell."""
     found_by_auto = [spec for spec in map(kind_spec, KINDS) if spec.suits]
-    return ["thinking", "probabilities", *(column.name for spec in found_by_auto for column in spec.columns(Task()))]
+    return [
+        "thinking",
+        "_prob",
+        "probabilities",
+        *(column.name for spec in found_by_auto for column in spec.columns(Task())),
+    ]
 
 
 def refuse_doubled_braces(task: Task, columns: Sequence[str]) -> None:
@@ -229,6 +291,10 @@ def _no_cell(_: Answer) -> None:
 
 def _compared(job: Job) -> set[str]:
     return {name for metric in job.metrics for name in (metric.reference, *metric.prediction)}
+
+
+def _groupings(metrics: Sequence[Metric], inputs: Sequence[str], generated: Sequence[str]) -> dict[str, int]:
+    return {metric.by: _index_of(metric.by, inputs, generated) for metric in metrics if metric.by}
 
 
 def _index_of(name: str, inputs: Sequence[str], generated: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpuplan.errors import BadInput, GpuplanError
@@ -39,8 +39,11 @@ class OutputFile:
             how = "has been changed since gpuplan wrote it" if self._digests else "exists, and gpuplan did not write it"
             raise BadInput(f"{self.path} {how}. Choose another output with -o, or pass --overwrite.")
 
-    def replace(self, draft: Path, target: Path, num_rows: int, origin_of: Callable[[int], str]) -> None:
-        """Move a finished draft to the output's real path. `origin_of` digests the job and so many of the rows."""
+    def replace(self, draft: Path, target: Path, num_rows: int, origins_of: Callable[[int], Iterator[str]]) -> None:
+        """Move a finished draft to the output's real path.
+
+        `origins_of` digests the job with each choice of so many rows that the draft holds, its first rows first.
+        """
         digest = _digest(draft)
         if self._is_foreign():
             ours = shutil.move(draft, self._folder / self.path.name)
@@ -48,13 +51,13 @@ class OutputFile:
                 f"{self.path} was saved by something else during the run, and is left as it is. "
                 f"This run's table is in {ours}; the same command with --overwrite puts it in place."
             )
-        is_continued = self._origin is not None and origin_of(self._origin[0]) == self._origin[1]
+        is_continued = self._origin is not None and self._origin[1] in origins_of(self._origin[0])
         if not (is_continued or self._overwrite) and _has_content(target) and _digest(target) != digest:
             self.notes.append(f"{self.path} held another job's table, which is kept as {self._keep(target)}.")
         self._record("written", "\n".join([*self._digests, digest]))
         os.replace(draft, target)
         self._record("written", digest)
-        self._record("origin.json", json.dumps({"version": 1, "rows": num_rows, "digest": origin_of(num_rows)}))
+        self._record("origin.json", json.dumps({"version": 1, "rows": num_rows, "digest": next(origins_of(num_rows))}))
 
     def forget_origin(self) -> None:
         """Note that the table's answers are no longer the journal's, so that the next does not continue it."""

@@ -3,9 +3,10 @@
 import functools
 import json
 import operator
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from gpuplan.errors import GpuplanError
 from gpuplan.job.spec.job import Job
@@ -17,11 +18,10 @@ from gpuplan.launcher.ipc.report import (
     Provenance,
     RecoveryRecord,
     Report,
-    ScoreSummary,
     StepReport,
 )
 from gpuplan.launcher.offline.chain import Chain
-from gpuplan.launcher.offline.output.output_rows import Tally
+from gpuplan.launcher.offline.output.tally import Tally
 from gpuplan.launcher.offline.steps.base import RunContext
 from gpuplan.launcher.offline.steps.model_run import ModelRun
 from gpuplan.launcher.offline.storage.task_items import TaskItems
@@ -29,9 +29,6 @@ from gpuplan.planner.backends import VLLM
 from gpuplan.planner.hardware.packages import package_version
 from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.privacy import Readers, write_file
-from gpuplan.units import MIB
-
-MAX_REPORT_BYTES = 64 * MIB  # far beyond any real one
 
 
 class StepFigures(Protocol):
@@ -56,7 +53,7 @@ def new_report(
     warnings: Sequence[str],
 ) -> Report:
     """The report, but for what the metrics' steps add."""
-    output = context.config.output
+    output = None if context.shard else context.config.output
     reports = [step.step_report() for step in steps]
     resumed_rows = _in_any(step.resumed_rows for step in steps) & ~_in_any(step.new_rows for step in steps)
     # The highest peak comes last, and so stands for its device.
@@ -67,14 +64,16 @@ def new_report(
         rows_failed=tally.failed,
         rows_not_reached=tally.not_reached,
         rows_empty=tally.empty,
+        rows_left_out=tally.left_out,
         rows_cut_off=tally.cut_off,
         rows_truncated=tally.truncated,
         cut=_cut_figures(chain, tally),
         rows_resumed=resumed_rows.bit_count(),
         rows_with_empty_cells=_in_any(step.items.has_empty_cell for step in steps).bit_count(),
         errors=tally.errors,
-        scores={name: cast(ScoreSummary, summary.to_json()) for name, summary in tally.scores.items()},
-        agreement={one.title: pairs.measure(one.measures) for one, pairs in tally.agreements.items()},
+        scores=tally.statistics.scores(),
+        agreement=tally.statistics.agreement(),
+        differences=tally.statistics.differences(),
         prompt_tokens=sum(report["prompt_tokens"] for report in reports),
         computed_prompt_tokens=sum(report["computed_prompt_tokens"] for report in reports),
         new_tokens=sum(report["new_tokens"] for report in reports),
@@ -120,6 +119,10 @@ def _job_as_run(job: Job, model_runs: Sequence[ModelRun], seed: int | None) -> d
         for name in (names[index] for index in run.model.processors if job.tasks):
             if len(model_runs) > 1 or job.tasks[name].model_fields_set & set(MODEL_KEYS):
                 keys["tasks"][name] |= run.pinned_keys
+    for section in (keys, *keys.get("tasks", {}).values(), *keys.get("metrics", ())):
+        for key in section.keys() & {"model", "adapter", "bertscore_model"}:
+            if section[key] and os.path.isdir(section[key]):  # so that it is found from any folder
+                section[key] = os.path.abspath(section[key])
     return keys
 
 
@@ -148,13 +151,3 @@ def write_report(path: Path, report: Report, readers: Readers) -> None:
         write_file(path, f"{json.dumps(report, indent=2)}\n".encode(), readers)
     except OSError as error:
         raise GpuplanError(f"cannot write the report {path}: {error.strerror}. The output is written.") from None
-
-
-def is_report(path: Path) -> bool:
-    """True if the file is an earlier run's report, and so may be replaced."""
-    try:
-        with path.open("rb") as file:
-            content = json.loads(file.read(MAX_REPORT_BYTES))
-    except (OSError, ValueError, RecursionError):
-        return False
-    return isinstance(content, dict) and {"rows", "rows_failed", "recoveries"} <= content.keys()

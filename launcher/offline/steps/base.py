@@ -9,6 +9,7 @@ from gpuplan.launcher.ipc.events import Emit
 from gpuplan.launcher.ipc.report import Report
 from gpuplan.launcher.offline.storage.journal import Journal
 from gpuplan.launcher.offline.storage.row_store import RowStore
+from gpuplan.launcher.offline.storage.shards import Agreements
 from gpuplan.launcher.pool.executor import Executor
 from gpuplan.launcher.signals import RunControl
 from gpuplan.planner.model.files.checkpoint import Checkpoint
@@ -28,10 +29,17 @@ class RunContext:
     emit: Emit
     on_launch: Callable[[], None]  # to call once no bad input or refusal is left to report; `--detach` then returns
     fingerprint_of: Fingerprinter
+    on_answering: Callable[[], None]  # to call once a step's keys and its section of the journal are settled
+    drawn_seed: int  # for a journal that has none yet
+    shard: Agreements | None  # with the other shards, if this run is one
 
 
 class StartAgain(Exception):
     """A model's precision has changed, so the steps must be run again from the first."""
+
+
+class ShardsDiffer(Exception):
+    """Another shard has pinned another commit, precision or engine first, so the steps must be made again."""
 
 
 class ModelThinks(Exception):

@@ -48,7 +48,7 @@ class Feeder(RequestSource[Tag]):
         self._tracker = tracker
         plan = tracker.pool.plan
         self._dtype = plan.precision.dtype
-        self._seed = resume.run_seed(context.journal)
+        self._seed = resume.run_seed(context.journal, context.drawn_seed)
         self._seed_is_keyed = resume.seed_is_keyed(context.journal)
         self._unsent = items.by_prefix() if plan.backend.prefix_caching else items.longest_first()
         self._left = items.count_to_run()

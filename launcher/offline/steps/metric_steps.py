@@ -14,7 +14,8 @@ from gpuplan.launcher.frontend.deployments import JobModel, PromptSizes, metric_
 from gpuplan.launcher.frontend.download import fetch_weights
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Event, Notice, Planned, Progress
 from gpuplan.launcher.ipc.report import Report
-from gpuplan.launcher.offline.output.output_rows import OutputRows, Pair
+from gpuplan.launcher.offline.output.assembly import Pair
+from gpuplan.launcher.offline.output.output_rows import OutputRows
 from gpuplan.launcher.offline.output.report import model_record
 from gpuplan.launcher.offline.steps.answer_writer import AnswerWriter
 from gpuplan.launcher.offline.steps.base import JobStep, RunContext

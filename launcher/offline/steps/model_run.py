@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
 
-from gpuplan.errors import DoesNotFit
+from gpuplan.errors import BadInput, DoesNotFit, GpuplanError
 from gpuplan.launcher.frontend.deployments import DeploymentSpec, JobModel, PromptSizes
 from gpuplan.launcher.frontend.download import fetch_weights, require_packages
 from gpuplan.launcher.ipc.events import Notice, Recovery
-from gpuplan.launcher.offline.steps.base import ModelThinks, RunContext, StartAgain
+from gpuplan.launcher.offline.steps.base import ModelThinks, RunContext, ShardsDiffer, StartAgain
 from gpuplan.launcher.offline.steps.feeder import Feeder, WarmUp
 from gpuplan.launcher.offline.steps.trackers import TaskTracker
 from gpuplan.launcher.offline.storage import resume, reuse
 from gpuplan.launcher.offline.storage.answer_lengths import remember_lengths
 from gpuplan.launcher.offline.storage.resume import RunFingerprint
+from gpuplan.launcher.offline.storage.shards import Agreements
 from gpuplan.launcher.offline.storage.task_items import TaskItems
 from gpuplan.launcher.pool.driver import PoolDriver
 from gpuplan.launcher.pool.executor import Launch
@@ -40,18 +41,20 @@ class ModelRun:
         self._date = date
         self._note_name = resume.note_name(context.config.job, model.source, model.ordinal)
         self._stored = None if context.config.fresh else resume.pinned(context.journal, self._note_name)
-        self._fingerprint = context.fingerprint_of(
-            model.info.checkpoint, self._stored.fingerprint if self._stored else None
-        )
+        self._agreed = resume.agreed(context.shard, self._note_name)
+        known = self._agreed or self._stored
+        self._fingerprint = context.fingerprint_of(model.info.checkpoint, known.fingerprint if known else None)
         self._resumed: RunFingerprint | None = None  # once some of the stored answers are known to apply
         self._overrides = NO_OVERRIDES
         self._launch: Launch | None = None
         self._deployment: DeploymentSpec | None = None
+        if self._agreed:
+            self._follow(self._agreed)
 
     def check_ahead(self) -> None:
         """Refuse now what would stop a later step from loading it, and fetch its weights."""
         context, info = self.context, self.model.info
-        if self._stored:  # it may have nothing left to do
+        if self._stored or self._agreed:  # it may have nothing left to do
             return
         least = self.model.deployment(PromptSizes(Workload(1, 1, 1, rows=1)))
         unhurried = replace(least.constraints, finish_within_seconds=None)
@@ -132,11 +135,15 @@ class ModelRun:
     def answer(self, tracker: TaskTracker, stays_loaded: bool) -> None:
         """Answer the tracker's items. If float16 overflows and a wider dtype fits, the job starts again in that."""
         context = self.context
-        if self.plan.precision.on_trial:
+        if self.plan.precision.on_trial or context.shard:
             PoolDriver(tracker.pool, WarmUp(context, tracker)).run()
-            self._pin(self.plan)
+            fingerprint = self._pin(self.plan)
+            if context.shard and tracker.pool.ready:
+                self._agree(context.shard, fingerprint)
+        context.on_answering()
         plan = self.plan
-        may_widen = plan.precision.dtype == "float16" and self.model.constraints.dtype == "auto"
+        # A shard keeps to the others' dtype. Its rows that overflow are left to the run that gathers them.
+        may_widen = plan.precision.dtype == "float16" and self.model.constraints.dtype == "auto" and not context.shard
         feeder = Feeder(
             context, tracker, self.answers, self.model.processors, stops_on_overflow=may_widen, is_last=not stays_loaded
         )
@@ -164,6 +171,29 @@ class ModelRun:
         if self._pool:
             self._pool.close()
             self._pool = None
+
+    def _follow(self, agreed: RunFingerprint) -> None:
+        """Keep to what another shard has pinned. Raises `BadInput` if the job or its flags ask for something else."""
+        shape = self.model.info.shape
+        if change := agreed.change(self._fingerprint, self.model.constraints, shape):
+            raise BadInput(f"this shard's answers would not match the others': {change}. Run them all alike.")
+        self._stored = agreed if self.context.journal.section(agreed.id).has_answers() else None
+        self._resumed = agreed
+        self._overrides = _overrides_of(agreed, shape)
+
+    def _agree(self, shards: Agreements, own: RunFingerprint) -> None:
+        """Propose what this shard has loaded, before it answers a row."""
+        agreed = RunFingerprint(**shards.propose(self._note_name, asdict(own)))
+        if (agreed.id, agreed.engine) == (own.id, own.engine):
+            return
+        if self._agreed is None:
+            text = f"Another shard has begun in {agreed.precision}, on the {agreed.engine} path. This one follows."
+            self.context.emit(Notice(text))
+            raise ShardsDiffer
+        raise GpuplanError(
+            f"the other shards run in {agreed.precision} on the {agreed.engine} path, and this one cannot. "
+            "Run it on a node like theirs, or leave its rows to the run that gathers them."
+        )
 
     def _start_again_if_wider_fits(self) -> None:
         """Raise `StartAgain`, with the narrowest dtype beyond float16 that the devices do and have room for."""
@@ -196,7 +226,7 @@ class ModelRun:
                 return
         self.close()
 
-    def _pin(self, plan: Plan) -> None:
+    def _pin(self, plan: Plan) -> RunFingerprint:
         """Record what the answers are made with. `--fresh` acts only now, so that a failed start costs no answers."""
         journal, task, checkpoint = self.context.journal, self.model.source, self.model.info.checkpoint
         if self.context.config.fresh and not journal.was_cleared:
@@ -220,6 +250,7 @@ class ModelRun:
         journal.set_note(self._plan_note, plan.to_json())
         self.answers = journal.section(fingerprint.id)
         self._overrides = _overrides_of(fingerprint, plan.shape)
+        return fingerprint
 
     @property
     def pinned_keys(self) -> dict[str, str]:

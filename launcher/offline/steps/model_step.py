@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from gpuplan.job.output.answers import UNANSWERED, Answer
+from gpuplan.job.output.answers import UNANSWERED, Answer, judged
 from gpuplan.launcher.ipc.events import Notice, Planned
 from gpuplan.launcher.ipc.report import StepReport
 from gpuplan.launcher.offline.chain import Chain
@@ -13,6 +13,7 @@ from gpuplan.launcher.offline.steps.model_run import ModelRun
 from gpuplan.launcher.offline.steps.trackers import TaskTracker
 from gpuplan.launcher.offline.storage.task_items import TaskItems
 from gpuplan.launcher.offline.storage.work_items import Earlier
+from gpuplan.units import count
 
 
 class ModelStep(JobStep):
@@ -43,6 +44,10 @@ class ModelStep(JobStep):
         return self._items or self._make_items(lambda _: None)
 
     @property
+    def made_items(self) -> TaskItems | None:
+        return self._items
+
+    @property
     def waiting_to_begin(self) -> bool:
         return self._tracker is None and (self._items is None or self._items.open_count() > 0)
 
@@ -54,10 +59,10 @@ class ModelStep(JobStep):
         """For each row, its journalled answers by their index in the row."""
         items = self.items
         section = self.model_run.answers
-        judges = [self.chain.processors[task].judged for task, _ in self.chain.outputs.samples]
+        limits = [self.chain.processors[task].unasked_limit for task, _ in self.chain.outputs.samples]
         for keys in items.keys_by_row():
             yield {
-                answer_index: judges[answer_index](section.answer(key) or UNANSWERED)
+                answer_index: judged(section.answer(key) or UNANSWERED, limits[answer_index])
                 for answer_index, key in keys.items()
             }
 
@@ -75,6 +80,10 @@ class ModelStep(JobStep):
                     Notice(f"Step {self.index + 1} of {len(self.chain.groups)}: {names}, with {self._model_name}.")
                 )
             items = self._make_items(lambda text: context.emit(Notice(text)))
+            if all(task.where for task in items.tasks.values()):
+                context.emit(
+                    Notice(f"`where` leaves {items.count_rows():,} of {count(items.num_rows, 'row')} to answer.")
+                )
         if items.open_count():
             self._load(items)
             self._tracker = model_run.tracker(items)

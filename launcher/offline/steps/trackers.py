@@ -4,7 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Mapping
 
-from gpuplan.job.output.answers import Answer
+from gpuplan.job.output.answers import Answer, judged
 from gpuplan.job.table import cell_text
 from gpuplan.launcher.frontend.kinds import answer_value
 from gpuplan.launcher.frontend.processor import Processor
@@ -50,6 +50,7 @@ class TaskTracker(RowTracker):
         self.new_tokens = 0
         self.computed_prompt_tokens = 0
         self.answer_lengths: dict[Processor, Counter[int]] = {one: Counter() for one in processors.values()}
+        self._chosen_rows = items.row_store.chosen
         self._failed_rows: set[int] = set()
         self._generated_tokens = 0  # in finished answers
         self._scores = LiveScores(items.outputs, items.tasks)
@@ -75,7 +76,7 @@ class TaskTracker(RowTracker):
             self._time_left.drop(item.size)
         else:
             self._count_work(item, answer, result)
-        answer = self._processors[item.task].judged(answer)
+        answer = judged(answer, self._processors[item.task].unasked_limit)
         if answer.error is None:
             self._latest_answers.append((item, answer))
             self._scores.add(item.task, answer, len(rows))
@@ -136,4 +137,4 @@ class TaskTracker(RowTracker):
         processor, text = self._processors[item.task], answer.text
         if text is None and not answer.error:
             text = cell_text(answer_value(processor.task, answer))
-        return Answered(item.row + 1, processor.prompt_text(item.input), text, answer.error)
+        return Answered(self._chosen_rows[item.row] + 1, processor.prompt_text(item.input), text, answer.error)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from statistics import fmean
 
-from gpuplan.job.spec.task import Task
+from gpuplan.job.spec.task import ROUTING_KEYS, Task
 from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.planner.hardware.calibration import load_answer_lengths, save_answer_lengths
 from gpuplan.planner.hardware.measured import AnswerLengths
@@ -36,6 +36,6 @@ def expected_new_tokens(model: str, processors: Collection[Processor]) -> float 
 
 def _key(model: str, processor: Processor) -> str:
     """A hash, so that no prompt is kept in the cache."""
-    keys = Task.model_fields.keys() - {"max_new_tokens", "seed", "kind"}
+    keys = Task.model_fields.keys() - {"max_new_tokens", "seed", "kind", *ROUTING_KEYS}
     task = processor.task.model_dump_json(include=keys, exclude_defaults=True)
     return hashlib.blake2b(f"{model} {task}".encode(errors="replace"), digest_size=8).hexdigest()

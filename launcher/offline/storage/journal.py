@@ -11,6 +11,7 @@ from typing import Any
 
 from gpuplan.errors import GpuplanError
 from gpuplan.job.output.answers import Answer
+from gpuplan.launcher.offline.storage.journal_reader import ANSWER_QUERY, JournalReader, as_answer
 from gpuplan.privacy import create
 
 VERSION = 1
@@ -27,15 +28,22 @@ PRAGMA user_version = {VERSION};
 COMMIT;
 """
 _WRITE_ATTEMPTS = 5  # `rm -r` may remove what has just been made again
+_PAGE_ANSWERS = 10_000
 _SALVAGE_GAP = 100_000  # unreadable rows in a run, after which the table is taken to have ended
 
 
 class Journal:
-    """The run's SQLite file: notes, and answers in sections. Only the supervisor opens it, under the folder's lock."""
+    """The run's SQLite file: notes, and answers in sections. Only the supervisor writes it, under the folder's lock."""
 
-    def __init__(self, path: Path, keep_folder: Callable[[], bool] = lambda: True) -> None:
-        """`keep_folder` is called before each write. It makes the folder again if need be, and says if it is there."""
+    def __init__(
+        self, path: Path, keep_folder: Callable[[], bool] = lambda: True, base: JournalReader | None = None
+    ) -> None:
+        """`keep_folder` is called before each write. It makes the folder again if need be, and says if it is there.
+
+        What a shard's journal lacks is looked for in `base`, the journal of the whole run.
+        """
         self.path = path
+        self._base = base
         self._keep_folder = keep_folder
         self.repair: str | None = None
         self.was_cleared = False
@@ -77,8 +85,13 @@ class Journal:
         self.db.close()
         self.db = copy
 
+    def first(self, query: str, *parameters: object) -> tuple[Any, ...] | None:
+        """A query's first row."""
+        row = self.db.execute(query, parameters).fetchone()
+        return self._base.first(query, *parameters) if row is None and self._base else row
+
     def note(self, name: str) -> Any:
-        row = self.db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
+        row = self.first("SELECT value FROM notes WHERE name = ?", name)
         return json.loads(row[0]) if row else None
 
     def set_note(self, name: str, value: Any) -> None:
@@ -88,7 +101,19 @@ class Journal:
         return JournalSection(self, name)
 
     def is_empty(self) -> bool:
-        return self.db.execute("SELECT 1 FROM answers LIMIT 1").fetchone() is None
+        return self.first("SELECT 1 FROM answers LIMIT 1") is None
+
+    def take_over(self, other: "Journal") -> int:
+        """Copy another journal's notes, and its answers that have not failed. Returns how many those are."""
+        for (name,) in other.db.execute("SELECT name FROM notes").fetchall():
+            own, theirs = self.note(name), other.note(name)
+            self.set_note(name, sorted({*own, *theirs}) if isinstance(own, list) else theirs)
+        answers = other.db.execute("SELECT * FROM answers WHERE error IS NULL")
+        num_copied = 0
+        while page := answers.fetchmany(_PAGE_ANSWERS):
+            self.write(("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", page))
+            num_copied += len(page)
+        return num_copied
 
     def clear(self) -> None:
         self.write(("DELETE FROM answers", [()]), ("DELETE FROM notes", [()]))
@@ -166,17 +191,12 @@ class JournalSection:
         self.journal.write(("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", list(rows)))
 
     def answer(self, key: bytes) -> Answer | None:
-        query = "SELECT * FROM answers WHERE experiment = ? AND key = ?"
-        row = self.journal.db.execute(query, (self.name, key)).fetchone()
-        if row is None:
-            return None
-        _, _, text, finish_reason, prompt_tokens, new_tokens, error, extra = row
-        return Answer(text, finish_reason, prompt_tokens, new_tokens, error, json.loads(extra) if extra else {})
+        return as_answer(self.journal.first(ANSWER_QUERY, self.name, key))
 
     def answered(self, key: bytes) -> bool:
         """True if the key has an answer with no error. A failed row is tried again."""
         query = "SELECT 1 FROM answers WHERE experiment = ? AND key = ? AND error IS NULL"
-        return self.journal.db.execute(query, (self.name, key)).fetchone() is not None
+        return self.journal.first(query, self.name, key) is not None
 
     def forget(self, keys: Iterable[bytes]) -> None:
         rows = [(self.name, key) for key in keys]
@@ -184,7 +204,7 @@ class JournalSection:
 
     def has_answers(self) -> bool:
         query = "SELECT 1 FROM answers WHERE experiment = ? AND error IS NULL LIMIT 1"
-        return self.journal.db.execute(query, (self.name,)).fetchone() is not None
+        return self.journal.first(query, self.name) is not None
 
 
 def _connect(path: Path) -> sqlite3.Connection:

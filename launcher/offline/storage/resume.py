@@ -1,12 +1,12 @@
 """What a journal's answers were made with. Resuming keeps it, so old and new answers never mix."""
 
 import json
-import secrets
 from dataclasses import asdict, dataclass
 from datetime import datetime
 
 from gpuplan.job.spec.task import ModelTask
 from gpuplan.launcher.offline.storage.journal import Journal
+from gpuplan.launcher.offline.storage.shards import Agreements
 from gpuplan.planner.model.spec import ModelShape, precision_name
 from gpuplan.planner.plan import Constraints
 
@@ -73,6 +73,12 @@ def pinned(journal: Journal, name: str) -> RunFingerprint | None:
     return fingerprint if journal.section(fingerprint.id).has_answers() else None
 
 
+def agreed(shards: Agreements | None, name: str) -> RunFingerprint | None:
+    """What the first shard to begin has pinned for all."""
+    note = shards.get(name) if shards else None
+    return RunFingerprint(**note) if note else None
+
+
 def pinned_date(journal: Journal) -> datetime | None:
     """What the chat template took for the present. None in a journal that has no such note."""
     note = journal.note("date")
@@ -93,11 +99,11 @@ def note_thinkers(journal: Journal, models: list[str]) -> None:
     journal.set_note("thinkers", models)
 
 
-def run_seed(journal: Journal) -> int:
-    """The seed of a job that names none. It is drawn once, so that a resumed run samples as the first would."""
+def run_seed(journal: Journal, drawn: int) -> int:
+    """The seed of a job that names none. The first that is drawn is kept, so that a resumed run samples alike."""
     if journal.note("seed") is None:
         journal.set_note("seed_is_keyed", True)
-        journal.set_note("seed", secrets.randbits(63))
+        journal.set_note("seed", drawn)
     return int(journal.note("seed"))
 
 

@@ -5,27 +5,26 @@ Reading it all first also finds a broken line before any model loads, and frees 
 
 import contextlib
 import hashlib
+import heapq
 import pickle
+import random
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from gpuplan.errors import BadInput, GpuplanError
-from gpuplan.job.metrics.agreement import CORRELATIONS, as_label
-from gpuplan.job.prompt.inputs import ABSENT, CellPath, find_path
 from gpuplan.job.spec.job import Job
 from gpuplan.job.spec.template import doubled_names
 from gpuplan.job.table import ReadOptions, TableFiles, open_files
-from gpuplan.job.table.cells import is_media
-from gpuplan.job.table.columns import NoSuchColumn
 from gpuplan.job.table.table import Row
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable
 from gpuplan.launcher.offline.output.columns import check_columns, refuse_doubled_braces
+from gpuplan.launcher.offline.storage.cell_checks import CellChecks
 
 
 class RowStore:
-    """Holds the input's rows. It refuses a table that does not suit the job."""
+    """Holds the input's rows, and gives those of the sample or the shard. It refuses a table unfit for the job."""
 
     def __init__(self, job: Job, data: Data, files: TableFiles | None = None) -> None:
         """`files` are the data's, if they have been found already."""
@@ -35,7 +34,8 @@ class RowStore:
                 refuse_doubled_braces(task, [name for text in task.prompt_sources for name in doubled_names(text)])
             raise BadInput("the job needs a `prompt` that names a column, such as --prompt 'Summarise: {text}'")
         self.db = scratch_database()
-        self.n_rows = 0
+        self._data = data
+        self._num_read = 0
         source = data.source if isinstance(data.source, InMemoryTable) else files or TableFiles.find(data.source)
         self.paths = source.paths if isinstance(source, TableFiles) else None  # None for a table in memory
         self.folder = source.folder if isinstance(source, TableFiles) else data.folder.absolute()  # of image paths
@@ -45,70 +45,63 @@ class RowStore:
             self.style = getattr(table, "style", None)  # a table in memory has neither
             self.notes = getattr(table, "notes", ())
             check_columns(job, self.columns)
-            checks = _CellChecks(job, self.columns)
+            checks = CellChecks(job, self.columns)
             self._fill(islice(table.rows, data.limit), checks)
-            checks.finish(self.n_rows)
+            checks.finish(self._num_read)
             self.warnings = tuple(getattr(table, "warnings", ()))
+        self.choose(job.seed or 0)
+
+    def choose(self, seed: int) -> None:
+        """Set `chosen`, the indices in the table of the rows to run. Any other index here is one into those."""
+        self._seed = seed
+        chosen = self._sampled(self._data.sample) if self._data.sample else range(self._num_read)
+        shard = self._data.shard
+        self.chosen: Sequence[int] = chosen[shard.number :: shard.total] if shard else chosen
+        self.n_rows = len(self.chosen)
 
     def rows(self) -> Iterator[Row]:
-        return (pickle.loads(cells) for (cells,) in self.db.execute("SELECT cells FROM rows ORDER BY id"))
+        return map(pickle.loads, self.pickled_rows())
+
+    def pickled_rows(self) -> Iterator[bytes]:
+        if self.n_rows < self._num_read:
+            return map(self._pickled, self.chosen)
+        return (cells for (cells,) in self.db.execute("SELECT cells FROM rows ORDER BY id"))
 
     def row(self, index: int) -> Row:
-        return pickle.loads(self.db.execute("SELECT cells FROM rows WHERE id = ?", (index,)).fetchone()[0])
+        return pickle.loads(self._pickled(self.chosen[index]))
 
-    def digest(self, num_rows: int) -> str:
-        """A digest of the columns and the first rows."""
+    def unchosen_before(self, index: int) -> Iterator[Row]:
+        """The table's rows between this one and the chosen row before it."""
+        start = self.chosen[index - 1] + 1 if index else 0
+        return (pickle.loads(self._pickled(id)) for id in range(start, self.chosen[index]))
+
+    def digests(self, num_rows: int) -> Iterator[str]:
+        """A digest of the columns and the first rows; then one of the sample of that size, if that is smaller."""
+        yield self._digest(islice(self.pickled_rows(), num_rows))
+        if num_rows < self.n_rows:
+            yield self._digest(map(self._pickled, self._sampled(num_rows)))
+
+    def _digest(self, rows: Iterable[bytes]) -> str:
         digest = hashlib.sha256(ascii(self.columns).encode())
-        for (cells,) in self.db.execute("SELECT cells FROM rows ORDER BY id LIMIT ?", (num_rows,)):
+        for cells in rows:
             digest.update(cells)
         return digest.hexdigest()
 
-    def _fill(self, rows: Iterator[Row], checks: "_CellChecks") -> None:
+    def _sampled(self, size: int) -> list[int]:
+        """The rows that draw the lowest numbers, so that a larger sample holds every smaller one."""
+        draw = random.Random(self._seed).random  # the same in every release of Python
+        return sorted(id for _, id in heapq.nsmallest(size, ((draw(), id) for id in range(self._num_read))))
+
+    def _pickled(self, id: int) -> bytes:
+        return self.db.execute("SELECT cells FROM rows WHERE id = ?", (id,)).fetchone()[0]
+
+    def _fill(self, rows: Iterator[Row], checks: CellChecks) -> None:
         self.db.executescript("CREATE TABLE rows (id INTEGER PRIMARY KEY, cells BLOB); BEGIN;")
         for index, row in enumerate(rows):
             checks.add(index, row)
             self.db.execute("INSERT INTO rows VALUES (?, ?)", (index, pickle.dumps(row)))
-            self.n_rows += 1
+            self._num_read += 1
         self.db.execute("COMMIT")
-
-
-class _CellChecks:
-    """What can be wrong with the input cells that a job uses."""
-
-    def __init__(self, job: Job, columns: Sequence[str]) -> None:
-        def paths(names: list[str]) -> dict[str, CellPath]:
-            found = {}
-            for name in names:
-                with contextlib.suppress(NoSuchColumn):  # then a task makes it
-                    found[name] = find_path(columns, (), name)
-            return found
-
-        tasks = job.named_tasks.values()
-        self._texts = paths([name for task in tasks for name in task.columns if name != task.messages_column])
-        messages = paths([task.messages_column for task in tasks if task.messages_column])
-        every = self._texts | messages | paths([name for task in tasks for name in task.images])
-        self._unseen = {name: path for name, path in every.items() if path.keys}
-        correlated = [metric for metric in job.metrics if set(metric.use) & set(CORRELATIONS)]
-        self._numbers = paths([metric.reference for metric in correlated]) if job.keep is None else {}
-
-    def add(self, index: int, row: Row) -> None:
-        for name, path in self._texts.items():
-            if is_media(path.value(row)):
-                raise BadInput(
-                    f"row {index + 1} of `{name}` holds an image or other binary data, which cannot go into a prompt. "
-                    f"Leave that column out of the prompt; `images: {name}` shows it to a vision-language model."
-                )
-        for name, path in self._numbers.items():
-            if isinstance(label := as_label(path.value(row)), str):
-                raise BadInput(f"row {index + 1} of `{name}` is `{label[:40]}`, and a correlation needs numbers.")
-        if self._unseen:
-            self._unseen = {name: path for name, path in self._unseen.items() if path.value(row, ABSENT) is ABSENT}
-
-    def finish(self, n_rows: int) -> None:
-        """Refuse a path that no row has."""
-        if self._unseen and n_rows:
-            name, path = next(iter(self._unseen.items()))
-            raise BadInput(f"The table has no column `{name}`, and no cell has `{'.'.join(path.keys)}` inside it.")
 
 
 def scratch_database() -> sqlite3.Connection:

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 
 from gpuplan.job.prompt.inputs import REQUEST_CELL, RowInput
-from gpuplan.job.spec.task import Task
+from gpuplan.job.spec.task import ROUTING_KEYS, Task
 from gpuplan.job.table.table import Row
 from gpuplan.launcher.frontend.kinds import stored_extras
 from gpuplan.launcher.offline.output.columns import Outputs
@@ -27,8 +27,12 @@ class TaskItems(WorkItems):
         tasks: Mapping[int, Task],
         include: Sequence[str] = (),
         earlier: Iterable[Earlier] | None = None,
+        undecided: Collection[int] = (),
     ) -> None:
-        """`tasks` are the step's, by their index in the job. `earlier` has an entry for each row, if any is needed."""
+        """`tasks` are the step's, by their index in the job. `earlier` has an entry for each row, if any is needed.
+
+        For a plan, `undecided` are the earlier columns whose cells are only foreseen.
+        """
         self.row_store = row_store
         self.outputs = outputs
         self.has_empty_cell = bytearray(row_store.n_rows)  # by row
@@ -36,8 +40,9 @@ class TaskItems(WorkItems):
         self._include = include
         self._changed_settings: dict[tuple[object, ...], bytes] = {}
         self._hashers = {index: BlockHasher(task) for index, task in tasks.items()}
-        self._needed_answers = {index: outputs.needed_answers(index) for index in tasks}
-        self._samples = [(answer_index, *pair) for answer_index, pair in enumerate(outputs.samples) if pair[0] in tasks]
+        self._undecided = undecided
+        # A sample depends on how many equal prompts come before it. So rows that are not run still count.
+        self._sampling_tasks = [index for index, task in tasks.items() if task.temperature or task.reads_a_batch_file]
         super().__init__(row_store.n_rows, tasks, zip(row_store.rows(), earlier or repeat(Earlier()), strict=False))
 
     def sampling_identity(self, item: WorkItem, run_seed: int) -> bytes:
@@ -57,36 +62,57 @@ class TaskItems(WorkItems):
             self._changed_settings[change] = _settings(changed, self._include)
         images = [image.identity()[0] for image in self.outputs.inputs[item.task].all_images(item.input)]
         cells = [text.encode() for text in item.input.cells.values()]
-        digest = _digest(
-            self._changed_settings[change], self.outputs.samples[item.answer_index][1], cells + images
-        ).encode()
+        digest = _digest(self._changed_settings[change], self._keyed_sample(item.answer_index), cells + images).encode()
         return digest + item.key[len(digest) :]
 
     def _input(self, row: int, task: int, answer_index: int, earlier: Row) -> RowInput:
-        return self.outputs.inputs[task].of(self.row_store.row(row), earlier)
+        return self.outputs.task_input(answer_index, self.row_store.row(row), earlier)
 
     def _found(self, id: int, row: Row, earlier: Earlier) -> Iterator[Found]:
-        """An item for each of a row's prompts that has a cell with text, or an image."""
-        for answer_index, task, sample in self._samples:
-            if not self._needed_answers[task].isdisjoint(earlier.missing_answers):
+        """An item for each of a row's prompts that has a cell with text, or an image, unless `where` leaves it out."""
+        if counted := [task for task in self._sampling_tasks if not self.outputs.layouts[task].prompt_answers]:
+            for other in self.row_store.unchosen_before(id):
+                for task in counted:
+                    yield from self._of_task(None, task, other, ())
+        for task in self.tasks:
+            layout = self.outputs.layouts[task]
+            if not layout.prompt_answers.isdisjoint(earlier.missing_answers):
                 continue
+            is_testable = layout.tested_answers.isdisjoint(earlier.missing_answers)
+            if is_testable and layout.row_filter.passes(row, earlier.cells, self._undecided):
+                yield from self._of_task(id, task, row, earlier.cells)
+            elif task in self._sampling_tasks:
+                yield from self._of_task(None, task, row, earlier.cells)
+
+    def _of_task(self, id: int | None, task: int, row: Row, earlier: Row) -> Iterator[Found]:
+        """One task's items for a row. With no `id` the row is not run, and only its sampled prompts are counted."""
+        inputs = self.outputs.inputs[task]
+        for answer_index in self.outputs.layouts[task].samples:
+            sample = self._keyed_sample(answer_index)
             if not sample:
-                inputs = self.outputs.inputs[task]
-                given = inputs.of(row, earlier.cells)
+                given = self.outputs.task_input(answer_index, row, earlier)
                 images = [image.identity() for image in inputs.all_images(given)]
                 image_digests = [digest for digest, _ in images]
-                self.has_images |= bool(images)
                 cells = [text.encode() for text in given.cells.values()]
                 filled = [bool(cell.strip()) for cell in cells]
-                self.has_empty_cell[id] |= not all(filled)
+                if id is not None:
+                    self.has_images |= bool(images)
+                    self.has_empty_cell[id] |= not all(filled)
                 size = sum(map(len, cells)) + sum(pixels for _, pixels in images) // _PIXELS_A_BYTE
-                hashes = self._hashers[task].hashes(given.cells, image_digests)
+                hashes = b"" if id is None else self._hashers[task].hashes(given.cells, image_digests)
                 first_digest = _digest(self._settings[task], 0, cells + image_digests)
-            if any(filled) or images or (inputs.images and not cells):  # a row that lacks its image is to fail
-                digest = _digest(self._settings[task], sample, cells + image_digests) if sample else first_digest
                 # Then all of a row's samples equal its first. A request in a batch file may have its own temperature.
                 is_greedy = not self.tasks[task].temperature and not _may_sample(given)
+            if is_greedy and id is None:
+                return
+            if any(filled) or images or (inputs.images and not cells):  # a row that lacks its image is to fail
+                digest = _digest(self._settings[task], sample, cells + image_digests) if sample else first_digest
                 yield Found(id, answer_index, task, digest, first_digest if is_greedy else None, size, hashes)
+
+    def _keyed_sample(self, answer_index: int) -> int:
+        """A comparison's two orders are two prompts, each with one sample."""
+        task, sample = self.outputs.samples[answer_index]
+        return 0 if self.outputs.layouts[task].is_comparison else sample
 
 
 def _may_sample(row: RowInput) -> bool:
@@ -102,7 +128,7 @@ def _digest(settings: bytes, sample: int, cells: Sequence[bytes]) -> str:
 
 def _settings(task: Task, include: Sequence[str]) -> bytes:
     """A task's part of its items' keys: only what differs from the default, so that a new job key changes none."""
-    unkeyed = {"n", "output", "kind"} if task.generates else {"n", "output"}
+    unkeyed = {"n", "output", *ROUTING_KEYS, *(["kind"] if task.generates else [])}
     settings = task.model_dump(mode="json", include=set(Task.model_fields) - unkeyed, exclude_defaults=True)
     if task.fields:
         settings["fields"] = list(settings["fields"].items())  # their order matters

@@ -1,6 +1,7 @@
 """One step's work items, in a temporary database."""
 
 import pickle
+import sqlite3
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -46,7 +47,7 @@ class Earlier(NamedTuple):
 class Found(NamedTuple):
     """An item, before it is numbered and keyed."""
 
-    row: int
+    row: int | None  # None: it is not to run, and only takes its number among equal items
     answer_index: int
     task: int
     digest: str  # of its prompt and settings
@@ -87,6 +88,10 @@ class WorkItems(ABC):
         for row, num_open in self.db.execute("SELECT row, count(*) FROM items WHERE open GROUP BY row"):
             counts[row] = num_open
         return counts
+
+    def count_rows(self) -> int:
+        """The rows that have items."""
+        return int(self._one("SELECT count(DISTINCT row) FROM items"))
 
     def finished_rows(self) -> bytearray:
         """For each row, 1 if it has items and none is open."""
@@ -150,11 +155,15 @@ class WorkItems(ABC):
         source = f"{_IN_PREFIX_ORDER} WHERE {_TO_RUN} AND position < ? ORDER BY position DESC LIMIT 1"
         return next(iter(self._items(source, self._position(item))), None)
 
-    def keys_by_row(self) -> Iterator[dict[int, bytes]]:
-        """For each row, the journal keys of its answers by their index in the row."""
-        items = self.db.execute(
+    def keys(self) -> sqlite3.Cursor:
+        """Each item's row, answer index and journal key, in the order of the rows."""
+        return self.db.execute(
             "SELECT row, answer_index, CASE WHEN borrows THEN original ELSE key END FROM items ORDER BY row"
         )
+
+    def keys_by_row(self) -> Iterator[dict[int, bytes]]:
+        """For each row, the journal keys of its answers by their index in the row."""
+        items = self.keys()
         item = items.fetchone()
         for row in range(self.num_rows):
             keys = {}
@@ -186,7 +195,7 @@ class WorkItems(ABC):
             """
             WITH keyed AS (
                 SELECT rowid AS found, row, answer_index, task, size,
-                       CAST(digest || row_number() OVER (PARTITION BY digest ORDER BY row, answer_index) AS BLOB)
+                       CAST(digest || row_number() OVER (PARTITION BY digest ORDER BY rowid) AS BLOB)
                            AS key,
                        CAST(greedy_digest || 1 AS BLOB) AS first_key,
                        max(size) OVER (PARTITION BY row) AS row_size
@@ -194,7 +203,7 @@ class WorkItems(ABC):
             )
             INSERT INTO items (row, answer_index, task, size, open, key, original, borrows, found)
             SELECT row, answer_index, task, size, 1, key, nullif(first_key, key), first_key != key, found
-            FROM keyed ORDER BY row_size DESC, row, answer_index;
+            FROM keyed WHERE row IS NOT NULL ORDER BY row_size DESC, row, answer_index;
             CREATE INDEX by_row ON items (row);
             CREATE INDEX repeats ON items (original) WHERE original IS NOT NULL;
             """

@@ -11,7 +11,7 @@ import gpuplan
 from gpuplan.errors import BadInput
 from gpuplan.launcher.doctor.tiny_tokenizer import byte_tokenizer
 from gpuplan.launcher.frontend.generating import GenerateProcessor
-from gpuplan.tui.plain.render import summary_text
+from gpuplan.tui.plain.summary import summary_text
 from tests.support.inline import run_inline
 from tests.support.models import teach
 from tests.support.tokenizers import encode

@@ -75,8 +75,8 @@ class EntryTable(Pane, Generic[Entry], can_focus=True):
     def open(self, entry: Entry) -> None:
         """Handle Enter on an entry, in a table that binds `OPEN`."""
 
-    def column_title(self, name: str) -> str:
-        return name
+    def column_title(self, name: str) -> Text:
+        return Text(name, FAINT)
 
     def show(self, entries: Sequence[Entry]) -> None:
         """Replace the entries. A cursor that has been moved stays on its entry; at the top, it stays at the top."""
@@ -122,7 +122,7 @@ class EntryTable(Pane, Generic[Entry], can_focus=True):
         lines = [heading(self.title, width, position, focused=self.has_focus)]
         widths = column_widths(self.table_columns, width)
         if self.has_header:
-            titles = {name: Text(self.column_title(name), FAINT) for name in widths}
+            titles = {name: self.column_title(name) for name in widths}
             lines.append(Text.assemble(" ", table_row(self.table_columns, widths, titles)))
         rows = self._rows([self.entries[index] for index in shown], widths)
         if self.has_focus:

@@ -116,6 +116,7 @@ def test_agreement_is_scikit_learns_and_scipys():
     rows = [{"people": f"{a}.0", "judge": b} for a, b in zip(people, judge, strict=True)] + [{"people": "", "judge": 1}]
     use = ["accuracy", "f1", "kappa", "pearson", "spearman"]
     ran = run_inline({"metrics": {"reference": "people", "prediction": "judge", "use": use}}, rows)
+    assert ran.report["agreement"]["judge"].pop("intervals").keys() == set(use)
     assert ran.report["agreement"]["judge"] == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(people, judge),

@@ -1,0 +1,1 @@
+"""A run's table as `gpuplan show` sees it, from another process and at any moment."""
