@@ -9,8 +9,11 @@ Only the pool is a stand-in, which still pickles each request as a pipe would.
 import csv
 import gc
 import json
+import os
 import pickle
+import pty
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.measure import EXAMPLES, measure, table
+from benchmarks.measure import EXAMPLES, GPUPLAN, measure, table
 from gpuplan.job.spec.job import read_job
 from gpuplan.launcher.ipc.commands import Data, RunConfig, folder_for
 from gpuplan.launcher.offline import runner
@@ -75,6 +78,24 @@ def supervise(data: str, report: Path) -> None:
     report.write_text(json.dumps(figures | {"reading": reading, "seconds": reading + time.perf_counter() - started}))
 
 
+def seconds_to_show(output: str) -> float:
+    """From the start of `gpuplan show` on a terminal until its rows are drawn."""
+    screen, terminal = pty.openpty()
+    started = time.perf_counter()
+    viewer = subprocess.Popen(
+        [*GPUPLAN, "show", output],
+        env=os.environ | {"TERM": "xterm"},
+        preexec_fn=partial(os.login_tty, terminal),
+    )
+    drawn = b""
+    while b"patient" not in drawn:
+        drawn += os.read(screen, 65536)
+    seconds = time.perf_counter() - started
+    viewer.kill()
+    viewer.wait()
+    return seconds
+
+
 def main() -> None:
     lines = []
     for rows in map(int, sys.argv[1:] or (100_000, 1_000_000)):
@@ -84,12 +105,25 @@ def main() -> None:
                 csv.writer(file).writerow(["id", "dialogue"])
                 csv.writer(file).writerows([n, " ".join(rng.choices(WORDS, k=rng.randint(8, 32)))] for n in range(rows))
             run = measure([sys.executable, "-m", "benchmarks.big_tables", "--supervise", f"{folder}/in.csv"])
+            showing = max(seconds_to_show(f"{folder}/out.csv") for _ in range(3))
         report = run.report
         rates = (f"{rows / report[key]:,.0f}" for key in ("generate_seconds", "seconds"))
         lines.append(
-            [f"{rows:,}", f"{report['reading']:.1f}", f"{report['seconds']:.1f}", *rates, run.peak_bytes >> 20]
+            [
+                f"{rows:,}",
+                f"{report['reading']:.1f}",
+                f"{report['seconds']:.1f}",
+                *rates,
+                run.peak_bytes >> 20,
+                f"{showing:.1f}",
+            ]
         )
-    print(table(["rows", "reading, s", "in all, s", "fed, rows/s", "in all, rows/s", "peak memory, MiB"], lines))
+    print(
+        table(
+            ["rows", "reading, s", "in all, s", "fed, rows/s", "in all, rows/s", "peak memory, MiB", "show opens, s"],
+            lines,
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -102,10 +102,7 @@ def _compared(first: Finished, other: Finished, job: Job) -> dict[str, Any]:
         return {"agreement": None, "low": None, "high": None, "measure": None, "columns": {}, "differing": []}
     deciding = [name for name, how in likenesses.items() if how == "exact"] or list(likenesses)[-1:]
     how = likenesses[deciding[0]]
-    pairs: list[tuple[object, object]] = cells[deciding[0]]
-    if len(deciding) > 1:
-        pairs = [tuple(map(_together, zip(*row, strict=True))) for row in zip(*map(cells.get, deciding), strict=True)]  # type: ignore[misc, arg-type]
-    rows, pairs = _answered(pairs)
+    rows, pairs = _answered(list(zip(_together(first, deciding), _together(other, deciding), strict=True)))
     alike = compare(how, pairs)
     worst = sorted((pair for pair in zip(alike.distances, rows, strict=True) if pair[0] > 0), key=lambda pair: -pair[0])
     differing = [
@@ -127,8 +124,12 @@ def _column(run: Finished, name: str) -> list[object]:
     return [row[index] for row in run.rows]
 
 
-def _together(cells: tuple[object, ...]) -> object:
-    return None if all(cell is None for cell in cells) else cells
+def _together(run: Finished, names: Sequence[str]) -> list[object]:
+    """Each row's cells in these columns, as one. None where all are."""
+    if len(names) == 1:
+        return _column(run, names[0])
+    rows = zip(*(_column(run, name) for name in names), strict=True)
+    return [None if all(cell is None for cell in cells) else cells for cells in rows]
 
 
 def _answered(pairs: Sequence[tuple[object, object]]) -> tuple[list[int], list[tuple[object, object]]]:

@@ -78,8 +78,8 @@ def _combinations(varied: list[str]) -> list[dict[str, Any]]:
     if single := next((key for key, values in values_by_key.items() if len(values) < 2), None):
         raise BadInput(f"--vary {single} has one value. Give two or more, as in --vary quantize=never,int8.")
     combinations = []
-    for values in product(*values_by_key.values()):
-        combinations.append(dict(zip(values_by_key, values, strict=True)))
+    for chosen in product(*values_by_key.values()):
+        combinations.append(dict(zip(values_by_key, chosen, strict=True)))
         if len(combinations) > MAX_VARIANTS:
             raise BadInput(f"that is more than {MAX_VARIANTS} variants. Vary fewer keys at a time.")
     return combinations

@@ -36,4 +36,5 @@ def test_a_blank_prediction_is_wrong_and_a_row_with_no_reference_is_left_out():
     measures = ["rouge", "accuracy", "f1", "pearson"]
     ran = run_inline({"metrics": {"reference": "gold", "prediction": "guess", "use": measures}}, rows)
     assert ran["guess_rouge1"] == [1, 1, 0, 0, None]
+    del ran.report["agreement"]["guess"]["intervals"]
     assert ran.report["agreement"]["guess"] == pytest.approx({"accuracy": 0.5, "f1": 2 / 3, "pearson": 1, "count": 4})

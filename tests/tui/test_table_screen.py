@@ -24,7 +24,7 @@ def output(tiny, tmp_path_factory):
 
 
 async def lists(viewer, *numbers):
-    await viewer.until(lambda: tuple(map(int, re.findall(r"^[> ] +(\d)  ", viewer.text, re.MULTILINE))) == numbers)
+    await viewer.until(lambda: tuple(map(int, re.findall(r"^[> ] +(\d)\b", viewer.text, re.MULTILINE))) == numbers)
 
 
 @driven

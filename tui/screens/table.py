@@ -133,7 +133,9 @@ class TableScreen(LiveScreen):
         if query.column is not None:
             parts.append(f"by {table.columns[query.column]} {'↓' if query.is_descending else '↑'}")
         parts += (f"reading, {scan.share_read:.0%}" for scan in running[:1])
-        return " · ".join([*parts, *filter(None, [self._scan and self._scan.error])])
+        if self._scan and self._scan.error:
+            parts.append(self._scan.error)
+        return " · ".join(parts)
 
     def _show_distribution(self, scan: Scan) -> None:
         assert scan.query.column is not None

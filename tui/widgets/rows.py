@@ -13,7 +13,7 @@ from gpuplan.launcher.offline.browsing.saved_table import SavedTable, ShownRow
 from gpuplan.tui.screens.modals import PageScreen
 from gpuplan.tui.styles import BAD, FAINT, KEY, STRONG
 from gpuplan.tui.widgets.kit.lines import line, paragraphs, wrapped
-from gpuplan.tui.widgets.kit.table import GAP, OPEN, EntryTable, TableColumn
+from gpuplan.tui.widgets.kit.table import GAP, EntryTable, TableColumn
 
 MAX_WIDTH = 40  # of a column, unless its name is longer
 MAX_FULL_CHARS = 100_000  # of a cell, in a row's own page
@@ -25,7 +25,7 @@ class RowTable(EntryTable[int]):
     """Its entries are positions in the table. One column is chosen, and is always in view."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        OPEN,
+        Binding("enter", "open", show=False),
         Binding("left,h", "choose(-1)", show=False),
         Binding("right,l", "choose(1)", "column", key_display="←→"),
     ]

@@ -49,7 +49,7 @@ def _cosine(one: object, other: object) -> float:
     first, second = np.array(one, dtype=np.float64), np.array(other, dtype=np.float64)
     if first.shape != second.shape:
         return np.nan
-    return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-30))
+    return float(first @ second / max(float(np.linalg.norm(first) * np.linalg.norm(second)), 1e-30))
 
 
 def _correlated(pairs: Sequence[CellPair]) -> Alike:

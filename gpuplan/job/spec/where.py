@@ -52,7 +52,7 @@ class Test:
         if not items or not all(isinstance(item, str | int | float) for item in items):
             raise ValueError(f'{_EXAMPLES} An empty cell is "".')
         values: set[Value] = set()
-        ranges = []
+        ranges: list[tuple[Bound, ...]] = []
         for text in map(str, items):
             match = _COMPARISON.fullmatch(text)
             if not match or match[1] in ("=", "==", "!"):

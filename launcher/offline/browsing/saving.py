@@ -61,7 +61,7 @@ class TableSaver:
         row_store, processors = chain.row_store, chain.processors.values()
         sources = None
         if row_store.paths is not None and "-" not in row_store.paths:
-            paths = [*row_store.paths, *filter(None, [config.job_file])]
+            paths = [*row_store.paths, *([str(config.job_file)] if config.job_file else [])]
             sources = [os.path.abspath(os.path.expanduser(path)) for path in paths]
         tasks = (processor.task.model_dump(mode="json", exclude_defaults=True) for processor in processors)
         return Layout(

@@ -2,8 +2,8 @@
 
 import math
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations, islice
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -98,12 +98,15 @@ class Statistics:
     def differences(self) -> list[Difference]:
         """Of each two predictions of one reference, on the rows that both have."""
         found = []
-        for first, second in _paired(self._outputs.comparisons):
+        for first, second in _paired(
+            ((one.reference, one.name, one.encoder), one) for one in self._outputs.comparisons
+        ):
             for measure, *names in zip(COLUMNS[first.name], first.columns, second.columns, strict=True):
-                figures = mean_figures(np.subtract(*(self._scores[name][1] for name in names)))
+                minuend, subtrahend = (np.asarray(self._scores[name][1]) for name in names)
+                figures = mean_figures(minuend - subtrahend)
                 if figures["count"]:
                     found.append(_difference(measure, first, second, figures["mean"], figures["intervals"]["mean"]))
-        for one, other in _paired(self._outputs.agreements):
+        for one, other in _paired((one.reference, one) for one in self._outputs.agreements):
             rows = self._label_rows([one, other], self._codes.numbers())
             for measure in (name for name in one.measures if name in other.measures):
                 if difference := rows.difference(measure):
@@ -128,17 +131,14 @@ class Statistics:
         return LabelRows(list(columns[:, (columns != _LEFT_OUT).all(axis=0)]), numbers)
 
 
-def _paired(measured: Sequence[Measured]) -> Iterator[tuple[Measured, Measured]]:
-    alike: dict[object, dict[int, Measured]] = {}
-    for one in measured:
-        how = (one.name, one.encoder) if isinstance(one, Comparison) else None
-        alike.setdefault((one.reference, how), {}).setdefault(one.prediction, one)
+def _paired(measured: Iterable[tuple[Hashable, Measured]]) -> Iterator[tuple[Measured, Measured]]:
+    """Pairs of those that come with equal keys, and have different predictions."""
+    alike: dict[Hashable, dict[int, Measured]] = {}
+    for key, one in measured:
+        alike.setdefault(key, {}).setdefault(one.prediction, one)
     for by_prediction in alike.values():
-        first, *others = by_prediction.values()
-        if len(by_prediction) <= MAX_ALL_PAIRED:
-            yield from combinations(by_prediction.values(), 2)
-        else:
-            yield from ((first, other) for other in others)
+        pairs = combinations(by_prediction.values(), 2)  # those with the first come first
+        yield from islice(pairs, None if len(by_prediction) <= MAX_ALL_PAIRED else len(by_prediction) - 1)
 
 
 def _difference(

@@ -91,14 +91,14 @@ def test_shards_of_another_job_precision_or_model_are_refused(job, output, tiny,
 
 
 def test_a_shard_that_has_loaded_another_precision_meanwhile_follows_the_first(job, output, monkeypatch):
-    run_inline(job, ROWS, output=output, shard="0/2", dtype="float16")
+    run_inline(job, ROWS, output=output, shard="0/2", quantize="int8")
     agreed, looks = resume.agreed, []
     monkeypatch.setattr(
         resume, "agreed", lambda *given: looks.append(1) or (agreed(*given) if len(looks) > 2 else None)
     )
-    late = run_inline(job, ROWS, output=output, shard="1/2", dtype="auto")
-    assert (len(late.loads), late.report["plan"]["dtype"]) == (2, "float16")
-    assert run_inline(job, ROWS, output=output, dtype="auto").loads == []
+    late = run_inline(job, ROWS, output=output, shard="1/2")
+    assert (len(late.loads), late.report["plan"]["quantization"]) == (2, "int8")
+    assert run_inline(job, ROWS, output=output).loads == []
 
 
 def test_a_shard_does_not_start_beside_the_whole_run(job, output, monkeypatch):
