@@ -1,4 +1,4 @@
-# Four ways to ask for the same summary, each scored against the clinician's note. See docs/prompting.md.
+# Four ways to ask for the same summary, each scored against the clinician's note. See docs/recipes.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_new_tokens: 40
 include: [finish_reason]

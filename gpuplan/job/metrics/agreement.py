@@ -21,6 +21,8 @@ _BLANK_CODE = 0
 
 def as_label(cell: object) -> Label | None:
     """A cell as it is compared: a number by its value, and text whatever its case. None if it is empty."""
+    if type(cell) is float and math.isfinite(cell):
+        return cell
     text = cell_text(cell).strip()
     try:
         number = float(text)
@@ -36,6 +38,8 @@ class Codes:
         self._codes: dict[Label, int] = {BLANK: _BLANK_CODE}
 
     def of(self, cell: object) -> int:
+        if type(cell) is str and cell in self._codes:  # it is its own label
+            return self._codes[cell]
         label = as_label(cell)
         return _BLANK_CODE if label is None else self._codes.setdefault(label, len(self._codes))
 
@@ -52,9 +56,9 @@ class LabelRows:
 
     def __init__(self, columns: Sequence[np.ndarray], numbers: np.ndarray) -> None:
         """`columns` hold codes, the reference's first. `numbers` are `Codes.numbers()`."""
-        identities = np.zeros(len(columns[0]), dtype=np.int64)
-        for column in columns:
-            identities = np.unique(identities * len(numbers) + column, return_inverse=True)[1]
+        identities = columns[0].astype(np.int64) * len(numbers) + columns[1]
+        for column in columns[2:]:  # numbered afresh, so that the product cannot overflow
+            identities = np.unique(identities, return_inverse=True)[1] * len(numbers) + column
         _, firsts, self._counts = np.unique(identities, return_index=True, return_counts=True)
         self._reference, *self._predictions = (column[firsts] for column in columns)
         self._numbers = numbers
@@ -63,7 +67,7 @@ class LabelRows:
         """Of the first prediction: each measure, `count` and `intervals`. What is not defined is None."""
         is_counted = self._is_answered if set(names) <= set(CORRELATIONS) else slice(None)
         values = {name: self._value(name, 0) for name in names}
-        intervals = {name: None if values[name] is None else self._interval(name) for name in names}
+        intervals = {name: None if value is None else self._interval(name, value) for name, value in values.items()}
         return values | {"count": int(self._counts[is_counted].sum()), "intervals": intervals}
 
     def difference(self, name: str) -> tuple[float, Interval] | None:
@@ -75,7 +79,7 @@ class LabelRows:
         def difference(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
             return self._weighted(name, 0, rows, weights) - self._weighted(name, 1, rows, weights)
 
-        return first - second, bootstrap_interval(difference, self._counts)
+        return first - second, bootstrap_interval(difference, self._counts, first - second)
 
     def doubt(self, names: Collection[str], labels: Sequence[Label]) -> str | None:
         """What makes these measures meaningless, if anything does. `labels` are `Codes.labels()`."""
@@ -101,11 +105,11 @@ class LabelRows:
         (value,) = self._weighted(name, prediction, np.arange(len(self._counts)), self._counts[None])
         return float(value) if math.isfinite(value) else None
 
-    def _interval(self, name: str) -> Interval:
+    def _interval(self, name: str, value: float) -> Interval:
         if name == "accuracy":
             hits = self._counts[self._reference == self._predictions[0]].sum()
             return share_interval(int(hits), int(self._counts.sum()))
-        return bootstrap_interval(lambda rows, weights: self._weighted(name, 0, rows, weights), self._counts)
+        return bootstrap_interval(lambda rows, weights: self._weighted(name, 0, rows, weights), self._counts, value)
 
     def _weighted(self, name: str, prediction: int, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The measure under each line of `weights`, which has a column for each of `rows`."""
@@ -116,7 +120,7 @@ class LabelRows:
             is_answered = predicted != _BLANK_CODE
             sides = [self._numbers[side[is_answered]] for side in (expected, predicted)]
             weights = weights[:, is_answered]
-            if not all(np.isfinite(side).all() and len(np.unique(side)) > 1 for side in sides):
+            if not all(len(side) and side.min() < side.max() for side in sides):
                 return np.full(len(weights), math.nan)
             if name == "spearman":
                 sides = [_ranks(side, weights) for side in sides]

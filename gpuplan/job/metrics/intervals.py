@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 Interval = list[float] | None  # low and high. None where there are too few rows to tell
+# From the indices of some distinct rows and a matrix of their weights: a value for each line of the matrix.
+Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]
 CONFIDENCE = 0.95
 MANY_ROWS = 500  # from here on, a mean is taken to be normal
 RESAMPLES = 1000
-MAX_RESAMPLED = 2000  # distinct rows
+SPREAD_RESAMPLES = 300  # enough for a standard deviation
+MAX_RESAMPLED = 1000  # distinct rows
 SEED = 0
 
 
@@ -62,30 +65,28 @@ def mean_figures(values: np.ndarray) -> dict[str, Any]:
     return {"count": total, "mean": mean, "std": deviation, "intervals": {"mean": interval}}
 
 
-def bootstrap_interval(statistic: Callable[[np.ndarray, np.ndarray], np.ndarray], counts: np.ndarray) -> Interval:
+def bootstrap_interval(statistic: Statistic, counts: np.ndarray, estimate: float) -> Interval:
     """Of any statistic of rows, by the percentile bootstrap. `counts` says how often each distinct row occurs.
 
-    `statistic` takes the indices of some distinct rows and a matrix of their weights, and gives a value for each line.
     Beyond `MAX_RESAMPLED` distinct rows a random subset is resampled, and its spread is scaled to the whole.
     """
     total = int(counts.sum())
     if total < 2:
         return None
     rng = np.random.default_rng(SEED)
-    every = np.arange(len(counts))
-    chosen, weights = every, counts
+    rows, weights, num_resamples = np.arange(len(counts)), counts, RESAMPLES
     if len(counts) > MAX_RESAMPLED:
-        chosen, weights = np.unique(rng.choice(every, MAX_RESAMPLED, p=counts / total), return_counts=True)
+        rows, weights = np.unique(rng.choice(rows, MAX_RESAMPLED, p=counts / total), return_counts=True)
+        num_resamples = SPREAD_RESAMPLES
     size = int(weights.sum())
-    resampled = statistic(chosen, rng.multinomial(size, weights / size, RESAMPLES))
+    resampled = statistic(rows, rng.multinomial(size, weights / size, num_resamples))
     resampled = resampled[np.isfinite(resampled)]
     if not len(resampled):
         return None
-    tail = (1 - _widened_level(size)) / 2
-    bounds = np.quantile(resampled, [tail, 1 - tail])
-    if size < total:
-        bounds = statistic(every, counts[None]) + (bounds - np.median(resampled)) * math.sqrt(size / total)
-    return _finite(bounds)
+    if len(counts) > MAX_RESAMPLED:
+        return normal_interval(estimate, float(resampled.std()) * math.sqrt(size), total)
+    tail = (1 - _widened_level(total)) / 2
+    return _finite(np.quantile(resampled, [tail, 1 - tail]))
 
 
 def _widened_level(total: int) -> float:

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import combinations, islice
 from typing import Any, TypeVar, cast
 
@@ -43,7 +44,7 @@ class _Groups:
 
 
 class Statistics:
-    """Takes the output's rows in turn. It keeps a few bytes of each, and only of what metrics compare."""
+    """Takes all of the output's rows before it is asked. It keeps a few bytes of each, for what metrics compare."""
 
     def __init__(self, outputs: Outputs) -> None:
         self._outputs = outputs
@@ -82,15 +83,12 @@ class Statistics:
         return cast(dict[str, ScoreSummary], found)
 
     def agreement(self) -> dict[str, dict[str, Any]]:
-        numbers = self._codes.numbers()
         found = {}
-        for one in self._labels:
-            found[one.title] = self._label_rows([one], numbers).measure(one.measures)
+        for one, all_rows in self._all_rows.items():
+            found[one.title] = all_rows.measure(one.measures)
             if one.by:
                 found[one.title]["by"] = {
-                    column: {
-                        group: self._label_rows([one], numbers, rows).measure(one.measures) for group, rows in masks
-                    }
+                    column: {group: self._label_rows([one], rows).measure(one.measures) for group, rows in masks}
                     for column, masks in self._masks(one.by)
                 }
         return found
@@ -107,7 +105,7 @@ class Statistics:
                 if figures["count"]:
                     found.append(_difference(measure, first, second, figures["mean"], figures["intervals"]["mean"]))
         for one, other in _paired((one.reference, one) for one in self._outputs.agreements):
-            rows = self._label_rows([one, other], self._codes.numbers())
+            rows = self._label_rows([one, other])
             for measure in (name for name in one.measures if name in other.measures):
                 if difference := rows.difference(measure):
                     found.append(_difference(measure, one, other, *difference))
@@ -115,20 +113,26 @@ class Statistics:
 
     def doubts(self) -> Iterator[str]:
         """What makes an agreement meaningless."""
-        for one in self._labels:
-            if doubt := self._label_rows([one], self._codes.numbers()).doubt(one.measures, self._codes.labels()):
+        for one, all_rows in self._all_rows.items():
+            if doubt := all_rows.doubt(one.measures, self._codes.labels()):
                 yield f"Agreement of `{one.title}`: {doubt}."
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        return self._codes.numbers()
+
+    @cached_property
+    def _all_rows(self) -> dict[Agreement, LabelRows]:
+        return {one: self._label_rows([one]) for one in self._labels}
 
     def _masks(self, by: Mapping[str, int]) -> Iterator[tuple[str, Iterator[tuple[str, np.ndarray]]]]:
         return ((column, self._groups[index].masks()) for column, index in by.items())
 
-    def _label_rows(
-        self, agreements: Sequence[Agreement], numbers: np.ndarray, rows: np.ndarray | slice = slice(None)
-    ) -> LabelRows:
+    def _label_rows(self, agreements: Sequence[Agreement], rows: np.ndarray | slice = slice(None)) -> LabelRows:
         """Those of `rows` that none of the agreements leaves out. The agreements have one reference."""
         codes = [self._labels[agreements[0]][0], *(self._labels[one][1] for one in agreements)]
         columns = np.stack([np.asarray(column)[rows] for column in codes])
-        return LabelRows(list(columns[:, (columns != _LEFT_OUT).all(axis=0)]), numbers)
+        return LabelRows(list(columns[:, (columns != _LEFT_OUT).all(axis=0)]), self._numbers)
 
 
 def _paired(measured: Iterable[tuple[Hashable, Measured]]) -> Iterator[tuple[Measured, Measured]]:
