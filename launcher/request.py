@@ -1,4 +1,4 @@
-"""What is asked of a model, in tokens, and what comes back. There are three kinds: generate, score and encode.
+"""What is asked of a model, in tokens, and what comes back. There are four kinds: generate, score, encode, media.
 
 A request ends with exactly one result: that of its own kind, or a `FailedResult`.
 """
@@ -13,7 +13,7 @@ from gpuplan.job.decoding.detokenizer import Detokenizer
 from gpuplan.job.prompt.tokenizer import Tokenizer, Tokens
 from gpuplan.job.prompt.vision import PromptImages
 
-Pooler = Literal["embed", "logits", "token_f1"]  # the last compares two texts, token by token
+Pooler = Literal["embed", "logits", "token_logits", "token_f1"]  # the last compares two texts, token by token
 
 
 class TokenLogprob(NamedTuple):
@@ -161,6 +161,26 @@ class EncodeRequest:
 
 
 @dataclass(frozen=True)
+class MediaRequest:
+    """Run a model on one image, or on one window of a recording."""
+
+    id: int
+    num_prompt_tokens: int  # what the plan counts it as
+    data: bytes = field(repr=False)  # an image's file, or float32 samples
+    texts: tuple[str, ...] = ()  # for a CLIP-like model to compare the image with
+    language: str | None = None
+    wants_times: bool = False
+
+    @property
+    def max_new_tokens(self) -> int:
+        return 0
+
+    @property
+    def max_tokens(self) -> int:
+        return self.num_prompt_tokens
+
+
+@dataclass(frozen=True)
 class FieldResult:
     """One field of a structured answer."""
 
@@ -213,6 +233,21 @@ class EncodeResult:
     vector: "array[float]"  # float32
 
 
+class Spoken(NamedTuple):
+    """A stretch of a window, in seconds from its start. Without times, it is the whole."""
+
+    tokens: Tokens  # from a CTC model, one for each frame
+    start: float = 0.0
+    end: float = 0.0
+
+
+@dataclass(frozen=True)
+class TranscriptResult:
+    id: int
+    segments: tuple[Spoken, ...]
+    is_cut: bool = False
+
+
 @dataclass(frozen=True)
 class FailedResult:
     """The request has no answer. Other requests are not affected."""
@@ -234,5 +269,6 @@ class Partial:
 
 
 DecodeRequest = GenerateRequest | ScoreRequest  # the kinds that a decoder runs token by token
-Request = DecodeRequest | EncodeRequest
-Result = GenerateResult | ScoreResult | EncodeResult | FailedResult
+WholeRequest = EncodeRequest | MediaRequest  # the kinds that are read in one pass, with no cache
+Request = DecodeRequest | WholeRequest
+Result = GenerateResult | ScoreResult | EncodeResult | TranscriptResult | FailedResult

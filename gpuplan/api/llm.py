@@ -20,6 +20,7 @@ from gpuplan.job.spec.job import Job, JobSource, read_job, read_job_or_model
 from gpuplan.job.spec.task import MODEL_KEYS, Task
 from gpuplan.job.table import cell_text
 from gpuplan.launcher.client import SupervisorClient, error_of
+from gpuplan.launcher.frontend.kinds import with_usual_input
 from gpuplan.launcher.ipc.commands import (
     AbortCall,
     CallResult,
@@ -108,6 +109,7 @@ class LoadedModel:
         given, keys = Options.and_job_keys(options)
         is_prompt = isinstance(job, str) and "{" in job and not os.path.isfile(job)
         spec = read_job({"prompt": job} if is_prompt else job, keys, self._inherited)
+        spec = with_usual_input(spec)
         if spec.models and os.path.abspath(self._job.model) not in map(os.path.abspath, spec.models):
             raise BadInput(f"the job is for {spec.models[0]}, but {self._job.model} is loaded. Leave `model` out.")
         records = as_records(spec, data)
@@ -169,7 +171,8 @@ def load(model: JobSource, *, input_tokens: int | None = None, quiet: bool = Fal
     if hook := next((name for name in ("after", "notify") if options.get(name)), None):
         raise BadInput(f"`{hook}` is for a run or a server, which has an end. Pass it to gpuplan.run().")
     given, job = Options.of(options), read_job_or_model(model, keys)
-    if not (job.prompt or job.messages):
+    job = with_usual_input(job)
+    if not (job.prompt or job.messages or job.media_columns):
         job = read_job(job, {"prompt": "{prompt}"})
     return LoadedModel(SessionConfig(job, given.constraints, given.pool_config, input_tokens), keys, quiet)
 

@@ -13,6 +13,7 @@ from gpuplan.job.spec.job import JobSource, read_job_or_model
 from gpuplan.launcher.batch_job import is_scheduled
 from gpuplan.launcher.frontend.assumed_prompts import assumed_prompts
 from gpuplan.launcher.frontend.deployments import JobModel, PromptSizes, job_models, share_deadline
+from gpuplan.launcher.frontend.kinds import with_usual_input
 from gpuplan.launcher.offline.chain import Chain
 from gpuplan.launcher.offline.column_order import column_order_advice
 from gpuplan.launcher.offline.storage.row_store import RowStore
@@ -83,7 +84,7 @@ def plan(
 ) -> PrintablePlan:
     """How a job file or a model would run. No weights are fetched. If nothing fits, `fits` is False."""
     given, keys = Options.and_job_keys(options)
-    spec = read_job_or_model(job, keys)
+    spec = with_usual_input(read_job_or_model(job, keys))
     if any(count is not None and count < 1 for count in (input_tokens, rows)):
         raise BadInput("`input_tokens` and `rows` must be 1 or more.")
     flags = given.constraints
@@ -134,7 +135,7 @@ def _resized(measured: PromptSizes, input_tokens: int | None, rows: int | None) 
 
 def _check_input_tokens(model: JobModel, input_tokens: int | None) -> None:
     context = model.info.shape.context_tokens
-    are_cut = not model.info.shape.generates or all(args.task.too_long == "truncate" for args in model.tasks.values())
+    are_cut = not model.info.shape.generates or all(args.task.too_long != "error" for args in model.tasks.values())
     if context and input_tokens and input_tokens >= context and not are_cut:
         raise BadInput(
             f"the model's context holds {context:,} tokens, so prompts of {input_tokens:,} would fail. "

@@ -16,6 +16,7 @@ from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.spec.job import Job, JobSource, read_job_or_model
 from gpuplan.job.spec.task import MODEL_KEYS, ModelTask
 from gpuplan.launcher.client import SupervisorClient, error_of
+from gpuplan.launcher.frontend.kinds import with_usual_input
 from gpuplan.launcher.ipc.commands import Data, InMemoryTable, RunConfig, file_of, folder_for
 from gpuplan.launcher.ipc.events import Failed, Finished, Notice, Planned, Waiting
 from gpuplan.launcher.torchrun import detect_external_launcher
@@ -48,7 +49,7 @@ def run(
     A call that is interrupted keeps its finished rows, and the same call resumes.
     """
     given, keys = Options.and_job_keys(options, runs_here=not ray)
-    spec = read_job_or_model(job, keys)
+    spec = with_usual_input(read_job_or_model(job, keys))
     records = as_records(spec, data)
     config = replace(
         run_config(spec, records, given, output, report),

@@ -10,6 +10,7 @@ from typing import Any
 from gpuplan.api.frames import Frame, as_frame
 from gpuplan.api.options import Options
 from gpuplan.errors import BadInput
+from gpuplan.job.prompt.audio import as_wav
 from gpuplan.job.prompt.images import as_png
 from gpuplan.job.spec.job import Job
 from gpuplan.job.table import cell_text, find_column
@@ -41,7 +42,7 @@ def as_records(job: Job, data: Any) -> Records:
     if all(isinstance(item, os.PathLike) and is_table_name(os.fspath(item)) for item in items):
         return Data(source_of(list(map(os.fspath, items))))
     columns = job.input_columns
-    if len(columns) == 1 and any(task.messages_column or task.images for task in job.named_tasks.values()):
+    if len(columns) == 1 and any(task.messages_column or task.media_columns for task in job.named_tasks.values()):
         return [{columns[0]: item} for item in items]  # each is a chat, or an image
     for number, item in enumerate(items, 1):
         if not _is_one_value(item):
@@ -72,8 +73,8 @@ def to_data(job: Job, data: Records, options: Options) -> Data:
         ]
         rows = (tuple(record.get(key) for key in columns) for record in data)
     tasks = job.named_tasks.values()
-    pictured = {fold(name) for task in tasks for name in (*task.images, task.messages_column or "")}
-    converters = [_with_image_files if fold(str(column)) in pictured else _picklable for column in columns]
+    pictured = {fold(name) for task in tasks for name in (*task.media_columns, task.messages_column or "")}
+    converters = [_with_media_files if fold(str(column)) in pictured else _picklable for column in columns]
     cells = [tuple(convert(cell) for convert, cell in zip(converters, row, strict=True)) for row in rows]
     return options.data(InMemoryTable(tuple(map(str, columns)), cells))
 
@@ -85,14 +86,16 @@ def _picklable(cell: Any) -> Any:
     return Media(cell_text(cell)) if is_media(cell) else cell_text(cell)
 
 
-def _with_image_files(cell: Any) -> Any:
-    """A cell of images or of messages, with each image in it as a file's bytes."""
+def _with_media_files(cell: Any) -> Any:
+    """A cell of media or of messages, with each image or recording in it as a file's bytes."""
     if type(cell).__module__.startswith("PIL.") or getattr(cell, "ndim", 0) >= 2:
         return as_png(cell)
+    if isinstance(cell, Mapping) and cell.get("array") is not None:
+        return as_wav(cell)
     if isinstance(cell, Mapping):
-        return {str(key): _with_image_files(value) for key, value in cell.items()}
+        return {str(key): _with_media_files(value) for key, value in cell.items()}
     if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1:
-        return list(map(_with_image_files, cell))
+        return list(map(_with_media_files, cell))
     return _picklable(cell)
 
 

@@ -18,6 +18,7 @@ from gpuplan.job.table import cell_text
 from gpuplan.job.table.cells import json_value
 from gpuplan.job.table.columns import fold
 from gpuplan.launcher.client import SupervisorClient
+from gpuplan.launcher.frontend.kinds import with_usual_input
 from gpuplan.launcher.ipc.commands import Data, RunConfig
 from gpuplan.launcher.ipc.events import Finished
 from gpuplan.tui.plain.render import printable
@@ -43,7 +44,7 @@ class Variant:
             raise BadInput(f"`{fixed}` chooses the rows, which all variants share, so it cannot vary.")
         flags = {by_flag[name]: value for name, value in changes.items() if by_flag[name] in Options.model_fields}
         own_keys = {name: value for name, value in changes.items() if by_flag[name] not in flags}
-        return cls(changes, read_job_or_model(source, {**keys, **own_keys}), {**options, **flags})
+        return cls(changes, with_usual_input(read_job_or_model(source, {**keys, **own_keys})), {**options, **flags})
 
     def plan(self, data: Data, **options: Any) -> PrintablePlan:
         try:

@@ -20,11 +20,12 @@ def main(arguments: Namespace) -> int:
     from gpuplan.job.spec.job import read_job_or_model
     from gpuplan.launcher.frontend.deployments import job_models, metric_model
     from gpuplan.launcher.frontend.download import fetch_weights
+    from gpuplan.launcher.frontend.kinds import with_usual_input
     from gpuplan.planner.plan import Constraints
     from gpuplan.tui.plain.progress import PlainView
     from gpuplan.tui.terminal import print_path
 
-    job = read_job_or_model(arguments.job)
+    job = with_usual_input(read_job_or_model(arguments.job))
     view = PlainView(sys.stderr, redraw=sys.stderr.isatty())
     if arguments.revision:
         job = job.model_copy(update={"revision": arguments.revision})

@@ -16,7 +16,7 @@ from gpuplan.tui.plain.render import printable
 
 def preview(arguments: Namespace) -> int:
     options = Options.of(flags.options_in(arguments) | {"limit": arguments.preview}, runs_here=not arguments.ray)
-    job = job_flags.job_of(arguments)
+    job = job_flags.table_job_of(arguments)
     job = job.model_copy(update={"keep": (), "include": ("prompt", *job.include)})
     data = Data(source_of(arguments.data), options.reading, options.limit)
     with tempfile.TemporaryDirectory() as folder:

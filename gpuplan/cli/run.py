@@ -97,7 +97,7 @@ def _config(arguments: Namespace) -> "RunConfig":
     from gpuplan.launcher.ipc.commands import RunConfig, file_of, folder_for, source_of
 
     options = Options.of(flags.options_in(arguments), runs_here=not arguments.ray)
-    job = job_flags.job_of(arguments)
+    job = job_flags.table_job_of(arguments)
     output = arguments.output or default_output(arguments.data)
     return RunConfig(
         job=job,

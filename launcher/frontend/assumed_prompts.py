@@ -19,10 +19,11 @@ def assumed_prompts(model: JobModel, input_tokens: int | None, rows: int | None 
     """Prompts of one length: the given one, or a usual one. It needs only the model's config."""
     shape, tasks = model.info.shape, [args.task for args in model.tasks.values()]
     tokens = input_tokens or min(ASSUMED_PROMPT_TOKENS, shape.context_tokens or ASSUMED_PROMPT_TOKENS)
+    tokens = shape.media.tokens if shape.media else tokens
     new_tokens = max((task.max_new_tokens for task in tasks if task.generates), default=int(shape.generates))
     scored_tokens = max(kind_spec(task.kind).scored_tokens for task in tasks)
     workload = Workload(tokens, tokens, new_tokens, rows=rows, scored_tokens=scored_tokens)
-    return PromptSizes(workload, has_images=any(task.images for task in tasks))
+    return PromptSizes(workload, has_images=shape.generates and any(task.images for task in tasks))
 
 
 def loaded_prompts(model: JobModel, input_tokens: int | None) -> PromptSizes:

@@ -13,7 +13,7 @@ from gpuplan.launcher.frontend.kinds import as_its_kind, find_task_model, kind_s
 from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
 from gpuplan.launcher.frontend.sampling_checks import check_sampling, tasks_obstacle
-from gpuplan.launcher.request import EncodeRequest
+from gpuplan.launcher.request import WholeRequest
 from gpuplan.planner.backends import BACKENDS, VLLM
 from gpuplan.planner.hardware.packages import has_vllm
 from gpuplan.planner.hardware.types import Hardware
@@ -28,7 +28,7 @@ class PromptSizes(NamedTuple):
 
     workload: Workload
     has_images: bool = False
-    sample: tuple[EncodeRequest, ...] = ()  # for an encoder
+    sample: tuple[WholeRequest, ...] = ()  # for an encoder
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class DeploymentSpec:
     workload: Workload
     constraints: Constraints
     overrides: RuntimeOverrides = NO_OVERRIDES
-    sample: tuple[EncodeRequest, ...] = ()  # some of an encoder's own rows, on which float16 is tried
+    sample: tuple[WholeRequest, ...] = ()  # some of an encoder's own rows, on which float16 is tried
 
     def plan_on(self, hardware: Hardware) -> Plan:
         return make_plan(self.shape, hardware, self.workload, self.constraints, self.overrides)

@@ -15,6 +15,7 @@ from gpuplan.job.decoding.reasoning import THINK
 from gpuplan.job.decoding.response_template import parse_reply
 from gpuplan.job.decoding.validation import validator_of
 from gpuplan.job.output.answers import Answer
+from gpuplan.job.output.chunked import joined_answer
 from gpuplan.job.prompt.inputs import RowInput
 from gpuplan.job.prompt.prompts import Prompt
 from gpuplan.job.prompt.row_prompts import RowPrompts
@@ -163,6 +164,10 @@ class GenerateProcessor(Processor):
         except ValueError as error:
             return Answer(None, result.finish_reason, new_tokens=result.num_new_tokens, error=str(error), extra=cut)
         return Answer(text, result.finish_reason, new_tokens=result.num_new_tokens, extra=extra | cut)
+
+    def merged(self, results: Sequence[Result], prompts: Sequence[Prompt]) -> Answer:
+        pieces = list(map(self._answer, results, prompts))
+        return joined_answer(self.task, pieces, [len(prompt.tokens) for prompt in prompts])
 
     def _read(self, result: GenerateResult, prompt: Prompt) -> tuple[str, dict[str, Any]]:
         """An answer's text and all else in it. Raises `ValueError` if it is not what was asked for."""

@@ -16,7 +16,7 @@ from gpuplan.job.prompt.vision import ImageTokenizer, PromptImages, load_image_p
 from gpuplan.job.spec.task import Task
 from gpuplan.launcher.imports import import_transformers
 from gpuplan.planner.model.files.checkpoint import Checkpoint
-from gpuplan.planner.model.spec import ModelShape, Output
+from gpuplan.planner.model.spec import IMAGE_OUTPUTS, SPEECH_OUTPUTS, ModelShape, Output
 
 SAMPLE_IMAGE_SIZE = (1024, 1024)
 
@@ -35,6 +35,10 @@ class ModelInfo:
 
         if output == "tokens":
             return cls(checkpoint, read_shape(checkpoint))
+        if output in (*IMAGE_OUTPUTS, *SPEECH_OUTPUTS):
+            from gpuplan.planner.model.media import read_media_shape
+
+            return cls(checkpoint, read_media_shape(checkpoint, output))
         return cls(checkpoint, read_encoder_shape(checkpoint, output, cut_layers))
 
     @cached_property
@@ -83,8 +87,9 @@ class ModelInfo:
 
     def check_generates(self) -> None:
         if not self.shape.generates:
-            does = "classifies" if self.shape.output == "labels" else "embeds"
-            raise BadInput(f"{self.checkpoint.name} {does} texts, and does not generate text. Use `gpuplan run`.")
+            does = {"labels": "classifies texts", "token_labels": "tags texts", "hidden_states": "embeds texts"}
+            what = does.get(self.shape.output, "reads images or sound")
+            raise BadInput(f"{self.checkpoint.name} {what}, and does not generate text. Use `gpuplan run`.")
 
     def _get_image_tokenizer(self) -> ImageTokenizer:
         if self.shape.tower is None:

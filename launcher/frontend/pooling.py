@@ -15,7 +15,7 @@ from gpuplan.job.prompt.tokenizer import any_of
 from gpuplan.job.spec.task import Task, Turn
 from gpuplan.job.spec.template import Template
 from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
-from gpuplan.launcher.request import EncodeRequest, Pooler, Request
+from gpuplan.launcher.request import EncodeRequest, EncodeResult, Pooler, Request, Result
 from gpuplan.planner.model.files.sentence_modules import SentenceModules
 
 CLIP_CHARS_A_TOKEN = 16  # more than twice what prose has
@@ -161,3 +161,12 @@ def score_columns(task: Task) -> list[OutputColumn]:
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+
+
+def vectors_of(results: Sequence[Result]) -> np.ndarray:
+    """An encoder's results, a line each."""
+    return np.array([result.vector for result in results if isinstance(result, EncodeResult)], dtype=np.float64)

@@ -70,6 +70,10 @@ class Processor(ABC):
         extra = {"truncated": True} | answer.extra if prompt.truncated else answer.extra
         return replace(answer, prompt_tokens=len(prompt.tokens), extra=extra)
 
+    def merged(self, results: Sequence[Result], prompts: Sequence[Prompt]) -> Answer:
+        """One answer from those of a row's pieces, none of which has failed. A kind that can be chunked has this."""
+        raise NotImplementedError
+
     def shows_thinking(self, result: Result, prompt: Prompt) -> bool:
         """True if the answer opens with thinking that the model's files did not announce, and so must be redone."""
         return False

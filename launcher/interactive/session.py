@@ -15,6 +15,7 @@ from gpuplan.job.spec.job import Job
 from gpuplan.launcher.frontend.assumed_prompts import loaded_prompts
 from gpuplan.launcher.frontend.deployments import only_model
 from gpuplan.launcher.frontend.kinds import answer_value, as_its_kind, new_processor
+from gpuplan.launcher.frontend.pieces import PiecewiseProcessor
 from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
 from gpuplan.launcher.frontend.sampling_checks import check_sampling
 from gpuplan.launcher.interactive.lending import LendingExecutor, LentPool, folders_of
@@ -173,6 +174,8 @@ class Session(RequestSource[Tag]):
         try:
             check_sampling(message.job.named_tasks, self.pool.plan.backend)
             processor = self._processor(message.job)
+            if isinstance(processor, PiecewiseProcessor) or self.model.shape.media:
+                raise BadInput("chunks, `labels`, tags, images and sound need run()")
         except BadInput as error:
             self.send(CallResult(message.id, (None,) * n_prompts, (str(error),) * n_prompts))
             return []

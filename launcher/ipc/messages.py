@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpuplan.launcher.request import EncodeRequest, Partial, Request, Result
+from gpuplan.launcher.request import Partial, Request, Result, WholeRequest
 from gpuplan.planner.backends import Backend
 from gpuplan.planner.cost.step_log import StepTotals
 from gpuplan.planner.fast_paths import usable_paths
@@ -40,7 +40,7 @@ class Assignment:
     budgets_bytes: tuple[int, ...]  # for each of the replica's devices
     folder: str  # private to this start: the rendezvous file, the layers that accelerate offloads
     host_copy: str = ""  # the file in which the pool's replicas keep the weights that they stream
-    sample: tuple[EncodeRequest, ...] = ()  # of the job's own rows, for a precision that is on trial
+    sample: tuple[WholeRequest, ...] = ()  # of the job's own rows, for a precision that is on trial
     route: Route = "direct"
     oom_backoff: int = 0  # of the batch, after running out of memory
     link_seconds: float = 60.0  # for the test of the links

@@ -209,7 +209,8 @@ class OfflineRunner:
         if context.shard:
             date = datetime.fromisoformat(context.shard.propose("date", date.isoformat()))
         models = job_models(job, context.config.constraints, date, pinned_commit, self._thinkers)
-        if date.date() != now.date() and any("strftime_now" in str(m.info.tokenizer.chat_template) for m in models):
+        templates = (model.info.tokenizer.chat_template for model in models if not model.info.shape.media)
+        if date.date() != now.date() and any("strftime_now" in str(template) for template in templates):
             self.emit(Notice(f"The chat template's date stays {date.date()} for this output; --fresh starts again."))
         chain = Chain(job, context.row_store, models)
         share_deadline(models, chain.foreseen_prompts, context.executor.preview)

@@ -12,17 +12,20 @@ from gpuplan.job.decoding.answer_format import shared_length
 from gpuplan.job.prompt.prompts import Prompt
 from gpuplan.job.prompt.tokenizer import Tokens
 from gpuplan.launcher.frontend.kinds import kind_spec
+from gpuplan.launcher.frontend.pieces import PieceSizes, PiecewiseProcessor
 from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.ipc.events import Emit, Notice
 from gpuplan.launcher.offline.storage.answer_lengths import expected_new_tokens
 from gpuplan.launcher.offline.storage.work_items import WorkItem, WorkItems
-from gpuplan.launcher.request import EncodeRequest, GenerateRequest
+from gpuplan.launcher.request import GenerateRequest, WholeRequest
 from gpuplan.planner.plan import Workload
 
 QUIET_SECONDS = 2
 SAMPLE_ROWS = 500
 IMAGE_SAMPLE_ROWS = 20  # each size of image takes a run of the model's processor
 TRIAL_ROWS = 48
+MEDIA_TRIAL_ROWS = 8  # each goes to every worker whole
+_WHOLE = PieceSizes(1, 0)
 LONGEST_ROWS = 20  # by bytes; measured as well, since they size the KV cache
 
 
@@ -48,10 +51,16 @@ class _Prompts:
             self._prompts[item.id] = None if isinstance(prompt, BadPrompt) else prompt
             if isinstance(prompt, Prompt):
                 request = processor.request(0, prompt, b"", 0)
-                self._cache_keys[item.id] = () if isinstance(request, EncodeRequest) else request.cache_key
+                self._cache_keys[item.id] = () if isinstance(request, WholeRequest) else request.cache_key
                 if isinstance(request, GenerateRequest) and request.answer_format:
                     self.has_grammar |= request.answer_format.has_grammar
         return self._prompts[item.id]
+
+    def piece_sizes(self, item: WorkItem) -> PieceSizes:
+        processor, first = self._processors[item.task], self.of(item)
+        return (
+            processor.piece_sizes(item.input, first) if first and isinstance(processor, PiecewiseProcessor) else _WHOLE
+        )
 
     def cache_key(self, item: WorkItem | None) -> Tokens:
         return self._cache_keys[item.id] if item and self.of(item) else ()
@@ -80,14 +89,15 @@ def measure_workload(
         for item in usual
     ]
     rows = items.count_to_run()
+    pieces = [prompts.piece_sizes(item) for item in usual + longest]
     images = [prompt.images for prompt in sampled if prompt.images]
     workload = Workload(
         prompt_tokens=mean,
-        longest_prompt_tokens=max(lengths),
+        longest_prompt_tokens=max(*lengths, *(sizes.longest_tokens for sizes in pieces)),
         new_tokens=max((prompt.max_new_tokens for prompt in sampled), default=0),
         shared_tokens=min(sum(shared) // len(usual), mean - 1),
         cached_tokens=min(sum(map(max, shared, with_predecessor)) // len(usual), mean - 1),
-        rows=rows,
+        rows=math.ceil(rows * fmean(sizes.number for sizes in pieces[: len(usual)])),
         has_grammar=prompts.has_grammar,
         repeated_rows=items.open_count() - rows,
         expected_new_tokens=expected_new_tokens(model, processors.values()),
@@ -97,14 +107,15 @@ def measure_workload(
     return with_answers_of(workload, processors)
 
 
-def sample_requests(items: WorkItems, processors: Mapping[int, Processor]) -> tuple[EncodeRequest, ...]:
+def sample_requests(items: WorkItems, processors: Mapping[int, Processor]) -> tuple[WholeRequest, ...]:
     """An encoder's requests for its longest item, and for some at random."""
     requests = []
-    for item in {item.id: item for item in (*islice(items.longest_first(), 1), *items.sample(TRIAL_ROWS))}.values():
+    at_random = items.sample(MEDIA_TRIAL_ROWS if items.has_images else TRIAL_ROWS)
+    for item in {item.id: item for item in (*islice(items.longest_first(), 1), *at_random)}.values():
         (prompt,) = processors[item.task].prompts([item.input])
         if isinstance(prompt, Prompt):
             requests.append(processors[item.task].request(item.id, prompt, b"", 0))
-    return tuple(request for request in requests if isinstance(request, EncodeRequest))
+    return tuple(request for request in requests if isinstance(request, WholeRequest))
 
 
 def with_answers_of(workload: Workload, processors: Mapping[int, Processor]) -> Workload:

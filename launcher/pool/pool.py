@@ -25,7 +25,7 @@ from gpuplan.launcher.pool.replica import ReplicaHandle
 from gpuplan.launcher.pool.request_queue import RequestQueue, max_extra_requests
 from gpuplan.launcher.pool.standby import Standby
 from gpuplan.launcher.pool.tempdir import ReplicaTempDir
-from gpuplan.launcher.request import EncodeRequest, FailedResult, Partial, Request, Result
+from gpuplan.launcher.request import FailedResult, Partial, Request, Result, WholeRequest
 from gpuplan.planner.backends import VLLM
 from gpuplan.planner.fast_paths import listed
 from gpuplan.planner.hardware.failed_paths import remember_failure
@@ -56,7 +56,7 @@ class Pool:
         config: PoolConfig,
         emit: Emit,
         standby: Standby | None = None,
-        sample: tuple[EncodeRequest, ...] = (),
+        sample: tuple[WholeRequest, ...] = (),
     ) -> None:
         self._sample = sample
         self._standby = standby or Standby()

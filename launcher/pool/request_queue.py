@@ -6,7 +6,7 @@ from itertools import islice
 
 from gpuplan.job.decoding.answer_format import shared_length
 from gpuplan.launcher.ipc.messages import Fault
-from gpuplan.launcher.request import EncodeRequest, FailedResult, Request
+from gpuplan.launcher.request import FailedResult, Request, WholeRequest
 from gpuplan.planner.plan import Plan
 
 DEATHS_TO_QUARANTINE = 2  # in company; one may be chance
@@ -91,7 +91,7 @@ def take_whole_groups(queue: deque[Request], wanted: int, max_extra: int) -> lis
     count = min(wanted, len(queue))
     if count and max_extra:
         window = islice(queue, count - 1, count + max_extra + 1)
-        count += _rest_of_group([request.cache_key for request in window if not isinstance(request, EncodeRequest)])
+        count += _rest_of_group([request.cache_key for request in window if not isinstance(request, WholeRequest)])
     return [queue.popleft() for _ in range(count)]
 
 

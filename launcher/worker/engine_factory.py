@@ -6,17 +6,22 @@ from typing import Any
 
 from gpuplan.job.prompt.tokenizer import Tokenizer
 from gpuplan.launcher.engine.backends.hf_generate import GenerateEngine
+from gpuplan.launcher.engine.backends.images import ImageEngine
 from gpuplan.launcher.engine.backends.native import NativeEngine
 from gpuplan.launcher.engine.backends.pooling import PoolingEngine
+from gpuplan.launcher.engine.backends.speech import CtcEngine, WhisperEngine
 from gpuplan.launcher.engine.backends.vllm import VllmEngine
 from gpuplan.launcher.engine.base import Engine
 from gpuplan.launcher.engine.config import EngineConfig
 from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.launcher.engine.poolers import Embedder
 from gpuplan.launcher.ipc.messages import Assignment, Resized
-from gpuplan.launcher.request import Result
+from gpuplan.launcher.request import Pooler, Result
 from gpuplan.planner.backends import HF_GENERATE, NATIVE, VLLM, Backend
 from gpuplan.planner.model.files.sentence_modules import SentenceModules, read_sentence_modules
+from gpuplan.planner.model.spec import Output
+
+POOLERS: dict[Output, Pooler] = {"labels": "logits", "token_labels": "token_logits", "hidden_states": "embed"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,13 +64,13 @@ def _native(args: EngineArgs) -> NativeEngine:
     )
 
 
-def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
+def _static_batch(args: EngineArgs) -> Engine[Any]:
     assignment = args.assignment
     if not assignment.shape.generates:
         # float16 was our choice for a float32 model, so no text may fail by it.
         is_narrowed = str(assignment.precision) == "float16" and assignment.shape.stored_dtype != "float16"
         may_widen = is_narrowed and assignment.constraints.dtype != "float16"
-        return pooling_engine(assignment, args.model, args.tokenizer, args.report, may_widen)
+        return encoder_engine(assignment, args.model, args.tokenizer, args.report, may_widen)
     return GenerateEngine(
         args.model,
         assignment.replica.batch,
@@ -81,17 +86,29 @@ def _static_batch(args: EngineArgs) -> GenerateEngine | PoolingEngine:
     )
 
 
-def pooling_engine(
+def encoder_engine(
     assignment: Assignment, model: Any, tokenizer: Tokenizer, report: Callable[[Resized], None], may_widen: bool = False
-) -> PoolingEngine:
+) -> Engine[Any]:
+    """The engine of a model that keeps no cache between steps."""
     checkpoint, shape = assignment.checkpoint, assignment.shape
+    if shape.media:
+        engine_class = {"ctc": CtcEngine, "whisper": WhisperEngine}.get(shape.output, ImageEngine)
+        return engine_class(model, assignment, report, may_widen)
     embedder = None
     if shape.output == "hidden_states":
         modules = SentenceModules(modes=("mean",)) if shape.cut_layers else read_sentence_modules(checkpoint)
         embedder = Embedder(modules, checkpoint.folder, model.get_input_embeddings().weight.device)
     sample = tuple(tokenizer.encode("One short text."))
     return PoolingEngine(
-        model, embedder, sample, assignment.replica.batch, report, assignment.oom_backoff, shape.scaled_rope, may_widen
+        model,
+        embedder,
+        sample,
+        POOLERS[shape.output],
+        assignment.replica.batch,
+        report,
+        assignment.oom_backoff,
+        shape.scaled_rope,
+        may_widen,
     )
 
 

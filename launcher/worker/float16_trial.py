@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gpuplan.job.prompt.tokenizer import Tokenizer
 from gpuplan.launcher.ipc.messages import Assignment
-from gpuplan.launcher.request import EncodeRequest, EncodeResult, Pooler
-from gpuplan.launcher.worker.engine_factory import pooling_engine
+from gpuplan.launcher.request import EncodeRequest, EncodeResult, FailedResult, MediaRequest, Result
+from gpuplan.launcher.worker.engine_factory import POOLERS, encoder_engine
 from gpuplan.launcher.worker.model_loader import EncoderLoader
-from gpuplan.planner.model.spec import Precision
+from gpuplan.planner.model.spec import SPEECH_OUTPUTS, Precision
 
 MIN_COSINE = 0.9999
 # For a server, which has no rows yet.
@@ -46,36 +46,57 @@ class Float16Trial:
     ) -> None:
         self.assignment = assignment
         self.tokenizer = tokenizer
+        if assignment.shape.media and not assignment.sample:
+            raise Float16Disagrees("Without rows, float16 cannot be tried")
         self.requests = assignment.sample or self._fixed_requests()
         exact = replace(assignment, precision=Precision("float32"))
-        self.expected = self._vectors(EncoderLoader(exact, 0).load(devices, progress))
+        self.expected = self._results(EncoderLoader(exact, 0).load(devices, progress))
         gc.collect()
         torch.cuda.empty_cache()
 
     def check(self, model: Any) -> None:
         """Raise `Float16Disagrees` unless this float16 model gives the same vectors, labels and ranking."""
-        labels_apart = getattr(model.config, "problem_type", None) == "multi_label_classification"
-        is_classifier = self.assignment.shape.output == "labels"
-        if difference := find_difference(self._vectors(model), self.expected, is_classifier, labels_apart):
+        results, output = self._results(model), self.assignment.shape.output
+        if output in SPEECH_OUTPUTS:
+            difference = None if results == self.expected else "some transcripts differ"
+        else:
+            labels_apart = getattr(model.config, "problem_type", None) == "multi_label_classification"
+            width = model.config.num_labels if output == "token_labels" else None
+            ours, exact = (_vectors(one, width) for one in (results, self.expected))
+            difference = find_difference(ours, exact, self._gives_labels, labels_apart)
+        if difference:
             raise Float16Disagrees(f"In float16 {difference}")
 
+    @property
+    def _gives_labels(self) -> bool:
+        is_zero_shot = any(isinstance(request, MediaRequest) and request.texts for request in self.requests)
+        return is_zero_shot or self.assignment.shape.output.endswith("labels")
+
     def _fixed_requests(self) -> list[EncodeRequest]:
-        pooler: Pooler = "logits" if self.assignment.shape.output == "labels" else "embed"
+        pooler = POOLERS[self.assignment.shape.output]
         longest = min(self.assignment.workload.longest_prompt_tokens, self.assignment.shape.context_tokens or 2**30)
         texts = (self.tokenizer.encode(text, truncation=True, max_length=longest) for text in FIXED_TEXTS)
         return [EncodeRequest(index, (tuple(tokens),), pooler) for index, tokens in enumerate(texts)]
 
-    def _vectors(self, model: Any) -> Tensor | None:
-        """None if any is not finite. The plan has room for only one text at a time in float32."""
-        engine = pooling_engine(self.assignment, model, self.tokenizer, lambda _: None)
-        vectors = []
+    def _results(self, model: Any) -> list[Result]:
+        """The plan has room for only one request at a time in float32."""
+        engine = encoder_engine(self.assignment, model, self.tokenizer, lambda _: None)
+        results = []
         for request in self.requests:
             engine.add_request(request)
-            (result,) = engine.step()
-            if not isinstance(result, EncodeResult):
-                return None
-            vectors.append(result.vector)
-        return torch.tensor(vectors, dtype=torch.float64)
+            results += engine.step()
+        return results
+
+
+def _vectors(results: Sequence[Result], width: int | None) -> Tensor | None:
+    """A line for each result, or for each `width` of its numbers. None if any is not finite, or there is none."""
+    if any(isinstance(result, FailedResult) and result.finish_reason == "not_finite" for result in results):
+        return None
+    vectors = [
+        torch.tensor(result.vector, dtype=torch.float64) for result in results if isinstance(result, EncodeResult)
+    ]
+    alike = [vector.view(-1, width or len(vector)) for vector in vectors if width or len(vector) == len(vectors[0])]
+    return torch.cat(alike) if alike else None
 
 
 def find_difference(ours: Tensor | None, exact: Tensor | None, is_classifier: bool, labels_apart: bool) -> str | None:

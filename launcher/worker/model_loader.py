@@ -29,10 +29,13 @@ from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.model.hf.attention_arguments import UnknownAttention
 from gpuplan.planner.model.hf.meta_model import build_meta_model, float32_modules, read_config, unquantized
 from gpuplan.planner.model.hf.tp_plan import split_dimension
+from gpuplan.planner.model.media import load_preprocessor, media_architecture
 from gpuplan.planner.model.quantization.config import read_quantization_config
 from gpuplan.planner.model.quantization.stored_matrices import Locator
 from gpuplan.planner.model.weights import is_packed
 from gpuplan.planner.offload import NO_OFFLOAD
+
+_NEVER_USED = re.compile(r"^pooler\.|masked_spec_embed$")  # an encoder's pooler, and what masks speech in training
 
 
 class Loader:
@@ -101,7 +104,7 @@ class Loader:
         """Refuse weights that leave a parameter unset, and note those that set none."""
         checkpoint, shape = self.assignment.checkpoint, self.assignment.shape
         wrong = sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
-        wrong = [key for key in wrong if not key.startswith("pooler.")]  # an encoder's, and never used
+        wrong = [key for key in wrong if not _NEVER_USED.search(key)]
         if wrong:
             raise BadInput(
                 f"the weights of {checkpoint.name} do not match its config: {len(wrong)} tensors are missing or "
@@ -285,8 +288,11 @@ class Loader:
 
 class EncoderLoader(Loader):
     def _read_architecture(self) -> tuple[Any, Any]:
-        shape = self.assignment.shape
-        return encoder_architecture(self.assignment.checkpoint, shape.output, shape.cut_layers)
+        checkpoint, shape = self.assignment.checkpoint, self.assignment.shape
+        if shape.media:
+            load_preprocessor(checkpoint, shape.output)  # its imports come before the memory budget
+            return media_architecture(checkpoint, shape.output)
+        return encoder_architecture(checkpoint, shape.output, shape.cut_layers)
 
 
 def _prepare(packed: PackedLoader | None, offloader: OffloadLoader | None, model: torch.nn.Module) -> None:

@@ -112,7 +112,7 @@ class Worker:
             self.loader = loader_class(assignment, rank)
         checkpoint = assignment.checkpoint
         self.tokenizer: Any = None
-        if self.is_driver:
+        if self.is_driver and not assignment.shape.media:
             self.tokenizer = load_tokenizer(checkpoint.tokenizer_folder, checkpoint.trust_remote_code)
             if assignment.workload.has_grammar:
                 with suppress(ValueError):  # llguidance cannot read this tokenizer, so `check_grammar` lets none in

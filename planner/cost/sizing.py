@@ -54,6 +54,7 @@ MAX_SEQUENCES = 4096  # for each stage, unless `--batch` asks for more
 MAX_GRAPH_ROWS = 512  # a larger step takes so long that the host keeps ahead of it
 MAX_UNWIDENED_TOKENS = 256  # up to here, the fused products never widen a matrix
 ENCODER_PASS_TOKENS = {"cuda": 16384, "cpu": 512}  # on a CPU, more would leave the cache
+MEDIA_PASS_TOKENS = {"cuda": 16384, "cpu": 1024}
 FLOAT32_BYTES = 4
 INT32_BYTES = 4
 
@@ -61,3 +62,11 @@ INT32_BYTES = 4
 def encoder_pass_tokens(kind: str, step_tokens: int) -> int:
     """The most padded tokens in one forward pass of an encoder. A step's texts are divided into several such."""
     return min(step_tokens, ENCODER_PASS_TOKENS[kind])
+
+
+def media_pass_items(kind: str, step_tokens: int, item_tokens: int, output: str) -> int:
+    """The most images or windows in one pass. Whisper's steps of decoding pay for a large batch; padding spoils CTC."""
+    if output == "ctc":
+        return 1
+    tokens = step_tokens if output == "whisper" else min(step_tokens, MEDIA_PASS_TOKENS[kind])
+    return max(1, tokens // item_tokens)

@@ -14,7 +14,7 @@ from gpuplan.planner.model.files.sentence_modules import Dense, SentenceModules,
 from gpuplan.planner.model.hf.meta_model import read_config, stored_dtype, unquantized, uses_sdpa
 from gpuplan.planner.model.layers import language_model, layer_names, with_weights
 from gpuplan.planner.model.quantization.config import read_quantization_config
-from gpuplan.planner.model.spec import Layer, ModelShape, Output, Weight
+from gpuplan.planner.model.spec import AUTO_CLASSES, Layer, ModelShape, Output, Weight
 from gpuplan.planner.model.weight_inventory import WeightInventory
 
 
@@ -24,7 +24,7 @@ def encoder_architecture(checkpoint: Checkpoint, output: Output, n_layers: int |
     `n_layers` cuts it after that many layers.
     """
     config = read_config(checkpoint)
-    classifies = output == "labels"
+    classifies = output in ("labels", "token_labels")
     if n_layers is not None:
         if config.is_encoder_decoder or n_layers > getattr(config, "num_hidden_layers", 0):
             raise BadInput(
@@ -32,7 +32,7 @@ def encoder_architecture(checkpoint: Checkpoint, output: Output, n_layers: int |
             )
         config.num_hidden_layers = n_layers
     architectures.text_config(config).use_cache = False
-    auto_class = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
+    auto_class = getattr(transformers, AUTO_CLASSES[output])
     if config.is_encoder_decoder and not classifies:
         auto_class = transformers.AutoModelForTextEncoding  # the encoder alone
     try:
@@ -46,11 +46,7 @@ def encoder_architecture(checkpoint: Checkpoint, output: Output, n_layers: int |
 
 def read_encoder_shape(checkpoint: Checkpoint, output: Output, n_layers: int | None = None) -> ModelShape:
     """Measure it, without reading its weights. It keeps no cache, and computes no logits over a vocabulary."""
-    if checkpoint.adapter:
-        raise BadInput(
-            f"an adapter can be applied only to a model that generates or scores. Merge {checkpoint.adapter.name} "
-            "into its base with peft's `merge_and_unload`, and give the result as `model`."
-        )
+    refuse_adapter(checkpoint)
     config, model = encoder_architecture(checkpoint, output, n_layers)
     text = architectures.text_config(config)
     packing = read_quantization_config(checkpoint, config, model)
@@ -60,7 +56,7 @@ def read_encoder_shape(checkpoint: Checkpoint, output: Output, n_layers: int | N
     front = {embedding: inventory.take(embedding)}
     names = layer_names(model, language_model(model) or model)
     layers = [_measured(name, model, text, inventory) for name in names]
-    modules = SentenceModules(modes=()) if output == "labels" or n_layers else read_sentence_modules(checkpoint)
+    modules = SentenceModules(modes=()) if output != "hidden_states" or n_layers else read_sentence_modules(checkpoint)
     last_layers = modules.last_layers
     context_tokens = _context_tokens(model, text)
     if context_tokens and architectures.setting(text, "rope_parameters"):  # no table of positions bounds it
@@ -90,6 +86,14 @@ def read_encoder_shape(checkpoint: Checkpoint, output: Output, n_layers: int | N
         output=output,
         cut_layers=n_layers,
     )
+
+
+def refuse_adapter(checkpoint: Checkpoint) -> None:
+    if checkpoint.adapter:
+        raise BadInput(
+            f"an adapter can be applied only to a model that generates or scores. Merge {checkpoint.adapter.name} "
+            "into its base with peft's `merge_and_unload`, and give the result as `model`."
+        )
 
 
 def _measured(name: str, model: Any, text: Any, inventory: WeightInventory) -> Layer:

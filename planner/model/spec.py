@@ -5,8 +5,23 @@ from typing import Literal
 
 DType = Literal["float32", "bfloat16", "float16"]
 WeightLoader = Literal["gpuplan", "transformers", "vllm"]
-# What a model is loaded to give: logits over its vocabulary, its classification head's, or its last hidden states.
-Output = Literal["tokens", "labels", "hidden_states"]
+Output = Literal[
+    "tokens", "labels", "token_labels", "hidden_states", "image_labels", "image_states", "image_text", "ctc", "whisper"
+]
+# What a model is loaded to give, and the class of transformers that builds it so.
+AUTO_CLASSES: dict[Output, str] = {
+    "tokens": "AutoModelForCausalLM",
+    "labels": "AutoModelForSequenceClassification",
+    "token_labels": "AutoModelForTokenClassification",
+    "hidden_states": "AutoModel",
+    "image_labels": "AutoModelForImageClassification",
+    "image_states": "AutoModel",
+    "image_text": "AutoModel",  # as CLIP
+    "ctc": "AutoModelForCTC",
+    "whisper": "AutoModelForSpeechSeq2Seq",
+}
+IMAGE_OUTPUTS = ("image_labels", "image_states", "image_text")
+SPEECH_OUTPUTS = ("ctc", "whisper")
 CacheKind = tuple[int, int | None, int]  # a layer's KV width, window and state width
 ITEMSIZE: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -147,6 +162,14 @@ class Tower:
 
 
 @dataclass(frozen=True)
+class Media:
+    """What one image, or one whole window of a recording, is to a model that reads no text."""
+
+    tokens: int  # that the plan counts it as
+    activation_elements: int  # alive at the widest point, with its input
+
+
+@dataclass(frozen=True)
 class ScaledRope:
     """RoPE whose frequencies depend on the sequence's length, once that is beyond `original_tokens`."""
 
@@ -200,6 +223,7 @@ class ModelShape:
     tower: Tower | None = None
     reads_images: bool = False  # in this job
     scaled_rope: ScaledRope | None = None
+    media: Media | None = None
 
     @property
     def parameters(self) -> int:

@@ -22,6 +22,7 @@ FINE_SEQUENCES = 256  # a larger batch is sought in eights
 TIGHT_STEP_TOKENS_PER_SEQUENCE = 32  # where memory is short, the step shrinks with the batch
 OPTIONS_PER_FORK = 10  # as among numbers, where a digit is a token
 ENCODER_SEQUENCES = 512  # among so many, most texts find others of their length
+MEDIA_SEQUENCES = 64
 MAX_STATIC_BATCH_STEPS = 16  # a static batch holds at most this many steps' worth of tokens
 
 
@@ -103,6 +104,8 @@ class Fitter:
     def max_num_seqs(self, stages: Stages, rows: int | None) -> int:
         """The batch to aim for, whatever the memory. It grows beyond this only where that pays."""
         usual = SIZING[stages[0][0].kind].sequences * len(stages) if self.costs.shape.generates else ENCODER_SEQUENCES
+        if media := self.costs.shape.media:  # each waits in the queues whole, so no more are wanted than a step takes
+            usual = min(MEDIA_SEQUENCES, MAX_STATIC_BATCH_STEPS * SIZING[stages[0][0].kind].step_tokens // media.tokens)
         limit = self.costs.constraints.batch or usual
         return max(1, min(limit, rows or limit))
 

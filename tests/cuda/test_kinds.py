@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 import transformers
 
+from gpuplan.job.prompt.audio import as_wav
 from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
 from gpuplan.planner.cost.sizing import SIZING
 from tests.cuda.jobs import MIB, CudaJob
@@ -16,6 +18,7 @@ from tests.support.pictures import TEMPLATE, picture
 pytestmark = pytest.mark.cuda_stand_in
 exhaustive = pytest.mark.exhaustive
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TEN_MINUTES = {"array": np.ones(600 * 8000), "sampling_rate": 8000}
 READS = {"max_new_tokens": None}
 
 
@@ -75,3 +78,39 @@ def test_images(tmp_path):
     (tmp_path / "in.csv").write_text("image,text\n" + "".join(f"{n}.png,What?\n" for n in range(40)))
     unchecked = {"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"}  # the model counts its images' tokens on the device
     check(job.run_on("a100", fault=with_fault("no_cudnn") | unchecked))
+
+
+@pytest.mark.parametrize(
+    ("keys", "cell"),
+    [
+        pytest.param({"model": "dslim/bert-base-NER", "prompt": "{cell}"}, "text", id="tag", marks=exhaustive),
+        pytest.param(
+            {"model": "cross-encoder/nli-MiniLM2-L6-H768", "prompt": "{cell}", "labels": ["a", "b"]},
+            "text",
+            id="entailment",
+            marks=exhaustive,
+        ),
+        pytest.param({"model": "google/vit-base-patch16-224", "images": "cell"}, "png", id="vit"),
+        pytest.param({"model": "microsoft/resnet-50", "images": "cell"}, "png", id="resnet", marks=exhaustive),
+        pytest.param(
+            {"model": "google/siglip-base-patch16-224", "images": "cell", "labels": ["a", "b"]},
+            "png",
+            id="siglip",
+            marks=exhaustive,
+        ),
+        pytest.param({"model": "facebook/wav2vec2-base-960h", "audio": "cell"}, "wav", id="ctc", marks=exhaustive),
+        pytest.param(
+            {"model": "openai/whisper-tiny", "audio": "cell", "language": "en"}, "wav", id="whisper", marks=exhaustive
+        ),
+    ],
+)
+def test_tags_labels_images_and_sound(keys, cell, tmp_path):
+    job = CudaJob(tmp_path, **{"prompt": None} | keys, **READS)
+    cells = [f"{n} " + "fever " * (100 + n) for n in range(300)]
+    if cell != "text":
+        contents = [picture((n, 0, 0)) for n in range(130)] if cell == "png" else [as_wav(TEN_MINUTES)]
+        cells = [f"{n}.{cell}" for n in range(len(contents))]
+        for name, content in zip(cells, contents, strict=True):
+            (tmp_path / name).write_bytes(content)
+    (tmp_path / "in.csv").write_text("\n".join(["cell", *cells]))
+    check(job.run_on("a100", fault=with_fault("no_cudnn")))

@@ -158,7 +158,7 @@ class Local:
                 model=self.module,
                 rank=self.rank,
                 scratch_bytes=self.scratch_bytes,
-                tokenizer=self.model.tokenizer,
+                tokenizer=None if self.plan.shape.media else self.model.tokenizer,
                 report=self.resizes.append,
                 on_results=results.extend,
                 image_processor=self.image_processor,

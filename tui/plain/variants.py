@@ -13,6 +13,7 @@ MAX_CELL_CHARS = 100
 MEASURES = {
     "exact": "the share of rows with equal answers",
     "word F1": "the mean F1 of the two answers' words",
+    "entities": "the mean F1 of the two lists of entities",
     "cosine": "the mean cosine of the two vectors",
     "pearson": "Pearson's correlation of the two scores",
 }

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gpuplan.job.spec.job import Job
 
 _FLAGGED_KEYS = ("prompt", "system", "max_new_tokens")
-_TEMPLATE_KEYS = ("prompt", "system", "pair")  # always text, however they begin
+_TEMPLATE_KEYS = ("prompt", "system", "pair", "hypothesis")  # always text, however they begin
 _LIST_OR_MAPPING = re.compile(r"\[|\{\s*\}|\{.*:", re.DOTALL)
 
 
@@ -30,6 +30,16 @@ def job_of(arguments: Namespace) -> "Job":
     from gpuplan.job.spec.job import read_job_or_model
 
     return read_job_or_model(arguments.job, keys_in(arguments))
+
+
+def table_job_of(arguments: Namespace) -> "Job":
+    """The job, for a command that runs it on a table."""
+    job = job_of(arguments)
+    if job.tasks or job.turns:  # so that the usual command imports no more
+        return job
+    from gpuplan.launcher.frontend.kinds import with_usual_input
+
+    return with_usual_input(job)
 
 
 def keys_in(arguments: Namespace) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def compare(likeness: Likeness, pairs: Sequence[CellPair]) -> Alike:
         is_equal = [one == other for one, other in pairs]
         share = sum(is_equal) / len(pairs) if pairs else None
         return Alike(share, share_interval(sum(is_equal), len(pairs)), [1 - equal for equal in is_equal])
-    score = _cosine if likeness == "cosine" else _word_f1
+    score = {"cosine": _cosine, "word F1": _word_f1, "entities": _entity_f1}[likeness]
     scores = np.array([0.0 if None in pair else 1.0 if pair[0] == pair[1] else score(*pair) for pair in pairs])
     figures = mean_figures(scores)
     return Alike(figures["mean"], figures["intervals"]["mean"], np.nan_to_num(1 - scores).tolist())
@@ -39,7 +39,14 @@ def compare(likeness: Likeness, pairs: Sequence[CellPair]) -> Alike:
 
 def _word_f1(one: object, other: object) -> float:
     """The F1 of two texts' words, whatever their case and order."""
-    first, second = (Counter(words(cell_text(text).casefold())) for text in (one, other))
+    return _f1(*(Counter(words(cell_text(text).casefold())) for text in (one, other)))
+
+
+def _entity_f1(one: Any, other: Any) -> float:
+    return _f1(*(Counter((found["start"], found["end"], found["label"]) for found in side) for side in (one, other)))
+
+
+def _f1(first: Counter[Any], second: Counter[Any]) -> float:
     total = first.total() + second.total()
     return 2 * (first & second).total() / total if total else 1.0
 

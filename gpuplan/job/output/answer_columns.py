@@ -10,6 +10,27 @@ from gpuplan.job.spec.task import Task
 
 
 def written_columns(task: Task) -> list[OutputColumn]:
+    columns = _whole_columns(task)
+    return [_of_pieces(column, task) for column in columns] if task.too_long == "chunk" else columns
+
+
+def _of_pieces(column: OutputColumn, task: Task) -> OutputColumn:
+    """Under `too_long: chunk`, a column that has no probabilities holds a list, with an item for each piece."""
+    getter = column.getter
+    assert getter is not None
+    if task.fields and (column.options or not column.is_value or column.name in _with_row_choices(task)):
+        return column
+    listed = replace(column, type=object, binning=None, is_choice=False, likeness="word F1")
+    if task.schema is not None:
+        return replace(listed, getter=lambda a: [getter(Answer(extra={"value": one})) for one in a.extra["value"]])
+    return listed if task.fields else replace(listed, getter=lambda answer: answer.extra["texts"])
+
+
+def _with_row_choices(task: Task) -> list[str]:
+    return [field.name for field in task.answer_fields if field.templates]
+
+
+def _whole_columns(task: Task) -> list[OutputColumn]:
     if task.schema is not None:
         return list(_schema_columns(task.schema, task.output))
     if task.fields:

@@ -55,7 +55,7 @@ CellGetter = Callable[[Answer], object]
 # How the report sums a column up: by each value, in tenths from 0 to 1, or in bins that follow its range.
 Binning = Literal["values", "tenths", "range"]
 # How the cells of two runs are compared.
-Likeness = Literal["exact", "word F1", "cosine", "pearson"]
+Likeness = Literal["exact", "word F1", "cosine", "pearson", "entities"]
 
 
 @dataclass(frozen=True, kw_only=True)

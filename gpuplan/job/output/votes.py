@@ -24,7 +24,11 @@ def vote_of(task: Task, columns: Sequence[OutputColumn]) -> Vote | None:
     """`columns` are those of one answer. None if the task has nothing to vote on."""
     if task.compare:
         return _verdict(task)
-    labels = [column for column in columns if column.is_value and (task.fields or column.binning)]
+    labels = [
+        column
+        for column in columns
+        if column.is_value and column.type is not object and (task.fields or column.binning)
+    ]
     return _majority(labels) if task.n > 1 and labels else None
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from gpuplan.errors import BadPrompt, first_line
 from gpuplan.job.table.cells import cell_text, is_media, is_missing
+from gpuplan.job.table.formats import pdf
 from gpuplan.units import MIB, size
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ _BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/\s]{24,}=
 
 @dataclass(frozen=True)
 class ImageSource:
-    """An image as a cell gives it: its file's bytes, a `data:` URL, base64 or a path."""
+    """An image as a cell gives it: its file's bytes, a `data:` URL, base64, a path, or `NAME.pdf#page=N`."""
 
     given: bytes | str
     folders: Folders = ()
@@ -51,8 +52,9 @@ class ImageSource:
             cure = "download it, and give its path" if self.folders else "send it as a `data:` URL"
             raise BadPrompt(f"the image {self.given[:200]} is not fetched: {cure}")
         try:
-            paths = [folder / Path(self.given).expanduser() for folder in self.folders]
-            path = next(filter(Path.exists, paths), paths[0])
+            if page := pdf.PAGE_REFERENCE.fullmatch(self.given):
+                return pdf.page_image(self._found(page[1]), int(page[2]))
+            path = self._found(self.given)
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
                 raise BadPrompt(f"the image {self.given[:200]} is not a file")
@@ -67,13 +69,19 @@ class ImageSource:
     def identity(self) -> tuple[bytes, int]:
         """A digest of its content, and its pixels. One that cannot be read is known by its name."""
         try:
+            if isinstance(self.given, str) and self.folders and (page := pdf.PAGE_REFERENCE.fullmatch(self.given)):
+                return pdf.file_digest(self._found(page[1])) + page[2].encode(), pdf.MAX_PAGE_PIXELS // 2
             data = self.read()
-        except BadPrompt:
+        except (BadPrompt, OSError, ValueError, RuntimeError):
             return ascii(self.given).encode(), 0
         width = height = 0
         with contextlib.suppress(BadPrompt), _opened(data) as image:
             width, height = image.size
         return hashlib.blake2b(data, digest_size=16).hexdigest().encode(), width * height
+
+    def _found(self, name: str) -> Path:
+        paths = [folder / Path(name).expanduser() for folder in self.folders]
+        return next(filter(Path.exists, paths), paths[0])
 
 
 def image_sources(cell: object, folders: Folders) -> Iterator[ImageSource]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuplan.errors import BadPrompt
+from gpuplan.job.prompt.audio import AudioSource, audio_source
 from gpuplan.job.prompt.chats import Chat
 from gpuplan.job.prompt.images import Folders, ImageSource, image_sources, with_data_urls
 from gpuplan.job.spec.task import SIDES, Task
@@ -26,6 +27,7 @@ class RowInput(NamedTuple):
     cells: dict[str, str]  # by the names that the task uses
     images: tuple[ImageSource, ...] = ()  # of its `images` columns
     folders: Folders = ()  # where the paths in its messages start
+    audio: AudioSource | None = None
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,11 @@ class TaskInputs:
     def __init__(self, task: Task, inputs: Sequence[str], earlier: Sequence[str], folder: Path) -> None:
         self.texts = {name: find_path(inputs, earlier, task.source_of(name)) for name in task.columns}
         self.images = [find_path(inputs, earlier, name) for name in task.images]
+        self.audio = find_path(inputs, earlier, task.audio) if task.audio else None
         self.folder = folder
         self._messages_column = task.messages_column
         self._request_messages = self.texts["body.messages"] if task.reads_a_batch_file else None
-        columns = {path.column for path in (*self.texts.values(), *self.images)}
+        columns = {path.column for path in (*self.texts.values(), *self.images, *filter(None, [self.audio]))}
         self.earlier_columns = sorted(column - len(inputs) for column in columns if column >= len(inputs))
 
     def of(self, row: Row, earlier: Sequence[object] = (), is_swapped: bool = False) -> RowInput:
@@ -97,7 +100,7 @@ class TaskInputs:
             values[REQUEST_CELL] = settings
         cells = {name: cell_text(value) for name, value in values.items()}
         images = tuple(source for path in self.images for source in image_sources(path.value(row), folders))
-        return RowInput(cells, images, folders)
+        return RowInput(cells, images, folders, audio_source(self.audio.value(row), folders) if self.audio else None)
 
     def _request_settings(self, row: Row) -> Mapping[str, object]:
         """The keys beside the row's messages, in a batch file."""
@@ -108,8 +111,10 @@ class TaskInputs:
         ignored = ("messages", *_NOT_SETTINGS)
         return {key: body[key] for key in sorted(body) if key not in ignored and body[key] is not None}
 
-    def all_images(self, row: RowInput) -> Sequence[ImageSource]:
-        """The row's images, with those that its messages name."""
+    def all_media(self, row: RowInput) -> Sequence[ImageSource | AudioSource]:
+        """The row's recording; or its images, with those that its messages name."""
+        if row.audio:
+            return [row.audio]
         if not self._messages_column or "image" not in (text := row.cells[self._messages_column]):
             return row.images
         try:

@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -37,6 +37,8 @@ class Prompt:
     answer_format: AnswerFormat | None = None
     continuation: tuple[int, ...] = ()  # the tokens to score
     token_types: tuple[int, ...] = ()  # for an encoder: which of a pair each token is in
+    start: int = 0  # of a piece: its first character in the row's cell, or its first sample in the recording
+    media: bytes = field(default=b"", repr=False)  # an image's file, or a window's samples
 
 
 class Prompter:

@@ -15,7 +15,7 @@ from gpuplan.job.spec.task import ModelTask
 from gpuplan.job.spec.template import Template
 from gpuplan.yamlfile import read_yaml, validate
 
-Extra = Literal["prompt", "raw", "tokens", "finish_reason", "logprob", "probabilities"]
+Extra = Literal["prompt", "raw", "tokens", "finish_reason", "logprob", "probabilities", "segments"]
 
 # A task that names a model of its own does not inherit these.
 _OF_ONE_MODEL = ("adapter", "revision", "trust_remote_code")
@@ -59,7 +59,7 @@ class Job(ModelTask):
         """
         inherited = {key: getattr(self, key) for key in ModelTask.model_fields}
         if not self.tasks:
-            if self.metrics and not self.turns:
+            if self.metrics and not (self.turns or self.media_columns):
                 return {}
             return {"": ModelTask.model_construct(self.model_fields_set & inherited.keys(), **inherited).with_verdict()}
         tasks = {}

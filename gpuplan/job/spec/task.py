@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from gpuplan.job.spec.base_model import JobSection, Names, Text
-from gpuplan.job.spec.fields import AnswerField, format_request, parse_field
+from gpuplan.job.spec.fields import MAX_OPTIONS, AnswerField, format_request, parse_field
 from gpuplan.job.spec.schema import as_json_schema, schema_request
 from gpuplan.job.spec.template import Template
 from gpuplan.job.spec.where import Test
@@ -16,7 +16,7 @@ from gpuplan.job.spec.where import Test
 warnings.filterwarnings("ignore", 'Field name "schema"', UserWarning)
 
 # The registry of kinds: each has a file of its name in launcher/frontend/kinds/. `auto` takes the first that suits.
-Kind = Literal["auto", "rerank", "regress", "classify", "embed", "score", "generate"]
+Kind = Literal["auto", "transcribe", "tag", "rerank", "regress", "classify", "embed", "score", "generate"]
 DEFAULT_NEW_TOKENS = 256
 ROW_MESSAGES = "messages"  # the role of the turn that stands for a row's own turns
 
@@ -38,6 +38,7 @@ GENERATION_KEYS = (
 ROUTING_KEYS = ("where", "otherwise", "compare")  # they say which cells are asked about, and change no answer
 SIDES = ("A", "B")  # what the prompt of a comparison calls its two columns
 VERDICT = "winner"  # the field in which it answers
+_LABEL = re.compile(r"\{(label)?\}")
 MODEL_KEYS = ("model", "adapter", "revision", "trust_remote_code", "dtype", "quantize")
 
 
@@ -71,7 +72,7 @@ class Task(JobSection):
     chat: bool | None = Field(default=None, description="Apply the chat template. By default, if the model has one.")
     template_args: dict[str, Any] = Field(default_factory=dict, description="Arguments for the chat template.")
     raw: bool = Field(default=False, description="The prompts are already formatted, so nothing is added.")
-    too_long: Literal["error", "truncate"] = Field(
+    too_long: Literal["error", "truncate", "chunk"] = Field(
         default="error", description="What a prompt beyond the context gets."
     )
     fields: dict[str, Any] = Field(default_factory=dict, description="Scores, choices and numbers, a column each.")
@@ -101,6 +102,12 @@ class Task(JobSection):
     )
     dimensions: int | None = Field(
         default=None, ge=1, description="Keep a vector's first numbers, and normalise again."
+    )
+    labels: Names = Field(default=(), description="To choose among, with an entailment model or a CLIP-like one.")
+    hypothesis: Text | None = Field(default=None, description="The sentence that each label is put in, at {label}.")
+    audio: Text | None = Field(default=None, description="The column that holds recordings or their paths.")
+    language: Text | None = Field(
+        default=None, description="That Whisper is to hear, such as `en`. By default, detected."
     )
     where: dict[Text, Any] = Field(default_factory=dict, description='Run only on such rows, as in `prob: "< 0.9"`.')
     otherwise: Text | None = Field(default=None, description="The earlier task whose answers the other rows take.")
@@ -164,7 +171,26 @@ class Task(JobSection):
     @field_validator("images")
     @classmethod
     def _without_braces(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name[1:-1] if re.fullmatch(r"\{.+\}", name) else name for name in names)
+        return tuple(map(_bare, names))
+
+    @field_validator("audio")
+    @classmethod
+    def _audio_without_braces(cls, name: str | None) -> str | None:
+        return name and _bare(name)
+
+    @field_validator("labels")
+    @classmethod
+    def _check_labels(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
+        if labels and not 2 <= len(labels) == len(set(labels)) <= MAX_OPTIONS:
+            raise ValueError(f"list 2 to {MAX_OPTIONS} different labels, as in `labels: [sport, politics]`.")
+        return labels
+
+    @field_validator("hypothesis")
+    @classmethod
+    def _check_hypothesis(cls, sentence: str | None) -> str | None:
+        if sentence and not _LABEL.search(sentence):
+            raise ValueError('say where the label goes, as in "This text is about {label}."')
+        return sentence
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -176,6 +202,8 @@ class Task(JobSection):
             raise ValueError("`raw` sends the prompt as it is, so `system`, `messages` and `chat` cannot go with it.")
         if self.fields and self.schema is not None:
             raise ValueError("`fields` and `schema` each fix the answer's format. Keep one.")
+        if self.too_long == "chunk" and self.compare:
+            raise ValueError("`compare` needs both texts whole, so `too_long: chunk` cannot go with it.")
         if self.images and (self.raw or self.chat is False):
             raise ValueError(
                 "`images` are placed by the chat template, so `raw` and `chat: false` cannot go with them."
@@ -195,6 +223,15 @@ class Task(JobSection):
             raise ValueError(f"`compare` weighs the field `{VERDICT}` itself. Leave out `n`, `schema` and that field.")
         return self.model_copy(update={"fields": self.fields | {VERDICT: list(SIDES)}})
 
+    def hypotheses(self, usual: str) -> list[str]:
+        """A sentence for each label."""
+        before, *after = _LABEL.split(self.hypothesis or usual)[::2]
+        return [label.join([before, *after]) for label in self.labels]
+
+    @property
+    def media_columns(self) -> tuple[str, ...]:
+        return (*self.images, *filter(None, [self.audio]))
+
     def source_of(self, name: str) -> str:
         """The column that a name in the prompt stands for, in a comparison's first order."""
         return dict(zip(SIDES, self.compare, strict=False)).get(name, name)
@@ -202,7 +239,7 @@ class Task(JobSection):
     @property
     def source_columns(self) -> tuple[str, ...]:
         """Every column that the task reads: for its prompt, as images, or to test."""
-        return tuple(dict.fromkeys([*map(self.source_of, self.columns), *self.images, *self.where]))
+        return tuple(dict.fromkeys([*map(self.source_of, self.columns), *self.media_columns, *self.where]))
 
     @property
     def generates(self) -> bool:
@@ -292,6 +329,10 @@ class ModelTask(Task):
     def model_keys(self) -> tuple[object, ...]:
         """Tasks that agree in these can share one load of their model."""
         return tuple(getattr(self, key) for key in MODEL_KEYS)
+
+
+def _bare(name: str) -> str:
+    return name[1:-1] if re.fullmatch(r"\{.+\}", name) else name
 
 
 def _scalar(value: object) -> object:

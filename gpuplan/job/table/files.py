@@ -16,6 +16,26 @@ from gpuplan.units import count
 JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = ((".csv",), (".tsv", ".tab"), JSON, (".parquet", ".pq"), (".arrow", ".feather", ".ipc"), (".xlsx", ".xlsm"))
 TEXTS = (".txt", ".md", ".rst")
+# Files that are rows. A folder is searched for these only if it has no table or text.
+DOCUMENTS: dict[str, tuple[str, ...]] = {
+    "pdf": (".pdf",),
+    "image": (".png", ".jpg", ".jpeg", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".jp2", ".ppm"),
+    "audio": (
+        ".wav",
+        ".flac",
+        ".mp3",
+        ".ogg",
+        ".oga",
+        ".opus",
+        ".m4a",
+        ".mp4",
+        ".webm",
+        ".aac",
+        ".aiff",
+        ".amr",
+        ".wma",
+    ),
+}
 _ABOUT_THE_DATA = ("readme.md", "readme.txt", "dataset_info.json", "dataset_infos.json")
 
 
@@ -47,6 +67,12 @@ class TableFiles:
         """True if each file is one row's text."""
         return not self.is_one_file and all(split_name(path)[1] in TEXTS for path in self.paths)
 
+    @property
+    def document_kind(self) -> str | None:
+        """The key of `DOCUMENTS` that all of the files are of, if there is one."""
+        extensions = {Path(path).suffix.lower() for path in self.paths}
+        return next((kind for kind, known in DOCUMENTS.items() if extensions <= set(known)), None)
+
 
 def is_table_name(path: str) -> bool:
     return any(split_name(path)[1] in extensions for extensions in _TABLES)
@@ -73,7 +99,7 @@ def _expanded(source: str, skipped: Collection[str], notes: list[str]) -> list[s
 
 
 def _in_folder(folder: Path, skipped: Collection[str], notes: list[str]) -> list[str]:
-    """A saved dataset's files; or else the tables at any depth; or else the text files."""
+    """A saved dataset's files; or else the tables at any depth; or else the text files; or else the documents."""
     if (folder / "dataset_dict.json").is_file():
         splits = sorted(state.parent for state in folder.glob("*/state.json"))
         if len(splits) != 1:
@@ -87,7 +113,12 @@ def _in_folder(folder: Path, skipped: Collection[str], notes: list[str]) -> list
     groups = [[file for file in files if split_name(file)[1] in extensions] for extensions in (*_TABLES, TEXTS)]
     found = list(filter(None, groups))
     if not found:
-        raise BadInput(f"{folder} is a folder with no tables or text files in it. Name the files, or give a glob.")
+        groups = [[file for file in files if Path(file).suffix.lower() in known] for known in DOCUMENTS.values()]
+        found = list(filter(None, groups))
+    if not found:
+        raise BadInput(
+            f"{folder} is a folder with no tables, texts, PDFs, images or sound. Name the files, or give a glob."
+        )
     if len(found) > 1:
         examples = " and ".join(os.path.basename(group[0]) for group in found)
         pattern = folder / "**" / f"*{Path(max(found, key=len)[0]).suffix}"

@@ -1,4 +1,4 @@
-"""One table from several files: shards one after another, or a row for each text file."""
+"""One table from several files: shards one after another, or rows of texts and documents."""
 
 import os
 import re
@@ -12,9 +12,10 @@ from gpuplan.errors import BadInput
 from gpuplan.job.table.columns import fold
 from gpuplan.job.table.decoding import open_text
 from gpuplan.job.table.files import JSON, TableFiles
+from gpuplan.job.table.formats import pdf
 from gpuplan.job.table.reading import open_table
 from gpuplan.job.table.source import open_source, read_errors, split_name
-from gpuplan.job.table.table import MAX_CELL_CHARS, EmptyFile, ReadOptions, Row, RowInFolder, Style, Table
+from gpuplan.job.table.table import MAX_CELL_CHARS, EmptyFile, FailedRow, ReadOptions, Row, RowInFolder, Style, Table
 from gpuplan.units import count
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -23,11 +24,37 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 @contextmanager
 def open_files(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> Iterator[Table]:
     """Open a table, however many files it is in. Only one of them is open at a time."""
-    if files.is_one_file:
+    if files.document_kind:
+        yield _documents(files, files.document_kind, wanted)
+    elif files.is_one_file:
         with open_table(files.paths[0], options, wanted) as table:
             yield table
     else:
         yield _texts(files, options, wanted) if files.are_texts else _shards(files, options, wanted)
+
+
+def _documents(files: TableFiles, kind: str, wanted: Sequence[str]) -> Table:
+    """A row for each page of a PDF, or for each image or recording. Those two are read only by the task."""
+    paths = [os.path.expanduser(path) for path in files.paths]
+    if missing := next((path for path in paths if not os.path.lexists(path)), None):
+        raise BadInput(f"There is no file {missing}. Check its name, and the folder that you are in.")
+    names = [os.path.relpath(path, files.folder) for path in paths]
+    if kind != "pdf":
+        note = f"Each of {count(len(paths), 'file')} is a row, with the columns `file` and `{kind}`."
+        return Table(("file", kind), ((name, name) for name in names), (*files.notes, note), Style())
+    warnings: list[str] = []
+
+    def rows() -> Iterator[Row]:
+        num_blank = 0
+        for path, name in zip(paths, names, strict=True):
+            for row in pdf.pages(path, name):
+                num_blank += not row[pdf.COLUMNS.index("text")] and not isinstance(row, FailedRow)
+                yield row
+        if num_blank and "text" in map(fold, wanted):
+            warnings.append(f"No text was found on {count(num_blank, 'page')}. A scan needs `images: image`.")
+
+    note = f"Each page of {count(len(paths), 'PDF')} is a row, with the columns `file`, `page`, `text` and `image`."
+    return Table(pdf.COLUMNS, rows(), (*files.notes, note), Style(), warnings)
 
 
 def _texts(files: TableFiles, options: ReadOptions, wanted: Sequence[str]) -> Table:

@@ -19,7 +19,7 @@ _TAG = re.compile(r"\s*(<|MIME-Version:)")
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype|!--|html|head|meta|style|body|table)\b", re.IGNORECASE)
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as plain .xlsx or .csv",
-    b"%PDF-": "a PDF. Export its table as CSV",
+    b"%PDF-": "a PDF. Give it a name that ends in .pdf, and each page is a row",
     b"SQLite format 3\0": "an SQLite database. Export its table as CSV",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }

@@ -26,6 +26,18 @@ class RowInFolder(tuple[object, ...]):
     folders: tuple[Path, ...]  # where its images' paths may start
 
 
+class FailedRow(tuple[object, ...]):
+    """The row of a file or a page that could not be read. Every task fails on it."""
+
+    cause: str
+
+    @classmethod
+    def of(cls, cells: Row, cause: str) -> "FailedRow":
+        row = cls(cells)
+        row.cause = cause
+        return row
+
+
 class EmptyFile(BadInput):
     """A file with nothing in it. That is an error alone, and none among shards."""
 

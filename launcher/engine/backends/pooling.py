@@ -17,7 +17,7 @@ from gpuplan.launcher.engine.lanes import NUM_LANES, Lanes, suits_lanes
 from gpuplan.launcher.engine.poolers import Embedder, token_f1
 from gpuplan.launcher.engine.transfers import upload
 from gpuplan.launcher.ipc.messages import Resized
-from gpuplan.launcher.request import EncodeRequest, EncodeResult, FailedResult, Result
+from gpuplan.launcher.request import EncodeRequest, EncodeResult, FailedResult, Pooler, Result
 from gpuplan.planner.cost.sizing import encoder_pass_tokens
 from gpuplan.planner.cost.step_log import StepShape
 from gpuplan.planner.model.spec import ScaledRope
@@ -40,6 +40,7 @@ class PoolingEngine(StaticBatchEngine[EncodeRequest]):
         model: Any,
         embedder: Embedder | None,
         sample: Tokens,
+        pooler: Pooler,
         planned: BatchLimits,
         report: Callable[[Resized], None],
         oom_backoff: int = 0,
@@ -56,7 +57,7 @@ class PoolingEngine(StaticBatchEngine[EncodeRequest]):
         self._may_widen = may_widen
         self._scale_of = rope.scale_tokens if rope else lambda _: 0
         self.device: torch.device = model.get_input_embeddings().weight.device
-        self.warm_up_request = EncodeRequest(-1, (sample,), "embed" if embedder else "logits")
+        self.warm_up_request = EncodeRequest(-1, (sample,), pooler)
         self._config = model.config.get_text_config()
         self._own_pad_token_id = getattr(self._config, "pad_token_id", None)
         if self.device.type == "cpu":
@@ -74,24 +75,25 @@ class PoolingEngine(StaticBatchEngine[EncodeRequest]):
     def step(self) -> list[Result]:
         requests = self.next_batch(lambda first, other: first.pooler == other.pooler)
         vectors = self._vectors(requests)
-        overflowed = np.flatnonzero(~np.isfinite(vectors).all(1))
-        if self._may_widen and len(overflowed):
-            with _in_float32(self.model):
+        overflowed = [index for index, vector in enumerate(vectors) if not np.isfinite(vector).all()]
+        if self._may_widen and overflowed:
+            with in_float32(self.model):
                 for index in overflowed:  # one at a time, as in the trial for which the plan has room
-                    vectors[index] = self._vectors([requests[index]])
+                    (vectors[index],) = self._vectors([requests[index]])
         lengths = [len(tokens) for request in requests for tokens in request.texts]
         num_tokens = sum(lengths)
         self.step_log.record(StepShape(num_tokens, len(lengths), num_tokens / len(lengths) / 2, is_decode=False))
         self.num_generated_tokens += num_tokens  # the rate that is shown is then of tokens read
         for request in requests:
             del self.waiting[request.id]
-        return list(map(_result, requests, vectors))
+        return [vector_result(request.id, vector) for request, vector in zip(requests, vectors, strict=True)]
 
-    def _vectors(self, requests: Sequence[EncodeRequest]) -> np.ndarray:
+    def _vectors(self, requests: Sequence[EncodeRequest]) -> list[np.ndarray]:
         vectors = self._outputs([_Text(tokens, request) for request in requests for tokens in request.texts])
         if requests[0].pooler == "token_f1":
             vectors = list(map(token_f1, vectors[::2], vectors[1::2]))
-        return torch.stack(vectors).float().cpu().numpy()
+        ends = np.cumsum([len(vector) for vector in vectors])
+        return np.split(torch.cat(vectors).float().cpu().numpy(), ends[:-1])
 
     def _outputs(self, texts: Sequence[_Text]) -> list[Tensor]:
         """Each text's output. The passes that run at one time have no more tokens than the plan's one pass."""
@@ -126,8 +128,10 @@ class PoolingEngine(StaticBatchEngine[EncodeRequest]):
             order = order[count:]
 
     def _run(self, texts: Sequence[_Text]) -> Sequence[Tensor]:
-        """Each text's logits or embedding, or for `token_f1` its hidden states."""
+        """Each text's logits, its tokens' logits in turn, its embedding, or for `token_f1` its hidden states."""
         output = self._forward(texts)
+        if texts[0].request.pooler == "token_logits":
+            return [logits[: len(text.tokens)].flatten() for logits, text in zip(output, texts, strict=True)]
         if self.embedder is None:
             return output.unbind()
         if texts[0].request.pooler == "token_f1":
@@ -161,7 +165,7 @@ class PoolingEngine(StaticBatchEngine[EncodeRequest]):
 
 
 @contextmanager
-def _in_float32(model: Any) -> Iterator[None]:
+def in_float32(model: Any) -> Iterator[None]:
     """Widen the model's float16 tensors for a while. Narrowing them again gives the same values."""
     narrow = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.dtype == torch.float16]
 
@@ -177,7 +181,7 @@ def _in_float32(model: Any) -> Iterator[None]:
         convert(torch.float16)
 
 
-def _result(request: EncodeRequest, vector: np.ndarray) -> Result:
+def vector_result(id: int, vector: np.ndarray) -> Result:
     if np.isfinite(vector).all():
-        return EncodeResult(request.id, array("f", vector.tobytes()))
-    return FailedResult(request.id, "the model's output was NaN or infinite", "not_finite")
+        return EncodeResult(id, array("f", vector.tobytes()))
+    return FailedResult(id, "the model's output was NaN or infinite", "not_finite")

@@ -3,25 +3,24 @@
 import importlib
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TypeVar, get_args
 
-from gpuplan.errors import BadInput
+from gpuplan.errors import BadInput, GpuplanError
 from gpuplan.job.output.answers import PROMPT_COLUMN, Answer, OutputColumn, extra_column
+from gpuplan.job.spec.job import Job, read_job
 from gpuplan.job.spec.task import Kind, ModelTask, Task
+from gpuplan.launcher.frontend.chunking import ChunkingProcessor
 from gpuplan.launcher.frontend.kinds.base import OPTIONAL_KEYS, KindSpec
 from gpuplan.launcher.frontend.model_info import ModelInfo
 from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
 from gpuplan.planner.model.files.checkpoint import Checkpoint, find_model
+from gpuplan.planner.model.spec import AUTO_CLASSES
 
 KINDS: tuple[Kind, ...] = get_args(Kind)[1:]
-_STORED_ON_REQUEST = ("logprob", "probabilities")
+_STORED_ON_REQUEST = ("logprob", "probabilities", "segments")
 _SAME_AS_THEIR_CODE = ("eurobert", "falcon", "nomic_bert", "phi3")  # transformers' class was ported from it
-_AUTO_CLASSES = {
-    "tokens": "AutoModelForCausalLM",
-    "labels": "AutoModelForSequenceClassification",
-    "hidden_states": "AutoModel",
-}
 AnyTask = TypeVar("AnyTask", bound=ModelTask)
 
 
@@ -47,14 +46,23 @@ def as_its_kind(task: AnyTask, checkpoint: Checkpoint, name: str = "") -> AnyTas
     if spec.is_pooling:
         _check_own_code(task, spec, checkpoint)
     changes: dict[str, object] = {"kind": kind}
-    for key in (key for key in OPTIONAL_KEYS if key not in spec.keys):
+    unused_keys = spec.unused_keys(checkpoint)
+    for key in (key for key in OPTIONAL_KEYS if key not in spec.keys or key in unused_keys):
         changes[key] = Task.model_fields[key].get_default(call_default_factory=True)
         if key in task.model_fields_set and getattr(task, key) != changes[key]:
             where = f"in the task `{name}`, " if name else ""
             why = f" That is the kind of {checkpoint.name}; `kind` names another." if task.kind == "auto" else ""
+            if key in spec.keys:
+                raise BadInput(
+                    f"{where}`{key}` has no meaning for {checkpoint.name}. Leave it out, or change the model."
+                )
             raise BadInput(f"{where}`{key}` has no meaning under `kind: {kind}`. Leave it out.{why}")
     if spec.is_pooling and "too_long" not in task.model_fields_set:
-        changes["too_long"] = "truncate"  # as their own libraries do
+        changes["too_long"] = spec.too_long or "truncate"  # as their own libraries do
+    if task.too_long == "chunk" and (task.messages_column or not spec.can_chunk):
+        raise BadInput(
+            f"`too_long: chunk` cannot cut {'chats' if spec.can_chunk else f'for `kind: {kind}`'}. Leave it out."
+        )
     return task.model_copy(update=changes)
 
 
@@ -69,7 +77,24 @@ def model_of(task: ModelTask) -> ModelInfo:
 
 
 def new_processor(args: ProcessorArgs) -> Processor:
-    return kind_spec(args.task.kind).processor(args)
+    task, make = args.task, kind_spec(args.task.kind).processor
+    if task.too_long != "chunk" or not task.columns:
+        return make(args)
+    extras = (*args.extras, *(["probabilities"] if task.fields else []))  # pieces are merged by those
+    base = make(replace(args, task=task.model_copy(update={"too_long": "error"}), extras=extras))
+    return ChunkingProcessor(task, base, args.model.shape.context_tokens)
+
+
+def with_usual_input(job: Job) -> Job:
+    """Give a job that names no column the one that its model most likely reads, such as `image` or `audio`."""
+    if job.tasks or job.turns or job.media_columns or not job.model:
+        return job
+    try:
+        checkpoint = find_task_model(job)
+    except GpuplanError:  # the run will say what it lacks
+        return job
+    keys = kind_spec(kind_of(job, checkpoint)).usual_input(checkpoint)
+    return read_job(job, keys) if keys else job
 
 
 def task_columns(task: Task, include: Sequence[str], thinks: bool) -> Iterator[OutputColumn]:
@@ -111,7 +136,7 @@ def _check_own_code(task: ModelTask, spec: KindSpec, checkpoint: Checkpoint) -> 
     config = checkpoint.json("config.json")
     if "trust_remote_code" in task.model_fields_set or config.get("model_type") in _SAME_AS_THEIR_CODE:
         return
-    if own_class := (config.get("auto_map") or {}).get(_AUTO_CLASSES[spec.output(checkpoint)]):
+    if own_class := (config.get("auto_map") or {}).get(AUTO_CLASSES[spec.output(checkpoint)]):
         raise BadInput(
             f"{checkpoint.name} brings its own code ({own_class}), and a stock class may give other results. Read that "
             "code and set `trust_remote_code: true`; or set `trust_remote_code: false` to run transformers' own."

@@ -1,5 +1,6 @@
 """The record that defines a kind of task, and what kinds ask of a model's files."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,20 @@ from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
 from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import Output
 
+IMAGE_HEADS = ("ForImageClassification", "ForImageClassificationWithTeacher")
 CHAT_KEYS = ("system", "messages")
-OPTIONAL_KEYS = (*GENERATION_KEYS, *CHAT_KEYS, "pair", "prompt_name", "dimensions")  # every kind takes all others
+# Every kind takes all other keys.
+OPTIONAL_KEYS = (
+    *GENERATION_KEYS,
+    *CHAT_KEYS,
+    "pair",
+    "prompt_name",
+    "dimensions",
+    "labels",
+    "hypothesis",
+    "audio",
+    "language",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +39,10 @@ class KindSpec:
     suits: Callable[[Task, Checkpoint], bool] | None = None  # whether `kind: auto` takes it
     yields_to: Kind | None = None  # a kind that replaces it, even by name, for a model which that suits
     is_pooling: bool = False  # it reads a whole text: that is cut by default, and its model is not quantized unasked
+    too_long: str | None = None  # its default, if that is not the usual one
+    can_chunk: bool = True
+    unused_keys: Callable[[Checkpoint], Collection[str]] = lambda _: ()  # those of `keys` that do not suit a model
+    usual_input: Callable[[Checkpoint], Mapping[str, object]] = lambda _: {}  # the keys of a job that names no column
     scored_tokens: int = 0  # the most in a step whose logits it needs, beyond one for each sequence
 
 
@@ -33,9 +50,30 @@ def has_head(checkpoint: Checkpoint, *endings: str) -> bool:
     return any(str(name).endswith(endings) for name in checkpoint.json("config.json").get("architectures") or ())
 
 
-def labels_of(checkpoint: Checkpoint) -> list[str]:
-    """The outputs of the model's classification head. Empty if it has none."""
-    if not has_head(checkpoint, "ForSequenceClassification"):
+def image_output(checkpoint: Checkpoint) -> Output | None:
+    """What an image encoder gives. None for any other model."""
+    config = checkpoint.json("config.json")
+    if has_head(checkpoint, *IMAGE_HEADS):
+        return "image_labels"
+    if not has_head(checkpoint, "Model"):
+        return None
+    if config.keys() >= {"text_config", "vision_config"}:
+        return "image_text" if re.search("clip|siglip", str(config.get("model_type"))) else None
+    return "image_states" if "num_channels" in config and "vocab_size" not in config else None
+
+
+def keys_of_other_inputs(checkpoint: Checkpoint) -> Collection[str]:
+    """For a kind that takes both text encoders and image encoders: the keys of the sort that this is not."""
+    return (*CHAT_KEYS, "pair", "prompt_name") if image_output(checkpoint) else ("images",)
+
+
+def image_input(checkpoint: Checkpoint) -> Mapping[str, object]:
+    return {"images": "image"} if image_output(checkpoint) else {}
+
+
+def labels_of(checkpoint: Checkpoint, heads: Sequence[str] = ("ForSequenceClassification",)) -> list[str]:
+    """The outputs of the model's classification head. Empty if it has none of these."""
+    if not has_head(checkpoint, *heads):
         return []
     config = checkpoint.json("config.json")
     labels = config.get("id2label") or {index: f"LABEL_{index}" for index in range(config.get("num_labels", 2))}

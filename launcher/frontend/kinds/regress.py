@@ -1,5 +1,7 @@
 """`kind: regress`: a reward or a regression, which is the head's one number as it is."""
 
+from collections.abc import Sequence
+
 from gpuplan.errors import BadInput
 from gpuplan.job.output.answers import Answer
 from gpuplan.job.prompt.prompts import Prompt
@@ -9,7 +11,8 @@ from gpuplan.launcher.frontend.kinds.base import (
     classification_head,
     labels_of,
 )
-from gpuplan.launcher.frontend.pooling import PooledTexts, PoolingProcessor, score_columns
+from gpuplan.launcher.frontend.pieces import mean_by_length
+from gpuplan.launcher.frontend.pooling import PooledTexts, PoolingProcessor, score_columns, vectors_of
 from gpuplan.launcher.frontend.processor import ProcessorArgs
 from gpuplan.launcher.request import EncodeResult, Result
 
@@ -24,6 +27,9 @@ class RegressProcessor(PoolingProcessor):
     def _answer(self, result: Result, prompt: Prompt) -> Answer:
         assert isinstance(result, EncodeResult)
         return Answer(extra={"score": result.vector[0]})
+
+    def merged(self, results: Sequence[Result], prompts: Sequence[Prompt]) -> Answer:
+        return Answer(extra={"score": float(mean_by_length(vectors_of(results), prompts)[0])})
 
 
 KIND = KindSpec(

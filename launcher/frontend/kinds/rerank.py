@@ -1,5 +1,7 @@
 """`kind: rerank`: how well a document answers a query."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gpuplan.errors import BadInput
@@ -32,6 +34,9 @@ class RerankProcessor(PoolingProcessor):
         logit = self._logit(result)
         is_squashed = self.texts.modules.score_activation == "Sigmoid"
         return Answer(extra={"score": float(sigmoid(np.array(logit))) if is_squashed else logit})
+
+    def merged(self, results: Sequence[Result], prompts: Sequence[Prompt]) -> Answer:
+        return max(map(self._answer, results, prompts), key=lambda answer: answer.extra["score"])
 
     def _logit(self, result: Result) -> float:
         assert isinstance(result, EncodeResult)

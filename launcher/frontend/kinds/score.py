@@ -129,6 +129,7 @@ def _columns(task: Task) -> list[OutputColumn]:
 
 KIND = KindSpec(
     keys=(*CHAT_KEYS, "pair"),
+    can_chunk=False,
     output=lambda _: "tokens",
     processor=ScoreProcessor,
     columns=_columns,

@@ -41,7 +41,7 @@ _CELL_CLASSES = {
     "pandas._libs.tslibs.timestamps": {"_unpickle_timestamp"},
     "pandas._libs.tslibs.timedeltas": {"_timedelta_unpickle"},
     "gpuplan.job.table.cells": {"Media", "Struct"},
-    "gpuplan.job.table.table": {"RowInFolder"},
+    "gpuplan.job.table.table": {"RowInFolder", "FailedRow"},
 }
 
 

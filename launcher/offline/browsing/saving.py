@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuplan.job.table import Style
+from gpuplan.job.table.table import FailedRow
 from gpuplan.launcher.ipc.commands import RunConfig
 from gpuplan.launcher.ipc.events import Emit, Notice
 from gpuplan.launcher.offline.browsing.layout import LAYOUT, Layout, SavedStyle, StepFile
@@ -100,8 +101,7 @@ class TableSaver:
         is_whole = needed >= set(range(len(row_store.columns)))
         room = MAX_DISK_SHARE * shutil.disk_usage(self._folder).free
         for position, (index, cells) in enumerate(zip(row_store.chosen, row_store.pickled_rows(), strict=True)):
-            if not is_whole:
-                row = pickle.loads(cells)
+            if not is_whole and not isinstance(row := pickle.loads(cells), FailedRow):
                 cells = pickle.dumps(tuple(cell if column in needed else None for column, cell in enumerate(row)))
             room -= len(cells)
             if room < 0:

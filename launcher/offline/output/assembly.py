@@ -8,7 +8,7 @@ from gpuplan.job.metrics.spec import COLUMNS
 from gpuplan.job.output.answers import EMPTY, NOT_REACHED, PASSED_OVER, UNANSWERED, Answer
 from gpuplan.job.prompt.inputs import RowInput
 from gpuplan.job.table import cell_text
-from gpuplan.job.table.table import Row
+from gpuplan.job.table.table import FailedRow, Row
 from gpuplan.launcher.offline.output.columns import Agreement, Comparison, Outputs, TaskLayout
 
 _EMPTY = Answer(error=EMPTY)
@@ -98,6 +98,8 @@ class AnsweredRow:
 
     def _why_unasked(self, layout: TaskLayout) -> str | None:
         """A task that lacks an earlier answer has no work item, and fails for the same reason."""
+        if isinstance(self.row, FailedRow):
+            return self.row.cause
         if error := self._first_error(layout.tested_answers):
             return error
         if not layout.row_filter.passes(self.row, self.cells):

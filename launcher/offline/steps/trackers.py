@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gpuplan.job.output.answers import Answer, judged
 from gpuplan.job.table import cell_text
@@ -28,8 +28,8 @@ class RowTracker:
         self._open_by_row = items.open_by_row()
         self._whole_rows = self._open_by_row.count(0)
 
-    def finish(self, item: WorkItem, answer: Answer, result: Result | None) -> list[int]:
-        """Count an item, and return the rows that it answers. `result` is None if it was never run."""
+    def finish(self, item: WorkItem, answer: Answer, results: Sequence[Result]) -> list[int]:
+        """Count an item, and return the rows that it answers. It has no `results` if it was never run."""
         rows = self.items.rows_answered_by(item)
         for row in rows:
             self._open_by_row[row] -= 1
@@ -70,12 +70,12 @@ class TaskTracker(RowTracker):
     def generate_seconds(self) -> float:
         return max(0.0, self._last_result_at - self._started_at - self.load_seconds)
 
-    def finish(self, item: WorkItem, answer: Answer, result: Result | None) -> list[int]:
-        rows = super().finish(item, answer, result)
-        if result is None:
-            self._time_left.drop(item.size)
+    def finish(self, item: WorkItem, answer: Answer, results: Sequence[Result]) -> list[int]:
+        rows = super().finish(item, answer, results)
+        if results:
+            self._count_work(item, answer, results)
         else:
-            self._count_work(item, answer, result)
+            self._time_left.drop(item.size)
         answer = judged(answer, self._processors[item.task].unasked_limit)
         if answer.error is None:
             self._latest_answers.append((item, answer))
@@ -120,15 +120,17 @@ class TaskTracker(RowTracker):
         ]
         return sorted(peaks, key=lambda peak: (peak["node"] or "", peak["index"]))
 
-    def _count_work(self, item: WorkItem, answer: Answer, result: Result) -> None:
+    def _count_work(self, item: WorkItem, answer: Answer, results: Sequence[Result]) -> None:
         self._time_left.finish(item.size)
         self.prompt_tokens += answer.prompt_tokens * (1 + item.repeats)
         self.new_tokens += answer.new_tokens * (1 + item.repeats)
         self._generated_tokens += answer.new_tokens
-        if isinstance(result, GenerateResult):
-            self.answer_lengths[self._processors[item.task]][max(1, answer.new_tokens)] += 1
-        if isinstance(result, GenerateResult | ScoreResult):
-            self.computed_prompt_tokens += result.computed_prompt_tokens
+        decoded = [result for result in results if isinstance(result, GenerateResult | ScoreResult)]
+        for result in decoded:
+            if isinstance(result, GenerateResult):
+                self.answer_lengths[self._processors[item.task]][max(1, result.num_new_tokens)] += 1
+        if decoded:
+            self.computed_prompt_tokens += sum(result.computed_prompt_tokens for result in decoded)
         elif not answer.error:
             self.computed_prompt_tokens += answer.prompt_tokens
         self._last_result_at = time.monotonic()

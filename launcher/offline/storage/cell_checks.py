@@ -44,7 +44,7 @@ class CellChecks:
             if is_media(path.value(row)):
                 raise BadInput(
                     f"row {index + 1} of `{name}` holds an image or other binary data, which cannot go into a prompt. "
-                    f"Leave that column out of the prompt; `images: {name}` shows it to a vision-language model."
+                    f"Leave that column out of the prompt; `images: {name}` or `audio: {name}` gives it to a model."
                 )
         for name, path in self._numbers.items():
             if isinstance(label := as_label(path.value(row)), str):

@@ -29,7 +29,7 @@ class RowStore:
     def __init__(self, job: Job, data: Data, files: TableFiles | None = None) -> None:
         """`files` are the data's, if they have been found already."""
         tasks = job.named_tasks.values()
-        if not all(task.turns and (task.columns or task.images) for task in tasks):
+        if not all((task.turns and task.columns) or task.media_columns for task in tasks):
             for task in tasks:
                 refuse_doubled_braces(task, [name for text in task.prompt_sources for name in doubled_names(text)])
             raise BadInput("the job needs a `prompt` that names a column, such as --prompt 'Summarise: {text}'")

@@ -7,7 +7,7 @@ from itertools import repeat
 
 from gpuplan.job.prompt.inputs import REQUEST_CELL, RowInput
 from gpuplan.job.spec.task import ROUTING_KEYS, Task
-from gpuplan.job.table.table import Row
+from gpuplan.job.table.table import FailedRow, Row
 from gpuplan.launcher.frontend.kinds import stored_extras
 from gpuplan.launcher.offline.output.columns import Outputs
 from gpuplan.launcher.offline.storage.prefix_order import BlockHasher
@@ -60,7 +60,7 @@ class TaskItems(WorkItems):
         if change not in self._changed_settings:
             changed = self.tasks[item.task].model_copy(update={name: value})
             self._changed_settings[change] = _settings(changed, self._include)
-        images = [image.identity()[0] for image in self.outputs.inputs[item.task].all_images(item.input)]
+        images = [image.identity()[0] for image in self.outputs.inputs[item.task].all_media(item.input)]
         cells = [text.encode() for text in item.input.cells.values()]
         digest = _digest(self._changed_settings[change], self._keyed_sample(item.answer_index), cells + images).encode()
         return digest + item.key[len(digest) :]
@@ -74,7 +74,7 @@ class TaskItems(WorkItems):
             for other in self.row_store.unchosen_before(id):
                 for task in counted:
                     yield from self._of_task(None, task, other, ())
-        for task in self.tasks:
+        for task in () if isinstance(row, FailedRow) else self.tasks:
             layout = self.outputs.layouts[task]
             if not layout.prompt_answers.isdisjoint(earlier.missing_answers):
                 continue
@@ -91,7 +91,7 @@ class TaskItems(WorkItems):
             sample = self._keyed_sample(answer_index)
             if not sample:
                 given = self.outputs.task_input(answer_index, row, earlier)
-                images = [image.identity() for image in inputs.all_images(given)]
+                images = [image.identity() for image in inputs.all_media(given)]
                 image_digests = [digest for digest, _ in images]
                 cells = [text.encode() for text in given.cells.values()]
                 filled = [bool(cell.strip()) for cell in cells]

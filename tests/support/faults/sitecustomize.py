@@ -28,6 +28,14 @@ def slow(seconds, while_exists="/"):
     _on_embedding(lambda _: time.sleep(float(seconds) * Path(while_exists).exists()))
 
 
+def slow_steps(seconds):
+    """For a model that has no embedding."""
+    from gpuplan.launcher.engine.backends.static_batch import StaticBatchEngine
+
+    next_batch = StaticBatchEngine.next_batch
+    StaticBatchEngine.next_batch = lambda *arguments: time.sleep(float(seconds)) or next_batch(*arguments)
+
+
 def together(workers, folder):
     """No worker gets past its warm-up until all have loaded, so that none can finish the table alone."""
 
