@@ -23,12 +23,13 @@ PNG = b"\x89PNG\r\n\x1a\n"
 def test_a_table_gives_its_rows_and_comes_back_as_its_own_kind(make):
     records = as_records(JOB, make(COLUMNS))
     assert to_data(JOB, records, Options()).source.rows == [(1, "a"), (2, "b"), (3, "c")]
-    finished = Finished({}, ("id", "text"), ("result", "error"), [(1, "a", "x", None), (2, "b", "y", "e")])
+    rows = [(1, "a", "x", None), (3, "c", "y", "e")]
+    finished = Finished({}, ("id", "text"), ("result", "error"), rows, chosen=[0, 2])
     answered = with_answers(JOB, records, finished)
     assert type(answered) is type(make(COLUMNS))
     assert [row[:3] for row in to_data(JOB, as_records(JOB, answered), Options()).source.rows] == [
         (1, "a", "x"),
-        (2, "b", "y"),
+        (3, "c", "y"),
     ]
 
 

@@ -113,7 +113,9 @@ async def test_plan_help_and_machine_open_and_lead_back():
         await viewer.press("end")
         assert "GPU 4 is shared" in viewer.line("Warning")
         await viewer.press("q", "question_mark")
-        assert all(f"  {key} " in viewer.text for keys in HELP.values() for key, _ in keys)
+        top = viewer.text
+        await viewer.press("end")
+        assert all(f"  {key} " in top + viewer.text for keys in HELP.values() for key, _ in keys)
         await viewer.press("question_mark", "m")
         assert "alice" in viewer.line("1068220")
         await viewer.press("tab", "enter")

@@ -42,7 +42,7 @@ class RunScreen(LiveScreen):
         Binding("d", "detach", "detach"),
         Binding("d", "app.detach", show=False),  # from a run that cannot be steered, it only leaves
         Binding("t", "table", "table"),
-        Binding("v", "plan", "plan"),
+        Binding("v", "plan", show=False),  # a footer of 80 columns has no room for it
         Binding("m", "app.machine", "machine"),
         *COMMON_BINDINGS,
     ]

@@ -12,13 +12,13 @@ from gpuplan.job.table.formats import pdf
 from tests.support.inline import run_inline
 
 
-def document(*texts, box="200 100", rotate=0, trailer=""):
+def document(*texts, box="200 100", rotate=0, matrix="1 0 0 1 10 80", trailer=""):
     """A PDF with a page for each text. PDFium finds its objects without an index."""
     kids = " ".join(f"{3 + 2 * page} 0 R" for page in range(len(texts)))
     objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(texts)}>>"]
     font = "<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>>>>>"
     for page, text in enumerate(texts):
-        content = "BT /F 12 Tf 14 TL 10 80 Td " + " ".join(f"({line}) '" for line in text.splitlines()) + " ET"
+        content = f"BT /F 12 Tf 14 TL {matrix} Tm " + " ".join(f"({line}) '" for line in text.splitlines()) + " ET"
         objects += [
             f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 {box}]/Rotate {rotate}"
             f"/Resources{font}/Contents {4 + 2 * page} 0 R>>",
@@ -81,3 +81,11 @@ def test_a_folder_of_images_or_of_sound_has_a_row_for_each_file_unless_it_has_a_
         read(tmp_path / "d.flac")
     (tmp_path / "labels.csv").write_text("text\nhello\n")
     assert read(tmp_path)[1] == [("hello",)]
+
+
+@pytest.mark.parametrize("rotate", [0, 90, 180, 270])
+@pytest.mark.parametrize("turn", ["1 0 0 1", "0 1 -1 0", "-1 0 0 -1", "0 -1 1 0"])
+def test_lines_keep_their_order_however_the_page_and_its_text_are_turned(turn, rotate, tmp_path):
+    lines = "first line\nsecond line\nthird line"
+    (tmp_path / "a.pdf").write_bytes(document(lines, box="400 400", rotate=rotate, matrix=f"{turn} 200 200"))
+    assert read(tmp_path / "a.pdf")[1][0][2] == lines

@@ -80,7 +80,7 @@ def test_feather_is_read_and_a_cut_one_is_refused(tmp_path):
         ({"a.csv": "id,text\n1,a\n", "b.csv": "2,b\n3,c\n"}, "different columns"),  # as `split` leaves them
         ({"a.csv": "text\na\n", "b.jsonl": "{}"}, "several kinds"),
         ({"a.txt": "a", "labels.csv": "text\na\n"}, "several kinds"),
-        ({"a.png": "x"}, "no tables or text files"),
+        ({"a.exe": "x"}, "no tables, texts, PDFs"),
         ({"a.parquet": "", "_delta_log/0.json": "{}"}, "Delta table"),
     ],
 )

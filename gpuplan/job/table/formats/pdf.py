@@ -7,6 +7,7 @@ import io
 import math
 import os
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ MAX_FILE_BYTES = GIB
 MAX_PAGES = 10_000
 DOTS_PER_POINT = 2  # 144 an inch
 MAX_PAGE_PIXELS = 4_000_000  # a larger page is drawn smaller
+_SAMPLED_CHARS = 100
 _PASSWORD_ERRORS = (4, 5)  # PDFium's, for a wrong password and for an unknown scheme
 
 
@@ -63,11 +65,23 @@ def _digest(path: Path, _changed_at: int, _size: int) -> bytes:
 
 
 def _text(document: Any, number: int) -> str:
-    with _page(document, number) as page, contextlib.closing(page.get_textpage()) as text:
-        if text.count_chars() > MAX_CELL_CHARS:
-            raise BadPrompt(f"the page has over {MAX_CELL_CHARS:,} characters")
-        # PDFium marks a hyphen at a line's end with U+FFFE or U+0002, and leaves the line break out.
-        return re.sub("[\ufffe\x02]", "-", text.get_text_range()).replace("\r\n", "\n").strip()
+    with _page(document, number) as page:
+        page.set_rotation(_upright_rotation(page))  # PDFium gives the lines of text that runs downwards in reverse
+        with contextlib.closing(page.get_textpage()) as text:
+            if text.count_chars() > MAX_CELL_CHARS:
+                raise BadPrompt(f"the page has over {MAX_CELL_CHARS:,} characters")
+            # PDFium marks a hyphen at a line's end with U+FFFE or U+0002, and leaves the line break out.
+            return re.sub("[\ufffe\x02]", "-", text.get_text_range()).replace("\r\n", "\n").strip()
+
+
+def _upright_rotation(page: Any) -> int:
+    """The page's rotation, in degrees, at which most of its characters stand upright."""
+    from pypdfium2.raw import FPDFText_GetCharAngle
+
+    with contextlib.closing(page.get_textpage()) as text:
+        sample = range(0, text.count_chars(), 1 + text.count_chars() // _SAMPLED_CHARS)
+        quarter_turns = [round(FPDFText_GetCharAngle(text, index) / (math.pi / 2)) for index in sample]
+    return -90 * statistics.mode(quarter_turns or [0]) % 360
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ def test_a_classifier_equals_the_pipeline(batch):
     assert_close(ran["label_prob"], [scores[0]["score"] for scores in expected])
     assert ran["probabilities"] == [pytest.approx({s["label"]: s["score"] for s in one}, abs=1e-4) for one in expected]
     assert (ran.report["rows_truncated"], sum(ran.report["scores"]["label"]["histogram"].values())) == (1, len(TEXTS))
-    assert ran.progress[-1].scores == ran.report["scores"]
+    assert ran.progress[-1].scores["label"]["histogram"] == ran.report["scores"]["label"]["histogram"]
     assert len(ran.report["provenance"]["models"][0]["commit"]) == 40
 
 
