@@ -18,12 +18,14 @@ from gpuplan.launcher.request import MediaRequest, Result, TranscriptResult
 from gpuplan.planner.model.files.checkpoint import Checkpoint
 from gpuplan.planner.model.spec import Output
 
+SILENCE = 2**-12  # of full scale: -72 dB. Whisper makes up words for a window that never passes it
 Segment = dict[str, Any]  # text, start and end
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Window(Prompt):
     seconds: float
+    is_silent: bool
 
 
 class TranscribeProcessor(PiecewiseProcessor):
@@ -50,7 +52,8 @@ class TranscribeProcessor(PiecewiseProcessor):
         for samples in row.audio.windows(self._rate, self._window_samples):
             share = 1 if self._is_whisper else len(samples) / self._window_samples  # Whisper pads each window
             tokens = self._tokens[: math.ceil(share * self._window_tokens)]
-            yield _Window(tokens, 0, start=start, media=samples.tobytes(), seconds=len(samples) / self._rate)
+            seconds, is_silent = len(samples) / self._rate, bool(abs(samples).max(initial=0) < SILENCE)
+            yield _Window(tokens, 0, start=start, media=samples.tobytes(), seconds=seconds, is_silent=is_silent)
             start += len(samples)
 
     def piece_sizes(self, row: RowInput, first: Prompt) -> PieceSizes:
@@ -65,15 +68,18 @@ class TranscribeProcessor(PiecewiseProcessor):
         )
 
     def merged(self, results: Sequence[Result], prompts: Sequence[Prompt]) -> Answer:
-        heard = [result for result in results if isinstance(result, TranscriptResult)]
-        windows = [prompt for prompt in prompts if isinstance(prompt, _Window)]
+        heard = [
+            (result, window)
+            for result, window in zip(results, prompts, strict=True)
+            if isinstance(result, TranscriptResult) and isinstance(window, _Window) and not window.is_silent
+        ]
         text = ""
-        for part in filter(None, map(self._text, heard)):
+        for part in filter(None, (self._text(result) for result, _ in heard)):
             text += " " * (len(words(text[-1:] + part[0])) == 1 and bool(text)) + part  # some scripts have no spaces
         extra = {}
         if self._wants_times:
-            extra["segments"] = [one for pair in zip(heard, windows, strict=True) for one in self._segments(*pair)]
-        return Answer(text, "length" if any(result.is_cut for result in heard) else "stop", extra=extra)
+            extra["segments"] = [one for pair in heard for one in self._segments(*pair)]
+        return Answer(text, "length" if any(result.is_cut for result, _ in heard) else "stop", extra=extra)
 
     def prompt_text(self, row: RowInput) -> str:
         return row.audio.given[:200] if row.audio and isinstance(row.audio.given, str) else "(a recording)"

@@ -88,7 +88,7 @@ def _fork_or_exec(*arguments):
 def _is_ours(argv):
     if argv[0] != sys.executable:
         return False
-    option, target, *_ = [word for word in argv[1:] if word != "-P"] + ["", ""]
+    option, target, *_ = [word for word in argv[1:] if word not in ("-P", "-B")] + ["", ""]
     return (option == "-m" and target.startswith(FORKED_MODULES)) or "--multiprocessing-fork" in argv
 
 

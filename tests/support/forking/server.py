@@ -151,7 +151,7 @@ def is_worker(start):
 
 def run(start):
     """Run the program, and exit as the interpreter would, but without unloading torch."""
-    option, target, *arguments = [word for word in start.argv[1:] if word != "-P"]
+    option, target, *arguments = [word for word in start.argv[1:] if word not in ("-P", "-B")]
     sys.argv = [option, *arguments]
     status = 0
     try:

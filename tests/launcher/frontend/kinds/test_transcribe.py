@@ -44,6 +44,11 @@ def test_a_long_recording_has_its_times_from_its_own_start(model):
     assert early["start"] < 2 < 29 < late["start"] < late["end"] <= len(whole) / RATE + 0.01
 
 
+def test_silence_has_no_words():
+    ran = run_inline({"model": WHISPER, "audio": "audio", "language": "en"}, [sound_file(tone(3) / 10_000)])
+    assert (ran["transcript"], ran["error"]) == ([""], [None])
+
+
 @pytest.mark.exhaustive
 def test_a_few_samples_are_a_recording_too():
     assert run_inline({"model": WAV2VEC2, "audio": "audio"}, [sound_file(tone(0.001))])["error"] == [None]
