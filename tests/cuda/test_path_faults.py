@@ -87,8 +87,13 @@ def usual_paths(path):
     return DENSE_PATHS | MODELS[model_for(path)][1]
 
 
-CASES = [(path, how) for path in ON_A_CARD for how in ("abort", "hang")]
-CASES += [(PAGED, "illegal address"), (GRAPHS, "illegal address")]
+CASES = [pytest.param(path, "abort") for path in ON_A_CARD]
+CASES += [pytest.param(path, "illegal address") for path in (PAGED, GRAPHS)]
+# One watchdog finds every hang, and what follows is as after an abort.
+CASES += [
+    pytest.param(path, "hang", marks=() if path in (PAGED, GRAPHS, OVERLAP) else pytest.mark.exhaustive)
+    for path in ON_A_CARD
+]
 
 
 @pytest.mark.parametrize(("path", "how"), CASES)
@@ -108,7 +113,7 @@ def test_at_warm_up_a_fault_costs_only_its_own_path_and_is_remembered(path, how,
     assert remembered() == (path,)
 
 
-@pytest.mark.parametrize(("path", "how"), [case for case in CASES if case[0] != WIDENING])  # no step here widens
+@pytest.mark.parametrize(("path", "how"), [case for case in CASES if WIDENING not in case.values])  # no step widens
 def test_in_mid_run_graphs_go_first_and_then_triton_for_that_run_only(path, how, struck):
     in_use, told = struck(path, how, "mid-run")
     restarts = 1 if path == GRAPHS else 2 if path in TRITON_PATHS else 3

@@ -117,7 +117,7 @@ def test_offload(engine, hollow, tmp_path):
 
 def test_every_stage_of_a_pipeline(hollow, tmp_path):
     job = CudaJob(tmp_path, hollow("llama-3.1-8b", 6), rows=800, tokens=(50, 150))
-    check(job.run_on("a100", "--pipeline", 3, cards=3), path="tuned", layout=layout(pipeline=3))
+    check(job.run_on("a100", "--pipeline", 3, "--batch", 256, cards=3), path="tuned", layout=layout(pipeline=3))
     assert job.counts.replays > 2 * job.counts.downloads  # a step has one download, and most have three replays
 
 

@@ -41,7 +41,7 @@ def test_an_underestimate_on_an_empty_card_keeps_its_batch(job):
 def test_an_underestimate_never_takes_more_than_max_memory(job):
     job.run_on("a100", "--max-memory", "4GiB", fault=with_fault("underestimate", mib=2048, over_tokens=1500))
     assert job.recoveries[:2] == ["budget_raised", "out_of_memory"]
-    assert "batch 256 -> 128" in job.said
+    assert "batch 300 -> 150" in job.said
     assert_whole(job)
     assert job.report["devices"][0]["measured_peak_bytes"] <= 4096 * MIB
 
@@ -67,7 +67,7 @@ def test_a_neighbour_that_fills_the_card_is_named_and_the_batch_shrinks(job, tmp
         print(file=neighbour.stdin, flush=True)
     assert "budget_raised" not in job.recoveries
     assert f"pid {neighbour.pid}" in said
-    assert "batch 256 -> 128" in said
+    assert "batch 300 -> 150" in said
     assert_whole(job)
     (device,) = job.report["devices"]
     assert device["measured_peak_bytes"] <= device["predicted_peak_bytes"]

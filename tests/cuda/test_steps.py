@@ -83,12 +83,11 @@ def test_a_layer_takes_few_launches_and_never_waits_for_the_host(
 @pytest.mark.parametrize(
     ("card", "max_shared_kib"),
     [
-        ("3090", 99),
         ("h100", 227),
         ("t4", 64),
         *(
             pytest.param(*case, marks=pytest.mark.exhaustive)
-            for case in (("a100", 163), ("4090", 99), ("b200", 227), ("5090", 99))
+            for case in (("a100", 163), ("3090", 99), ("4090", 99), ("b200", 227), ("5090", 99))
         ),
     ],
 )
