@@ -27,7 +27,7 @@ BUGS = [
     ("pointwise", "normalized *= gates * sigmoid(gates)", "normalized *= gates"),
     ("pointwise", "early = token * angles + d", "early = d"),
     ("pointwise", "- second * load_some(sin", "- 1.05f * second * load_some(sin"),
-    ("pointwise", "store_some(rotated + half + d, new_second, count)", "store(rotated + half + d, new_second)"),
+    ("pointwise", "(head_dim - rotary_dim) * sizeof *x", "head_dim * sizeof *x"),
     ("pointwise", "product = x *", "product = 1.05f * x *"),
     ("pointwise", "up + row * up_stride", "up + row * width"),
     ("pointwise", "floats exponent = x;", "floats exponent = -x;"),
