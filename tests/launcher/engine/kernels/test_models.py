@@ -120,7 +120,7 @@ def test_a_module_that_only_looks_familiar_is_left_alone(tiny, untried_attention
     ]
 
 
-def test_a_job_gives_the_portable_paths_answers(tiny):
+def test_a_job_gives_the_portable_paths_answers(tiny, untried_attention):
     local = Local(tiny("gemma2", num_hidden_layers=2, layer_types=None), fast_paths=False)
     local.rank.can_overlap = True
     requests = requests_for(prompts(4, longest=8), 4)
