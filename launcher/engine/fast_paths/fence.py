@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 FILL = 16384  # every dtype that a kernel writes holds it exactly, and no right result is near it
 FENCE_ROWS = 64  # the most by which a tile is padded
 MAX_FENCE_ELEMENTS = 2**20
+_TOO_NARROW = (torch.uint8, torch.int8)  # for the fill
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -31,7 +33,7 @@ class _Fences(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not Tensor.new_empty:
+        if func is not Tensor.new_empty or kwargs.get("dtype", args[0].dtype) in _TOO_NARROW:
             return func(*args, **kwargs)
         like, size = args
         shape = (size,) if isinstance(size, int) else tuple(size)
