@@ -1,5 +1,6 @@
 """A router that renormalizes its top-k probabilities, in three launches where transformers' takes eight."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -28,7 +29,8 @@ def router_replacements(blocks: Sequence[nn.Module]) -> Iterator[Replacement]:
         if not (kind.__name__.endswith("TopKRouter") and isinstance(top_k, int) and has_only_a_matrix):
             continue
         if kind not in matches:
-            matches[kind] = _renormalizes(module, top_k)
+            takes_a_bias = len(inspect.signature(module.forward).parameters) > 1
+            matches[kind] = not takes_a_bias and _renormalizes(module, top_k)
         if matches[kind]:
             fused = partial(_route, module.get_parameter("weight"), top_k)
             yield Replacement(module, "forward", fused, partial(_trial, module, fused), variant=kind.__name__)
