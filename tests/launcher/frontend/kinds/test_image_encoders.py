@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 from gpuplan.errors import BadInput
 from gpuplan.job.prompt.images import decode_image
@@ -13,7 +14,7 @@ from tests.support.pictures import picture
 
 FILES = [picture("red", (300, 200)), picture("blue", (90, 260), "JPEG"), picture("green"), picture("black", (3 + 8, 6))]
 IMAGES = list(map(decode_image, FILES))
-LABELS = ["a yellow ball", "a blue egg", "wax"]  # the tiny CLIP pools at the highest token
+LABELS = ["a yellow ball", "a blue egg", "wax"]
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 exhaustive = pytest.mark.exhaustive
 
@@ -26,11 +27,12 @@ def models(tmp_path_factory):
     vision = TOWER | {"image_size": 32, "patch_size": 8}
     transformers.ViTForImageClassification(transformers.ViTConfig(**vision, initializer_range=0.3)).save_pretrained(vit)
     transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(vit)
-    text = TOWER | {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
+    text = TOWER | {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 6}  # it pools there
     transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision)).save_pretrained(clip)
     transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32).save_pretrained(clip)
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = "<pad>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A <|end|>", special_tokens=[("<|end|>", 6)])
     tokenizer.save_pretrained(clip)
     return lambda name: {"vit": str(vit), "clip": str(clip)}.get(name, name)
 
@@ -40,6 +42,7 @@ def published(*names):
 
 
 def assert_equals_the_pipeline(ran, theirs):
+    assert all(scores[0]["score"] > scores[1]["score"] + 1e-3 for scores in theirs), "a tie proves nothing"
     assert ran["label"] == [scores[0]["label"] for scores in theirs]
     for ours, scores in zip(ran["probabilities"], theirs, strict=True):
         assert_close([ours[one["label"]] for one in scores[:3]], [one["score"] for one in scores[:3]])
