@@ -79,11 +79,11 @@ class GenerateRequest:
 
     @cached_property
     def cache_key(self) -> Tokens:
-        """The prompt as prefix sharing compares it: each of its images' tokens stands for their content."""
+        """The prompt as prefix sharing compares it: each image's tokens stand for its content."""
         if self.images is None:
             return _with_scale(self.prompt, self.rope_tokens)
-        content = -1 - int.from_bytes(self.images.digest[:7])
-        key = tuple(content if token == self.image_token else token for token in self.prompt)
+        contents = self.images.token_keys()
+        key = tuple(next(contents) if token == self.image_token else token for token in self.prompt)
         return _with_scale(key, self.rope_tokens)
 
     @property
@@ -137,8 +137,18 @@ def _with_scale(key: Tokens, rope_tokens: int) -> Tokens:
     return (key[0] + (rope_tokens << 32) * (1 if key[0] >= 0 else -1), *key[1:])
 
 
+class _OnePass:
+    """A request that adds no token to its prompt."""
+
+    max_new_tokens = 0
+
+    @property
+    def max_tokens(self: "EncodeRequest | MediaRequest") -> int:  # type: ignore[misc]
+        return self.num_prompt_tokens
+
+
 @dataclass(frozen=True)
-class EncodeRequest:
+class EncodeRequest(_OnePass):
     """Encode each text by itself, and reduce their hidden states to a vector."""
 
     id: int
@@ -151,17 +161,9 @@ class EncodeRequest:
     def num_prompt_tokens(self) -> int:
         return sum(map(len, self.texts))
 
-    @property
-    def max_new_tokens(self) -> int:
-        return 0
-
-    @property
-    def max_tokens(self) -> int:
-        return self.num_prompt_tokens
-
 
 @dataclass(frozen=True)
-class MediaRequest:
+class MediaRequest(_OnePass):
     """Run a model on one image, or on one window of a recording."""
 
     id: int
@@ -170,14 +172,6 @@ class MediaRequest:
     texts: tuple[str, ...] = ()  # for a CLIP-like model to compare the image with
     language: str | None = None
     wants_times: bool = False
-
-    @property
-    def max_new_tokens(self) -> int:
-        return 0
-
-    @property
-    def max_tokens(self) -> int:
-        return self.num_prompt_tokens
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,11 @@ class Workload:
         return max(1, self.prompt_tokens - max(self.shared_tokens, self.cached_tokens))
 
     @property
+    def cached_image_tokens(self) -> int:
+        """How many image tokens' features the native engine keeps: a prompt's may be needed as the next begins."""
+        return 2 * self.longest_prompt_tokens
+
+    @property
     def max_sequence_tokens(self) -> int:
         return self.longest_prompt_tokens + self.new_tokens
 

@@ -57,7 +57,7 @@ class DecodeGraphs:
         """As `ModelRunner.forward`, but the result holds only until the next call. None if no graph takes the batch."""
         runner = self.runner
         num_seqs = len(batch.rows)
-        if not batch.is_decode or num_seqs > self.max_num_seqs:
+        if not batch.is_decode or batch.images or num_seqs > self.max_num_seqs:
             return None
         padded_rows = min(_graph_size(num_seqs), self.max_num_seqs)
         num_keys = runner.attention.graph_keys(batch, padded_rows, runner.kv_cache)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpuplan.job.prompt.vision import PromptImages
+from gpuplan.job.prompt.vision import PromptImage
 from gpuplan.planner.cost.step_log import StepShape
 from gpuplan.planner.plan import SPARE_STATES
 
@@ -44,10 +44,10 @@ class WindowSlots(NamedTuple):
 
 
 class ImageSpan(NamedTuple):
-    """The tokens of a batch that stand for one prompt's images."""
+    """The tokens of a batch that stand for one image of one prompt."""
 
-    images: PromptImages
-    first: int  # how many of the prompt's image tokens come before these
+    image: PromptImage
+    first: int  # how many of its tokens come before these
     indices: Indices  # into the batch's tokens
 
 
@@ -91,6 +91,7 @@ class ForwardBatch:
         None  # [sequences, 2]: from where each reads its recurrent state, and where to write it
     )
     images: tuple[ImageSpan, ...] = ()
+    grid_shifts: Indices | None = None  # [axes, tokens]: what M-RoPE adds to the positions, if anything
     rope_tokens: Indices | None = None  # each sequence's, if any has some
 
     @classmethod

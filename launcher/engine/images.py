@@ -2,30 +2,28 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gpuplan.job.prompt.images import decode_image
-from gpuplan.job.prompt.vision import PromptImages, process
+from gpuplan.job.prompt.vision import PromptImage, PromptImages, process, process_alone
 from gpuplan.launcher.engine.forward_batch import ImageSpan
 from gpuplan.launcher.engine.hf.patches import StageOutput, change_input
 from gpuplan.launcher.engine.transfers import upload
-
-CACHED_PROMPTS = 2  # a prompt's prefill may take several steps, and the next may begin in its last
+from gpuplan.planner.model.spec import Tower
 
 
 def model_inputs(
     image_processor: Any, prompts: Sequence[PromptImages], device: torch.device, dtype: torch.dtype
 ) -> dict[str, Any]:
     """All that the processor makes of prompts whose `arguments` are equal, on the device."""
-    return _on_device(_processed(image_processor, prompts), device, dtype)
-
-
-def _processed(image_processor: Any, prompts: Sequence[PromptImages]) -> dict[str, Any]:
     pictures = [list(map(decode_image, prompt.files)) for prompt in prompts]
-    return process(image_processor, [prompt.text for prompt in prompts], pictures, prompts[0].arguments)
+    inputs = process(image_processor, [prompt.text for prompt in prompts], pictures, prompts[0].arguments)
+    return _on_device(inputs, device, dtype)
 
 
 def _on_device(inputs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
@@ -51,44 +49,65 @@ def inputs_beside(tokens: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
 class ImageSplicer:
     """Puts images' features in the place of their tokens' embeddings, on the native engine's first stage.
 
-    It finds them by running the model's own forward on one prompt, as far as the first layer.
+    It finds them by running the model's own forward on one image, as far as the first layer. Features are
+    [1 + deep layers, tokens, size]: Qwen3-VL also adds some to the results of its first layers.
     """
 
     def __init__(
-        self, model: Any, first_block: nn.Module, image_processor: Any, image_token: int, device: torch.device
+        self, model: Any, blocks: Sequence[nn.Module], image_processor: Any, tower: Tower, cached_tokens: int
     ) -> None:
+        """The features of the latest images are kept, up to `cached_tokens` in all."""
         self._model = model
-        self._first_block = first_block
+        self._blocks = blocks
         self._image_processor = image_processor
-        self._image_token = image_token
-        self._device = device
-        self._features: dict[bytes, Tensor] = {}
+        self._tower = tower
+        self._cached_tokens = cached_tokens
+        self._features: dict[bytes, Tensor] = {}  # the most recently used last
         model.set_attn_implementation({"vision_config": "sdpa"})  # the engine's attention is causal
 
-    def splice(self, spans: Sequence[ImageSpan], hooks: ExitStack) -> None:
-        """Until `hooks` closes, the first layer reads these images."""
-        features = torch.cat([self._of(span.images)[span.first :][: len(span.indices)] for span in spans])
-        indices = torch.cat([upload(span.indices, self._device) for span in spans])
-        change_input(self._first_block, lambda hidden: hidden.index_copy(1, indices, features[None]), hooks)
+    def splice(self, spans: Sequence[ImageSpan], device: torch.device, hooks: ExitStack) -> None:
+        """Until `hooks` closes, the first layers read these images."""
+        # Each is copied, since a view would keep an evicted image alive.
+        pieces = [self._of(image, device)[:, first : first + len(indices)].clone() for image, first, indices in spans]
+        embeddings, *added = torch.cat(pieces, dim=1)[:, None]
+        indices = upload(np.concatenate([span.indices for span in spans]), device)
+        change_input(self._blocks[0], lambda hidden: hidden.index_copy(1, indices, embeddings), hooks)
+        for block, features in zip(self._blocks, added, strict=False):
+            # It must come before the hook that ends a pipeline stage.
+            hooks.enter_context(block.register_forward_hook(partial(_add_at, indices, features), prepend=True))
 
-    def _of(self, images: PromptImages) -> Tensor:
-        digest = images.digest
-        if digest not in self._features:
-            while len(self._features) >= CACHED_PROMPTS:
+    def _of(self, image: PromptImage, device: torch.device) -> Tensor:
+        features = self._features.pop(image.digest, None)
+        if features is None:
+            room = self._cached_tokens - image.num_tokens
+            while self._features and sum(kept.shape[1] for kept in self._features.values()) > room:
                 del self._features[next(iter(self._features))]
-            self._features[digest] = self._encode(images)
-        return self._features[digest]
+            features = self._encode(image, device)
+        self._features[image.digest] = features
+        return features
 
-    def _encode(self, images: PromptImages) -> Tensor:
+    def _encode(self, image: PromptImage, device: torch.device) -> Tensor:
+        added: list[Tensor] = []
+
+        def keep_added(_module: nn.Module, _args: object, kwargs: dict[str, Any]) -> None:
+            added.extend(kwargs["deepstack_visual_embeds"])
+
         def leave(hidden: Tensor) -> Tensor:
             raise StageOutput(hidden)
 
-        inputs = _processed(self._image_processor, [images])
-        positions = upload((inputs["input_ids"][0] == self._image_token).nonzero()[:, 0].numpy(), self._device)
+        inputs = process_alone(self._image_processor, decode_image(image.file), image.arguments)
+        positions = upload((inputs["input_ids"][0] == self._tower.image_token).nonzero()[:, 0].numpy(), device)
         with ExitStack() as hooks:
-            change_input(self._first_block, leave, hooks)
+            if self._tower.deep_layers:
+                language_model = self._model.base_model.language_model
+                hooks.enter_context(language_model.register_forward_pre_hook(keep_added, with_kwargs=True))
+            change_input(self._blocks[0], leave, hooks)
             try:
-                self._model(**_on_device(inputs, self._device, self._model.config.dtype), use_cache=False)
+                self._model(**_on_device(inputs, device, self._model.config.dtype), use_cache=False)
             except StageOutput as output:
-                return output.hidden[0, positions]
+                return torch.stack([output.hidden[0, positions], *(one.to(output.hidden.dtype) for one in added)])
         raise RuntimeError("the model's forward never reached its first layer")
+
+
+def _add_at(indices: Tensor, features: Tensor, _module: nn.Module, _args: object, hidden: Tensor) -> Tensor:
+    return hidden.index_add(1, indices, features)

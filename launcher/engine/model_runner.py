@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gpuplan.launcher.engine.attention.base import AttentionBackend, AttentionParams, NewBackend
+from gpuplan.launcher.engine.attention.image_blocks import ImageBlock, attend_in_block, image_blocks
 from gpuplan.launcher.engine.attention.sdpa import SdpaBackend
 from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, ZERO_STATE, ForwardBatch, StepInputs
 from gpuplan.launcher.engine.hf import attention_interface, patches
@@ -20,6 +21,7 @@ from gpuplan.launcher.engine.kv_cache import CacheSize, KVCache, LayerCache
 from gpuplan.launcher.engine.recurrent.convolution import RunConvolution, convolve
 from gpuplan.launcher.engine.recurrent.scan import RunScan, portable_scan
 from gpuplan.launcher.engine.recurrent.segments import StateSegments
+from gpuplan.launcher.engine.scheduling.image_layout import NUM_AXES
 from gpuplan.launcher.engine.slot_table import SlotTable
 from gpuplan.launcher.engine.transfers import upload
 from gpuplan.planner.model.hf import recurrent_ops
@@ -41,6 +43,8 @@ class DeviceBatch:
     window_attention: object  # the same, for windowed layers
     segments: StateSegments | None
     rope_tokens: Tensor | int = 0  # for each token, the least length by which its RoPE is scaled
+    grid_shifts: Tensor | None = None  # as in `ForwardBatch`
+    image_blocks: tuple[ImageBlock, ...] = ()
 
 
 class ModelRunner:
@@ -79,18 +83,18 @@ class ModelRunner:
         # Only in a plain family is `mlp` known to treat each token alone, and to return one tensor.
         self._last_mlp = getattr(self.blocks[-1], "mlp", None) if self.is_last_stage and not shape.traced else None
         self._splicer: ImageSplicer | None = None
+        self._has_grids = bool(shape.spliced_tower and shape.spliced_tower.has_grids)
+        self._has_image_blocks = bool(shape.spliced_tower and shape.spliced_tower.block_tokens)
         self._ropes = row_wise_ropes(model)
         patches.use_engine_attention(model, self.blocks, layers, device)
         patches.skip_padding_check(model)
         patches.restrict_to_stage(model, shape, layers, device)
 
-    def use_images(self, image_processor: Any) -> None:
+    def use_images(self, image_processor: Any, cached_tokens: int) -> None:
         """Take batches with images from now on. Call it last: it sets the vision tower's attention apart."""
         assert self.shape.tower is not None
         if self.is_first_stage:
-            self._splicer = ImageSplicer(
-                self.model, self.blocks[0], image_processor, self.shape.tower.image_token, self.device
-            )
+            self._splicer = ImageSplicer(self.model, self.blocks, image_processor, self.shape.tower, cached_tokens)
 
     def use_attention(self, backend: NewBackend) -> None:
         """Change the attention backend. This frees the KV cache, whose layout was the old one's."""
@@ -107,11 +111,16 @@ class ModelRunner:
     def upload(self, batch: ForwardBatch) -> Tensor:
         """Enter the batch into the slot tables, and return what the device needs of it, as [fields, tokens].
 
-        The first four fields are `StepInputs`. Then come the same for the windows' table, and the states' two rows.
+        The first four fields are `StepInputs`. Where the model has them, there follow the same for the windows' table,
+        M-RoPE's three shifts, and the states' two rows.
         """
         fields = [self.slot_table.update(batch)]
         if self.window_table:
             fields.append(self.window_table.update(batch.for_windows()))
+        if self._has_grids:
+            shifts = batch.grid_shifts
+            no_shifts = np.zeros((NUM_AXES, len(batch.tokens)), dtype=np.int64)
+            fields.append(upload(no_shifts if shifts is None else shifts, self.device))
         if self.kv_cache.states and batch.is_decode:  # only a graph reads them from here
             assert batch.state_indices is not None
             fields.append(upload(np.ascontiguousarray(batch.state_indices.T), self.device))
@@ -122,6 +131,8 @@ class ModelRunner:
         fields = self.slot_table.padding()
         if self.window_table:
             fields += self.window_table.padding()
+        if self._has_grids:
+            fields += [0] * NUM_AXES
         if self.kv_cache.states:
             fields += [ZERO_STATE, DISCARDED_STATE]
         return upload(np.array(fields), self.device)
@@ -138,13 +149,14 @@ class ModelRunner:
         if self.window_table:
             window_attention = self.attention.prepare(batch.for_windows(), StepInputs(*fields[4:8]), self.window_table)
         segments = StateSegments.of_batch(batch, self.device) if self.kv_cache.states else None
-        step = DeviceBatch(inputs, attention, window_attention, segments)
+        blocks = tuple(image_blocks(batch)) if self._has_image_blocks else ()
+        step = DeviceBatch(inputs, attention, window_attention, segments, 0, self._grid_shifts(packed), blocks)
         if batch.rope_tokens is not None:
             step = replace(step, rope_tokens=upload(np.repeat(batch.rope_tokens, batch.query_lens), self.device))
         with ExitStack() as hooks:
             if batch.images and self.is_first_stage:
                 assert self._splicer is not None
-                self._splicer.splice(batch.images, hooks)
+                self._splicer.splice(batch.images, self.device, hooks)
             return self._run_step(step, upload(batch.logits_indices, self.device), hidden)
 
     def forward_in_graph(self, packed: Tensor, num_keys: int, hidden: Tensor | None) -> Tensor:
@@ -156,7 +168,8 @@ class ModelRunner:
             window_attention = self.attention.prepare_graph(StepInputs(*fields[4:8]), self.window_table, num_keys)
         segments = StateSegments.of_graph(*fields[-2:]) if self.kv_cache.states else None
         every_row = torch.arange(len(inputs.tokens), device=self.device)
-        return self._run_step(DeviceBatch(inputs, attention, window_attention, segments), every_row, hidden)
+        step = DeviceBatch(inputs, attention, window_attention, segments, grid_shifts=self._grid_shifts(packed))
+        return self._run_step(step, every_row, hidden)
 
     def run_stage(self, tokens: Tensor, hidden: Tensor | None, **arguments: Any) -> Tensor:
         """Call the model's forward, from this stage's input to its output."""
@@ -167,6 +180,9 @@ class ModelRunner:
                 return self.model(input_ids=tokens[None], use_cache=False, **arguments).logits[0]
             except patches.StageOutput as stage_output:
                 return stage_output.hidden
+
+    def _grid_shifts(self, packed: Tensor) -> Tensor | None:
+        return packed[8 if self.window_table else 4 :][:NUM_AXES] if self._has_grids else None
 
     def _run_step(self, step: DeviceBatch, logits_indices: Tensor, hidden: Tensor | None) -> Tensor:
         """Run the stage, and check that its layers use each cache and each state once."""
@@ -183,6 +199,8 @@ class ModelRunner:
                 # Nothing attends to the last MLP's output, so it is needed only where logits are.
                 patches.restrict_to_tokens(self._last_mlp, logits_indices, num_tokens, hooks)
             positions = step.inputs.positions[None]
+            if step.grid_shifts is not None:
+                positions = positions + step.grid_shifts[:, None]
             output = self.run_stage(step.inputs.tokens, hidden, position_ids=positions, logits_to_keep=logits_indices)
         if next(caches, None) is not None:
             raise UnknownAttention(_BYPASSED)
@@ -212,7 +230,11 @@ class ModelRunner:
         metadata = step.window_attention if spec.window else step.attention
         if params.expansion:
             return self.attention.forward_latent(cache, query, key, params, metadata)
-        return self.attention.forward(cache, query, key, value, params, metadata)
+        output = self.attention.forward(cache, query, key, value, params, metadata)
+        table = self.window_table if spec.window and self.window_table else self.slot_table
+        for block in step.image_blocks:
+            output[block.tokens] = attend_in_block(self.attention, cache, table, block, query, params)
+        return output
 
     def _run_recurrent_op(self, step: DeviceBatch, remaining: Iterator[Tensor], op: Convolution | Scan) -> Tensor:
         states = next(remaining, None)

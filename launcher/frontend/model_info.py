@@ -98,4 +98,6 @@ class ModelInfo:
 
     @cached_property
     def _image_tokenizer(self) -> ImageTokenizer:
-        return ImageTokenizer(load_image_processor(self.checkpoint.folder, self.checkpoint.trust_remote_code))
+        tower = self.shape.tower
+        processor = load_image_processor(self.checkpoint.folder, self.checkpoint.trust_remote_code)
+        return ImageTokenizer(processor, tower.image_token if tower and tower.is_spliced else None)

@@ -195,7 +195,7 @@ class Worker:
         if proof:
             proof.check()
         if self.image_processor:
-            rank.runner.use_images(self.image_processor)
+            rank.runner.use_images(self.image_processor, self.assignment.workload.cached_image_tokens)
         return rank
 
     def _check_adapter(self, runner: ModelRunner | None) -> None:

@@ -75,7 +75,8 @@ TRACED_FAMILIES = frozenset(
 )
 TESTED_FAMILIES = PLAIN_FAMILIES | TRACED_FAMILIES
 # The native engine takes images for these. tests/launcher/frontend/kinds/test_images.py compares each with `generate`.
-SPLICED_IMAGE_FAMILIES = frozenset({"idefics3", "llava", "mistral3", "smolvlm"})
+GRID_IMAGE_FAMILIES = frozenset({"qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"})
+SPLICED_IMAGE_FAMILIES = GRID_IMAGE_FAMILIES | {"gemma3", "idefics3", "llava", "mistral3", "smolvlm"}
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 

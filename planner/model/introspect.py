@@ -155,6 +155,9 @@ def _vision_tower(config: Any, model: Any, towers: list[str]) -> Tower | None:
         width=mlp_width + 4 * hidden_size,
         active_parameters=sum(parameter.numel() for parameter in parameters),
         is_spliced=config.model_type in architectures.SPLICED_IMAGE_FAMILIES,
+        has_grids=config.model_type in architectures.GRID_IMAGE_FAMILIES,
+        deep_layers=len(setting(vision, "deepstack_visual_indexes") or ()) if "qwen3_vl" in config.model_type else 0,
+        block_tokens=config.mm_tokens_per_image if config.model_type == "gemma3" else 0,
     )
 
 

@@ -157,8 +157,10 @@ class Tower:
     patch_values: int  # the processor's numbers that make one of its own tokens
     width: int  # elements alive for each of those at the widest point
     active_parameters: int
-    # The images' features simply take the place of their tokens' embeddings, with no mask or positions of their own.
-    is_spliced: bool
+    is_spliced: bool  # the native engine puts the images' features in the place of their tokens' embeddings
+    has_grids: bool = False  # M-RoPE: an image's tokens have rows and columns for positions
+    deep_layers: int = 0  # so many of the first layers have further features added to their results
+    block_tokens: int = 0  # if an image's tokens all attend to each other: how many those are
 
 
 @dataclass(frozen=True)
@@ -258,9 +260,19 @@ class ModelShape:
         sources = (layer.attention.shares_kv_of for layer in self.layers if layer.attention)
         return min((source for source in sources if source is not None), default=len(self.layers) - 1)
 
+    @property
+    def spliced_tower(self) -> Tower | None:
+        """Its tower, in a job with images that the native engine takes."""
+        return self.tower if self.reads_images and self.tower and self.tower.is_spliced else None
+
+    @property
+    def first_cut(self) -> int:
+        """The first layer at which a later stage may begin. Layers that read the tower must share its stage."""
+        return max(1, self.spliced_tower.deep_layers) if self.spliced_tower else 1
+
     def with_images(self) -> "ModelShape":
         """The model as it runs a job that has images."""
-        obstacle = None if self.tower and self.tower.is_spliced else "its images need masks or positions of their own"
+        obstacle = None if self.tower and self.tower.is_spliced else "the way its images enter it is not known"
         return replace(self, reads_images=True, native_obstacle=self.native_obstacle or obstacle)
 
     def kv_bytes_per_token(self, dtype: DType) -> int:

@@ -65,7 +65,7 @@ class OffloadingFitter(Fitter):
         """Of the replicas that are nearly the quickest, the one that takes the least host memory."""
         totals = [0, *accumulate(max(1, self.memory.max_peak_bytes(device)) for (device,) in stages)]
         cuts = [round(self.n_layers * total / totals[-1]) for total in totals]
-        if len(set(cuts)) < len(cuts) or cuts[-2] > self.last_cut:
+        if len(set(cuts)) < len(cuts) or cuts[1] < self.first_cut or cuts[-2] > self.last_cut:
             return None
         replicas = list(self._options(stages, cuts, rows))
         best = max((replica.rows_per_second for replica in replicas), default=0)

@@ -242,5 +242,10 @@ def check_constraints(
             f"--pipeline {constraints.pipeline} is too many for {shape.name}: its layers from {shape.last_cut} on "
             f"share a KV cache, and so a stage. It can have {count(shape.last_cut + 1, 'stage')}."
         )
+    if backend.needs_native_support and (constraints.pipeline or 1) > (most := shape.last_cut - shape.first_cut + 2):
+        raise BadInput(
+            f"--pipeline {constraints.pipeline} is too many for {shape.name}: its first {shape.first_cut} layers "
+            f"read the images, and so share a stage. It can have {count(most, 'stage')}."
+        )
     if obstacle := tensor_obstacle(shape, best_precision, backend, constraints.tensor or 1):
         raise BadInput(f"--tensor {constraints.tensor} is not possible for {shape.name}: {obstacle}. Try --pipeline.")

@@ -39,7 +39,9 @@ class Fitter:
         self._long_steps = memory.costs.step_tokens if long_steps else {}
         self.time = time
         self.n_layers = len(memory.costs.shape.layers)
-        self.last_cut = memory.costs.shape.last_cut if memory.costs.backend.needs_native_support else self.n_layers - 1
+        shape, is_native = memory.costs.shape, memory.costs.backend.needs_native_support
+        self.first_cut = shape.first_cut if is_native else 1
+        self.last_cut = shape.last_cut if is_native else self.n_layers - 1
 
     def fit(self, stages: Stages, rows: int | None) -> Replica | None:
         """The replica with the largest useful batch, or None if not one sequence fits.
@@ -99,7 +101,9 @@ class Fitter:
         if tight:
             step_tokens = min(step_tokens, sequences * TIGHT_STEP_TOKENS_PER_SEQUENCE)
         step_tokens = self._long_steps.get(kind, step_tokens)
-        return BatchLimits(sequences, kv_tokens, max(step_tokens, 2 * sequences, MIN_STEP_TOKENS))
+        tower = self.costs.shape.spliced_tower
+        least = 2 * sequences + (tower.block_tokens if tower else 0)
+        return BatchLimits(sequences, kv_tokens, max(step_tokens, least, MIN_STEP_TOKENS))
 
     def max_num_seqs(self, stages: Stages, rows: int | None) -> int:
         """The batch to aim for, whatever the memory. It grows beyond this only where that pays."""
@@ -202,7 +206,7 @@ class Fitter:
                 stop = min(stop, self.last_cut - (later_stages - 1))
             if max_layers:
                 stop = min(stop, start + max_layers[i])
-            if stop <= start:
+            if stop <= start or stop < self.first_cut:
                 return None
             cuts.append(stop)
         return cuts if cuts[-1] == self.n_layers else None

@@ -135,7 +135,7 @@ class Local:
             if proof:
                 proof.check()
             if self.image_processor:
-                self.runner.use_images(self.image_processor)
+                self.runner.use_images(self.image_processor, self.plan.workload.cached_image_tokens)
 
     @functools.cached_property
     def calls(self):

@@ -7,7 +7,7 @@ import transformers
 from PIL import Image, ImageDraw
 
 from gpuplan.launcher.doctor.tiny_tokenizer import VOCAB_SIZE, byte_tokenizer
-from tests.support.models import FAMILIES, VISION, save_tiny
+from tests.support.models import FAMILIES, QWEN_VISION, VISION, save_tiny
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{% if m.content is string %}{{ m.content }}{% else %}"
@@ -52,6 +52,8 @@ def save_tiny_vlm(folder, family):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=marks)
         processor = kind(images, tokenizer, transformers.Qwen2VLVideoProcessor())
         changes |= {"vision_start_token_id": IMAGE + 4, "video_token_id": IMAGE + 6}
+        if family.startswith("qwen3_vl"):
+            changes["vision_config"] = QWEN_VISION | {"depth": 2, "deepstack_visual_indexes": [0, 1]}
     else:
         changes["tie_word_embeddings"] = False
         marks = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
@@ -81,13 +83,18 @@ class PlainVision:
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
 
     def answer(self, files, text, new_tokens, **arguments):
+        return self.answer_and_logprob(files, text, new_tokens, **arguments)[0]
+
+    def answer_and_logprob(self, files, text, new_tokens, **arguments):
         content = [*({"type": "image"} for _ in files), {"type": "text", "text": text}]
         prompt = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         images = [[Image.open(io.BytesIO(file)).convert("RGB") for file in files]]
         inputs = self.processor(
             text=[prompt], images=images, add_special_tokens=False, return_tensors="pt", **arguments
         )
-        tokens = self.model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)[
-            0, inputs.input_ids.shape[1] :
-        ]
-        return self.processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        output = self.model.generate(**inputs, max_new_tokens=new_tokens, **options)
+        tokens = output.sequences[0, inputs.input_ids.shape[1] :]
+        logprob = torch.cat(output.logits).log_softmax(-1).gather(1, tokens[:, None]).sum().item()
+        answer = self.processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return answer.strip(), logprob

@@ -1,9 +1,10 @@
 """A vision-language model's own processor, which says how many tokens an image takes and prepares its pixels."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,17 @@ from gpuplan.errors import BadInput, BadPrompt, first_line
 from gpuplan.job.prompt.images import image_size
 
 MAX_SIZES = 4096  # whose token counts are remembered
+
+
+@dataclass(frozen=True)
+class PromptImage:
+    """One image, as the native engine takes it: by itself, whatever prompt it is in."""
+
+    file: bytes = field(repr=False)
+    arguments: Mapping[str, Any] = field(hash=False)
+    digest: bytes  # equal for images of equal content that are prepared alike
+    num_tokens: int
+    grid: tuple[int, int] | None = None  # its tokens' rows and columns, for a model with M-RoPE
 
 
 @dataclass(frozen=True)
@@ -22,12 +34,22 @@ class PromptImages:
     arguments: Mapping[str, Any] = field(hash=False)  # the job's `image_args`
     pixel_values: int = 0  # how many numbers the processor makes of them
     input_bytes: int = 0  # of all that it makes
+    each: tuple[PromptImage, ...] = ()  # where the native engine takes the model's images
 
-    @cached_property
-    def digest(self) -> bytes:
-        """Equal for images of equal content that are prepared alike."""
-        parts = [ascii(self.arguments).encode(), *(hashlib.blake2b(file).digest() for file in self.files)]
-        return hashlib.blake2b(b"".join(parts), digest_size=16).digest()
+    def token_keys(self) -> Iterator[int]:
+        """For each image token, a negative number that stands for its image's content."""
+        for image in self.each:
+            yield from repeat(_key(image.digest), image.num_tokens)
+        if not self.each:
+            yield from repeat(_key(_digest(b"".join(self.files), self.arguments)))
+
+
+def _digest(file: bytes, arguments: Mapping[str, Any]) -> bytes:
+    return hashlib.sha256(ascii(arguments).encode() + file).digest()
+
+
+def _key(digest: bytes) -> int:
+    return -1 - int.from_bytes(digest[:7])
 
 
 def load_image_processor(folder: Path, trust_remote_code: bool) -> Any:
@@ -55,11 +77,18 @@ def process(
         raise BadPrompt(f"the model's processor refuses the image: {first_line(error)}") from None
 
 
+def process_alone(processor: Any, picture: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's inputs for a prompt that is one image and no text."""
+    return process(processor, [str(processor.image_token)], [[picture]], arguments)
+
+
 class ImageTokenizer:
     """Tokenizes prompts with images, in the supervisor. It reads only their sizes, which decide their tokens."""
 
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Any, spliced_token: int | None) -> None:
+        """`spliced_token` is the image token, if the native engine takes the model's images."""
         self._processor = processor
+        self._spliced_token = spliced_token
         self._image_processor = processor.image_processor
         processor.image_processor = _BySize(processor.image_processor)
 
@@ -77,8 +106,23 @@ class ImageTokenizer:
         inputs = process(self._processor, [text], [fields], arguments)
         sizes = {name: value for name, value in inputs.items() if hasattr(value, "nbytes")}
         pixel_values = sizes["pixel_values"].numel() if "pixel_values" in sizes else 0
-        images = PromptImages(tuple(files), text, arguments, pixel_values, sum(t.nbytes for t in sizes.values()))
+        input_bytes = sum(tensor.nbytes for tensor in sizes.values())
+        each = []
+        for file, picture in zip(files, fields, strict=True) if self._spliced_token is not None else ():
+            own_inputs = inputs if len(files) == 1 else process_alone(self._processor, picture, arguments)
+            each.append(self._spliced(file, own_inputs, arguments))
+        images = PromptImages(tuple(files), text, arguments, pixel_values, input_bytes, tuple(each))
         return inputs["input_ids"][0].tolist(), images
+
+    def _spliced(self, file: bytes, inputs: Mapping[str, Any], arguments: Mapping[str, Any]) -> PromptImage:
+        """`inputs` are those of a prompt with no other image."""
+        num_tokens = int((inputs["input_ids"] == self._spliced_token).sum())
+        grid = None
+        if "image_grid_thw" in inputs:
+            _, rows, columns = inputs["image_grid_thw"][0].tolist()
+            patches_a_side = math.isqrt(rows * columns // num_tokens)  # of a token
+            grid = (rows // patches_a_side, columns // patches_a_side)
+        return PromptImage(file, arguments, _digest(file, arguments), num_tokens, grid)
 
 
 class _BySize:

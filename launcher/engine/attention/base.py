@@ -73,6 +73,10 @@ class AttentionBackend(ABC, Generic[Metadata]):
         All writes must come before any read: a sequence may share a prefix that this very step computes.
         """
 
+    def gather(self, cache: LayerCache, slots: Tensor) -> Tensor:
+        """Copy these slots out, as [slots, key or value, KV heads, head_dim]. Most backends lay their cache out so."""
+        return cache.spec.from_cache(cache.tensor.index_select(0, slots))
+
     def forward_latent(
         self, cache: LayerCache, query: Tensor, key: Tensor, params: AttentionParams, metadata: Metadata
     ) -> Tensor:

@@ -47,6 +47,9 @@ class CompiledBackend(AttentionBackend[CompiledMetadata]):
         tiles = metadata.tiles[group]
         return paged_attention(cache.tensor, query, key, value, params, metadata.inputs, metadata.table, tiles)
 
+    def gather(self, cache: LayerCache, slots: Tensor) -> Tensor:
+        return cache.tensor.index_select(1, slots).permute(1, 2, 0, 3)
+
     def graph_keys(self, batch: ForwardBatch, padded_rows: int, kv_cache: KVCache) -> None:
         """Always None: a CPU has no graphs."""
 

@@ -122,7 +122,7 @@ class CpuBackend(SdpaBackend):
         head_dim = cache.spec.head_dim
         cache.tensor.view(-1, head_dim).index_copy_(0, metadata.new_rows(cache), new.view(-1, head_dim))
 
-    def _gather(self, cache: LayerCache, slots: Tensor) -> Tensor:
+    def gather(self, cache: LayerCache, slots: Tensor) -> Tensor:
         gathered = cache.tensor.view(-1, cache.spec.head_dim).index_select(0, _flat_rows(cache, slots).flatten())
         return gathered.view(cache.spec.planes, cache.spec.kv_heads, len(slots), -1).permute(2, 0, 1, 3)
 
@@ -149,7 +149,7 @@ class CpuBackend(SdpaBackend):
         kv_heads = cache.spec.kv_heads
         heads_per_kv = heads // kv_heads
         num_computed_tokens = len(slots) - num_queries
-        keys, values = self._gather(cache, slots).permute(1, 2, 0, 3)[:, None]
+        keys, values = self.gather(cache, slots).permute(1, 2, 0, 3)[:, None]
         # The heads that share a KV head stand in for more queries.
         folded = query.unflatten(1, (kv_heads, -1)).transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
         for start in range(0, num_queries, QUERY_TILE):

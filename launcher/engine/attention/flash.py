@@ -90,7 +90,7 @@ class FlashBackend(SdpaBackend):
             options["enable_gqa"] = query.shape[1] != cache.spec.kv_heads
         pieces: list[Any] = []
         for call in metadata.calls(self._max_keys(cache.spec)):
-            keys, values = self._gather(cache, call.slots).unbind(1)
+            keys, values = self.gather(cache, call.slots).unbind(1)
             pieces.append(varlen_attn(query[call.query_indices].contiguous(), keys, values, *call[2:], **options))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 

@@ -147,10 +147,6 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
         """Write `new`, which is [tokens, key or value, KV heads, head_dim]."""
         cache.tensor.index_copy_(0, metadata.new_slots, cache.spec.to_cache(new))
 
-    def _gather(self, cache: LayerCache, slots: Tensor) -> Tensor:
-        """Copy these slots out, as [slots, key or value, KV heads, head_dim]."""
-        return cache.spec.from_cache(cache.tensor.index_select(0, slots))
-
     def _attend(self, cache: LayerCache, query: Tensor, params: AttentionParams, metadata: SdpaMetadata) -> Tensor:
         spec = cache.spec
         groups = metadata.groups(spec, self._max_keys(spec))
@@ -158,7 +154,7 @@ class SdpaBackend(AttentionBackend[SdpaMetadata]):
         output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
         for group in groups:
             rows, num_queries = group.query_positions.shape
-            cached = self._gather(cache, group.slots).unflatten(0, (rows, -1))
+            cached = self.gather(cache, group.slots).unflatten(0, (rows, -1))
             planes = cached.permute(2, 0, 3, 1, 4)  # each [rows, KV heads, keys, head_dim]
             queries = query[group.query_indices].view(rows, num_queries, spec.kv_heads, -1, spec.head_dim)
             queries = queries.permute(0, 2, 3, 1, 4)  # [rows, KV heads, heads in each, queries, head_dim]

@@ -68,6 +68,7 @@ class NativeEngine(Engine[DecodeRequest]):
             window=shape.max_window,
             recurrent=shape.is_recurrent,
             scored_tokens=workload.scored_tokens,
+            block_tokens=shape.spliced_tower.block_tokens if shape.spliced_tower else 0,
         )
         self.can_retry = rank.communicator is None  # other ranks would be left halfway through a step
         # A pipeline has one step more than it has stages, so that none waits while the driver schedules.
@@ -161,7 +162,7 @@ class NativeEngine(Engine[DecodeRequest]):
         if not self.rank.can_overlap:
             return False
         num_going_on = len([row for row in sequences if isinstance(row, Sequence) and row.placeholder is not None])
-        return 2 * num_going_on >= len(sequences) or len(batch.tokens) == self.scheduler.limits.step_tokens
+        return 2 * num_going_on >= len(sequences) or len(batch.tokens) >= self.scheduler.full_step_tokens
 
     def _start_sampling(self, logits: Tensor, sequences: LogitsRows) -> None:
         """Queue the sampling of a step, and give a placeholder to each sequence that is expected to go on."""

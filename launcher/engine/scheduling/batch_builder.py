@@ -3,7 +3,8 @@
 import numpy as np
 
 from gpuplan.launcher.engine.forward_batch import CachedPrefix, ForwardBatch, ImageSpan, Indices, WindowSlots
-from gpuplan.launcher.engine.scheduling.sequence import LogitsRows, Scheduled, ScoredPosition, Sequence
+from gpuplan.launcher.engine.scheduling.image_layout import NUM_AXES
+from gpuplan.launcher.engine.scheduling.sequence import LogitsRows, Scheduled, ScoredPosition
 
 
 def build_batch(
@@ -26,7 +27,7 @@ def build_batch(
         else:
             start = end - count
             if sequence.images and start < sequence.num_prompt_tokens:
-                images += _image_spans(sequence, start, end, len(tokens))
+                images += sequence.images.spans(start, end, len(tokens))
             if sequence.is_scored:
                 for position in range(max(start + 1, sequence.num_prompt_tokens), min(end + 1, len(sequence.tokens))):
                     logits_indices.append(len(tokens) + position - 1 - start)
@@ -52,17 +53,23 @@ def build_batch(
         window=_window_slots(scheduled, started) if has_windows else None,
         state_indices=np.array([sequence.step_states for sequence, _ in scheduled]) if has_states else None,
         images=tuple(images),
+        grid_shifts=_grid_shifts(scheduled, len(tokens)),
         rope_tokens=_indices(rope_tokens) if any(rope_tokens) else None,
     )
     return batch, to_sample
 
 
-def _image_spans(sequence: Sequence, start: int, end: int, batch_index: int) -> list[ImageSpan]:
-    """The image tokens among a chunk of the prompt, which goes into the batch at `batch_index`."""
-    assert sequence.images is not None
-    positions = np.flatnonzero(np.array(sequence.request.cache_key) < 0)
-    first, stop = np.searchsorted(positions, (start, end))
-    return [ImageSpan(sequence.images, int(first), positions[first:stop] - start + batch_index)] if stop > first else []
+def _grid_shifts(scheduled: Scheduled, num_tokens: int) -> Indices | None:
+    shifts = None
+    stop = 0
+    for sequence, count in scheduled:
+        stop += count
+        if sequence.images and sequence.images.has_grids:
+            if shifts is None:
+                shifts = np.zeros((NUM_AXES, num_tokens), dtype=np.int64)
+            end = sequence.num_computed_tokens
+            shifts[:, stop - count : stop] = sequence.images.shifts(end - count, end)
+    return shifts
 
 
 def _window_slots(scheduled: Scheduled, started: Scheduled) -> WindowSlots:

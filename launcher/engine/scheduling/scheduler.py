@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import abc, deque
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,8 +41,13 @@ class Scheduler:
         window: int | None = None,
         recurrent: bool = False,
         scored_tokens: int = 0,
+        block_tokens: int = 0,
     ) -> None:
-        """`scored_tokens` bounds a step's logits inside scored texts, beyond one for each sequence."""
+        """`scored_tokens` bounds a step's logits inside scored texts, beyond one for each sequence.
+
+        With `block_tokens`, a run of image tokens is that long, and must go into one step whole.
+        """
+        self.block_tokens = block_tokens
         self.scored_tokens = scored_tokens
         self._scored_budget = 0  # what this step has left of those
         self.num_stages = num_stages
@@ -60,7 +66,10 @@ class Scheduler:
         """Start over on an empty KV cache. Every sequence keeps its answer so far, and is prefilled again."""
         while self.running:
             self._preempt()
+        if self.block_tokens:
+            limits = replace(limits, step_tokens=max(limits.step_tokens, self.block_tokens + limits.max_sequences))
         self.limits = limits
+        self.full_step_tokens = limits.step_tokens - self.block_tokens  # the rest is room to finish a block
         self._free_rows: list[int] = list(range(limits.max_sequences))
         self.allocator = SlotAllocator(limits.kv_tokens)
         self.windows: WindowAllocator | None = None  # without it, windowed layers keep every token as the others do
@@ -116,10 +125,10 @@ class Scheduler:
             for running in self.running:
                 self.windows.slide(running)
         scheduled, token_budget = self._schedule_running()
-        decode_only = len(scheduled) == self.limits.step_tokens - token_budget
+        decode_only = len(scheduled) == self.full_step_tokens - token_budget
         started: Scheduled = []
         if self.waiting and not (decode_only and self._delays_prefill()):
-            while token_budget and (sequence := self._admit()):
+            while token_budget > 0 and (sequence := self._admit()):
                 started.append((sequence, sequence.num_computed_tokens))
                 count = self._advance(sequence, len(sequence.tokens) - sequence.num_computed_tokens, token_budget)
                 scheduled.append((sequence, count))
@@ -127,7 +136,7 @@ class Scheduler:
             self._num_delayed_steps = 0
         if not scheduled:
             return None
-        if self._free_rows and token_budget:
+        if self._free_rows and token_budget > 0:
             sides = side_sequences(
                 scheduled, self._free_rows, token_budget, self.allocator, self.windows, self.recurrent
             )
@@ -162,7 +171,7 @@ class Scheduler:
     def _schedule_running(self) -> tuple[Scheduled, int]:
         """The running sequences that go into the step, oldest first, and what they leave of its tokens."""
         scheduled: Scheduled = []
-        token_budget = self.limits.step_tokens
+        token_budget = self.full_step_tokens
         # Each stage of a pipeline should be decoding its own share of the sequences.
         micro_batch_size = math.ceil(len(self.running) / self.num_stages)
         for sequence in self.running:  # `_reserve` may preempt from the end, but never this one
@@ -181,13 +190,15 @@ class Scheduler:
             count = self._advance(sequence, count, token_budget)
             scheduled.append((sequence, count))
             token_budget -= count
-            if not token_budget:
+            if token_budget <= 0:
                 break
         return scheduled, token_budget
 
     def _advance(self, sequence: Sequence, num_left: int, token_budget: int) -> int:
         """Put as many of its `num_left` tokens into the step as can go. Returns their number."""
         count = num_left if num_left < token_budget else token_budget
+        if self.block_tokens and sequence.images:
+            count = sequence.images.block_end(sequence.num_computed_tokens + count) - sequence.num_computed_tokens
         if sequence.is_scored:
             free_tokens = max(1, sequence.num_prompt_tokens - sequence.num_computed_tokens)  # they need one row at most
             count = min(count, free_tokens + self._scored_budget)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuplan.job.prompt.tokenizer import Tokens
-from gpuplan.job.prompt.vision import PromptImages
 from gpuplan.launcher.engine.decoding.decode_state import SideQueries
 from gpuplan.launcher.engine.forward_batch import ZERO_STATE, Indices
-from gpuplan.launcher.request import DecodeRequest, ScoreRequest
+from gpuplan.launcher.engine.scheduling.image_layout import ImageLayout
+from gpuplan.launcher.request import DecodeRequest, GenerateRequest, ScoreRequest
 
 
 def no_slots() -> Indices:
@@ -42,17 +42,18 @@ class Sequence:
     num_state_tokens: int = 0
     step_states: tuple[int, int] = (ZERO_STATE, ZERO_STATE)  # the rows that its last step read and wrote
     pauses: list[int] = field(default_factory=list)  # the lengths ahead at which a snapshot is to be taken
+    images: ImageLayout | None = None  # made from the request, unless it is given
     # These are read for every sequence in every step.
     num_prompt_tokens: int = field(init=False)
     max_tokens: int = field(init=False)
     is_scored: bool = field(init=False)  # it needs logits after each token from its prompt's last on
-    images: PromptImages | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.request.prompt)
         self.max_tokens = self.request.max_tokens
         self.is_scored = isinstance(self.request, ScoreRequest)
-        self.images = None if isinstance(self.request, ScoreRequest) else self.request.images
+        if self.images is None and isinstance(self.request, GenerateRequest) and self.request.images:
+            self.images = ImageLayout(self.request)
 
     @property
     def num_output_tokens(self) -> int:

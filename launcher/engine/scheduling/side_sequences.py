@@ -38,7 +38,8 @@ def side_sequences(
                 return sides
             slots = np.concatenate((slots_of[suffix[:num_shared]], spare_slots[:count]))
             spare_slots = spare_slots[count:]
-            side = Sequence(parent.request, [*tokens, *suffix], slots, len(slots), table_row=free_rows[len(sides)])
+            side = Sequence(parent.request, [*tokens, *suffix], slots, len(slots), images=parent.images)
+            side.table_row = free_rows[len(sides)]
             side.side_of = (queries, suffix)
             side.step_states = (parent.state_index, DISCARDED_STATE)
             sides.append((side, count))

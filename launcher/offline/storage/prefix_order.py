@@ -32,10 +32,10 @@ class BlockHasher:
         self._fixed_length = task.fixed_prefix_length
 
     def hashes(self, cells: Mapping[str, str], image_digests: Sequence[bytes] = ()) -> bytes:
-        """Images count as the first block."""
+        """Images count as the first blocks."""
         text = "".join(template.render(cells) for template in self._templates)[self._fixed_length :].encode()
         ends = range(BLOCK_BYTES, len(text) + 1, BLOCK_BYTES)
-        blocks = [b"".join(image_digests)] if image_digests else []
+        blocks = list(image_digests)
         blocks += (text[end - BLOCK_BYTES : end] for end in ends)
         return b"".join(zlib.crc32(block).to_bytes(_HASH_BYTES) for block in blocks)
 

@@ -38,10 +38,18 @@ class NativeCosts(CostModel):
         paths = self.fast_paths(device)
         loops_experts = self.has_experts and FUSED_EXPERTS not in paths
         step_bytes = self._step_bytes(device, batch, role.last, is_fused=PAGED in paths and not loops_experts)
-        activations = max(step_bytes, self._tower_bytes(device, role))
+        activations = max(step_bytes, self._tower_bytes(device, role)) + self._feature_bytes(batch, role)
         if self._has_graphs(paths, loops_experts) and not role.offloads:
             activations += self._graph_bytes(batch, role, paths)
         return [Phase(batch.kv_tokens, activations)]
+
+    def _feature_bytes(self, batch: BatchLimits, role: StageRole) -> int:
+        """The images' features: those that are kept for later rows, and a step's."""
+        tower = self.shape.spliced_tower
+        if tower is None or not role.first:
+            return 0
+        tokens = self.workload.cached_image_tokens + batch.step_tokens
+        return tokens * (1 + tower.deep_layers) * self.shape.hidden_size * self.precision.itemsize
 
     def kernels(self, stage: Sequence[Device], paths: frozenset[str], rates: Rates) -> Kernels:
         packed_gain = constants.PACKED_GAIN if self.precision.quantization else 1.0

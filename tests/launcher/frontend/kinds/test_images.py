@@ -11,6 +11,7 @@ from PIL import Image
 import gpuplan
 from gpuplan.errors import BadInput
 from gpuplan.job.prompt.images import decode_image, image_size
+from gpuplan.launcher.engine import images
 from gpuplan.planner.model.architectures import SPLICED_IMAGE_FAMILIES
 from tests.support.inline import run_inline
 from tests.support.pictures import PlainVision, picture, save_tiny_vlm
@@ -21,7 +22,13 @@ ROWS = [([RED], "What is it?"), ([BLUE], "What is it?"), ([RED], "And its colour
 
 @pytest.fixture(scope="module")
 def vlm(tmp_path_factory):
-    return functools.cache(lambda family: save_tiny_vlm(tmp_path_factory.mktemp(family), family))
+    @functools.cache
+    def folder_of(family):
+        if family.startswith(("mistral", "qwen")):
+            pytest.importorskip("torchvision", reason="its processor needs torchvision")
+        return save_tiny_vlm(tmp_path_factory.mktemp(family), family)
+
+    return folder_of
 
 
 def job_of(model, **keys):
@@ -32,25 +39,51 @@ def table(rows=ROWS):
     return [{"image": files, "question": text} for files, text in rows]
 
 
-@pytest.mark.parametrize("family", [*sorted(SPLICED_IMAGE_FAMILIES), "gemma3", "qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", sorted(SPLICED_IMAGE_FAMILIES))
 def test_answers_equal_the_processors_and_generates_at_any_batch(family, vlm):
-    if family.startswith(("mistral", "qwen")):
-        pytest.importorskip("torchvision", reason="its processor needs torchvision")
-    is_native = family in SPLICED_IMAGE_FAMILIES
     plain = PlainVision(vlm(family))
-    expected = [plain.answer(files, text, 6) for files, text in ROWS]
-    assert expected[0] != expected[1]
-    ran = run_inline(job_of(vlm(family)), table(), limits={"step_tokens": 16} if is_native else {})
-    assert ran["result"] == expected
-    assert ran.report["plan"]["path"] == ("tuned" if is_native else "generate")
-    assert run_inline(job_of(vlm(family)), table(), engine="generate")["result"] == expected
+    texts, logprobs = zip(*(plain.answer_and_logprob(files, text, 6) for files, text in ROWS), strict=True)
+    assert texts[0] != texts[1]
+    job = job_of(vlm(family), include="logprob")
+    for keys in (
+        {"limits": {"step_tokens": 3, "sequences": 2}},
+        {"limits": {"step_tokens": 16}},
+        {"engine": "generate"},
+    ):
+        ran = run_inline(job, table(), **keys)
+        assert ran.report["plan"]["path"] == keys.get("engine", "tuned")
+        assert (ran["result"], ran["logprob"]) == (list(texts), pytest.approx(logprobs, abs=1e-3))
 
 
-def test_a_pipeline_of_real_workers_takes_images_from_python(vlm):
-    plain = PlainVision(vlm("idefics3"))
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_fields_are_weighed_as_generate_weighs_them(family, vlm):
+    fields = {"colour": ["red", "rose", "blue"]}
+    job = job_of(vlm(family), fields=fields, include="probabilities", max_new_tokens=None)
+    native, generated = (run_inline(job, table(), engine=engine) for engine in ("tuned", "generate"))
+    assert native["colour_probabilities"] == [pytest.approx(one, abs=1e-4) for one in generated["colour_probabilities"]]
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_pipeline_of_real_workers_takes_images_from_python(family, vlm):
+    plain = PlainVision(vlm(family))
     rows = [{"image": [Image.open(io.BytesIO(file)) for file in files], "question": text} for files, text in ROWS]
-    answered = gpuplan.run(job_of(vlm("idefics3")), rows, devices="cpu", pipeline=2, quiet=True)
+    answered = gpuplan.run(job_of(vlm(family)), rows, devices="cpu", dtype="float32", pipeline=2, quiet=True)
     assert [row["result"] for row in answered] == [plain.answer(files, text, 6) for files, text in ROWS]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl"])
+def test_the_layers_that_read_the_tower_share_its_stage(family, vlm):
+    with pytest.raises(BadInput, match="first 2 layers read the images.*can have 3 stages"):
+        run_inline(job_of(vlm(family)), table(), devices="cpu:4", pipeline=4)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+def test_an_image_that_rows_share_is_encoded_once_wherever_it_stands(family, vlm, monkeypatch):
+    encoded = []
+    monkeypatch.setattr(images, "decode_image", lambda file: encoded.append(file) or decode_image(file))
+    rows = [([RED, other], f"Question {n}?") for n in range(5) for other in (BLUE, TALL)]
+    run_inline(job_of(vlm(family), system="{question}"), table(rows))  # so no keys and values are shared
+    assert sorted(encoded) == sorted([RED, BLUE, TALL])
 
 
 def test_an_image_is_known_by_its_content_and_not_by_its_name(vlm, tmp_path):
