@@ -12,7 +12,10 @@ import gpuplan
 from gpuplan.errors import BadInput
 from gpuplan.job.prompt.images import decode_image, image_size
 from gpuplan.launcher.engine import images
+from gpuplan.launcher.engine.cuda_graphs import DecodeGraphs
+from gpuplan.launcher.engine.distributed.pipeline import Rank
 from gpuplan.planner.model.architectures import SPLICED_IMAGE_FAMILIES
+from tests.support import engines
 from tests.support.inline import run_inline
 from tests.support.pictures import PlainVision, picture, save_tiny_vlm
 
@@ -55,6 +58,22 @@ def test_answers_equal_the_processors_and_generates_at_any_batch(family, vlm):
         assert (ran["result"], ran["logprob"]) == (list(texts), pytest.approx(logprobs, abs=1e-3))
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
+def test_a_graph_reads_each_rows_own_positions(family, vlm, monkeypatch):
+    job = job_of(vlm(family), include="logprob")
+    eager = run_inline(job, table(ROWS[1:]))
+    replays = []
+
+    def graphed_rank(runner):
+        graphs = DecodeGraphs(runner, 4, lambda: lambda forward: lambda: replays.append(forward()))
+        return Rank(runner, graphs=graphs)
+
+    monkeypatch.setattr(engines, "Rank", graphed_rank)
+    monkeypatch.setattr(engines, "enable_fast_paths", lambda *_: None)
+    assert run_inline(job, table(ROWS[1:]))["logprob"] == pytest.approx(eager["logprob"], abs=1e-3)
+    assert replays
+
+
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
 def test_fields_are_weighed_as_generate_weighs_them(family, vlm):
     fields = {"colour": ["red", "rose", "blue"]}
@@ -73,7 +92,7 @@ def test_a_pipeline_of_real_workers_takes_images_from_python(family, vlm):
 
 @pytest.mark.parametrize("family", ["qwen3_vl"])
 def test_the_layers_that_read_the_tower_share_its_stage(family, vlm):
-    with pytest.raises(BadInput, match="first 2 layers read the images.*can have 3 stages"):
+    with pytest.raises(BadInput, match=r"first 2 layers read the images.*can have 3 stages"):
         run_inline(job_of(vlm(family)), table(), devices="cpu:4", pipeline=4)
 
 
