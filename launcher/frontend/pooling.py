@@ -11,7 +11,7 @@ from gpuplan.job.output.answers import OutputColumn, extra_column, value_name
 from gpuplan.job.prompt.inputs import RowInput
 from gpuplan.job.prompt.prompts import Prompt
 from gpuplan.job.prompt.row_prompts import RowPrompts
-from gpuplan.job.prompt.tokenizer import any_of
+from gpuplan.job.prompt.tokenizer import any_of, plain_backend
 from gpuplan.job.spec.task import Task, Turn
 from gpuplan.job.spec.template import Template
 from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
@@ -104,6 +104,12 @@ class PooledTexts:
         return text.lower() if self.modules.lowercase else text
 
     def _encode(self, texts: Sequence[Sequence[str]], **options: object) -> list[Prompt]:
+        backend = None if options else plain_backend(self.tokenizer, split_special_tokens=False)
+        if backend and not hasattr(self.tokenizer, "_switch_to_input_mode"):  # a translator's sets its language first
+            inputs = [tuple(pair) if len(pair) > 1 else pair[0] for pair in texts]
+            has_types = "token_type_ids" in self.tokenizer.model_input_names
+            encodings = backend.encode_batch_fast(inputs, add_special_tokens=not self.task.raw)
+            return [_prompt(one.ids, one.type_ids if has_types else ()) for one in encodings]
         encoded = self.tokenizer(
             *map(list, zip(*texts, strict=True)),
             add_special_tokens=not self.task.raw,
@@ -113,8 +119,7 @@ class PooledTexts:
             **options,
         )
         types = encoded.get("token_type_ids") or [()] * len(texts)
-        pairs = zip(encoded["input_ids"], types, strict=True)
-        return [Prompt(tuple(ids), 0, token_types=tuple(kinds) if any(kinds) else ()) for ids, kinds in pairs]
+        return list(map(_prompt, encoded["input_ids"], types))
 
     def _checked(self, prompt: Prompt, texts: Sequence[str], row: RowInput) -> Prompt | BadPrompt:
         if self._is_written_out_chat and any(map(self._special.search, row.cells.values())):
@@ -130,6 +135,10 @@ class PooledTexts:
             )
         (cut,) = self._encode([texts], truncation="longest_first", max_length=self.max_tokens)
         return replace(cut, truncated=True)
+
+
+def _prompt(tokens: Sequence[int], token_types: Sequence[int]) -> Prompt:
+    return Prompt(tuple(tokens), 0, token_types=tuple(token_types) if any(token_types) else ())
 
 
 class PoolingProcessor(Processor):

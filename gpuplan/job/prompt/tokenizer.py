@@ -1,9 +1,10 @@
 """Loading a model's tokenizer, and encoding and decoding with it."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpuplan.errors import BadInput, first_line
 
@@ -36,19 +37,27 @@ def any_of(token_names: Iterable[str]) -> re.Pattern[str]:
 
 
 def encode_all(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Tokenize a batch, adding no special tokens.
-
-    Where it can, this calls the `tokenizers` backend itself: transformers' offsets and wrappers take a third of
-    the time.
-    """
-    if _delegates_to_backend(type(tokenizer), "__call__", "_encode_plus"):
-        backend = tokenizer.backend_tokenizer
-        if not (backend.truncation or backend.padding):
-            backend.encode_special_tokens = tokenizer.split_special_tokens
-            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    """Tokenize a batch, adding no special tokens."""
+    if backend := plain_backend(tokenizer, tokenizer.split_special_tokens):
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
     return list(tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
 
 
+def plain_backend(tokenizer: Tokenizer, split_special_tokens: bool) -> Any:
+    """The `tokenizers` backend, set to cut and pad nothing. None if the tokenizer's class does more than call it.
+
+    transformers' offsets and wrappers take a third of the time. It sets the backend again at each of its own calls.
+    """
+    if not _delegates_to_backend(type(tokenizer), "__call__", "_encode_plus"):
+        return None
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = split_special_tokens
+    return backend
+
+
+@functools.cache
 def _delegates_to_backend(kind: type, *methods: str) -> bool:
     """Whether a tokenizer class leaves `methods` to the `tokenizers` library. False for one that transformers lacks."""
     import transformers

@@ -1,19 +1,15 @@
 """Feed a table's open work items to a pool, and journal what comes back."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 
-from gpuplan.errors import BadPrompt
 from gpuplan.job.output.answers import Answer
-from gpuplan.job.prompt.prompts import Prompt
-from gpuplan.launcher.frontend.pieces import PiecewiseProcessor
-from gpuplan.launcher.frontend.processor import Processor
+from gpuplan.launcher.frontend.deployments import JobModel
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS
-from gpuplan.launcher.offline.steps.answer_writer import AnswerWriter
+from gpuplan.launcher.offline.feeding.answer_writer import AnswerWriter
+from gpuplan.launcher.offline.feeding.front_ends import FrontEnds, OpenItem
 from gpuplan.launcher.offline.steps.base import RunContext
-from gpuplan.launcher.offline.steps.piece_queue import PiecedItem, PieceQueue
 from gpuplan.launcher.offline.steps.trackers import RowTracker
 from gpuplan.launcher.offline.storage import resume
 from gpuplan.launcher.offline.storage.journal import JournalSection
@@ -23,19 +19,18 @@ from gpuplan.launcher.pool.interface import Demand, WorkerPool
 from gpuplan.launcher.request import Request, Result
 
 UNSAVED_POLL_SECONDS = 0.02
-Tag = tuple[WorkItem, Prompt] | tuple[PiecedItem, int]  # the second has the piece's index
-FIRST_PIECE_ID = 2**40  # beyond every item's
+REPLY_POLL_SECONDS = 0.002
 
 
-class Feeder(RequestSource[Tag]):
-    """Tokenizes work items as the pool has room. A row is shown as done only once it is on disk."""
+class Feeder(RequestSource[OpenItem]):
+    """Has work items tokenized as the pool has room. A row is shown as done only once it is on disk."""
 
     def __init__(
         self,
         context: RunContext,
         tracker: RowTracker,
         answers: JournalSection,
-        processors: Mapping[int, Processor],
+        model: JobModel,
         stops_on_overflow: bool = False,
         is_last: bool = True,
     ) -> None:
@@ -43,22 +38,23 @@ class Feeder(RequestSource[Tag]):
         self._is_last = is_last
         self.context = context
         self.items = items = tracker.items
-        self.writer = AnswerWriter(answers)
-        self.processors = {index: processors[index] for index in items.tasks}
+        self._writer = AnswerWriter(answers)
         self.stops_on_overflow = stops_on_overflow
         self.overflowed = False  # some logits were NaN or infinite
-        self.saw_thinking = False  # that the model's files did not announce
         self._tracker = tracker
         plan = tracker.pool.plan
         self._dtype = plan.precision.dtype
         self._seed = resume.run_seed(context.journal, context.drawn_seed)
         self._seed_is_keyed = resume.seed_is_keyed(context.journal)
-        self._unsent = items.by_prefix() if plan.backend.prefix_caching else items.longest_first()
+        unsent = items.by_prefix() if plan.backend.prefix_caching else items.longest_first()
         self._left = items.count_to_run()
-        self._in_flight = 0
-        self._pieces = PieceQueue()
-        self._piece_ids = count(FIRST_PIECE_ID)
+        self._front_ends = FrontEnds(model, self._seed, unsent, self._identity, self._finish)
         self._show_at = 0.0
+
+    @property
+    def saw_thinking(self) -> bool:
+        """True once the model has thought, though its files did not announce that."""
+        return self._front_ends.saw_thinking
 
     @property
     def finished(self) -> bool:
@@ -71,92 +67,46 @@ class Feeder(RequestSource[Tag]):
 
     @property
     def poll_seconds(self) -> float:
-        return UNSAVED_POLL_SECONDS if self.writer.unsaved else POLL_SECONDS
+        if self._front_ends.awaits_replies:
+            return REPLY_POLL_SECONDS
+        return UNSAVED_POLL_SECONDS if self._writer.unsaved else POLL_SECONDS
 
-    def next_requests(self, room: int) -> list[tuple[Request, Tag]]:
-        tagged: list[tuple[Request, Tag]] = []
-        whole: list[WorkItem] = []
-        for _ in range(2 * room):  # an item's end takes a turn too, and so may one that fails
-            if len(tagged) + len(whole) == room:
-                break
-            if not self._pieces:
-                item = next(self._unsent, None)
-                if item is None:
-                    break
-                processor = self.processors[item.task]
-                if not isinstance(processor, PiecewiseProcessor):
-                    whole.append(item)
-                    continue
-                self._pieces.add(item, processor)
-                self._in_flight += 1
-            tagged += self._next_piece()
-        return tagged + self._whole_requests(whole)
+    def next_requests(self, room: int) -> list[tuple[Request, OpenItem]]:
+        return self._front_ends.requests(room)
 
-    def handle_result(self, result: Result, tag: Tag) -> None:
-        match tag:
-            case (PiecedItem() as pieced, int(index)):
-                self.saw_thinking |= pieced.processor.shows_thinking(result, pieced.prompts[index])
-                pieced.results[index] = result
-                self._finish_if_done(pieced)
-            case (WorkItem() as item, Prompt() as prompt):
-                processor = self.processors[item.task]
-                if processor.shows_thinking(result, prompt):
-                    self.saw_thinking = True
-                else:
-                    self._in_flight -= 1
-                    self._finish(item, processor.answer(result, prompt), [result])
+    def handle_result(self, result: Result, tag: OpenItem) -> None:
+        self._front_ends.add_result(result, tag)
 
     def after_poll(self, pool: WorkerPool) -> None:
         now = time.monotonic()
         if self._tracker.ready_at is None and pool.ready:
             self._tracker.ready_at = now
+        self._front_ends.exchange()
         if self._left:
-            self.writer.save_if_due()
+            self._front_ends.grow_if_due(self._left, len(pool.plan.replicas))
+            self._writer.save_if_due()
         else:
-            self.writer.save()
-        if not self.writer.unsaved and (now >= self._show_at or not self._left):
+            self._writer.save()
+        if not self._writer.unsaved and (now >= self._show_at or not self._left):
             self._show_at = now + PROGRESS_SECONDS
-            self.context.emit(self._tracker.progress(self._in_flight, self.context.control.paused))
+            self.context.emit(self._tracker.progress(self._front_ends.num_open, self.context.control.paused))
 
-    def _whole_requests(self, items: Sequence[WorkItem]) -> list[tuple[Request, Tag]]:
-        tagged: list[tuple[Request, Tag]] = []
-        prompts_by_task = {  # each task's are tokenized in one call
-            task: iter(self.processors[task].prompts([item.input for item in items if item.task == task]))
-            for task in {item.task for item in items}
-        }
-        for item in items:
-            prompt = next(prompts_by_task[item.task])
-            if isinstance(prompt, BadPrompt):
-                self._finish(item, Answer(error=str(prompt)), ())
-            else:
-                request = self.processors[item.task].request(item.id, prompt, self._identity(item), self._seed)
-                tagged.append((request, (item, prompt)))
-        self._in_flight += len(tagged)
-        return tagged
-
-    def _next_piece(self) -> list[tuple[Request, Tag]]:
-        pieced, prompt = self._pieces.take()
-        if prompt is None:
-            self._finish_if_done(pieced)
-            return []
-        index = len(pieced.prompts) - 1
-        identity = b"%s:%d" % (self._identity(pieced.item), index)
-        return [(pieced.processor.request(next(self._piece_ids), prompt, identity, self._seed), (pieced, index))]
+    def close(self) -> None:
+        """Journal the answers of all results so far."""
+        try:
+            self._front_ends.close()
+        finally:
+            self._writer.save()
 
     def _identity(self, item: WorkItem) -> bytes:
         return self.items.sampling_identity(item, self._seed) if self._seed_is_keyed else item.key
-
-    def _finish_if_done(self, pieced: PiecedItem) -> None:
-        if pieced.is_done and not self.saw_thinking:
-            self._in_flight -= 1
-            self._finish(pieced.item, pieced.answer(), pieced.results_in_order)
 
     def _finish(self, item: WorkItem, answer: Answer, results: Sequence[Result]) -> None:
         if answer.finish_reason == "not_finite":
             self.overflowed = True
             advice = ", which it may overflow: try --dtype bfloat16 or float32" if self._dtype == "float16" else ""
             answer = replace(answer, error=f"{answer.error}, in {self._dtype}{advice}")
-        self.writer.unsaved.append((self.items.journal_key(item), answer))
+        self._writer.unsaved.append((self.items.journal_key(item), answer))
         self._left -= 1
         self._tracker.finish(item, answer, results)
 

@@ -14,10 +14,10 @@ from gpuplan.launcher.frontend.deployments import JobModel, PromptSizes, metric_
 from gpuplan.launcher.frontend.download import fetch_weights
 from gpuplan.launcher.ipc.events import PROGRESS_SECONDS, Event, Notice, Planned, Progress
 from gpuplan.launcher.ipc.report import Report
+from gpuplan.launcher.offline.feeding.answer_writer import AnswerWriter
 from gpuplan.launcher.offline.output.assembly import Pair
 from gpuplan.launcher.offline.output.output_rows import OutputRows
 from gpuplan.launcher.offline.output.report import model_record
-from gpuplan.launcher.offline.steps.answer_writer import AnswerWriter
 from gpuplan.launcher.offline.steps.base import JobStep, RunContext
 from gpuplan.launcher.offline.steps.feeder import Feeder
 from gpuplan.launcher.offline.steps.trackers import RowTracker
@@ -124,12 +124,9 @@ class EncoderStep(JobStep):
         _, name, layer = self._encoder
         context.emit(Notice(f"BERTScore: {name}, layer {layer}, {plan.layout} of {peak} on {where}."))
         pool = launch.start(context.config.pool_config, self._emit_but_the_plan)
-        feeder = Feeder(context, RowTracker(items, pool), context.journal.section(METRICS), self._processors)
-        try:
-            with closing(PoolDriver(pool, feeder)) as driver:
-                driver.run()
-        finally:
-            feeder.writer.save()
+        feeder = Feeder(context, RowTracker(items, pool), context.journal.section(METRICS), model)
+        with closing(feeder), closing(PoolDriver(pool, feeder)) as driver:
+            driver.run()
 
     def add_to_report(self, report: Report) -> None:
         report["provenance"]["models"].append(model_record(self._model.info.checkpoint))

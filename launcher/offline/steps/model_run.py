@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
@@ -145,7 +146,7 @@ class ModelRun:
         # A shard keeps to the others' dtype. Its rows that overflow are left to the run that gathers them.
         may_widen = plan.precision.dtype == "float16" and self.model.constraints.dtype == "auto" and not context.shard
         feeder = Feeder(
-            context, tracker, self.answers, self.model.processors, stops_on_overflow=may_widen, is_last=not stays_loaded
+            context, tracker, self.answers, self.model, stops_on_overflow=may_widen, is_last=not stays_loaded
         )
         driver = PoolDriver(tracker.pool, feeder)
         keeps_pool = False
@@ -159,12 +160,12 @@ class ModelRun:
                 raise ModelThinks(self.model.source.model)
             keeps_pool = stays_loaded and not context.control.stop_requested
         finally:
-            if tracker.pool.plan.backend != plan.backend:
-                self._pin(tracker.pool.plan)
-            if not keeps_pool:
-                driver.close()
-                self._pool = None
-            feeder.writer.save()
+            with closing(feeder):
+                if tracker.pool.plan.backend != plan.backend:
+                    self._pin(tracker.pool.plan)
+                if not keeps_pool:
+                    driver.close()
+                    self._pool = None
         remember_lengths(plan.shape.name, tracker.answer_lengths)
 
     def close(self) -> None:

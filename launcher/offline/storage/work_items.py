@@ -5,7 +5,6 @@ import sqlite3
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpuplan.job.prompt.inputs import RowInput
@@ -23,8 +22,7 @@ _ITEM = """
 _IN_PREFIX_ORDER = "prefix_order p CROSS JOIN items q ON q.id = p.item"  # CROSS fixes the order of SQLite's loops
 
 
-@dataclass(frozen=True)
-class WorkItem:
+class WorkItem(NamedTuple):
     """One task's prompt for one row."""
 
     id: int

@@ -1,0 +1,1 @@
+"""From work items to requests, and from results to the journal."""
