@@ -53,7 +53,8 @@ class InstantPool:
     def submit(self, requests: list[Request]) -> None:
         self.requests = pickle.loads(pickle.dumps(requests))
 
-    def poll(self, _seconds: float) -> list[Result]:
+    def poll(self, seconds: float) -> list[Result]:
+        time.sleep(0 if self.requests else seconds)
         return [GenerateResult(request.id, request.prompt[-24:-8], "length") for request in self.requests]
 
     def statuses(self) -> tuple[()]:

@@ -22,9 +22,9 @@ from benchmarks.measure import Measured, measure, table
 ROW_CHARS = 280
 PICTURES = 50
 JOBS = {
-    "embed": (200_000, {"model": "sentence-transformers/all-MiniLM-L6-v2"}),
-    "generate": (100_000, {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_new_tokens": 64}),
-    "images": (3_000, {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "images": "image", "max_new_tokens": 16}),
+    "embed": (100_000, {"model": "sentence-transformers/all-MiniLM-L6-v2"}),
+    "generate": (60_000, {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_new_tokens": 64}),
+    "images": (5_000, {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "images": "image", "max_new_tokens": 16}),
 }
 
 

@@ -326,6 +326,7 @@ class Plan:
     uncertainty: float = 1.0  # the factor, either way, within which the real speed should lie
     seconds_at_limit: float = 0.0  # if every answer ran to its limit
     alternatives: tuple[Alternative, ...] = ()
+    host_rows_per_second: float | None = None  # the most that the host can feed, if that has a limit
 
     @property
     def seconds_range(self) -> tuple[float, float]:
@@ -360,7 +361,8 @@ class Plan:
 
     @property
     def rows_per_second(self) -> float:
-        return sum(replica.rows_per_second for replica in self.replicas)
+        by_replicas = sum(replica.rows_per_second for replica in self.replicas)
+        return min(by_replicas, self.host_rows_per_second or by_replicas)
 
     def to_json(self) -> dict[str, Any]:
         has_end = self.fits and self.workload.rows is not None

@@ -1,5 +1,6 @@
 """The planner's entry point: a pure function from a model, a machine, a workload and constraints to a plan."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -146,6 +147,7 @@ def _needing_vllm(plan: Plan) -> Plan:
 def _best_choice(search: Search, offered: Sequence[Device], candidates: Sequence[Candidate]) -> _Choice:
     best = best_of(candidates, search.constraints.finish_within_seconds)
     time = search.fitter(best.precision, best.layout.tensor).time
+    host_limit = search.host_limit(best.replicas)
     plan = Plan(
         shape=search.shape,
         workload=search.workload,
@@ -158,6 +160,7 @@ def _best_choice(search: Search, offered: Sequence[Device], candidates: Sequence
         reasons=tuple(explain.reasons(search, offered, best)),
         warnings=tuple(explain.warnings(search, offered, best)),
         rejected=tuple(explain.rejected(search, offered, best, candidates)),
+        host_rows_per_second=host_limit if math.isfinite(host_limit) else None,
     )
     return _Choice(plan, search, best, quickest_of(candidates))
 

@@ -97,7 +97,7 @@ class Chain:
             tokens = None if self.uses_earlier(items.tasks) else 1  # the answers may be shorter than foreseen
             workload = with_answers_of(assumed_prompts(model, tokens, items.count_to_run()).workload, model.processors)
         sample = () if model.info.shape.generates else sample_requests(items, model.processors)
-        return PromptSizes(workload, items.has_images, sample)
+        return PromptSizes(workload, items.has_media, sample)
 
     def foreseen_prompts(self, model: JobModel) -> PromptSizes:
         return self.measured_prompts(model, self.foreseen_items(model.tasks))

@@ -22,7 +22,7 @@ from gpuplan.planner.plan import Workload
 
 QUIET_SECONDS = 2
 SAMPLE_ROWS = 500
-IMAGE_SAMPLE_ROWS = 20  # each size of image takes a run of the model's processor
+MEDIA_SAMPLE_ROWS = 20  # each size of image takes a run of the model's processor
 TRIAL_ROWS = 48
 MEDIA_TRIAL_ROWS = 8  # each goes to every worker whole
 _WHOLE = PieceSizes(1, 0)
@@ -73,7 +73,7 @@ def measure_workload(
     processors = {index: processors[index] for index in items.tasks}
     prompts = _Prompts(processors, emit)
     longest = list(filter(prompts.of, islice(items.longest_first(), LONGEST_ROWS)))
-    usual = list(filter(prompts.of, items.sample(IMAGE_SAMPLE_ROWS if items.has_images else SAMPLE_ROWS))) or longest
+    usual = list(filter(prompts.of, items.sample(MEDIA_SAMPLE_ROWS if items.has_media else SAMPLE_ROWS))) or longest
     if not usual:
         return None
     sampled = list(filter(None, map(prompts.of, usual + longest)))
@@ -110,7 +110,7 @@ def measure_workload(
 def sample_requests(items: WorkItems, processors: Mapping[int, Processor]) -> tuple[WholeRequest, ...]:
     """An encoder's requests for its longest item, and for some at random."""
     requests = []
-    at_random = items.sample(MEDIA_TRIAL_ROWS if items.has_images else TRIAL_ROWS)
+    at_random = items.sample(MEDIA_TRIAL_ROWS if items.has_media else TRIAL_ROWS)
     for item in {item.id: item for item in (*islice(items.longest_first(), 1), *at_random)}.values():
         (prompt,) = processors[item.task].prompts([item.input])
         if isinstance(prompt, Prompt):

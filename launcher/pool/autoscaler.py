@@ -9,6 +9,8 @@ from gpuplan.launcher.ipc.events import Emit, Notice, Recovery
 from gpuplan.launcher.pool.interface import Demand
 from gpuplan.launcher.pool.placement.placer import Placer
 from gpuplan.launcher.pool.replica import ReplicaHandle
+from gpuplan.planner.cost.feeding import fed_rows_per_second
+from gpuplan.planner.hardware.host import read_host
 from gpuplan.planner.hardware.types import Device
 from gpuplan.planner.plan import Plan
 from gpuplan.planner.search.layouts import MIN_CARD_SECONDS
@@ -125,6 +127,10 @@ class Autoscaler:
         if rows_left is None:
             return True
         rows_per_second = sum(replica.assignment.replica.rows_per_second for replica in running)
+        assignment = running[0].assignment
+        with_another = [assignment.replica] * (len(running) + 1)
+        if rows_per_second >= fed_rows_per_second(assignment.shape, assignment.workload, read_host(), with_another):
+            return False
         seconds_left = rows_left / rows_per_second
         saved_seconds = (seconds_left - self._load_seconds) / (len(running) + 1)
         cards = [device for device in running[0].devices if device.kind == "cuda"]

@@ -55,7 +55,10 @@ def read_host() -> Host:
     for limit_bytes, unused_bytes in (*cgroup_memory(CGROUP_ROOT, _read(Path("/proc/self/cgroup"))), *slurm_memory()):
         total_bytes = min(total_bytes, limit_bytes)
         free_bytes = min(free_bytes, unused_bytes)
-    return Host(total_bytes, free_bytes, str(cache_folder()), disk_free_bytes(cache_folder()), memory.total // 2)
+    cache = cache_folder()
+    return Host(
+        total_bytes, free_bytes, str(cache), disk_free_bytes(cache), memory.total // 2, num_cores=len(usable_cores())
+    )
 
 
 def cgroup_memory(root: Path, membership: str) -> Iterator[tuple[int, int]]:

@@ -215,6 +215,7 @@ class Host:
     cache_free_bytes: int | None = None
     pinnable_bytes: int = 0  # half of the machine's memory, less what other runs have pinned
     is_assumed: bool = False  # for cards that were named without their machine
+    num_cores: int | None = None
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
     if best.precision.fp8_cache:
         yield "Keys and values are cached in FP8, so answers will differ a little from those without --kv-dtype fp8."
     yield _batch_reason(search, best)
+    yield from _host_limit(search, best)
     if not search.shape.generates:
         yield "It reads whole texts and keeps no KV cache, so texts of like length are batched by their tokens."
     elif not search.backend.continuous_batching:
@@ -67,6 +68,17 @@ def reasons(search: Search, offered: Sequence[Device], best: Candidate) -> Itera
     if search.overrides.links_through_host and len(offered) > 1:
         yield "The direct links between devices have failed in this run, so a split goes through host memory."
     yield from _missing_fast_paths(search, best)
+
+
+def _host_limit(search: Search, best: Candidate) -> Iterator[str]:
+    limit, by_cards = search.host_limit(best.replicas), sum(replica.rows_per_second for replica in best.replicas)
+    if limit < by_cards:
+        host = search.hardware.host
+        cores = f", with {count(host.num_cores, 'core')}," if host and host.num_cores else ""
+        yield (
+            f"The host is the bottleneck: it{cores} can feed about {limit:,.0f} rows/s, of the {by_cards:,.0f} that "
+            "the cards could do. Each --shard of a job has a supervisor of its own."
+        )
 
 
 def _shared_cards(best: Candidate) -> Iterator[str]:

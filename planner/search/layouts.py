@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gpuplan.planner.cost.backends import cost_model_of
+from gpuplan.planner.cost.feeding import fed_rows_per_second
 from gpuplan.planner.cost.memory import MemoryModel
 from gpuplan.planner.cost.throughput import TimeModel
 from gpuplan.planner.hardware.types import Device, Hardware
@@ -257,9 +258,14 @@ class Search:
             return self.effective.offload
         return bool(devices) and devices[0].kind == "cuda" and self.hardware.host is not None
 
+    def host_limit(self, replicas: Sequence[Replica]) -> float:
+        """The rows a second that the host can feed to these."""
+        return fed_rows_per_second(self.shape, self.workload, self.hardware.host, replicas)
+
     def _candidate(self, precision: Precision, replicas: Sequence[Replica]) -> Candidate:
         rows = LONG_JOB_ROWS if self.workload.rows is None else self.workload.rows
-        seconds = replicas[0].load_seconds + rows / sum(replica.rows_per_second for replica in replicas)
+        rows_per_second = min(sum(replica.rows_per_second for replica in replicas), self.host_limit(replicas))
+        seconds = replicas[0].load_seconds + rows / rows_per_second
         in_order = sorted(replicas, key=lambda replica: min((d.index, d.mig_slice or 0) for d in replica.devices))
         return Candidate(precision, tuple(in_order), seconds)
 

@@ -3,9 +3,10 @@
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache, partial
 from typing import Any
 
 from gpuplan.errors import BadInput, BadPrompt
@@ -82,7 +83,7 @@ class Prompter:
         self._thinks = thinks
         self._is_pooled = is_pooled
         self._row_fields: tuple[AnswerField, ...] = ()
-        self._images: tuple[ImageTokenizer, Sequence[bytes]] | None = None
+        self._images: Callable[[str], tuple[list[int], PromptImages]] | None = None  # from the prompt's text
         self.answer_format = build_answer_format(task, task.answer_fields, tokenizer, forced_start, thinks)
         if task.template_args and not self.chat:
             raise BadInput("`template_args` are for a chat template, and this job applies none.")
@@ -194,7 +195,8 @@ class Prompter:
     def with_images(self, image_tokenizer: ImageTokenizer, files: Sequence[bytes]) -> "Prompter":
         """A copy for a row with these images, one for each `IMAGE_MARK` in the turns."""
         other = copy.copy(self)
-        other._images = (image_tokenizer, files)
+        encode = partial(image_tokenizer.encode, files=files, arguments=self.task.image_args)
+        other._images = lru_cache(maxsize=1)(encode)  # a prompt's tokens are asked for, and then its images
         return other
 
     def _prompt(self, cells: Cells, tokens: list[int], max_new_tokens: int, truncated: bool) -> Prompt:
@@ -300,8 +302,7 @@ class Prompter:
 
     def _processed(self, cells: Cells) -> tuple[list[int], PromptImages]:
         assert self._images is not None
-        image_tokenizer, files = self._images
-        return image_tokenizer.encode(self.text(self._masked(cells)), files, self.task.image_args)
+        return self._images(self.text(self._masked(cells)))
 
     def _encode_with_images(self, cells: Cells) -> list[int]:
         tokens, _ = self._processed(cells)

@@ -1,6 +1,8 @@
 """Share a step's rows among front ends, and start more of them while the supervisor cannot keep up alone."""
 
 import logging
+import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -29,7 +31,7 @@ MAX_ASK_PIECED_ITEMS = 16  # each may be a whole recording
 ASKS_AHEAD = 3  # for each process, so that it never waits for the supervisor
 REVIEW_SECONDS = 0.5
 BUSY_SHARE = 0.25  # of the supervisor's time: beyond it, the workers begin to wait for their rows
-MIN_SAVED_SECONDS = 8.0  # a process takes about half as long to start
+MIN_SAVED_SECONDS = 4.0  # about what a process takes to start
 MEMORY_SHARE = 0.25  # of what is free, for the processes that are started at one time
 CLOSE_SECONDS = 10.0
 _REQUEST_IDS = 2**40  # that each front end has to itself
@@ -99,19 +101,18 @@ class FrontEnds:
     def requests(self, room: int) -> list[tuple[Request, OpenItem]]:
         """Ask for what would fill the pool's `room`, and return the requests that are ready."""
         self._receive()
-        ready = [handle for handle in self._others if handle.is_ready]
-        wanted = (2 * room if ready else room) - sum(turn.room for turn in self._turns)
-        while wanted > 0:
-            size = min(wanted, self._ask_size if ready else self._max_ask)
-            takers = [handle for handle in ready if handle.num_asks < ASKS_AHEAD]
-            takers = [*sorted(takers, key=lambda handle: handle.num_asks), self._own]
-            if under_way := [handle for handle in takers if handle.has_pieces]:
-                self._ask(under_way[0], [], size)
-            elif items := self._next_items(size):
-                self._ask(takers[0], items, size)
-            else:
+        num_places = 1 + ASKS_AHEAD * sum(handle.is_ready for handle in self._others)
+        wanted = room if num_places == 1 else 2 * room  # they are answered later, by when there is more room
+        size = self._max_ask if num_places == 1 else min(self._ask_size, math.ceil(wanted / num_places))
+        wanted -= sum(turn.room for turn in self._turns)
+        for handle in self._takers(room):
+            if wanted <= 0:
                 break
-            wanted -= size
+            own_room = min(size, wanted)
+            items = [] if handle.has_pieces else self._next_items(own_room)
+            if items or handle.has_pieces:
+                self._ask(handle, items, own_room)
+                wanted -= own_room
         requests = []
         while self._turns and self._turns[0].requests is not None:
             requests += self._turns.popleft().requests or ()
@@ -143,7 +144,11 @@ class FrontEnds:
             return
         num_running = 1 + len(self._others)
         affordable = int(MEMORY_SHARE * read_host().free_bytes / psutil.Process().memory_info().rss)
-        for _ in range(min(num_running, affordable, max_front_ends(len(usable_cores()), num_replicas) - num_running)):
+        allowed = max_front_ends(len(usable_cores()), num_replicas) - num_running
+        self.start_processes(min(num_running, affordable, allowed))
+
+    def start_processes(self, number: int) -> None:
+        for _ in range(number):
             self._others.append(ProcessHandle(self._model.tasks, self._seed, next(self._first_request_ids), self._post))
             logger.debug("starting front end %d", len(self._others))
 
@@ -158,6 +163,14 @@ class FrontEnds:
             for handle in self._others:
                 handle.close()
             self._others.clear()
+
+    def _takers(self, room: int) -> list[Handle]:
+        """A handle for each `Ask` that may be sent now. The supervisor's own takes one if the others are all behind."""
+        ready = [handle for handle in self._others if handle.is_ready]
+        if not ready:
+            return [self._own] * math.ceil(room / self._max_ask)
+        places = [handle for depth in range(ASKS_AHEAD) for handle in ready if handle.num_asks <= depth]
+        return [self._own, *places] if self._own.has_pieces or not places else places
 
     def _next_items(self, number: int) -> list[WorkItem]:
         items = [self._returned.popleft() for _ in range(min(number, len(self._returned)))]
@@ -185,6 +198,7 @@ class FrontEnds:
             self._bury(handle)
             return
         if not handle.is_ready:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads spin, on the cores that the processes need
             handle.is_ready = True
             return
         if isinstance(handle.awaited.popleft(), Ask):

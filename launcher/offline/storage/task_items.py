@@ -60,9 +60,9 @@ class TaskItems(WorkItems):
         if change not in self._changed_settings:
             changed = self.tasks[item.task].model_copy(update={name: value})
             self._changed_settings[change] = _settings(changed, self._include)
-        images = [image.identity()[0] for image in self.outputs.inputs[item.task].all_media(item.input)]
+        media = [one.identity()[0] for one in self.outputs.inputs[item.task].all_media(item.input)]
         cells = [text.encode() for text in item.input.cells.values()]
-        digest = _digest(self._changed_settings[change], self._keyed_sample(item.answer_index), cells + images).encode()
+        digest = _digest(self._changed_settings[change], self._keyed_sample(item.answer_index), cells + media).encode()
         return digest + item.key[len(digest) :]
 
     def _input(self, row: int, task: int, answer_index: int, earlier: Row) -> RowInput:
@@ -91,22 +91,22 @@ class TaskItems(WorkItems):
             sample = self._keyed_sample(answer_index)
             if not sample:
                 given = self.outputs.task_input(answer_index, row, earlier)
-                images = [image.identity() for image in inputs.all_media(given)]
-                image_digests = [digest for digest, _ in images]
+                media = [one.identity() for one in inputs.all_media(given)]
+                media_digests = [digest for digest, _ in media]
                 cells = [text.encode() for text in given.cells.values()]
                 filled = [bool(cell.strip()) for cell in cells]
                 if id is not None:
-                    self.has_images |= bool(images)
+                    self.has_media |= bool(media)
                     self.has_empty_cell[id] |= not all(filled)
-                size = sum(map(len, cells)) + sum(pixels for _, pixels in images) // _PIXELS_A_BYTE
-                hashes = b"" if id is None else self._hashers[task].hashes(given.cells, image_digests)
-                first_digest = _digest(self._settings[task], 0, cells + image_digests)
+                size = sum(map(len, cells)) + sum(pixels for _, pixels in media) // _PIXELS_A_BYTE
+                hashes = b"" if id is None else self._hashers[task].hashes(given.cells, media_digests)
+                first_digest = _digest(self._settings[task], 0, cells + media_digests)
                 # Then all of a row's samples equal its first. A request in a batch file may have its own temperature.
                 is_greedy = not self.tasks[task].temperature and not _may_sample(given)
             if is_greedy and id is None:
                 return
-            if any(filled) or images or (inputs.images and not cells):  # a row that lacks its image is to fail
-                digest = _digest(self._settings[task], sample, cells + image_digests) if sample else first_digest
+            if any(filled) or media or (inputs.images and not cells):  # a row that lacks its image is to fail
+                digest = _digest(self._settings[task], sample, cells + media_digests) if sample else first_digest
                 yield Found(id, answer_index, task, digest, first_digest if is_greedy else None, size, hashes)
 
     def _keyed_sample(self, answer_index: int) -> int:

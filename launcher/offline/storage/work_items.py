@@ -60,7 +60,7 @@ class WorkItems(ABC):
     A greedy prompt that equals an earlier one is a repeat. It is not run, and takes the answer of its original.
     """
 
-    has_images = False
+    has_media = False
 
     def __init__(self, num_rows: int, tasks: Mapping[int, Task], rows: Iterator[tuple[Row, Earlier]]) -> None:
         self.num_rows = num_rows
