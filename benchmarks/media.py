@@ -34,28 +34,28 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "tag": Case("ner", 512, {"model": "dslim/bert-base-NER", "prompt": "{cell}"}, {"aggregation_strategy": "first"}),
+    "tag": Case("ner", 192, {"model": "dslim/bert-base-NER", "prompt": "{cell}"}, {"aggregation_strategy": "first"}),
     "labels": Case(
         "zero-shot-classification",
-        256,
+        64,
         {"model": "cross-encoder/nli-MiniLM2-L6-H768", "prompt": "{cell}", "labels": LABELS},
         {"candidate_labels": LABELS},
     ),
-    "vit": Case("image-classification", 64, {"model": "google/vit-base-patch16-224", "images": "cell"}, {}),
-    "resnet": Case("image-classification", 128, {"model": "microsoft/resnet-50", "images": "cell"}, {}),
+    "vit": Case("image-classification", 32, {"model": "google/vit-base-patch16-224", "images": "cell"}, {}),
+    "resnet": Case("image-classification", 64, {"model": "microsoft/resnet-50", "images": "cell"}, {}),
     "siglip": Case(
         "zero-shot-image-classification",
-        32,
+        16,
         {"model": "google/siglip-base-patch16-224", "images": "cell", "labels": LABELS},
         {"candidate_labels": LABELS},
     ),
     "whisper": Case(
         "automatic-speech-recognition",
-        16,
+        8,
         {"model": "openai/whisper-tiny", "audio": "cell", "language": "en"},
         {"generate_kwargs": {"num_beams": 1, "language": "en"}},
     ),
-    "ctc": Case("automatic-speech-recognition", 32, {"model": "facebook/wav2vec2-base-960h", "audio": "cell"}, {}),
+    "ctc": Case("automatic-speech-recognition", 8, {"model": "facebook/wav2vec2-base-960h", "audio": "cell"}, {}),
 }
 
 
@@ -84,7 +84,9 @@ def compare(name: str, texts: list[str], folder: Path) -> list[object]:
         peer(sorted(cells, key=len), batch_size=batch_size, **case.options)
 
     run(cells[:2], 2)
-    theirs, best = min((seconds(run, cells, batch_size), batch_size) for batch_size in BATCH_SIZES)
+    theirs, best = min(
+        (seconds(run, cells, batch_size), batch_size) for batch_size in BATCH_SIZES if batch_size <= case.rows
+    )
     (folder / "job.yaml").write_text(yaml.safe_dump(case.job))
     with (folder / "in.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["cell"], *([cell] for cell in cells)])
@@ -103,6 +105,7 @@ def main() -> None:
     for name in sys.argv[2:] or CASES:
         with tempfile.TemporaryDirectory() as folder:
             results.append(compare(name, texts, Path(folder)))
+        print(*results[-1], file=sys.stderr)
     header = ["model", "rows", "peer's batch", "peer, s", "gpuplan, s", "speed-up", "peak: predicted / measured, MiB"]
     print(table(header, results))
 
