@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_FILE_BYTES = 64 * MIB
 MAX_PIXELS = 50_000_000
+MAX_ASPECT_RATIO = 200  # a processor that scales the shorter side would make billions of pixels of a strip
 # Some of Pillow's others run outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO", "PCX", "QOI", "TGA")
 Folders = tuple[Path, ...]  # that a path may start from, the likeliest first. With none, no file may be read
@@ -175,6 +176,8 @@ def _opened(data: bytes) -> Iterator["Image"]:
         with Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+                raise BadPrompt(f"the image is over {MAX_ASPECT_RATIO} times as long as it is wide: crop it")
             if image.mode.startswith(("I", "F")):  # converting would clip nearly all of it to white
                 raise BadPrompt("the image has more than 8 bits a channel: scale it to 8")
             yield image

@@ -1,6 +1,5 @@
 """Loading a model's tokenizer, and encoding and decoding with it."""
 
-import functools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -57,7 +56,6 @@ def plain_backend(tokenizer: Tokenizer, split_special_tokens: bool) -> Any:
     return backend
 
 
-@functools.cache
 def _delegates_to_backend(kind: type, *methods: str) -> bool:
     """Whether a tokenizer class leaves `methods` to the `tokenizers` library. False for one that transformers lacks."""
     import transformers

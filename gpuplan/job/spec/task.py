@@ -178,6 +178,12 @@ class Task(JobSection):
     def _audio_without_braces(cls, name: str | None) -> str | None:
         return name and _bare(name)
 
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _spell_numbers(cls, labels: object) -> object:
+        """A label such as 2020 is a word too."""
+        return [str(label) if type(label) is int else label for label in labels] if isinstance(labels, list) else labels
+
     @field_validator("labels")
     @classmethod
     def _check_labels(cls, labels: tuple[str, ...]) -> tuple[str, ...]:

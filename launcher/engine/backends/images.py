@@ -23,7 +23,6 @@ from gpuplan.planner.model.media import image_encoder
 
 MAX_DECODERS = 8  # threads that feed a card. Pillow lets go of the interpreter while it works
 TEXTS_A_PASS = 16
-MAX_ASPECT_RATIO = 200  # a processor that scales the shorter side would make billions of pixels of a strip
 
 
 class ImageEngine(MediaEngine):
@@ -66,10 +65,7 @@ class ImageEngine(MediaEngine):
 
     def _inputs(self, request: MediaRequest) -> dict[str, Tensor] | BadPrompt:
         try:
-            image = decode_image(request.data)
-            if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-                return BadPrompt(f"the image is over {MAX_ASPECT_RATIO} times as long as it is wide: crop it")
-            return dict(self.preprocessor(image, return_tensors="pt"))
+            return dict(self.preprocessor(decode_image(request.data), return_tensors="pt"))
         except BadPrompt as error:
             return error
         except (ValueError, ZeroDivisionError) as error:

@@ -113,7 +113,7 @@ class FrontEnds:
             if items or handle.has_pieces:
                 self._ask(handle, items, own_room)
                 wanted -= own_room
-        requests = []
+        requests: list[tuple[Request, OpenItem]] = []
         while self._turns and self._turns[0].requests is not None:
             requests += self._turns.popleft().requests or ()
         return requests

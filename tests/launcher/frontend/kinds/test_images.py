@@ -124,6 +124,7 @@ def test_an_image_is_known_by_its_content_and_not_by_its_name(vlm, tmp_path):
 
 def test_a_bad_image_fails_only_its_row(vlm, tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
+    Image.new("1", (90_000, 1)).save(tmp_path / "strip.png")
     Image.new("I;16", (9, 9)).save(tmp_path / "deep.png")
     (tmp_path / "cut.jpg").write_bytes(picture("red", (300, 300), "JPEG")[:900])
     (tmp_path / "text.png").write_text("not a picture")
@@ -131,6 +132,7 @@ def test_a_bad_image_fails_only_its_row(vlm, tmp_path):
     causes = {
         "gone.png": "No such file",
         "huge.png": "over 50,000,000 pixels",
+        "strip.png": "times as long",
         "deep.png": "more than 8 bits",
         "cut.jpg": "broken",
         "text.png": "broken",

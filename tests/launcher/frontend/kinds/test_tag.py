@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 from gpuplan.errors import BadInput
+from gpuplan.job.spec.task import Task
 from tests.launcher.frontend.kinds.test_pooling import SST2
 from tests.support.inline import run_inline
 
@@ -89,3 +90,7 @@ def test_zero_shot_labels_equal_the_pipelines():
 def test_wrong_labels_are_refused(keys, words):
     with pytest.raises(BadInput, match=words):
         run_inline({"model": NLI, "prompt": "{text}", "labels": ["a", "b"]} | keys, ["text"])
+
+
+def test_a_label_may_be_a_number():
+    assert Task(labels=["politics", 2020]).labels == ("politics", "2020")
