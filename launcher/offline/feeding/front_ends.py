@@ -17,7 +17,7 @@ from gpuplan.launcher.frontend.deployments import JobModel
 from gpuplan.launcher.frontend.pieces import PiecewiseProcessor
 from gpuplan.launcher.ipc.channel import Closed
 from gpuplan.launcher.offline.feeding.front_end import Ask, Item, Reply
-from gpuplan.launcher.offline.feeding.handles import Handle, OwnHandle, ProcessHandle
+from gpuplan.launcher.offline.feeding.handles import Handle, OwnHandle, PackedModel, ProcessHandle
 from gpuplan.launcher.offline.storage.work_items import WorkItem
 from gpuplan.launcher.request import Request, Result
 from gpuplan.planner.cost.feeding import max_front_ends
@@ -145,12 +145,19 @@ class FrontEnds:
         num_running = 1 + len(self._others)
         affordable = int(MEMORY_SHARE * read_host().free_bytes / psutil.Process().memory_info().rss)
         allowed = max_front_ends(len(usable_cores()), num_replicas) - num_running
-        self.start_processes(min(num_running, affordable, allowed))
+        if (number := min(num_running, affordable, allowed)) > 0:
+            self.start_processes(number)
 
     def start_processes(self, number: int) -> None:
-        for _ in range(number):
-            self._others.append(ProcessHandle(self._model.tasks, self._seed, next(self._first_request_ids), self._post))
-            logger.debug("starting front end %d", len(self._others))
+        """If that fails, the run goes on with those that it has."""
+        logger.debug("starting %d more front ends", number)
+        try:
+            model = PackedModel.of(self._model)
+            for _ in range(number):
+                self._others.append(ProcessHandle(model, self._seed, next(self._first_request_ids), self._post))
+        except Exception:  # a limit on processes, or a tokenizer with code of its own that cannot be pickled
+            logger.debug("cannot start a front end", exc_info=True)
+            self._may_grow = False
 
     def close(self) -> None:
         """Take the answers of all results so far, and end the processes."""

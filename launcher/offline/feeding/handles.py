@@ -4,6 +4,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import time
@@ -13,10 +14,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import NamedTuple
 
+from gpuplan.launcher.frontend.deployments import JobModel
 from gpuplan.launcher.frontend.kinds import new_processor
-from gpuplan.launcher.frontend.model_info import ModelInfo
-from gpuplan.launcher.frontend.processor import Processor, ProcessorArgs
+from gpuplan.launcher.frontend.processor import Processor
 from gpuplan.launcher.ipc.channel import Channel, Closed
 from gpuplan.launcher.offline.feeding.front_end import Ask, FrontEnd, Reply
 from gpuplan.launcher.request import Result
@@ -35,6 +37,21 @@ _ENVIRONMENT = {
 Message = Ask | list[Result]
 # Takes a front end's reply to its oldest message that has none, and the seconds that it took.
 Deliver = Callable[["Handle", Reply | Closed, float], None]
+
+
+class PackedModel(NamedTuple):
+    """What a process makes its processors from. It has the tokenizer itself, whose files may have changed since."""
+
+    tasks: bytes  # pickled `ProcessorArgs`, by their index in the job
+    may_need_torch: bool
+
+    @classmethod
+    def of(cls, model: JobModel) -> "PackedModel":
+        info = replace(model.info)
+        if "tokenizer" in vars(model.info):
+            info.tokenizer = model.info.tokenizer
+        tasks = {index: replace(args, model=info) for index, args in model.tasks.items()}
+        return cls(pickle.dumps(tasks), bool(info.shape.tower or info.shape.media or info.checkpoint.trust_remote_code))
 
 
 class Handle(ABC):
@@ -77,7 +94,7 @@ class OwnHandle(Handle):
 class ProcessHandle(Handle):
     """Replies are delivered on a thread. The first answers no message, and says that the process is ready."""
 
-    def __init__(self, tasks: Mapping[int, ProcessorArgs], seed: int, first_request_id: int, deliver: Deliver) -> None:
+    def __init__(self, model: PackedModel, seed: int, first_request_id: int, deliver: Deliver) -> None:
         super().__init__()
         keep_working_folder()
         context = multiprocessing.get_context("spawn")
@@ -88,10 +105,7 @@ class ProcessHandle(Handle):
         self._channel: Channel[object, tuple[Reply, float]] = Channel(
             ours, lambda got: deliver(self, got, 0.0) if isinstance(got, Closed) else deliver(self, *got)
         )
-        model = replace(next(iter(tasks.values())).model)  # a copy, without its tokenizer
-        self._channel.send(
-            ({index: replace(args, model=model) for index, args in tasks.items()}, seed, first_request_id)
-        )
+        self._channel.send((model, seed, first_request_id))
 
     def send(self, message: Message) -> None:
         self.awaited.append(message)
@@ -107,10 +121,6 @@ def _timed(front_end: FrontEnd, message: Message) -> tuple[Reply, float]:
     return front_end.handle(message), time.perf_counter() - started
 
 
-def _may_need_torch(model: ModelInfo) -> bool:
-    return bool(model.shape.tower or model.shape.media or model.checkpoint.trust_remote_code)
-
-
 def _main(connection: Connection, supervisor_pid: int) -> None:
     """A front end's process. If it fails, the supervisor does its rows, and so meets the same error."""
     die_with(supervisor_pid)
@@ -119,9 +129,10 @@ def _main(connection: Connection, supervisor_pid: int) -> None:
     os.environ.update(_ENVIRONMENT)
     try:
         gc.disable()  # the imports make millions of objects and no garbage
-        tasks, seed, first_request_id = connection.recv()
-        if not any(_may_need_torch(args.model) for args in tasks.values()):
+        model, seed, first_request_id = connection.recv()
+        if not model.may_need_torch:
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # most of its start, and of its memory
+        tasks = pickle.loads(model.tasks)
         front_end = FrontEnd({index: new_processor(args) for index, args in tasks.items()}, seed, first_request_id)
         gc.freeze()
         gc.enable()

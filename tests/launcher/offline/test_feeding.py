@@ -1,12 +1,15 @@
 """Rows that are tokenized and decoded in processes of their own, against the supervisor alone."""
 
 import os
+import shutil
 import signal
 import time
 
+import numpy as np
 import psutil
 import pytest
 
+from gpuplan.job.prompt.audio import as_wav
 from gpuplan.launcher.frontend.generating import GenerateProcessor
 from gpuplan.launcher.offline.feeding import front_ends
 from gpuplan.launcher.offline.feeding.front_ends import FrontEnds
@@ -90,10 +93,35 @@ def test_processes_give_the_supervisors_own_table(keys, texts, tiny, processes):
     assert shared.report["prompt_tokens"] == alone.report["prompt_tokens"]
 
 
+@pytest.mark.exhaustive
+def test_processes_decode_recordings_of_several_windows(processes):
+    pytest.importorskip("av")
+    tones = (np.sin(np.arange(seconds * 1000) * 0.5) * 1e-5 for seconds in (65, 3, 31, 4))
+    rows = [{"sound": as_wav({"array": tone, "sampling_rate": 1000})} for tone in tones] + [{"sound": b"no"}]
+    processes.start()
+    ran = run_inline({"model": "openai/whisper-tiny", "audio": "sound", "language": "en"}, rows)
+    assert ([bool(error) for error in ran["error"]], processes.num_used) == ([False] * 4 + [True], 2)
+
+
 def test_processes_read_images(tmp_path, processes):
     job = job_of(save_tiny_vlm(tmp_path, "llava"), images="image")
     rows = [{"text": "What?", "image": picture((20 * n, 0, 0))} for n in range(12)] + [{"text": "?", "image": b"no"}]
     alone = run_inline(job, rows)
+    processes.start()
+    assert (run_inline(job, rows).rows, processes.num_used) == (alone.rows, 2)
+
+
+def test_processes_have_the_tokenizer_that_the_run_began_with(tiny, processes, monkeypatch, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    job, rows = job_of(model), [{"text": text} for text in TEXTS]
+    alone = run_inline(job, rows)
+    start = FrontEnds.start_processes
+
+    def after_a_change(ends, number):
+        (model / "chat_template.jinja").write_text("Another: {{ messages[0].content }}")
+        start(ends, number)
+
+    monkeypatch.setattr(FrontEnds, "start_processes", after_a_change)
     processes.start()
     assert (run_inline(job, rows).rows, processes.num_used) == (alone.rows, 2)
 
@@ -147,4 +175,4 @@ def test_a_process_is_started_only_where_it_pays_and_has_a_core(row_seconds, num
     monkeypatch.setattr(front_ends, "BUSY_SHARE", 0.01)
     monkeypatch.setattr(FrontEnds, "start_processes", lambda _, number: numbers.append(number))
     run_inline(job_of(tiny("llama"), max_new_tokens=1), [{"text": text} for text in TEXTS])
-    assert [number for number in numbers if number > 0][:1] == started
+    assert numbers[:1] == started
