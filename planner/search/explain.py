@@ -74,9 +74,9 @@ def _host_limit(search: Search, best: Candidate) -> Iterator[str]:
     limit, by_cards = search.host_limit(best.replicas), sum(replica.rows_per_second for replica in best.replicas)
     if limit < by_cards:
         host = search.hardware.host
-        cores = f", with {count(host.num_cores, 'core')}," if host and host.num_cores else ""
+        cores = f"with {count(host.num_cores, 'core')} " if host and host.num_cores else ""
         yield (
-            f"The host is the bottleneck: it{cores} can feed about {limit:,.0f} rows/s, of the {by_cards:,.0f} that "
+            f"The host is the bottleneck: {cores}it can feed about {limit:,.0f} rows/s, of the {by_cards:,.0f} that "
             "the cards could do. Each --shard of a job has a supervisor of its own."
         )
 

@@ -13,7 +13,7 @@ from tests.cuda.jobs import MIB, CudaJob
 from tests.support.commands import with_fault
 from tests.support.nullcuda.hollow import MODELS
 from tests.support.nullcuda.hollow import hollow as write_hollow
-from tests.support.pictures import TEMPLATE, picture
+from tests.support.pictures import MARKS, TEMPLATE, picture
 
 pytestmark = pytest.mark.cuda_stand_in
 exhaustive = pytest.mark.exhaustive
@@ -72,12 +72,42 @@ def test_images(tmp_path):
     transformers.LlavaProcessor(
         images, tokenizer, 14, "default", template, num_additional_image_tokens=1
     ).save_pretrained(model)
+    check_images(tmp_path, model)
+
+
+@exhaustive
+def test_images_whose_tokens_see_each_other(tmp_path):
+    """Gemma-3-27B's widths, its tower and its blocks of 256 tokens, with one windowed layer and one full."""
+    tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "num_hidden_layers": 2}
+    text = {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 2, "sliding_window": 128}
+    config = {
+        "model_type": "gemma3",
+        "dtype": "bfloat16",
+        "text_config": text | {"layer_types": ["sliding_attention", "full_attention"]},
+        "vision_config": tower | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
+        "image_token_index": VOCAB_SIZE,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = write_hollow(tmp_path / "model", tmp_path, 2)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(MARKS, special_tokens=True)
+    tokenizer.chat_template = template = TEMPLATE.replace("PLACE", "<boi>")
+    tokenizer.save_pretrained(model)
+    marks = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, extra_special_tokens=marks)
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 896, "width": 896})
+    transformers.Gemma3Processor(images, tokenizer, template).save_pretrained(model)
+    assert check_images(tmp_path, model)["plan"]["path"] == "tuned"
+
+
+def check_images(tmp_path, model):
     job = CudaJob(tmp_path, model, images="image")
     for n in range(40):
         (tmp_path / f"{n}.png").write_bytes(picture((n, 0, 0)))
     (tmp_path / "in.csv").write_text("image,text\n" + "".join(f"{n}.png,What?\n" for n in range(40)))
     unchecked = {"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"}  # the model counts its images' tokens on the device
     check(job.run_on("a100", fault=with_fault("no_cudnn") | unchecked))
+    return job.report
 
 
 @pytest.mark.parametrize(

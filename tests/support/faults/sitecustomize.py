@@ -237,10 +237,11 @@ def starts_cuda_on_import(pid_in):
 
 
 def no_cudnn():
-    """The CUDA stand-in has none."""
+    """The CUDA stand-in has none. Nor can it sort, as Whisper's `isin` over the vocabulary would."""
     import torch
 
     torch.backends.cudnn.enabled = False
+    torch.isin = lambda elements, among: (elements[..., None] == among).any(-1)
 
 
 def slow_start(seconds, once_in):
