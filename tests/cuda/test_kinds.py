@@ -143,4 +143,4 @@ def test_tags_labels_images_and_sound(keys, cell, tmp_path):
         for name, content in zip(cells, contents, strict=True):
             (tmp_path / name).write_bytes(content)
     (tmp_path / "in.csv").write_text("\n".join(["cell", *cells]))
-    check(job.run_on("a100", fault=with_fault("no_cudnn")))
+    check(job.run_on("a100", fault=with_fault("whisper_without_values" if "language" in keys else "no_cudnn")))

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import json
 import os
 import pkgutil
@@ -237,11 +238,21 @@ def starts_cuda_on_import(pid_in):
 
 
 def no_cudnn():
-    """The CUDA stand-in has none. Nor can it sort, as Whisper's `isin` over the vocabulary would."""
+    """The CUDA stand-in has none."""
     import torch
 
     torch.backends.cudnn.enabled = False
+
+
+def whisper_without_values():
+    """On the stand-in, `isin` cannot sort the vocabulary, and `generate` never learns that it has ended."""
+    import torch
+    from transformers import WhisperForConditionalGeneration as Whisper
+
+    no_cudnn()
     torch.isin = lambda elements, among: (elements[..., None] == among).any(-1)
+    steps = itertools.cycle([True] * 444 + [False])  # the longest transcript
+    Whisper._has_unfinished_sequences = lambda *_, **__: next(steps)
 
 
 def slow_start(seconds, once_in):
