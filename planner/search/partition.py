@@ -102,8 +102,8 @@ class Fitter:
             step_tokens = min(step_tokens, sequences * TIGHT_STEP_TOKENS_PER_SEQUENCE)
         step_tokens = self._long_steps.get(kind, step_tokens)
         tower = self.costs.shape.spliced_tower
-        least = 2 * sequences + (tower.block_tokens if tower else 0)
-        return BatchLimits(sequences, kv_tokens, max(step_tokens, least, MIN_STEP_TOKENS))
+        block_tokens = tower.block_tokens if tower else 0  # a full step must have room to finish one
+        return BatchLimits(sequences, kv_tokens, max(step_tokens, 2 * sequences, MIN_STEP_TOKENS) + block_tokens)
 
     def max_num_seqs(self, stages: Stages, rows: int | None) -> int:
         """The batch to aim for, whatever the memory. It grows beyond this only where that pays."""

@@ -20,6 +20,7 @@ from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits
 
 RUN_TOKENS = 32  # while slots are plentiful an answer takes this many at a time, so that its keys lie together
 MAX_DELAYED_STEPS = 32  # that a prompt waits for others, before it is prefilled alone
+MIN_TOKENS_BESIDE_A_BLOCK = 16  # in a step, however far its limit has backed off
 RECENT_ANSWERS = 64  # by which the length of the next is guessed
 
 
@@ -67,7 +68,8 @@ class Scheduler:
         while self.running:
             self._preempt()
         if self.block_tokens:
-            limits = replace(limits, step_tokens=max(limits.step_tokens, self.block_tokens + limits.max_sequences))
+            least = self.block_tokens + max(limits.max_sequences, MIN_TOKENS_BESIDE_A_BLOCK)
+            limits = replace(limits, step_tokens=max(limits.step_tokens, least))
         self.limits = limits
         self.full_step_tokens = limits.step_tokens - self.block_tokens  # the rest is room to finish a block
         self._free_rows: list[int] = list(range(limits.max_sequences))
