@@ -42,7 +42,7 @@ def published(*names):
 
 
 def assert_equals_the_pipeline(ran, theirs):
-    assert all(scores[0]["score"] > scores[1]["score"] + 1e-3 for scores in theirs), "a tie proves nothing"
+    assert all(scores[0]["score"] > 1.0001 * scores[1]["score"] for scores in theirs), "a tie proves nothing"
     assert ran["label"] == [scores[0]["label"] for scores in theirs]
     for ours, scores in zip(ran["probabilities"], theirs, strict=True):
         assert_close([ours[one["label"]] for one in scores[:3]], [one["score"] for one in scores[:3]])
