@@ -14,6 +14,7 @@ from gpuplan.job.prompt.vision import PromptImage, PromptImages, process, proces
 from gpuplan.launcher.engine.forward_batch import ImageSpan
 from gpuplan.launcher.engine.hf.patches import StageOutput, change_input
 from gpuplan.launcher.engine.transfers import upload
+from gpuplan.planner.model.layers import language_model
 from gpuplan.planner.model.spec import Tower
 
 
@@ -54,7 +55,13 @@ class ImageSplicer:
     """
 
     def __init__(
-        self, model: Any, blocks: Sequence[nn.Module], image_processor: Any, tower: Tower, cached_tokens: int
+        self,
+        model: Any,
+        blocks: Sequence[nn.Module],
+        image_processor: Any,
+        tower: Tower,
+        cached_tokens: int,
+        device: torch.device,
     ) -> None:
         """The features of the latest images are kept, up to `cached_tokens` in all."""
         self._model = model
@@ -62,31 +69,32 @@ class ImageSplicer:
         self._image_processor = image_processor
         self._tower = tower
         self._cached_tokens = cached_tokens
+        self._device = device
         self._features: dict[bytes, Tensor] = {}  # the most recently used last
         model.set_attn_implementation({"vision_config": "sdpa"})  # the engine's attention is causal
 
-    def splice(self, spans: Sequence[ImageSpan], device: torch.device, hooks: ExitStack) -> None:
+    def splice(self, spans: Sequence[ImageSpan], hooks: ExitStack) -> None:
         """Until `hooks` closes, the first layers read these images."""
         # Each is copied, since a view would keep an evicted image alive.
-        pieces = [self._of(image, device)[:, first : first + len(indices)].clone() for image, first, indices in spans]
+        pieces = [self._of(image)[:, first : first + len(indices)].clone() for image, first, indices in spans]
         embeddings, *added = torch.cat(pieces, dim=1)[:, None]
-        indices = upload(np.concatenate([span.indices for span in spans]), device)
+        indices = upload(np.concatenate([span.indices for span in spans]), self._device)
         change_input(self._blocks[0], lambda hidden: hidden.index_copy(1, indices, embeddings), hooks)
         for block, features in zip(self._blocks, added, strict=False):
             # It must come before the hook that ends a pipeline stage.
             hooks.enter_context(block.register_forward_hook(partial(_add_at, indices, features), prepend=True))
 
-    def _of(self, image: PromptImage, device: torch.device) -> Tensor:
+    def _of(self, image: PromptImage) -> Tensor:
         features = self._features.pop(image.digest, None)
         if features is None:
             room = self._cached_tokens - image.num_tokens
             while self._features and sum(kept.shape[1] for kept in self._features.values()) > room:
                 del self._features[next(iter(self._features))]
-            features = self._encode(image, device)
+            features = self._encode(image)
         self._features[image.digest] = features
         return features
 
-    def _encode(self, image: PromptImage, device: torch.device) -> Tensor:
+    def _encode(self, image: PromptImage) -> Tensor:
         added: list[Tensor] = []
 
         def keep_added(_module: nn.Module, _args: object, kwargs: dict[str, Any]) -> None:
@@ -96,14 +104,15 @@ class ImageSplicer:
             raise StageOutput(hidden)
 
         inputs = process_alone(self._image_processor, decode_image(image.file), image.arguments)
-        positions = upload((inputs["input_ids"][0] == self._tower.image_token).nonzero()[:, 0].numpy(), device)
+        positions = upload((inputs["input_ids"][0] == self._tower.image_token).nonzero()[:, 0].numpy(), self._device)
         with ExitStack() as hooks:
             if self._tower.deep_layers:
-                language_model = self._model.base_model.language_model
-                hooks.enter_context(language_model.register_forward_pre_hook(keep_added, with_kwargs=True))
+                text_model = language_model(self._model)
+                assert text_model is not None
+                hooks.enter_context(text_model.register_forward_pre_hook(keep_added, with_kwargs=True))
             change_input(self._blocks[0], leave, hooks)
             try:
-                self._model(**_on_device(inputs, device, self._model.config.dtype), use_cache=False)
+                self._model(**_on_device(inputs, self._device, self._model.config.dtype), use_cache=False)
             except StageOutput as output:
                 return torch.stack([output.hidden[0, positions], *(one.to(output.hidden.dtype) for one in added)])
         raise RuntimeError("the model's forward never reached its first layer")

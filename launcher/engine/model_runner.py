@@ -94,7 +94,9 @@ class ModelRunner:
         """Take batches with images from now on. Call it last: it sets the vision tower's attention apart."""
         assert self.shape.tower is not None
         if self.is_first_stage:
-            self._splicer = ImageSplicer(self.model, self.blocks, image_processor, self.shape.tower, cached_tokens)
+            self._splicer = ImageSplicer(
+                self.model, self.blocks, image_processor, self.shape.tower, cached_tokens, self.device
+            )
 
     def use_attention(self, backend: NewBackend) -> None:
         """Change the attention backend. This frees the KV cache, whose layout was the old one's."""
@@ -119,8 +121,9 @@ class ModelRunner:
             fields.append(self.window_table.update(batch.for_windows()))
         if self._has_grids:
             shifts = batch.grid_shifts
-            no_shifts = np.zeros((NUM_AXES, len(batch.tokens)), dtype=np.int64)
-            fields.append(upload(no_shifts if shifts is None else shifts, self.device))
+            if shifts is None:
+                shifts = np.zeros((NUM_AXES, len(batch.tokens)), dtype=np.int64)
+            fields.append(upload(shifts, self.device))
         if self.kv_cache.states and batch.is_decode:  # only a graph reads them from here
             assert batch.state_indices is not None
             fields.append(upload(np.ascontiguousarray(batch.state_indices.T), self.device))
@@ -156,7 +159,7 @@ class ModelRunner:
         with ExitStack() as hooks:
             if batch.images and self.is_first_stage:
                 assert self._splicer is not None
-                self._splicer.splice(batch.images, self.device, hooks)
+                self._splicer.splice(batch.images, hooks)
             return self._run_step(step, upload(batch.logits_indices, self.device), hidden)
 
     def forward_in_graph(self, packed: Tensor, num_keys: int, hidden: Tensor | None) -> Tensor:

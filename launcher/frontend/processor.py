@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from gpuplan.errors import BadPrompt
@@ -68,7 +68,7 @@ class Processor(ABC):
         else:
             answer = self._answer(result, prompt)
         extra = {"truncated": True} | answer.extra if prompt.truncated else answer.extra
-        return Answer(answer.text, answer.finish_reason, len(prompt.tokens), answer.new_tokens, answer.error, extra)
+        return replace(answer, prompt_tokens=len(prompt.tokens), extra=extra)
 
     def merged(self, results: Sequence[Result], prompts: Sequence[Prompt]) -> Answer:
         """One answer from those of a row's pieces, none of which has failed. A kind that can be chunked has this."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpuplan.launcher.engine.base import MIN_STEP_TOKENS
 from gpuplan.launcher.engine.forward_batch import DISCARDED_STATE, FIRST_STATE, ZERO_STATE, ForwardBatch
 from gpuplan.launcher.engine.kv_cache import CacheSize, SlotAllocator
 from gpuplan.launcher.engine.scheduling.batch_builder import build_batch
@@ -20,7 +21,6 @@ from gpuplan.planner.plan import HEADROOM_TOKENS, BatchLimits
 
 RUN_TOKENS = 32  # while slots are plentiful an answer takes this many at a time, so that its keys lie together
 MAX_DELAYED_STEPS = 32  # that a prompt waits for others, before it is prefilled alone
-MIN_TOKENS_BESIDE_A_BLOCK = 16  # in a step, however far its limit has backed off
 RECENT_ANSWERS = 64  # by which the length of the next is guessed
 
 
@@ -68,7 +68,7 @@ class Scheduler:
         while self.running:
             self._preempt()
         if self.block_tokens:
-            least = self.block_tokens + max(limits.max_sequences, MIN_TOKENS_BESIDE_A_BLOCK)
+            least = self.block_tokens + max(limits.max_sequences, MIN_STEP_TOKENS)
             limits = replace(limits, step_tokens=max(limits.step_tokens, least))
         self.limits = limits
         self.full_step_tokens = limits.step_tokens - self.block_tokens  # the rest is room to finish a block

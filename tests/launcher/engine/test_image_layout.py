@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from gpuplan.job.prompt.vision import PromptImage, PromptImages
 from gpuplan.launcher.engine.attention.image_blocks import image_blocks
+from gpuplan.launcher.engine.base import MIN_STEP_TOKENS
 from gpuplan.launcher.engine.scheduling.image_layout import ImageLayout
-from gpuplan.launcher.engine.scheduling.scheduler import MIN_TOKENS_BESIDE_A_BLOCK, Scheduler
+from gpuplan.launcher.engine.scheduling.scheduler import Scheduler
 from gpuplan.launcher.request import GenerateRequest
 from gpuplan.planner.plan import BatchLimits
 
@@ -47,7 +48,7 @@ def test_no_step_divides_a_block_or_exceeds_its_tokens(window, rows, sequences, 
         scheduler.add(request, list(request.prompt))
     while scheduler.running or scheduler.waiting:
         batch, sampled = scheduler.schedule()
-        assert len(batch.tokens) <= max(step_tokens, BLOCK_TOKENS + MIN_TOKENS_BESIDE_A_BLOCK)
+        assert len(batch.tokens) <= max(step_tokens, BLOCK_TOKENS + MIN_STEP_TOKENS)
         blocks = list(image_blocks(batch))
         assert [len(block.positions) for block in blocks] == [BLOCK_TOKENS] * len(blocks)
         assert (batch.tokens == IMAGE).sum() == BLOCK_TOKENS * len(blocks)
